@@ -1,0 +1,26 @@
+PYTHON ?= python3
+MODEL ?= demo
+BIN := .venv/bin
+
+.PHONY: run test
+
+run: .venv/.installed
+	$(BIN)/impasto serve "$(MODEL)" $(ARGS)
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[dev]"
+	touch .venv/.installed $@

@@ -1,0 +1,1 @@
+"""Exact speed-ups, applied to model instances that we loaded."""

@@ -1,0 +1,147 @@
+"""`Omni` and `AsyncOmni`: the engine, for scripts."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent.futures import Future, as_completed
+from functools import partial
+from typing import Any, Self
+
+from impasto.api.outputs import OmniRequestOutput, build_output
+from impasto.api.params import OmniDiffusionSamplingParams, build_request, gather_options
+from impasto.api.progress import StepBar
+from impasto.config.engine import build_config
+from impasto.engine.engine import Engine
+from impasto.engine.ledger import Ticket
+from impasto.errors import RequestError, UnavailableError
+from impasto.request import Result
+
+
+class _Face:
+    num_stages = 1
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        """Returns when the model is loaded and warm."""
+        self._engine = Engine(build_config(model=model, **settings))
+        self._close = weakref.finalize(self, self._engine.close)
+        self._open: dict[Future[Result], str] = {}  # with the id that the caller knows, which need not be unique
+        try:
+            self._engine.started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def default_sampling_params_list(self) -> list[OmniDiffusionSamplingParams]:
+        return [OmniDiffusionSamplingParams()]
+
+    def close(self) -> None:
+        self._close()
+
+    shutdown = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _track(self, ticket: Ticket, request_id: str) -> str:
+        self._open[ticket] = request_id
+        ticket.add_done_callback(self._open.pop)
+        return request_id
+
+    def _abort(self, request_ids: str | Iterable[str]) -> None:
+        wanted = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+        for ticket, request_id in self._open.copy().items():
+            if request_id in wanted:
+                ticket.cancel()
+
+    def _check_health(self) -> None:
+        if trouble := self._engine.trouble():
+            raise UnavailableError(trouble)
+
+
+class Omni(_Face):
+    """Blocking. Several threads may call `generate` at once, and their requests share steps."""
+
+    def generate(
+        self,
+        prompts: Any = None,
+        sampling_params_list: Any = None,
+        *,
+        py_generator: bool = False,
+        use_tqdm: bool = True,
+        prompt: Any = None,
+        **settings: Any,
+    ) -> Any:
+        """One output for each prompt: a list in the prompts' order, or with `py_generator`, each as it finishes."""
+        if (prompts is None) == (prompt is None):
+            raise RequestError("give one prompt or a list of them, either first or as prompt=")
+        given = prompt if prompts is None else prompts
+        batch = list(given) if isinstance(given, list | tuple) else [given]
+        outputs = self._run(batch, gather_options(sampling_params_list, settings), use_tqdm)
+        if py_generator:
+            return (output for _, output in outputs)
+        return [output for _, output in sorted(outputs, key=lambda pair: pair[0])]
+
+    def abort(self, request_ids: str | Iterable[str]) -> None:
+        self._abort(request_ids)
+
+    def check_health(self) -> None:
+        self._check_health()
+
+    def _run(self, prompts: list[Any], options: dict[str, Any], show: bool) -> Iterator[tuple[int, OmniRequestOutput]]:
+        tickets: dict[Future[Result], tuple[int, str]] = {}
+        try:
+            with StepBar(show) as bar:
+                for index, prompt in enumerate(prompts):
+                    ticket = self._engine.submit(build_request(prompt, options), partial(bar.update, index))
+                    tickets[ticket] = index, self._track(ticket, f"{index}_{ticket.id}")
+                for finished in as_completed(tickets):
+                    index, request_id = tickets[finished]
+                    if not finished.cancelled():
+                        yield (
+                            index,
+                            build_output(request_id, prompts[index], finished.result(), options.get("output_type")),
+                        )
+        finally:
+            for leftover in tickets:  # after an error, a Ctrl-C or an abandoned generator
+                leftover.cancel()
+
+
+class AsyncOmni(_Face):
+    async def generate(
+        self,
+        prompt: Any,
+        sampling_params: Any = None,
+        request_id: str = "",
+        *,
+        sampling_params_list: Any = None,
+        output_modalities: list[str] | None = None,
+        priority: int = 0,
+        **settings: Any,
+    ) -> AsyncIterator[OmniRequestOutput]:
+        """Yields the one output, or nothing if it is aborted. Cancelling the task stops the work."""
+        if isinstance(prompt, list | tuple):
+            raise RequestError("AsyncOmni.generate takes one prompt; call it once for each, and they will share steps")
+        if priority:
+            raise RequestError("priority is not supported")
+        if isinstance(sampling_params, str):  # older scripts put the id second
+            request_id, sampling_params = sampling_params, request_id or None
+        options = gather_options(sampling_params or sampling_params_list, settings)
+        ticket = self._engine.submit(build_request(prompt, options))
+        request_id = self._track(ticket, request_id or ticket.id)
+        try:
+            await asyncio.wait([answer := asyncio.wrap_future(ticket)])
+        finally:
+            ticket.cancel()
+        if not answer.cancelled():
+            yield build_output(request_id, prompt, answer.result(), options.get("output_type"))
+
+    async def abort(self, request_ids: str | Iterable[str]) -> None:
+        self._abort(request_ids)
+
+    async def check_health(self) -> None:
+        self._check_health()

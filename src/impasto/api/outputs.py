@@ -1,0 +1,64 @@
+"""What `generate` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from impasto.request import Result
+
+
+@dataclass
+class OmniRequestOutput:
+    request_id: str
+    prompt: Any
+    images: list[Any]
+    seeds: list[int | None]  # one for each output; None where the caller gave a generator or latents
+    replica_id: int
+    stage_durations: dict[str, float]  # seconds
+    peak_memory_mb: float
+    latents: Any = None
+    final_output_type: str = "image"
+
+    # Constant here, and kept for scripts that read them.
+    finished: bool = True
+    stage_id: int = 0
+    error: None = None
+    is_diffusion_output: bool = True
+    is_pipeline_output: bool = False
+    metrics: dict[str, Any] = field(default_factory=dict)
+    multimodal_output: dict[str, Any] = field(default_factory=dict)
+    custom_output: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def num_images(self) -> int:
+        return len(self.images)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"num_images": self.num_images}
+
+
+def build_output(request_id: str, prompt: Any, result: Result, output_type: str | None) -> OmniRequestOutput:
+    arrays, seeds = [each.data for each in result.outputs], [each.seed for each in result.outputs]
+    output = OmniRequestOutput(
+        request_id, prompt, [], seeds, result.replica, result.stage_durations, result.peak_memory_mb
+    )
+    if output_type == "latent":
+        output.latents, output.final_output_type = _tensor(np.concatenate(arrays)), "latents"
+    else:
+        output.images = [_convert(pixels, output_type or "pil") for pixels in arrays]
+    return output
+
+
+def _convert(pixels: np.ndarray, output_type: str) -> Any:
+    if output_type == "pil":
+        return Image.fromarray(pixels)
+    scaled = pixels.astype(np.float32) / 255
+    return scaled if output_type == "np" else _tensor(np.moveaxis(scaled, -1, -3))
+
+
+def _tensor(array: np.ndarray) -> Any:
+    import torch  # only a caller who asks for tensors pays for this
+
+    return torch.from_numpy(array)

@@ -1,0 +1,134 @@
+"""What a caller passes to `generate`, and its translation into a request."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self, TypedDict
+
+import numpy as np
+
+from impasto.errors import RequestError, nearest
+from impasto.request import Noise, Request, merge_settings
+
+OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+
+
+class OmniTextPrompt(TypedDict, total=False):
+    prompt: str
+    negative_prompt: str | None
+    modalities: list[str]
+
+
+@dataclass(kw_only=True)
+class OmniDiffusionSamplingParams:
+    """A field that is left alone takes the model's default. One that the model lacks is refused by name."""
+
+    height: int | None = None
+    width: int | None = None
+    num_frames: int | None = None
+    fps: float | None = None
+    num_inference_steps: int | None = None
+    sigmas: list[float] | None = None
+    guidance_scale: float | None = None
+    guidance_scale_2: float | None = None
+    true_cfg_scale: float | None = None
+    boundary_ratio: float | None = None
+    max_sequence_length: int | None = None
+    num_outputs_per_prompt: int | None = None
+    seed: int | None = None
+    generator: Any = None  # a torch.Generator, or one for each output; it is copied, not advanced
+    generator_device: str | None = None
+    latents: Any = None
+    output_type: str | None = None
+    extra_args: dict[str, Any] = field(default_factory=dict)
+
+    # vLLM-Omni's fields for other models and features, with its defaults.
+    frame_rate: float | None = None
+    timesteps: Any = None
+    strength: float | None = None
+    guidance_rescale: float = 0.0
+    eta: float = 0.0
+    quality: str | None = None
+    layers: int = 4
+    resolution: int = 640
+    cfg_normalize: bool = False
+    use_en_prompt: bool = False
+    decode_timestep: float | None = None
+    decode_noise_scale: float | None = None
+    lora_request: Any = None
+    lora_scale: float = 1.0
+    return_trajectory_latents: bool = False
+    return_trajectory_decoded: bool = False
+    enable_frame_interpolation: bool = False
+    frame_interpolation_exp: int = 1
+    frame_interpolation_scale: float = 1.0
+    frame_interpolation_model_path: str | None = None
+
+    def clone(self) -> Self:
+        return replace(self, extra_args=copy.deepcopy(self.extra_args))
+
+
+def gather_options(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """What was set, from a params object (or a list with one for each stage) and from plain keywords."""
+    if isinstance(params, list | tuple):
+        if len(params) != 1:
+            raise RequestError(f"sampling params come one per stage, not per prompt: expected 1, got {len(params)}")
+        (params,) = params
+    if params is None:
+        params = OmniDiffusionSamplingParams()
+    if not isinstance(params, OmniDiffusionSamplingParams):
+        raise RequestError(f"sampling params must be OmniDiffusionSamplingParams (got {type(params).__name__})")
+    changed = {
+        each.name: value
+        for each in fields(params)
+        if (value := getattr(params, each.name)) is not None and (each.default is None or value != each.default)
+    }
+    keywords = dict(keywords)
+    options = merge_settings(changed.pop("extra_args", None), keywords.pop("extra_args", None), changed, keywords)
+    if options.get("output_type", "pil") not in OUTPUT_TYPES:
+        raise RequestError(f"output_type must be one of {', '.join(OUTPUT_TYPES)} (got {options['output_type']!r})")
+    return options
+
+
+def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
+    parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    if not isinstance(parts, Mapping) or not isinstance(parts.get("prompt"), str):
+        raise RequestError(f"a prompt must be a string, or a dict with a string under 'prompt' (got {prompt!r:.60})")
+    for name, value in parts.items():
+        if (
+            name not in OmniTextPrompt.__annotations__
+            and value is not None
+            and not (isinstance(value, dict) and not value)
+        ):
+            raise RequestError(
+                f"{name!r} in a prompt is not supported{nearest(str(name), OmniTextPrompt.__annotations__)}"
+            )
+    settings = merge_settings(options, {"negative_prompt": parts.get("negative_prompt")})
+    count, device = settings.pop("num_outputs_per_prompt", None), settings.pop("generator_device", None)
+    seed, noise = (
+        settings.pop("seed", None),
+        _given_noise(settings.pop("generator", None), settings.pop("latents", None), count),
+    )
+    decode = settings.pop("output_type", None) != "latent"
+    return Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode)
+
+
+def _given_noise(generator: Any, latents: Any, count: int | None) -> list[Noise] | None:
+    if latents is not None:
+        rows = np.asarray(latents.detach().float().cpu() if hasattr(latents, "detach") else latents, np.float32)
+        noise = [Noise(latents=row[None]) for row in rows]
+    elif isinstance(generator, list | tuple):
+        noise = [_snapshot(each) for each in generator]
+    elif generator is not None:
+        noise = [replace(_snapshot(generator), skip=index) for index in range(1 if count is None else count)]
+    else:
+        return None
+    if not noise or count not in (None, len(noise)):
+        raise RequestError(f"num_outputs_per_prompt is {count}, but the generators or latents make {len(noise)}")
+    return noise
+
+
+def _snapshot(generator: Any) -> Noise:
+    if not hasattr(generator, "get_state"):
+        raise RequestError(f"generator must be a torch.Generator (got {type(generator).__name__})")
+    return Noise(state=generator.get_state().numpy().tobytes(), on_device=generator.device.type != "cpu")

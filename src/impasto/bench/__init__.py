@@ -1,0 +1,1 @@
+"""A load client for any server with vLLM-Omni's routes."""

@@ -1,0 +1,78 @@
+"""The supported model families: their settings, their rules and their well-known checkpoints."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.settings import FlowSettings, Scale, Settings
+
+DEMO = "demo"
+
+
+@dataclass(frozen=True)
+class FamilySpec:
+    name: str
+    implementation: str  # module:class, imported by workers only
+    settings: type[Settings]
+    token_side: Callable[[Checkpoint], int]  # pixels along one side of a token
+    heads_key: str  # in the transformer's config
+    cards: dict[str, dict[str, Any]]  # by hub id, what its model card sets differently from the pipeline
+
+
+class QwenImageSettings(FlowSettings):
+    rounds_size_down = True
+
+    true_cfg_scale: Scale = 4.0
+
+    @property
+    def guided(self) -> bool:
+        return self.true_cfg_scale > 1 and self.negative_prompt is not None
+
+
+class ZImageSettings(FlowSettings):
+    guidance_scale: Scale = 5.0
+    cfg_normalization: Scale = 0.0
+    cfg_truncation: Scale = 1.0
+    flow_shift: float | None = Field(default=None, gt=0)
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale > 0
+
+
+def _causal_vae_token_side(checkpoint: Checkpoint) -> int:
+    return 2 * 2 ** len(checkpoint.config("vae")["temperal_downsample"])
+
+
+def _image_vae_token_side(checkpoint: Checkpoint) -> int:
+    return 2 * 2 ** (len(checkpoint.config("vae")["block_out_channels"]) - 1)
+
+
+# By the pipeline class that the checkpoint's index names.
+FAMILIES = {
+    "QwenImagePipeline": FamilySpec(
+        name="Qwen-Image",
+        implementation="impasto.models.qwen_image:QwenImage",
+        settings=QwenImageSettings,
+        token_side=_causal_vae_token_side,
+        heads_key="num_attention_heads",
+        cards={
+            DEMO: dict(height=128, width=128, num_inference_steps=20, negative_prompt="", true_cfg_scale=2.0),
+            "Qwen/Qwen-Image": dict(height=1328, width=1328, negative_prompt=" "),
+        },
+    ),
+    "ZImagePipeline": FamilySpec(
+        name="Z-Image",
+        implementation="impasto.models.z_image:ZImage",
+        settings=ZImageSettings,
+        token_side=_image_vae_token_side,
+        heads_key="n_heads",
+        cards={
+            "Tongyi-MAI/Z-Image-Turbo": dict(num_inference_steps=9, guidance_scale=0.0),
+            "Tongyi-MAI/Z-Image": dict(guidance_scale=4.0),
+        },
+    ),
+}

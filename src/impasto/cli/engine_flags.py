@@ -1,0 +1,48 @@
+"""Flags for the engine's settings, made from the settings' own descriptions."""
+
+import argparse
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from impasto.config.engine import ACCEPTED, EngineConfig
+from impasto.config.parallel import DiffusionParallelConfig
+
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "ulysses_degree": ["--usp"], "ring_degree": ["--ring"]} | {
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+}
+_SECTIONS: dict[str, dict[str, FieldInfo]] = {
+    "engine": {name: info for name, info in EngineConfig.model_fields.items() if info.description},
+    "parallelism within a replica": DiffusionParallelConfig.__pydantic_fields__,  # type: ignore[attr-defined]
+}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Values stay text, and omitted flags stay None: the settings check them, and a stage file fills the gaps."""
+    parser.add_argument("--stage-configs-path", "--deploy-config", metavar="FILE", help="a stage file; flags beat it")
+    for name in ACCEPTED:
+        if name != "mode":
+            parser.add_argument(_flag(name), action="store_true", help=argparse.SUPPRESS)
+    for title, settings in _SECTIONS.items():
+        section = parser.add_argument_group(title)
+        for name, info in settings.items():
+            options: dict[str, Any] = {"dest": name, "help": info.description or argparse.SUPPRESS}
+            if info.annotation is bool:
+                options["action"] = argparse.BooleanOptionalAction
+            elif get_origin(info.annotation) is Literal:
+                options["metavar"] = "|".join(get_args(info.annotation))
+            else:
+                options["metavar"] = name.rpartition("_")[2].upper()
+            if info.description and info.default:
+                options["help"] += f" (default: {info.default})"
+            section.add_argument(_flag(name), *_SHORT_FLAGS.get(name, []), **options)
+
+
+def engine_settings(args: argparse.Namespace) -> dict[str, Any]:
+    names = ["stage_configs_path", *(name for settings in _SECTIONS.values() for name in settings)]
+    return {name: getattr(args, name) for name in names}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

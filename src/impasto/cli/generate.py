@@ -1,0 +1,92 @@
+"""turn a prompt into a file"""
+
+import argparse
+import json
+import logging
+import os
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from impasto.cli.engine_flags import add_engine_flags, engine_settings
+from impasto.config.engine import build_config
+from impasto.errors import ConfigError, ImpastoError
+from impasto.logs import configure_logging
+
+if TYPE_CHECKING:
+    from impasto.request import Output
+
+_SETTINGS = {
+    "negative_prompt": [],
+    "width": [],
+    "height": [],
+    "num_inference_steps": ["--steps"],
+    "guidance_scale": [],
+    "true_cfg_scale": ["--cfg-scale"],
+}
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder (default: demo)")
+    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("-o", "--output", type=Path, default=Path("out.png"), metavar="FILE", help="(default: out.png)")
+    section = parser.add_argument_group("the picture (each defaults to the model's choice)")
+    section.add_argument("--size", metavar="WxH")
+    for name, others in _SETTINGS.items():
+        section.add_argument(f"--{name.replace('_', '-')}", *others, metavar=name.rpartition("_")[2].upper())
+    section.add_argument("--seed", type=int)
+    section.add_argument("-n", type=int, metavar="COUNT", help="several files, numbered from 0, with seed + number")
+    section.add_argument("--extra-params", type=_json_object, metavar="JSON", help="more of the model's settings")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from rich.console import Console
+
+    from impasto.api.progress import StepBar
+    from impasto.engine.engine import Engine
+    from impasto.request import Request, merge_settings, parse_size
+
+    configure_logging(logging.WARNING)
+    _check_output(args.output)
+    settings = merge_settings(
+        {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
+    )
+    with closing(Engine(build_config(model=args.model, **engine_settings(args)))) as engine:
+        bar = StepBar(show=True)
+        # Submitted before the model is loaded, so that a mistake in it shows at once.
+        ticket = engine.submit(Request(args.prompt, settings, args.n, args.seed), partial(bar.update, 0))
+        with Console(stderr=True).status("Loading and warming up"):
+            engine.started.result()
+        with bar:
+            outputs = ticket.result().outputs
+    for index, output in enumerate(outputs):
+        path = args.output if len(outputs) == 1 else args.output.with_stem(f"{args.output.stem}_{index}")
+        _save(output, path)
+        print(f"{path}  {output.data.shape[-2]}x{output.data.shape[-3]}  seed {output.seed}")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError):
+        raise argparse.ArgumentTypeError("must be a JSON object") from None
+
+
+def _check_output(path: Path) -> None:
+    """Before the work, so that none is lost."""
+    if path.suffix.lower() not in _IMAGE_SUFFIXES:
+        raise ConfigError(f"the output {str(path)!r} must end in one of {', '.join(_IMAGE_SUFFIXES)}")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ConfigError(f"cannot write {str(path)!r}: it must be a file in a folder that exists and is writable")
+
+
+def _save(output: "Output", path: Path) -> None:
+    from PIL import Image
+
+    try:
+        Image.fromarray(output.data).save(path, quality=95)
+    except OSError as error:
+        raise ImpastoError(f"cannot write {str(path)!r}: {error.strerror}; the seed was {output.seed}") from None

@@ -1,0 +1,1 @@
+"""Start-up settings, from flags, stage files or keyword arguments."""

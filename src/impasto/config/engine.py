@@ -1,0 +1,149 @@
+"""The engine's settings. One name serves as flag, stage-file key and keyword argument."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator, model_validator
+
+from impasto.config.parallel import DiffusionParallelConfig, choose_layout
+from impasto.config.stage_file import read_stage_file
+from impasto.errors import ConfigError, describe_invalid
+
+logger = logging.getLogger(__name__)
+
+Policy = Literal["least-work", "round-robin", "least-queue-length", "random"]
+
+_PARALLEL_KEYS = [field.name for field in fields(DiffusionParallelConfig)]
+_DEGREES = {"tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size", "sequence_parallel_size"}
+_ALIASES = {"max_batch_size": "max_num_seqs", "deploy_config": "stage_configs_path"}
+_DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+# vLLM settings with no meaning here: there is one kind of stage, it always runs by steps, and no remote code runs.
+ACCEPTED = ("omni", "mode", "step_execution", "trust_remote_code")
+
+
+class EngineConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    model: str = Field(default="demo", min_length=1)
+    revision: str | None = Field(default=None, description="branch, tag or commit of a hub model")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        default="auto", description="auto is bfloat16 on a GPU, and on most CPUs float32"
+    )
+    diffusion_load_format: Literal["default", "dummy"] = Field(
+        default="default", description="dummy draws random weights, for benchmarks"
+    )
+    num_replicas: PositiveInt = Field(default=1, description="independent copies of the model, each on its own devices")
+    devices: tuple[int, ...] | None = Field(
+        default=None, description="device ids such as 0,1,2,3; by default the first ones"
+    )
+    omni_lb_policy: Policy = Field(default="least-work", description="how a request is given to a replica")
+    max_num_seqs: PositiveInt = Field(default=64, description="most pictures in one step")
+    max_num_batched_tokens: PositiveInt | None = Field(
+        default=None, description="most image tokens in one step; by default 32768 per GPU, 8192 per CPU worker"
+    )
+    enforce_eager: bool = Field(default=False, description="do not compile")
+    enable_prompt_embed_cache: bool = Field(default=True, description="keep the embeddings of recent prompts")
+    vae_use_tiling: bool = Field(default=False, description="decode a large picture in blended tiles, to save memory")
+    max_generated_image_size: PositiveInt = Field(
+        default=7680 * 4320, description="most pixels in one picture or frame"
+    )
+    default_sampling_params: dict[str, Any] = Field(
+        default={}, description="JSON object of defaults for omitted settings"
+    )
+    env: dict[str, str] = {}
+    parallel_config: DiffusionParallelConfig = DiffusionParallelConfig()
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _path_as_text(cls, model: Any) -> Any:
+        return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _dtype_name(cls, dtype: Any) -> str:
+        name = str(dtype).lower().removeprefix("torch.")
+        return _DTYPE_ALIASES.get(name, name)
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _device_ids(cls, devices: Any) -> tuple[int, ...]:
+        text = ",".join(map(str, devices)) if isinstance(devices, list | tuple) else str(devices)
+        parts = re.split(r"\s*,\s*|\s+", text.strip().removesuffix(","))
+        if not all(part.isdecimal() for part in parts):
+            raise ValueError("must be device ids such as 0,1,2,3")
+        ids = tuple(map(int, parts))
+        if len(set(ids)) < len(ids):
+            raise ValueError("names a device twice")
+        return ids
+
+    @field_validator("default_sampling_params", mode="before")
+    @classmethod
+    def _first_stage(cls, params: Any) -> Any:
+        params = json.loads(params) if isinstance(params, str) else params
+        return params["0"] if isinstance(params, dict) and list(params) == ["0"] else params
+
+    @model_validator(mode="after")
+    def _count_devices(self) -> "EngineConfig":
+        each = self.parallel_config.world_size
+        if self.devices is not None and len(self.devices) != self.num_replicas * each:
+            raise ValueError(
+                f"devices lists {len(self.devices)}, but num_replicas {self.num_replicas} x {each} per replica"
+                f" needs exactly {self.num_replicas * each}"
+            )
+        return self
+
+    @property
+    def replica_devices(self) -> list[tuple[int, ...]]:
+        """The device list, cut into consecutive groups."""
+        each = self.parallel_config.world_size
+        devices = self.devices or tuple(range(self.num_replicas * each))
+        return [devices[start : start + each] for start in range(0, len(devices), each)]
+
+
+def build_config(**given: Any) -> EngineConfig:
+    """Settings from keyword arguments, over those of the stage file that they may name. None means omitted."""
+    settings = _flatten(given)
+    if path := settings.pop("stage_configs_path", None):
+        stored = _flatten(read_stage_file(path))
+        if "model" in stored and str(settings.get("model", stored["model"])) != stored["model"]:
+            logger.info("Using the model %r, not the stage file's %r", str(settings["model"]), stored["model"])
+        settings = stored | settings
+    try:
+        parallel = _build_layout({key: settings.pop(key) for key in [*_PARALLEL_KEYS, "world_size"] if key in settings})
+        return EngineConfig(**settings, parallel_config=parallel)
+    except ValidationError as error:
+        known = [*EngineConfig.model_fields, *_PARALLEL_KEYS, "world_size"]
+        raise ConfigError(describe_invalid(error.errors(), known)) from None
+
+
+def _flatten(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Canonical names, with the parallel settings among the others."""
+    flat = {_ALIASES.get(key, key): value for key, value in given.items() if value is not None and key not in ACCEPTED}
+    nested = flat.pop("parallel_config", {})
+    if isinstance(nested, DiffusionParallelConfig):
+        nested = {key: getattr(nested, key) for key in _PARALLEL_KEYS if key != "sequence_parallel_size"}
+    if not isinstance(nested, Mapping):
+        raise ConfigError(f"parallel_config must be a mapping or a DiffusionParallelConfig (got {nested!r:.60})")
+    return {str(key): value for key, value in nested.items() if value is not None} | flat
+
+
+def _build_layout(settings: dict[str, Any]) -> DiffusionParallelConfig:
+    if "world_size" not in settings:
+        return DiffusionParallelConfig(**settings)
+    given = settings.pop("world_size")
+    if not str(given).isdecimal() or (world_size := int(given)) < 1:
+        raise ConfigError(f"world_size must be a positive whole number (got {given!r:.60})")
+    degrees = {key: settings[key] for key in (*_DEGREES, "allgather_degree") if key in settings}
+    if world_size > 1 and DiffusionParallelConfig(**degrees).world_size == 1:
+        chosen = choose_layout(world_size)
+        settings = chosen | {key: value for key, value in settings.items() if key not in degrees}
+        logger.info("Only world_size is given, so the layout is %s", DiffusionParallelConfig(**settings).describe())
+    layout = DiffusionParallelConfig(**settings)
+    if layout.world_size != world_size:
+        raise ConfigError(f"world_size is {world_size}, but {layout.describe()} uses {layout.world_size} devices")
+    return layout

@@ -1,0 +1,155 @@
+"""How the devices of one replica share its work and its weights."""
+
+from dataclasses import fields
+from math import ceil, prod
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, model_validator
+from pydantic.dataclasses import dataclass
+
+from impasto.errors import ConfigError
+
+Degree = Annotated[int, Field(ge=1)]
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
+class DiffusionParallelConfig:
+    tensor_parallel_size: Degree = Field(default=1, description="split each layer's weights across this many devices")
+    ulysses_degree: Degree = Field(default=1, description="split the tokens, trading them for heads in attention")
+    ring_degree: Degree = Field(default=1, description="split the tokens, passing keys and values round a ring")
+    cfg_parallel_size: Degree = Field(default=1, description="run guidance branches on different devices")
+    vae_patch_parallel_size: Degree = Field(default=1, description="how many of a replica's devices share one VAE pass")
+    vae_parallel_mode: Literal["tile", "spatial_shard_height", "spatial_shard_width"] = Field(
+        default="tile",
+        description="tile: blended tiles for a large picture, exact bands for a small one; else always bands",
+    )
+    text_encoder_tp_size: Degree = Field(
+        default=1, description="split the text encoder; 1 follows tensor parallel or HSDP"
+    )
+    use_hsdp: bool = Field(default=False, description="shard the weights, and gather each block as it runs")
+    hsdp_shard_size: int = Field(default=-1, description="devices that share one copy of the weights; -1 is automatic")
+    hsdp_replicate_size: Degree = Field(default=1, description="copies of the weights under HSDP")
+
+    # vLLM-Omni's other fields. Any shape works here without padding, so the last three change nothing.
+    sequence_parallel_size: Degree | None = None
+    allgather_degree: Degree = 1
+    pipeline_parallel_size: Degree = 1
+    data_parallel_size: Degree | None = None
+    enable_expert_parallel: bool = False
+    ulysses_mode: Literal["strict", "advanced_uaa"] = "strict"
+    ulysses_a2a_permute: bool = False
+    mask_sp_padding: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _omit_nulls(cls, given: Any) -> Any:
+        if getattr(given, "kwargs", None):
+            return type(given)(given.args, {key: value for key, value in given.kwargs.items() if value is not None})
+        return given
+
+    def __post_init__(self) -> None:
+        # Gathering all keys divides the work as a ring does, so a ring runs it.
+        if self.allgather_degree > 1:
+            if self.ulysses_degree > 1 or self.ring_degree not in (1, self.allgather_degree):
+                raise ConfigError("allgather_degree excludes ulysses_degree and ring_degree")
+            object.__setattr__(self, "ring_degree", self.allgather_degree)
+        sequence = self.ulysses_degree * self.ring_degree
+        if self.sequence_parallel_size is None:
+            object.__setattr__(self, "sequence_parallel_size", sequence)
+        elif sequence == 1:
+            object.__setattr__(self, "ulysses_degree", self.sequence_parallel_size)
+        elif sequence != self.sequence_parallel_size:
+            raise ConfigError(
+                f"sequence_parallel_size is {self.sequence_parallel_size}, but ulysses_degree {self.ulysses_degree}"
+                f" x ring_degree {self.ring_degree} is {sequence}"
+            )
+        self._refuse_unsupported()
+        self._check_hsdp()
+        self._check_subgroups()
+
+    @property
+    def _compute_size(self) -> int:
+        return prod((self.tensor_parallel_size, self.ulysses_degree, self.ring_degree, self.cfg_parallel_size))
+
+    @property
+    def world_size(self) -> int:
+        """Devices in one replica."""
+        if self.use_hsdp and self._compute_size == 1:
+            return self.hsdp_shard_size * self.hsdp_replicate_size
+        return self._compute_size
+
+    def describe(self) -> str:
+        """The settings that differ from one plain device, as `name=value`."""
+        plain = DiffusionParallelConfig()
+        names = [field.name for field in fields(self) if field.name != "sequence_parallel_size"]
+        changed = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name) != getattr(plain, name)]
+        return ", ".join(changed) or "one device"
+
+    def _refuse_unsupported(self) -> None:
+        if self.pipeline_parallel_size > 1:
+            size = self.pipeline_parallel_size
+            raise ConfigError(
+                f"pipeline_parallel_size is not supported; tensor_parallel_size={size} saves as much memory"
+            )
+        if (self.data_parallel_size or 1) > 1:
+            raise ConfigError(f"data_parallel_size is not supported; use num_replicas={self.data_parallel_size}")
+        if self.enable_expert_parallel:
+            raise ConfigError("enable_expert_parallel needs a model with experts, and no supported model has any")
+
+    def _check_hsdp(self) -> None:
+        shards, copies, world = self.hsdp_shard_size, self.hsdp_replicate_size, self._compute_size
+        if not self.use_hsdp:
+            if (shards, copies) not in ((-1, 1), (1, 1)):
+                raise ConfigError("hsdp_shard_size and hsdp_replicate_size need use_hsdp")
+            return
+        if shards < 1 and shards != -1:
+            raise ConfigError(f"hsdp_shard_size must be positive, or -1 for automatic (got {shards})")
+        if (tensor := self.tensor_parallel_size) > 1:
+            raise ConfigError(
+                f"use_hsdp cannot be combined with tensor_parallel_size={tensor}: both shard the weights."
+                f" Drop use_hsdp, or keep it with ulysses_degree={self.ulysses_degree * tensor} instead"
+            )
+        if world == 1:
+            if shards == -1:
+                raise ConfigError(
+                    "use_hsdp with no other parallelism needs hsdp_shard_size, such as hsdp_shard_size=2;"
+                    " or add ulysses_degree, ring_degree or cfg_parallel_size"
+                )
+            return
+        if shards == -1 and world % copies == 0:
+            object.__setattr__(self, "hsdp_shard_size", world // copies)
+        elif shards * copies != world:
+            options = " or ".join(f"{size} x {world // size}" for size in reversed(_divisors(world)) if size > 1)
+            raise ConfigError(
+                f"hsdp_shard_size {shards} x hsdp_replicate_size {copies} must equal the {world} devices that the other"
+                f" degrees use; {options} would"
+            )
+
+    def _check_subgroups(self) -> None:
+        world = self.world_size
+        if (vae := self.vae_patch_parallel_size) > world:
+            wider = self.ulysses_degree * ceil(vae / world)
+            raise ConfigError(
+                f"vae_patch_parallel_size={vae} shares the devices of the other degrees, and they use {world}."
+                f" Lower it to {world}, or raise another, such as ulysses_degree={wider}"
+            )
+        if world % self.text_encoder_tp_size:
+            raise ConfigError(
+                f"text_encoder_tp_size={self.text_encoder_tp_size} must divide the {world} devices of a replica;"
+                f" {' or '.join(map(str, _divisors(world)))} would"
+            )
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def choose_layout(world_size: int) -> dict[str, Any]:
+    """Settings for a replica of which only the device count is known. None of them changes the picture."""
+    branches = 2 if world_size % 2 == 0 else 1  # nearly free, and it turns into Ulysses when there is no guidance
+    return dict(
+        cfg_parallel_size=branches,
+        ulysses_degree=world_size // branches,
+        vae_patch_parallel_size=world_size,
+        vae_parallel_mode="spatial_shard_height",
+    )

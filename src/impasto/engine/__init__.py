@@ -1,0 +1,1 @@
+"""Takes requests, shares them out among replicas, and settles each exactly once."""

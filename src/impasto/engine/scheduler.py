@@ -1,0 +1,70 @@
+"""Decides what one replica does next. Plain queue handling: no tensors, no clock, no I/O."""
+
+from dataclasses import dataclass
+
+from impasto.messages import Admit, Command, Decode, Drop, Job, Step
+
+
+@dataclass
+class _Running:
+    job: Job
+    steps_left: int
+
+
+class Scheduler:
+    """Continuous batching by steps: first come, first admitted, and every admitted job advances in every step."""
+
+    def __init__(self, max_jobs: int, token_budget: int, decodes_at_once: int = 1) -> None:
+        self.max_jobs = max_jobs
+        self.token_budget = token_budget
+        self.decodes_at_once = decodes_at_once
+        self.waiting: dict[str, Job] = {}
+        self.running: dict[str, _Running] = {}
+        self._abandoned: list[str] = []  # the workers still hold their state
+
+    def add(self, job: Job) -> None:
+        self.waiting[job.id] = job
+
+    def forget(self, job_id: str) -> None:
+        """The workers are done with this job."""
+        self.running.pop(job_id, None)
+
+    def cancel(self, job_id: str) -> None:
+        self.waiting.pop(job_id, None)
+        if self.running.pop(job_id, None):
+            self._abandoned.append(job_id)
+
+    @property
+    def work_left(self) -> int:
+        """In tokens times steps."""
+        waiting = sum(job.tokens * job.settings.num_inference_steps for job in self.waiting.values())
+        return waiting + sum(entry.job.tokens * entry.steps_left for entry in self.running.values())
+
+    def next_command(self) -> Command | None:
+        if self._abandoned:
+            abandoned, self._abandoned = self._abandoned, []
+            return Drop(abandoned)
+        if finished := [job_id for job_id, entry in self.running.items() if entry.steps_left == 0]:
+            return Decode(finished[: self.decodes_at_once])
+        if admitted := self._admit():
+            return Admit(admitted)
+        return Step(list(self.running)) if self.running else None
+
+    def record(self, command: Command) -> None:
+        """The workers have carried out this command. Its jobs may have been cancelled meanwhile."""
+        if isinstance(command, Step):
+            for job_id in self.running.keys() & command.ids:
+                self.running[job_id].steps_left -= 1
+
+    def _admit(self) -> list[Job]:
+        tokens = sum(entry.job.tokens for entry in self.running.values())
+        admitted = []
+        for job in self.waiting.values():
+            tokens += job.tokens
+            if self.running and (tokens > self.token_budget or len(self.running) == self.max_jobs):
+                break  # nothing overtakes it, so a large job cannot starve
+            self.running[job.id] = _Running(job, job.settings.num_inference_steps)
+            admitted.append(job)
+        for job in admitted:
+            del self.waiting[job.id]
+        return admitted

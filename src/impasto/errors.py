@@ -1,0 +1,56 @@
+"""Errors whose message is one line that a user can act on."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+class ImpastoError(Exception):
+    """The base of every error that Impasto raises on purpose."""
+
+
+class ConfigError(ImpastoError, ValueError):
+    """A flag, a stage file or a layout cannot work."""
+
+
+class CheckpointError(ImpastoError):
+    """The model cannot be found, fetched or read."""
+
+
+class RequestError(ImpastoError, ValueError):
+    """The request is at fault, and sending it again will not help."""
+
+
+class GenerationError(ImpastoError, RuntimeError):
+    """A valid request failed while it ran."""
+
+
+class UnavailableError(ImpastoError, RuntimeError):
+    """No replica can take work."""
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())[:500]
+    return text if isinstance(error, ImpastoError) else f"{type(error).__name__}: {text}"
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A clause to append to a message about an unknown name."""
+    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
+    return f" (did you mean {matches[0]!r}?)" if matches else ""
+
+
+def describe_invalid(problems: Iterable[Mapping[str, Any]], known: Iterable[str] = ()) -> str:
+    """Pydantic's list of problems as one line."""
+    known = list(known)
+
+    def describe(problem: Mapping[str, Any]) -> str:
+        name = ".".join(map(str, problem["loc"]))
+        if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            return f"{name!r:.80} is not a supported setting{nearest(name, known)}"
+        if problem["type"] == "missing":
+            return f"{name} is required"
+        message = problem["msg"].removeprefix("Value error, ")
+        return f"{name}: {message} (got {problem['input']!r:.60})" if name else message
+
+    return "; ".join(map(describe, list(problems)[:5]))

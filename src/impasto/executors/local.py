@@ -1,0 +1,123 @@
+"""Runs the ranks of one replica as processes on this machine."""
+
+import asyncio
+import os
+import pickle
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Awaitable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from impasto.catalog.model import Model
+from impasto.config.engine import EngineConfig
+from impasto.errors import GenerationError, ImpastoError
+from impasto.messages import HEADER, Command, Done, Fatal, Launch, Ready, frame
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Worker:
+    process: subprocess.Popen[bytes]
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    answers: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
+
+
+class LocalGroup:
+    """Every wait ends with an error as soon as any rank is lost: the others may be stuck in a collective."""
+
+    def __init__(self, config: EngineConfig, model: Model, replica: int) -> None:
+        self._config = config
+        self._model = model
+        self._replica = replica
+        self._workers: list[_Worker] = []
+        self._listeners: list[asyncio.Task[ImpastoError]] = []
+        self._rendezvous = ""
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.process.pid for worker in self._workers]
+
+    async def start(self) -> Ready:
+        self._rendezvous = tempfile.mkdtemp(prefix="impasto-")
+        for rank in range(self._config.parallel_config.world_size):
+            worker = await self._spawn()
+            self._workers.append(worker)
+            self._listeners.append(asyncio.create_task(self._listen(rank, worker)))
+            worker.writer.write(frame(Launch(self._config, self._model, self._replica, rank, self._rendezvous)))
+        return max(await self.unless_lost(self._answers()), key=lambda ready: ready.weight_bytes)
+
+    async def call(self, command: Command) -> list[Done]:
+        """Every rank's answer."""
+        message = frame(command)
+        for worker in self._workers:
+            worker.writer.write(message)
+        return await self.unless_lost(self._answers())
+
+    async def unless_lost(self, awaitable: Awaitable[T]) -> T:
+        task = asyncio.ensure_future(awaitable)
+        try:
+            await asyncio.wait([task, *self._listeners], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            raise next(listener.result() for listener in self._listeners if listener.done())
+        finally:
+            task.cancel()
+
+    async def stop(self) -> None:
+        """Workers hold nothing that needs saving, so they are killed, each with any compiler that it started."""
+        workers, listeners, self._workers, self._listeners = self._workers, self._listeners, [], []
+        for listener in listeners:
+            listener.cancel()
+        for worker in workers:
+            worker.writer.transport.abort()
+            if worker.process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(worker.process.pid, signal.SIGKILL)
+        shutil.rmtree(self._rendezvous, ignore_errors=True)
+        for worker in workers:
+            await _exit_status(worker.process)
+
+    async def _spawn(self) -> _Worker:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "impasto.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | self._config.env,
+                start_new_session=True,  # Ctrl-C is for the engine, which then ends its workers
+            )
+        return _Worker(process, reader, writer)
+
+    async def _answers(self) -> list[Any]:
+        return [await worker.answers.get() for worker in self._workers]
+
+    async def _listen(self, rank: int, worker: _Worker) -> ImpastoError:
+        """Passes on a worker's answers, and returns why they ended."""
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                (length,) = HEADER.unpack(await worker.reader.readexactly(HEADER.size))
+                message = pickle.loads(await worker.reader.readexactly(length))
+                if isinstance(message, Fatal):
+                    return message.error
+                worker.answers.put_nowait(message)
+        status = await _exit_status(worker.process)
+        cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        hint = ", which is often the system running out of memory" if status == -signal.SIGKILL else ""
+        return GenerationError(f"the worker for rank {rank} of replica {self._replica} {cause}{hint}")
+
+
+async def _exit_status(process: subprocess.Popen[bytes]) -> int:
+    """Polls, because no thread can be started for a blocking wait while the interpreter exits."""
+    while (status := process.poll()) is None:
+        await asyncio.sleep(0.005)
+    return status

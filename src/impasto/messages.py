@@ -1,0 +1,94 @@
+"""What the engine and its workers say to each other.
+
+Every rank of a replica gets the same commands in the same order, and answers each one. Messages are pickled, and
+travel only over a socket pair that the worker inherits.
+"""
+
+import pickle
+import struct
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from impasto.catalog.model import Model
+from impasto.catalog.settings import Settings
+from impasto.config.engine import EngineConfig
+from impasto.errors import ImpastoError
+from impasto.request import Noise
+
+HEADER = struct.Struct("!Q")  # the length of the pickle that follows
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(body)) + body
+
+
+@dataclass(frozen=True)
+class Job:
+    """One picture or clip to make."""
+
+    id: str
+    settings: Settings
+    noise: Noise
+    tokens: int  # in one step, over all branches
+    decode: bool = True
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A worker's first message."""
+
+    config: EngineConfig
+    model: Model
+    replica: int
+    rank: int
+    rendezvous: str  # a private folder that the ranks of the replica share
+
+
+@dataclass(frozen=True)
+class Ready:
+    device: str
+    dtype: str
+    compiled: bool
+    token_budget: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class Admit:
+    jobs: list[Job]
+
+
+@dataclass(frozen=True)
+class Step:
+    ids: list[str]
+
+
+@dataclass(frozen=True)
+class Decode:
+    ids: list[str]
+
+
+@dataclass(frozen=True)
+class Drop:
+    ids: list[str]
+
+
+Command = Admit | Step | Decode | Drop
+
+
+@dataclass(frozen=True)
+class Done:
+    """One rank's answer to a command. The worker forgets every job that it names here."""
+
+    outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    failures: dict[str, ImpastoError] = field(default_factory=dict)
+    peak_memory_mb: float = 0.0
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """A worker's last message."""
+
+    error: ImpastoError

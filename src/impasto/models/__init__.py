@@ -1,0 +1,1 @@
+"""The model families. Each declares what is sharded; none runs a collective itself."""

@@ -1,0 +1,100 @@
+"""What a family needs to build itself on one rank."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import nn
+
+from impasto.accel.compiler import Compiler
+from impasto.catalog.model import Model
+from impasto.config.engine import EngineConfig
+from impasto.errors import CheckpointError, one_line
+from impasto.parallel.hsdp import load_sharded
+from impasto.parallel.mesh import Mesh
+from impasto.parallel.tensor import TensorSplit
+from impasto.weights.reader import attach, fill
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Loader:
+    """A family takes a library's model with placeholders for weights, rearranges it, and then has it loaded."""
+
+    def __init__(
+        self,
+        model: Model,
+        config: EngineConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        mesh: Mesh,
+        compiler: Compiler,
+    ) -> None:
+        self.checkpoint = model.checkpoint
+        self.token_side = model.token_side
+        self.config = config
+        self.device = device
+        self.dtype = dtype
+        self.mesh = mesh
+        self.compiler = compiler
+        self.split = TensorSplit(mesh.tensor)
+
+    def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
+        with init_empty_weights(include_buffers=False):
+            model = kind.from_config(self.checkpoint.config(component))
+        in_float32 = set(model._keep_in_fp32_modules or ())
+        return self._attach(
+            component,
+            model,
+            lambda name: torch.float32 if in_float32 & set(name.split(".")) else dtype or self.dtype,
+            {},
+        )
+
+    def text_encoder(self, build: Callable[[Any], nn.Module], renamed: Mapping[str, str] | None = None) -> Any:
+        """`build` makes, from the config, just the part of the encoder that is used."""
+        config = self._from_folder(transformers.AutoConfig, "text_encoder")
+        with init_empty_weights(include_buffers=False):
+            model = build(config)
+        return self._attach("text_encoder", model, lambda _: self.dtype, renamed or {})
+
+    def tokenizer(self) -> Any:
+        return self._from_folder(transformers.AutoTokenizer, "tokenizer")
+
+    def scheduler(self) -> Any:
+        config = self.checkpoint.config("scheduler")
+        if not hasattr(diffusers.schedulers, name := str(config.get("_class_name"))):
+            raise CheckpointError(f"{self.checkpoint.folder} names an unknown scheduler, {name!r}")
+        return getattr(diffusers.schedulers, name).from_config(config)
+
+    def load_whole(self, module: Module) -> Module:
+        fill(module, self.device)
+        return module.eval()
+
+    def load_text_side(self, module: Module) -> Module:
+        """For what runs once per prompt, on every rank alike."""
+        TensorSplit(self.mesh.text).gathered(module)
+        return self.load_whole(module)
+
+    def load_denoiser(self, network: Module) -> Module:
+        """For what runs in every step. Its blocks are in lists among its children."""
+        if self.mesh.hsdp is None:
+            return self.load_whole(network)
+        load_sharded(network, lambda unit: fill(unit, self.device), self.mesh.hsdp)
+        return network.eval()
+
+    def _attach(
+        self, component: str, model: nn.Module, dtype_of: Callable[[str], torch.dtype], renamed: Mapping[str, str]
+    ) -> nn.Module:
+        files = [] if self.config.diffusion_load_format == "dummy" else self.checkpoint.weight_files(component)
+        attach(model, files, dtype_of, renamed)
+        return model
+
+    def _from_folder(self, kind: Any, component: str) -> Any:
+        folder = self.checkpoint.folder / component
+        try:
+            return kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises a bare Exception
+            raise CheckpointError(f"cannot read {folder}: {one_line(error)}") from None

@@ -1,0 +1,93 @@
+"""Attention over a packed batch, with Ulysses and Ring, for every family.
+
+Nothing is padded and nothing is masked: ranks hold different numbers of tokens and heads, perhaps none.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
+
+from torch import Tensor
+
+from impasto.parallel.group import Group
+from impasto.parallel.kernels import attend, attend_with_lse, merge
+from impasto.parallel.tokens import TokenLayout, join
+
+
+def self_attention(*streams: tuple[Tensor, TokenLayout]) -> list[Tensor]:
+    """Each token attends to all the tokens of its row, in every stream and on every rank.
+
+    A stream is (local tokens, 3, heads, head size), holding query, key and value. Its result is (local tokens, width).
+    """
+    tensors = [tensor for tensor, _ in streams]
+    layout = reduce(add, (layout for _, layout in streams))
+    ulysses, ring = layout.group.ulysses, layout.group.ring
+    if ulysses.size == 1:
+        pieces = [piece for tensor, own in streams for piece in tensor.split(own.local_counts)]
+        outputs = iter(_attend_by_row(pieces, layout))
+        return [join([next(outputs) for _ in own.rows]).flatten(1) for _, own in streams]
+
+    # Trade some tokens of all heads for all tokens of some heads, and back.
+    _, _, head_count, head_size = tensors[0].shape
+    heads = ulysses.sizes(head_count)
+    peers = layout.counts[ring.index * ulysses.size :][: ulysses.size]
+    received = ulysses.exchange(
+        list(zip(*(tensor.split(heads, dim=2) for tensor in tensors), strict=True)),
+        [(sum(counts), 3, heads[ulysses.index], head_size) for counts in peers],
+    )
+    pieces = [piece for tokens, counts in zip(received, peers, strict=True) for piece in tokens.split(counts)]
+    outputs = iter(_attend_by_row(pieces, layout))
+    returned = ulysses.exchange(
+        [[next(outputs) for _ in layout.rows] for _ in peers],
+        [(sum(layout.local_counts), count * head_size) for count in heads],
+    )
+    return list(join(returned, dim=1).split([len(tensor) for tensor in tensors]))
+
+
+def cross_attention(query: Tensor, layout: TokenLayout, keys_and_values: Sequence[Tensor]) -> Tensor:
+    """Local queries against keys that every rank holds whole: one (tokens, 2, heads, head size) for each row."""
+    pieces = zip(query.split(layout.local_counts), layout.rows, strict=True)
+    return join([attend(piece, *keys_and_values[row].unbind(1)) for piece, row in pieces]).flatten(1)
+
+
+def _attend_by_row(pieces: list[Tensor], layout: TokenLayout) -> list[Tensor]:
+    """One output for each piece. The pieces are the layout's segments, for each Ulysses rank in turn."""
+    ring, ulysses_size = layout.group.ring, layout.group.ulysses.size
+    owners = layout.rows * ulysses_size
+    members: list[list[int]] = [[] for _ in range(max(owners) + 1)]
+    for position, row in enumerate(owners):
+        members[row].append(position)
+    rows = [join([pieces[position] for position in positions]) for positions in members]
+
+    if ring.size == 1:
+        outputs = [attend(*row.unbind(1)) for row in rows]
+    else:
+        counts = [sum(layout.counts[index * ulysses_size :][:ulysses_size], ()) for index in range(ring.size)]
+        lengths = [[sum(held[position] for position in positions) for positions in members] for held in counts]
+        outputs = _ring_attention(rows, lengths, ring)
+
+    results = list(pieces)
+    for output, positions in zip(outputs, members, strict=True):
+        for position, part in zip(positions, output.split([len(pieces[at]) for at in positions]), strict=True):
+            results[position] = part
+    return results
+
+
+def _ring_attention(rows: list[Tensor], lengths: list[list[int]], ring: Group) -> list[Tensor]:
+    """Keys and values go round the ring, the next block in flight while this one is used. `lengths` is [rank][row]."""
+    queries = [row[:, 0] for row in rows]
+    block = join([row[:, 1:] for row in rows]).contiguous()
+    partial: dict[int, tuple[Tensor, Tensor]] = {}
+    for hop in range(ring.size):
+        last = hop == ring.size - 1
+        if not last:
+            incoming = block.new_empty(sum(lengths[(ring.index - hop - 1) % ring.size]), *block.shape[1:])
+            wait = ring.transfer([(ring.index + 1, block)], [(ring.index - 1, incoming)])
+        for row, keys_and_values in enumerate(block.split(lengths[(ring.index - hop) % ring.size])):
+            if queries[row].numel() and len(keys_and_values):
+                part = attend_with_lse(queries[row], *keys_and_values.unbind(1))
+                partial[row] = merge(partial[row], part) if row in partial else part
+        if not last:
+            wait()
+            block = incoming
+    return [partial[row][0].to(query.dtype) if row in partial else query for row, query in enumerate(queries)]

@@ -1,0 +1,94 @@
+"""A set of ranks, and collectives over it that take parts of any size, even empty ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def even_split(count: int, parts: int, first: int = 0) -> list[int]:
+    """Sizes that add up to `count` and differ by at most one. The larger ones start at part `first`."""
+    return [count // parts + ((part - first) % parts < count % parts) for part in range(parts)]
+
+
+@dataclass(frozen=True)
+class Group:
+    """By default, this rank alone."""
+
+    size: int = 1
+    index: int = 0
+    handle: dist.ProcessGroup | None = None
+
+    def sizes(self, count: int, unit: int = 1) -> list[int]:
+        """How many of `count` things each rank gets, in whole units."""
+        return [units * unit for units in even_split(count // unit, self.size)]
+
+    def share(self, count: int, unit: int = 1) -> range:
+        """Which of them this rank gets."""
+        sizes = self.sizes(count, unit)
+        return range(start := sum(sizes[: self.index]), start + sizes[self.index])
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def gather(self, tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+        """Every rank's tensor. They differ only along `dim`, where they have these sizes."""
+        if self.size == 1:
+            return [tensor]
+        dim %= tensor.ndim
+        missing = max(sizes) - tensor.shape[dim]
+        padded = F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (0, missing)) if missing else tensor.contiguous()
+        gathered = padded.new_empty(self.size, *padded.shape)
+        dist.all_gather_into_tensor(gathered.flatten(), padded.flatten(), group=self.handle)
+        return [part.narrow(dim, 0, size) for part, size in zip(gathered.unbind(), sizes, strict=True)]
+
+    def exchange(self, outgoing: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        """All to all: rank i gets the tensors `outgoing[i]` end to end, and sends us one of `shapes[i]`."""
+        parts = [part for parts in outgoing for part in parts]
+        send = parts[0].new_empty(sum(part.numel() for part in parts))
+        for slot, part in zip(send.split([part.numel() for part in parts]), parts, strict=True):
+            slot.view(part.shape).copy_(part)
+        receive_sizes = [prod(shape) for shape in shapes]
+        receive = send.new_empty(sum(receive_sizes))
+        send_sizes = [sum(part.numel() for part in parts) for parts in outgoing]
+        dist.all_to_all_single(receive, send, receive_sizes, send_sizes, group=self.handle)
+        return [part.view(tuple(shape)) for part, shape in zip(receive.split(receive_sizes), shapes, strict=True)]
+
+    def transfer(
+        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
+    ) -> Callable[[], None]:
+        """Starts point-to-point transfers of contiguous tensors, and returns the function that waits for them."""
+        operations = [
+            dist.P2POp(operation, tensor, group=self.handle, group_peer=peer % self.size)
+            for operation, pairs in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in pairs
+            if tensor.numel()
+        ]
+        pending = dist.batch_isend_irecv(operations) if operations else []
+
+        def wait() -> None:
+            for work in pending:
+                work.wait()
+
+        return wait
+
+
+@dataclass(frozen=True)
+class SequenceGroup:
+    """The ranks that share the tokens of one forward: `whole.index` is `ring.index * ulysses.size + ulysses.index`."""
+
+    whole: Group = Group()
+    ring: Group = Group()
+    ulysses: Group = Group()
+
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """A small host tensor, copied without waiting for the device's queue."""
+    return values.to(device, non_blocking=True)

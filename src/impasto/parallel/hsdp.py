@@ -1,0 +1,16 @@
+"""HSDP: each rank keeps a shard of the weights, and FSDP2 gathers one block at a time as it runs."""
+
+from collections.abc import Callable
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def load_sharded(network: nn.Module, load: Callable[[nn.Module], None], mesh: DeviceMesh) -> None:
+    """Loads and shards block by block, so a rank never holds more than its shard and one whole block."""
+    from torch.distributed.fsdp import fully_shard  # slow to import, and most layouts do without it
+
+    blocks = [block for child in network.children() if isinstance(child, nn.ModuleList) for block in child]
+    for unit in (*blocks, network):
+        load(unit)
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)

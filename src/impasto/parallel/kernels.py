@@ -1,0 +1,35 @@
+"""Attention within one row, on one device. Tensors are (tokens, heads, head size)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(0, 1)[None] for tensor in tensors]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if not query.numel():
+        return query
+    query, key, value = _heads_first(query, key, value)
+    return F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
+
+
+def attend_with_lse(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Also the log-sum-exp of each query's scores, as float32 (tokens, heads, 1), for merging blocks of keys."""
+    inputs = _heads_first(query, key, value)
+    if query.device.type == "cpu":
+        output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs)
+    elif query.dtype == torch.float32:
+        output, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*inputs, None, True)
+    else:
+        output, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*inputs)
+    return output[0].transpose(0, 1), lse[0, :, : len(query)].T[..., None]  # some kernels pad the log-sum-exp
+
+
+def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Attention over two blocks of keys, from attention over each."""
+    (first_output, first_lse), (second_output, second_lse) = first, second
+    output = torch.lerp(first_output.float(), second_output.float(), torch.sigmoid(second_lse - first_lse))
+    return output, torch.logaddexp(first_lse, second_lse)

@@ -1,0 +1,75 @@
+"""The groups that one replica's ranks form."""
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from impasto.config.parallel import DiffusionParallelConfig
+from impasto.parallel.group import Group, SequenceGroup
+
+# Outermost first: the chattiest axes are innermost, so they join neighbouring devices.
+_AXES = ("ring", "cfg", "ulysses", "tensor")
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """By default, one rank."""
+
+    world: Group = Group()
+    tensor: Group = Group()
+    cfg: Group = Group()
+    sequence: SequenceGroup = SequenceGroup()
+    wide_sequence: SequenceGroup = SequenceGroup()  # with the cfg axis as more Ulysses
+    text: Group = Group()  # shares the weights that run once per prompt
+    vae: Group | None = Group()  # None on a rank that takes no part in a shared VAE pass
+    hsdp: DeviceMesh | None = None
+
+
+def build_mesh(layout: DiffusionParallelConfig, device_type: str) -> Mesh:
+    """Every rank of the default process group must call this with the same layout."""
+    world_size = layout.world_size
+    if world_size == 1:
+        return Mesh()
+    degrees = [layout.ring_degree, layout.cfg_parallel_size, layout.ulysses_degree, layout.tensor_parallel_size]
+    if prod(degrees) == 1:
+        degrees[_AXES.index("cfg")] = world_size  # standalone HSDP: share out the branches, or else the tokens
+    ranks = np.arange(world_size)
+    made: dict[str, Group | None] = {}  # one communicator serves equal sets of ranks
+
+    def among(members: np.ndarray) -> Group | None:
+        """This rank's row of `members`."""
+        if members.shape[1] == 1:
+            return Group()
+        rows = members.tolist()
+        if (key := str(rows)) not in made:
+            made[key] = None
+            for row in rows:
+                handle = dist.new_group(row)
+                if isinstance(handle, dist.ProcessGroup):  # this rank is a member
+                    made[key] = Group(len(row), row.index(dist.get_rank()), handle)
+        return made[key]
+
+    def along(*names: str) -> Group:
+        axes = [_AXES.index(name) for name in names]
+        moved = np.moveaxis(ranks.reshape(degrees), axes, range(-len(axes), 0))
+        return among(moved.reshape(-1, prod(degrees[axis] for axis in axes))) or Group()
+
+    sharded = layout.use_hsdp and layout.hsdp_shard_size > 1
+    text_size = layout.hsdp_shard_size if sharded else layout.tensor_parallel_size
+    if layout.text_encoder_tp_size > 1:
+        text_size = layout.text_encoder_tp_size
+    hsdp_shape = (layout.hsdp_replicate_size, layout.hsdp_shard_size)
+    return Mesh(
+        world=along(*_AXES),
+        tensor=along("tensor"),
+        cfg=along("cfg"),
+        sequence=SequenceGroup(along("ring", "ulysses"), along("ring"), along("ulysses")),
+        wide_sequence=SequenceGroup(along("ring", "cfg", "ulysses"), along("ring"), along("cfg", "ulysses")),
+        text=among(ranks.reshape(-1, text_size)) or Group(),
+        vae=among(ranks[None, : layout.vae_patch_parallel_size]),
+        # The copies never talk to each other at inference, so FSDP needs the shard axis alone.
+        hsdp=init_device_mesh(device_type, hsdp_shape, mesh_dim_names=("copy", "shard"))["shard"] if sharded else None,
+    )

@@ -1,0 +1,104 @@
+"""Tensor parallelism: rebuilds layers that are not loaded yet, so that each rank reads only its own part.
+
+Shares are uneven where they must be, so any degree works. On one rank the same calls just fuse projections.
+"""
+
+from dataclasses import dataclass
+from math import gcd
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from impasto.parallel.group import Group
+from impasto.weights.placeholders import concatenate, narrow
+
+_ALIGNMENT = 8  # tensor cores want widths in multiples of this
+
+
+class RowLinear(nn.Module):
+    """Takes this rank's input features, and sums the outputs of all ranks."""
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, group: Group) -> None:
+        super().__init__()
+        self.weight, self.bias, self.group = weight, bias, group
+
+    def forward(self, features: Tensor) -> Tensor:
+        output = self.group.sum(F.linear(features, self.weight))
+        return output if self.bias is None else output + self.bias
+
+
+class Gathered(nn.Module):
+    """A layer that computes some of its output features on each rank. Its callers see no difference."""
+
+    def __init__(self, part: nn.Module, sizes: list[int], group: Group) -> None:
+        super().__init__()
+        self.part, self.sizes, self.group = part, sizes, group
+
+    @property
+    def weight(self) -> Tensor:
+        """Library code asks a layer's weight for its dtype and device."""
+        return self.part.get_parameter("weight")
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.cat(self.group.gather(self.part(inputs), self.sizes, dim=-1), dim=-1)
+
+
+class SpanningNorm(nn.Module):
+    """RMS norm over features that are spread across the ranks."""
+
+    def __init__(self, weight: nn.Parameter, width: int, eps: float, group: Group) -> None:
+        super().__init__()
+        self.weight, self.width, self.eps, self.group = weight, width, eps, group
+
+    def forward(self, features: Tensor) -> Tensor:
+        squares = self.group.sum(features.float().square().sum(-1, keepdim=True))
+        return (features * torch.rsqrt(squares / self.width + self.eps) * self.weight).to(features.dtype)
+
+
+@dataclass(frozen=True)
+class TensorSplit:
+    """`unit` is a width that must stay on one rank, such as the head size."""
+
+    group: Group
+
+    def columns(self, *layers: nn.Linear, unit: int | None = None) -> nn.Linear:
+        """One layer that gives this rank's share of the outputs of each, in turn."""
+        shares = [(layer, self._share(layer.weight.shape[0], unit)) for layer in layers]
+        fused = nn.Linear(1, 1, bias=False, device="meta")
+        fused.weight = concatenate([narrow(layer.weight, 0, share) for layer, share in shares])
+        if layers[0].bias is not None:
+            fused.bias = concatenate([narrow(layer.bias, 0, share) for layer, share in shares])
+        fused.out_features, fused.in_features = fused.weight.shape
+        return fused
+
+    def rows(self, layer: nn.Linear, unit: int | None = None) -> nn.Module:
+        """The layer that follows `columns`."""
+        if self.group.size == 1:
+            return layer
+        return RowLinear(narrow(layer.weight, 1, self._share(layer.weight.shape[1], unit)), layer.bias, self.group)
+
+    def norm(self, norm: nn.RMSNorm, unit: int) -> nn.Module:
+        """A norm across all the heads that `columns` gives."""
+        (width,) = norm.weight.shape
+        return SpanningNorm(narrow(norm.weight, 0, self._share(width, unit)), width, norm.eps or 0.0, self.group)
+
+    def gathered(self, module: nn.Module) -> nn.Module:
+        """Splits every linear layer and vocabulary inside, whatever the architecture and its head counts.
+
+        This costs a gather for each layer, so it suits what runs on few tokens: text encoders and modulation.
+        """
+        if self.group.size == 1:
+            return module
+        if isinstance(module, nn.Linear):
+            width = module.weight.shape[0]
+            return Gathered(self.columns(module, unit=1), self.group.sizes(width), self.group)
+        if isinstance(module, nn.Embedding) and module.num_embeddings > 256:  # not a small table of position biases
+            module.weight = narrow(module.weight, 1, self.group.share(module.embedding_dim))
+            return Gathered(module, self.group.sizes(module.embedding_dim), self.group)
+        for name, child in list(module.named_children()):
+            setattr(module, name, self.gathered(child))
+        return module
+
+    def _share(self, width: int, unit: int | None) -> range:
+        return self.group.share(width, unit or gcd(width, _ALIGNMENT))

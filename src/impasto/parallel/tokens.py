@@ -1,0 +1,60 @@
+"""Where the tokens of a batch are.
+
+A batch is packed: the tokens of its rows lie end to end, with no padding, so no row can see another. A row may own
+several segments, such as its image and its text. Each segment is shared evenly among the ranks of the group.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from impasto.parallel.group import SequenceGroup, even_split, to_device
+
+
+def join(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Concatenation that does not copy a lone part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    group: SequenceGroup
+    rows: tuple[int, ...]  # the row that owns each segment
+    counts: tuple[tuple[int, ...], ...]  # [rank][segment]
+
+    @classmethod
+    def of(cls, rows: Sequence[Tensor], group: SequenceGroup) -> Self:
+        """One segment for each row's tensor of shape (tokens, ...)."""
+        splits, placed = [], 0
+        for row in rows:
+            splits.append(even_split(len(row), group.whole.size, first=placed))  # remainders take turns
+            placed += len(row)
+        return cls(group, tuple(range(len(rows))), tuple(zip(*splits, strict=True)))
+
+    def __add__(self, other: "TokenLayout") -> "TokenLayout":
+        """The layout of the two local tensors, one after the other."""
+        counts = tuple(ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True))
+        return TokenLayout(self.group, self.rows + other.rows, counts)
+
+    @property
+    def local_counts(self) -> tuple[int, ...]:
+        return self.counts[self.group.whole.index]
+
+    def take(self, segments: Sequence[Tensor]) -> Tensor:
+        """This rank's tokens of the whole segments, packed."""
+        shares = zip(segments, zip(*self.counts, strict=True), strict=True)
+        return join([segment.split(sizes)[self.group.whole.index] for segment, sizes in shares])
+
+    def gather(self, local: Tensor) -> list[Tensor]:
+        """The whole segments again, on every rank."""
+        packed = self.group.whole.gather(local, [sum(counts) for counts in self.counts])
+        pieces = [tokens.split(counts) for tokens, counts in zip(packed, self.counts, strict=True)]
+        return [join(segment) for segment in zip(*pieces, strict=True)]
+
+    def row_index(self, device: torch.device) -> Tensor:
+        """The row of each local token."""
+        rows = [torch.full((count,), row) for row, count in zip(self.rows, self.local_counts, strict=True)]
+        return to_device(torch.cat(rows), device)

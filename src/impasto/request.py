@@ -1,0 +1,66 @@
+"""What the faces hand to the engine, and what they get back."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from impasto.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Where one output's starting noise comes from."""
+
+    seed: int | None = None
+    on_device: bool = False  # draw on the worker's accelerator, not on the CPU
+    state: bytes | None = None  # of a caller's generator, in place of a seed
+    skip: int = 0  # draws that belong to earlier outputs of that generator
+    latents: np.ndarray | None = None  # given outright
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str
+    settings: dict[str, Any] = field(default_factory=dict)  # checked against the model's; None means omitted
+    count: int | None = None
+    seed: int | None = None
+    generator_device: str | None = None
+    noise: list[Noise] | None = None  # one per output, in place of the three fields above
+    decode: bool = True  # False gives the final latents
+
+
+@dataclass(frozen=True)
+class Output:
+    data: np.ndarray  # uint8 (height, width, 3) or (frames, height, width, 3); or float32 latents
+    seed: int | None
+    fps: float | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: list[Output]
+    replica: int
+    stage_durations: dict[str, float]  # seconds
+    peak_memory_mb: float
+
+
+def parse_size(size: str | None) -> dict[str, int]:
+    """`"WIDTHxHEIGHT"` as settings. None and "auto" leave the size to the model."""
+    if size is None or size.strip().lower() == "auto":
+        return {}
+    if not (match := re.fullmatch(r"\s*(\d{1,9})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,9})\s*", size)):
+        raise RequestError(f"size must be WIDTHxHEIGHT, such as 1024x768, or auto (got {size!r:.60})")
+    return dict(width=int(match[1]), height=int(match[2]))
+
+
+def merge_settings(*sources: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Settings that may come by several ways. None means omitted, and two different values are an error."""
+    merged: dict[str, Any] = {}
+    for source in sources:
+        for name, value in (source or {}).items():
+            if value is not None and merged.setdefault(name, value) is not value and merged[name] != value:
+                raise RequestError(f"{name!r:.80} is given twice, as {merged[name]!r:.60} and as {value!r:.60}")
+    return merged

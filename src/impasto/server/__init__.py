@@ -1,0 +1,1 @@
+"""The HTTP face: OpenAI's routes, with vLLM-Omni's fields."""

@@ -1,0 +1,35 @@
+"""The application, and the routes that describe the server."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.responses import JSONResponse
+
+from impasto.server import chat, images
+from impasto.server.errors import handle_errors
+from impasto.server.service import Service
+
+
+def build_app(service: Service) -> FastAPI:
+    app = FastAPI(title="Impasto", version=version("impasto"))
+    app.state.service = service
+    handle_errors(app)
+    app.include_router(images.router)
+    app.include_router(chat.router)
+    created = int(time.time())
+
+    @app.get("/health")
+    async def health() -> JSONResponse:
+        if trouble := service.engine.trouble():
+            return JSONResponse({"status": "unhealthy", "reason": trouble}, 503)
+        return JSONResponse({"status": "healthy"})
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        card = {"object": "model", "created": created, "owned_by": "impasto", "root": service.engine.config.model}
+        unused: dict[str, Any] = {"parent": None, "max_model_len": None, "permission": []}
+        return {"object": "list", "data": [{"id": name, **card, **unused} for name in service.names]}
+
+    return app

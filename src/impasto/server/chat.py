@@ -1,0 +1,89 @@
+"""`POST /v1/chat/completions`: the user's messages are the prompt, and the answer holds data URLs."""
+
+import asyncio
+import base64
+import time
+from typing import Any, Literal
+
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict
+
+from impasto.errors import RequestError
+from impasto.media.images import encode_image
+from impasto.request import Result, merge_settings
+from impasto.server.service import Served, build_request, metrics
+
+router = APIRouter()
+
+# Chat clients send these whatever the model, and they have no meaning for a picture.
+_TEXT_FIELDS = {
+    *("temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "stop", "logprobs", "top_logprobs"),
+    *("presence_penalty", "frequency_penalty", "modalities", "metadata", "store", "stream_options"),
+}
+
+
+class Message(BaseModel):
+    role: str
+    content: str | list[str | dict[str, Any]] | None = None
+
+
+class ChatCompletion(BaseModel):
+    """Settings stand at the top level, where the SDK's `extra_body=` puts them, or inside a literal `extra_body`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[Message]
+    model: str | None = None  # not checked, as in vLLM-Omni, whose benchmark sends "default"
+    stream: Literal[False] | None = None
+    extra_body: dict[str, Any] | None = None
+
+
+@router.post("/v1/chat/completions")
+async def complete_chat(body: ChatCompletion, http: HttpRequest, service: Served) -> Response:
+    prompt = _prompt(body.messages)
+    fields = merge_settings(body.model_extra, body.extra_body)
+    request = build_request(prompt, {name: value for name, value in fields.items() if name not in _TEXT_FIELDS})
+    request_id, result = await service.run(request, http)
+    return await asyncio.to_thread(_render, request_id, service.names[0], prompt, result)
+
+
+def _prompt(messages: list[Message]) -> str:
+    contents = [message.content or "" for message in messages if message.role == "user"]
+    if not contents:
+        raise RequestError("messages must hold at least one message with the role 'user'")
+    parts = [part for content in contents for part in ([content] if isinstance(content, str) else content)]
+    return " ".join(map(_text, parts))
+
+
+def _text(part: str | dict[str, Any]) -> str:
+    text = part if isinstance(part, str) else part.get("text")
+    if not isinstance(text, str):
+        assert isinstance(part, dict)
+        raise RequestError(f"this model takes text only, and a message holds {part.get('type', list(part))!r:.60}")
+    return text
+
+
+def _render(request_id: str, model: str, prompt: str, result: Result) -> Response:
+    content = [
+        {
+            "type": "image_url",
+            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(encode_image(output.data)).decode()}"},
+            "seed": output.seed,
+            **metrics(result),
+        }
+        for output in result.outputs
+    ]
+    message = {"role": "assistant", "content": content}
+    words = len(prompt.split())
+    completion = {
+        "id": f"chatcmpl-{request_id}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [{"index": 0, "finish_reason": "stop", "logprobs": None, "stop_reason": None, "message": message}],
+        "usage": {"prompt_tokens": words, "completion_tokens": 1, "total_tokens": words + 1},
+        "metrics": None,
+    }
+    return JSONResponse(completion, headers={"X-Request-Id": request_id})

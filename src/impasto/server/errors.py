@@ -1,0 +1,45 @@
+"""Every failure, in the error shape that OpenAI clients read."""
+
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from impasto.errors import GenerationError, RequestError, UnavailableError, describe_invalid
+
+CLIENT_GONE = 499  # nginx's code; only the access log sees it
+
+
+def error_response(status: int, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    kind = "Client Closed Request" if status == CLIENT_GONE else HTTPStatus(status).phrase
+    printable = message.encode(errors="replace").decode()  # it may quote text that is not valid Unicode
+    return JSONResponse({"error": {"message": printable, "type": kind, "param": None, "code": status}}, status, headers)
+
+
+async def _handle(request: Request, error: Exception) -> JSONResponse:
+    match error:
+        case RequestValidationError():
+            problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
+            if any(problem["type"] == "json_invalid" or not problem["loc"] for problem in problems):
+                return error_response(400, "the body must be a JSON object, sent as application/json")
+            return error_response(400, describe_invalid(problems))
+        case RequestError():
+            return error_response(400, str(error))
+        case GenerationError():
+            return error_response(500, str(error))
+        case UnavailableError():
+            return error_response(503, str(error), {"Retry-After": "5"})
+        case HTTPException():
+            return error_response(error.status_code, error.detail, dict(error.headers or {}))
+        case ClientDisconnect():
+            return error_response(CLIENT_GONE, "the client disconnected")
+    return error_response(500, "an internal error; the server's log has the details")
+
+
+def handle_errors(app: FastAPI) -> None:
+    kinds = (RequestValidationError, RequestError, GenerationError, UnavailableError, HTTPException, ClientDisconnect)
+    for kind in (*kinds, Exception):
+        app.add_exception_handler(kind, _handle)

@@ -1,0 +1,99 @@
+"""What the routes have in common: the settings that they take, and the wait for the engine."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends
+from fastapi import Request as HttpRequest
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.requests import ClientDisconnect
+
+from impasto.engine.engine import Engine
+from impasto.errors import RequestError, UnavailableError, describe_invalid
+from impasto.request import Request, Result, merge_settings, parse_size
+
+Guidance = Annotated[float, Field(ge=0, le=20)]
+
+
+class Sampling(BaseModel):
+    """The fields that every route takes. Any other goes to the model, which applies it or refuses it by name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    size: str | None = None
+    negative_prompt: str | None = None
+    num_inference_steps: Annotated[int, Field(ge=1, le=200)] | None = None
+    guidance_scale: Guidance | None = None
+    true_cfg_scale: Guidance | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    generator_device: str | None = None
+    n: Annotated[int, Field(ge=1, le=10)] | None = None
+
+
+# Other names of settings, and objects that hold more of them.
+_ALIASES = {"cfg_scale": "true_cfg_scale", "num_outputs_per_prompt": "n"}
+_CONTAINERS = ("extra_params", "extra_args")
+# OpenAI's and vLLM-Omni's fields that have no meaning here.
+_ACCEPTED = {"user", "quality", "safety_identifier", "return_stage_metrics", "vae_use_slicing", "vae_use_tiling"}
+
+
+def build_request(prompt: str, fields: dict[str, Any]) -> Request:
+    """The limits hold for a setting wherever in the body it was put."""
+    sources = [fields, *(fields.pop(name, None) or {} for name in _CONTAINERS)]
+    if not all(isinstance(source, dict) for source in sources):
+        raise RequestError(f"{' and '.join(_CONTAINERS)} must be JSON objects")
+    merged = merge_settings(
+        *({_ALIASES.get(name, name): value} for source in sources for name, value in source.items())
+    )
+    try:
+        settings = Sampling.model_validate(merged).model_dump(exclude_none=True, exclude=_ACCEPTED)
+    except ValidationError as error:
+        raise RequestError(describe_invalid(error.errors())) from None
+    count, seed, device = (settings.pop(name, None) for name in ("n", "seed", "generator_device"))
+    size = parse_size(settings.pop("size", None))
+    return Request(
+        prompt, settings | size if not {"height", "width"} <= settings.keys() else settings, count, seed, device
+    )
+
+
+@dataclass(frozen=True)
+class Service:
+    engine: Engine
+    names: list[str]  # of the model; the first is the one that answers carry
+
+    def check_name(self, name: str | None) -> None:
+        if name is not None and name not in self.names:
+            raise RequestError(f"the model {name!r:.80} is not served here; this server has {self.names[0]!r}")
+
+    async def run(self, request: Request, http: HttpRequest) -> tuple[str, Result]:
+        """The request's id and result. If the client goes away first, the work stops."""
+        if not self.engine.started.done():
+            raise UnavailableError("the model is loading")
+        ticket = self.engine.submit(request)
+        answer, gone = asyncio.wrap_future(ticket), asyncio.ensure_future(_disconnection(http))
+        try:
+            either: list[asyncio.Future[Any]] = [answer, gone]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                raise ClientDisconnect
+            return ticket.id, answer.result()
+        finally:
+            gone.cancel()
+            answer.cancel()
+
+
+async def _disconnection(http: HttpRequest) -> None:
+    while (await http.receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _service(http: HttpRequest) -> Service:
+    return http.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]
+
+
+def metrics(result: Result) -> dict[str, Any]:
+    return {"stage_durations": result.stage_durations, "peak_memory_mb": result.peak_memory_mb}

@@ -1,0 +1,77 @@
+"""Ties a model's parameters to a checkpoint's safetensors files, and later fills them."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from math import prod
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from impasto.errors import CheckpointError
+from impasto.weights.placeholders import Piece, pieces_of, placeholder
+
+
+def attach(
+    model: nn.Module, files: Sequence[Path], dtype_of: Callable[[str], torch.dtype], renamed: Mapping[str, str]
+) -> None:
+    """Turns every parameter into a placeholder for its stored tensor; with no files, for random values."""
+    stored: dict[str, tuple[Path, list[int]]] = {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            stored.update({key: (path, file.get_slice(key).get_shape()) for key in file.offset_keys()})
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    prefix = _common_prefix([name for name in parameters if name not in renamed], stored)
+    for name, parameter in parameters.items():
+        key = renamed[name] if renamed.get(name) in stored else prefix + name
+        if files and key not in stored:
+            raise CheckpointError(f"{files[0].parent} has no tensor {key!r}, which its config calls for")
+        source, shape = stored.get(key, (None, list(parameter.shape)))
+        if shape != list(parameter.shape):
+            raise CheckpointError(
+                f"{key!r} in {source} has shape {shape}, but its config calls for {list(parameter.shape)}"
+            )
+        owner, _, leaf = name.rpartition(".")
+        piece = Piece(source, key, tuple(map(range, shape)))
+        setattr(model.get_submodule(owner), leaf, placeholder([piece], dtype_of(name)))
+
+
+def _common_prefix(names: list[str], stored: Mapping[str, object]) -> str:
+    """Where the model sits inside what was saved: a text encoder is often stored with a head or a vision tower."""
+    candidates = ["", *(key.removesuffix(names[0]) for key in stored if key.endswith(f".{names[0]}"))]
+    return max(candidates, key=lambda prefix: sum(prefix + name in stored for name in names))
+
+
+def fill(model: nn.Module, device: torch.device) -> None:
+    """Reads the model's remaining placeholders."""
+    slots: list[tuple[Piece, Tensor]] = []
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if pieces := pieces_of(parameter):
+                data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+                slots += zip(pieces, data.split([len(piece.index[0]) for piece in pieces]), strict=True)
+                setattr(module, name, nn.Parameter(data, requires_grad=False))
+    slots = sorted((slot for slot in slots if slot[1].numel()), key=lambda slot: str(slot[0].file))
+    for path, group in groupby(slots, key=lambda slot: slot[0].file):
+        if path is None:
+            for piece, target in group:
+                _randomise(target, piece)
+            continue
+        with safe_open(path, "pt") as file:
+            for piece, target in group:
+                target.copy_(file.get_slice(piece.key)[tuple(slice(kept.start, kept.stop) for kept in piece.index)])
+
+
+def _randomise(target: Tensor, piece: Piece) -> None:
+    """Values that keep activations finite, and are equal on the ranks that hold the same piece."""
+    torch.manual_seed(zlib.crc32(f"{piece.key}{piece.index}".encode()))
+    if piece.key.endswith("bias"):
+        target.zero_()
+    elif prod(target.shape[1:]) == 1:  # a norm's scale
+        target.fill_(1)
+    else:
+        target.normal_(0, 0.5 * prod(target.shape[1:]) ** -0.5)

@@ -1,0 +1,1 @@
+"""One process for one device: it loads its shard, and runs the commands that it is sent."""

@@ -1,0 +1,69 @@
+"""Claims this worker's device: an accelerator, or else a share of the CPU's cores."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from impasto.config.engine import EngineConfig
+from impasto.errors import ConfigError
+
+
+def claim_device(config: EngineConfig, replica: int, rank: int) -> torch.device:
+    ids = [device for devices in config.replica_devices for device in devices]
+    position = replica * config.parallel_config.world_size + rank
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type == "mps":  # which has no float64 and no collectives
+        _claim_cores(position, len(ids))
+        _keep_freed_memory()
+        return torch.device("cpu")
+    if max(ids) >= (count := torch.accelerator.device_count()):
+        raise ConfigError(f"the layout uses device {max(ids)}, but only {count} {accelerator.type} devices are visible")
+    torch.accelerator.set_device_index(ids[position])
+    torch.set_num_threads(max(1, torch.get_num_threads() // len(ids)))
+    return torch.device(accelerator.type, ids[position])
+
+
+def choose_dtype(config: EngineConfig, device: torch.device, parameters: int) -> torch.dtype:
+    """Depends on nothing that changes, so that all ranks choose alike."""
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if device.type != "cpu" or torch.cpu._is_amx_tile_supported():
+        return torch.bfloat16
+    layout = config.parallel_config
+    shards = layout.hsdp_shard_size if layout.use_hsdp else layout.tensor_parallel_size
+    needed = 4 * parameters * config.num_replicas * layout.world_size // shards
+    return torch.float32 if needed < 0.8 * psutil.virtual_memory().total else torch.bfloat16
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """Since the worker started."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def _claim_cores(position: int, workers: int) -> None:
+    can_pin = hasattr(os, "sched_getaffinity")
+    cores = sorted(os.sched_getaffinity(0)) if can_pin else list(range(os.cpu_count() or 1))
+    each = len(cores) // workers
+    if can_pin and each and workers > 1:
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cores[position * each :][:each])
+    torch.set_num_threads(max(1, min(each, torch.get_num_threads())))
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the kernel, and the next one then faults in every page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**30)

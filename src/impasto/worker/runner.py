@@ -1,0 +1,129 @@
+"""The one denoising loop: carries out the engine's commands on this rank. It decides nothing by itself."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from impasto.errors import GenerationError, RequestError, one_line
+from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
+from impasto.models.family import Branch, Family, State
+from impasto.parallel.branches import run_rows
+from impasto.parallel.mesh import Mesh
+from impasto.worker.device import peak_memory_mb
+
+logger = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, family: Family[Any], mesh: Mesh) -> None:
+        self.family = family
+        self.mesh = mesh
+        self.jobs: dict[str, tuple[Job, State[Any]]] = {}
+        self._previous_step: torch.Event | None = None
+
+    @torch.no_grad()
+    def execute(self, command: Command) -> Done:
+        done = Done()
+        match command:
+            case Admit(jobs):
+                for job in jobs:
+                    with self._blaming(job.id, done):
+                        self.jobs[job.id] = job, self.family.prepare(job.settings, job.noise)
+            case Step(ids):
+                self._step(ids, done)
+                self._stay_one_step_ahead()
+            case Decode(ids):
+                for turn, job_id in enumerate(ids):
+                    with self._blaming(job_id, done):
+                        self._finish(job_id, turn, done)
+            case Drop(ids):
+                for job_id in ids:
+                    self.jobs.pop(job_id, None)
+        return Done(done.outputs, done.failures, peak_memory_mb(self.family.device))
+
+    def weight_bytes(self) -> int:
+        """What this rank holds between steps."""
+        return sum(getattr(weight, "_local_tensor", weight).nbytes for weight in self.family.parameters())
+
+    def _step(self, ids: list[str], done: Done) -> None:
+        states = [self.jobs[job_id][1] for job_id in ids]
+        if len(ids) == 1:
+            with self._blaming(ids[0], done):
+                self.family.advance(states[0], *self._predict(states))
+            return
+        try:
+            predictions = self._predict(states)
+        except Exception as error:
+            self._unless_alone(error)
+            logger.warning("A step of %d pictures failed, so it runs in halves: %s", len(ids), one_line(error))
+            predictions = []  # the retry waits until the exception has let go of the failed step's tensors
+        if not predictions:
+            self._step(ids[: len(ids) // 2], done)
+            self._step(ids[len(ids) // 2 :], done)
+        for job_id, state, prediction in zip(ids, states, predictions, strict=False):
+            with self._blaming(job_id, done):
+                self.family.advance(state, prediction)
+
+    def _predict(self, states: list[State[Any]]) -> list[list[Tensor]]:
+        """For each state, its branches' predictions, from one forward of each network that they name."""
+        branches = [self.family.branches(state) for state in states]
+        by_network: dict[int, list[Branch]] = {}
+        for own in branches:
+            for branch in own:
+                by_network.setdefault(branch.network, []).append(branch)
+        results = {
+            network: iter(run_rows(self.family, rows, [len(row.tokens) for row in rows], self.mesh))
+            for network, rows in by_network.items()
+        }
+        return [[next(results[branch.network]) for branch in own] for own in branches]
+
+    def _finish(self, job_id: str, turn: int, done: Done) -> None:
+        """The VAE's ranks decode a job together; or, where there is no such group, the ranks take turns."""
+        job, state = self.jobs.pop(job_id)
+        vae, world = self.mesh.vae, self.mesh.world
+        if vae is None or (vae.size == 1 and turn % world.size != world.index):
+            return
+        result = self.family.decode(state) if job.decode else state.latents
+        if vae.index > 0:
+            return
+        if not result.isfinite().all():
+            hint = "; float16 often overflows, so try bfloat16" if self.family.dtype == torch.float16 else ""
+            done.failures[job_id] = GenerationError(f"the model's output is not finite{hint}")
+        else:
+            done.outputs[job_id] = _to_bytes(result) if job.decode else result.float().cpu().numpy()
+
+    def _stay_one_step_ahead(self) -> None:
+        """An accelerator still has this step queued while the engine chooses the next, but never more than this."""
+        if self.family.device.type != "cpu":
+            if self._previous_step is not None:
+                self._previous_step.synchronize()
+            self._previous_step = torch.accelerator.current_stream().record_event()
+
+    @contextmanager
+    def _blaming(self, job_id: str, done: Done) -> Iterator[None]:
+        """A failure inside is this job's alone."""
+        try:
+            yield
+        except RequestError as error:
+            done.failures[job_id] = error
+        except Exception as error:
+            self._unless_alone(error)
+            logger.exception("Job %s failed", job_id)
+            done.failures[job_id] = GenerationError(one_line(error))
+        if job_id in done.failures:
+            self.jobs.pop(job_id, None)
+
+    def _unless_alone(self, error: Exception) -> None:
+        """Ends the worker if it cannot go on: its group may be inside a collective, or its device in a bad state."""
+        if self.mesh.world.size > 1 or isinstance(error, torch.AcceleratorError):
+            raise error
+
+
+def _to_bytes(pixels: Tensor) -> np.ndarray:
+    """Channels last, from 0 to 255."""
+    return ((pixels * 0.5 + 0.5).clamp(0, 1).float() * 255).round().byte().movedim(0, -1).contiguous().cpu().numpy()

@@ -1,0 +1,75 @@
+"""From a bare process to a warm runner."""
+
+import gc
+import logging
+from pkgutil import resolve_name
+
+import torch
+import torch.distributed as dist
+
+from impasto.accel.compiler import Compiler
+from impasto.catalog.families import DEMO
+from impasto.catalog.model import Model
+from impasto.config.engine import EngineConfig
+from impasto.messages import Admit, Decode, Job, Launch, Ready, Step
+from impasto.models.loader import Loader
+from impasto.parallel.mesh import Mesh, build_mesh
+from impasto.request import Noise
+from impasto.worker.device import choose_dtype, claim_device
+from impasto.worker.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+# Image tokens per device in one step. Beyond these a batch gains nothing, and only delays its members.
+_CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 8192, 32768
+
+
+def start(launch: Launch) -> tuple[Runner, Ready]:
+    config, world_size = launch.config, launch.config.parallel_config.world_size
+    device = claim_device(config, launch.replica, launch.rank)
+    if world_size > 1:
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device),
+            init_method=f"file://{launch.rendezvous}/store",  # a TCP store would listen on every interface
+            rank=launch.rank,
+            world_size=world_size,
+            device_id=None if device.type == "cpu" else device,
+        )
+    # The demo is there to be tried at once, and compiling takes longer than all the rest of its start.
+    compiler = Compiler(enabled=not config.enforce_eager and config.model != DEMO)
+    runner = load_runner(launch.model, config, device, build_mesh(config.parallel_config, device.type), compiler)
+    if compiler.enabled and launch.replica == launch.rank == 0:
+        logger.info("Compiling and warming up; a later start finds the result in the cache")
+    warm_up(runner, launch.model)
+    if compiler.enabled:
+        torch.compiler.set_stance("eager_on_recompile")  # whatever the warm-up missed, no request waits for a compiler
+    gc.collect()
+    gc.freeze()  # a full collection over the libraries' objects would pause a step
+    budget = _CPU_TOKEN_BUDGET if device.type == "cpu" else _GPU_TOKEN_BUDGET
+    return runner, Ready(
+        device=device.type,
+        dtype=str(runner.family.dtype).removeprefix("torch."),
+        compiled=compiler.enabled,
+        token_budget=budget * world_size // config.parallel_config.tensor_parallel_size,
+        weight_bytes=runner.weight_bytes(),
+    )
+
+
+@torch.no_grad()
+def load_runner(model: Model, config: EngineConfig, device: torch.device, mesh: Mesh, compiler: Compiler) -> Runner:
+    loader = Loader(model, config, device, choose_dtype(config, device, model.parameters), mesh, compiler)
+    return Runner(resolve_name(model.family.implementation)(loader), mesh)
+
+
+def warm_up(runner: Runner, model: Model) -> None:
+    """Runs one request, which compiles the blocks and opens the communicators."""
+    # The compiler tunes its kernels for the first size that it sees, so on a GPU that is a realistic one.
+    side = model.token_side * (16 if runner.family.device.type == "cpu" else 64)
+    prompt = "a warm-up prompt that is long enough to give every rank some of its tokens " * 2
+    settings = model.family.settings(
+        prompt=prompt, negative_prompt=prompt, height=side, width=side, num_frames=1, num_inference_steps=2
+    )
+    ids = ["warm-up"]
+    for command in (Admit([Job(ids[0], settings, Noise(seed=0), tokens=0)]), Step(ids), Step(ids), Decode(ids)):
+        for error in runner.execute(command).failures.values():
+            raise error

@@ -1,0 +1,1 @@
+"""Trains the demo model. Not part of the installed package."""
