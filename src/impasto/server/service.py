@@ -52,9 +52,9 @@ def build_request(prompt: str, fields: dict[str, Any]) -> Request:
         raise RequestError(describe_invalid(error.errors())) from None
     count, seed, device = (settings.pop(name, None) for name in ("n", "seed", "generator_device"))
     size = parse_size(settings.pop("size", None))
-    return Request(
-        prompt, settings | size if not {"height", "width"} <= settings.keys() else settings, count, seed, device
-    )
+    if not {"height", "width"} <= settings.keys():  # as in vLLM-Omni, the two together beat `size`
+        settings = merge_settings(settings, size)
+    return Request(prompt, settings, count, seed, device)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,43 @@
+import os
+
+# Before any library reads them. No test may reach the real hub, and the suite means the same with or without a GPU.
+os.environ |= {"HF_HUB_OFFLINE": "1", "DIFFUSERS_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
+os.environ["IMPASTO_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+from functools import cache, partial
+
+import pytest
+from hypothesis import settings
+
+from tests.support import checkpoints
+from tests.support.server import Server
+from tests.support.stock import Stock
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    cache_folder = tmp_path_factory.mktemp("cache")
+    os.environ |= {"XDG_CACHE_HOME": str(cache_folder), "TORCHINDUCTOR_CACHE_DIR": str(cache_folder / "compiled")}
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a family's tiny checkpoint."""
+    return partial(checkpoints.build, root=tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture(scope="session")
+def stock(checkpoint):
+    """A family's stock pipeline, in float32."""
+    return cache(lambda family: Stock(checkpoint(family)))
+
+
+@pytest.fixture(scope="session")
+def server(checkpoint):
+    """`impasto serve` with the tiny Qwen-Image and default flags, so it compiles."""
+    with Server(checkpoint("qwen-image"), "--omni", "--dtype", "float32", "--served-model-name", "tiny") as running:
+        yield running

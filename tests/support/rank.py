@@ -1,0 +1,56 @@
+"""One rank's runner, driven directly with the engine's own intake and scheduler."""
+
+import torch
+import torch.distributed as dist
+
+from impasto.accel.compiler import Compiler
+from impasto.catalog.model import open_model
+from impasto.config.engine import build_config
+from impasto.engine.intake import Intake
+from impasto.engine.scheduler import Scheduler
+from impasto.messages import Step
+from impasto.parallel.mesh import build_mesh
+from impasto.request import Request
+from impasto.worker.startup import load_runner
+
+
+class Rank:
+    def __init__(self, folder, compiled=False, device=None, **settings):
+        if device is None:
+            on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
+            device = torch.device("cuda", dist.get_rank()) if on_gpu else torch.device("cpu")
+        self.config = build_config(model=folder, **{"dtype": "float32"} | settings)
+        self.model = open_model(self.config)
+        self.mesh = build_mesh(self.config.parallel_config, device.type)
+        self.compiler = Compiler(compiled)
+        self.runner = load_runner(self.model, self.config, device, self.mesh, self.compiler)
+        self.family = self.runner.family
+
+    def job(self, name, prompt, seed, decode=True, **settings):
+        (job,) = Intake(self.model, self.config).jobs(name, Request(prompt, settings, seed=seed, decode=decode))
+        return job
+
+    def run(self, requests, decode=True, join_at=None):
+        """Each request's output, or None where another rank has it. Request i joins before step `join_at[i]`."""
+        jobs = [self.job(str(index), decode=decode, **request) for index, request in enumerate(requests)]
+        arrivals = list(zip(join_at or [0] * len(jobs), jobs, strict=True))
+        scheduler, outputs, steps = Scheduler(max_jobs=64, token_budget=10**9, decodes_at_once=4), {}, 0
+        while True:
+            for _, job in [arrival for arrival in arrivals if arrival[0] <= steps]:
+                scheduler.add(job)
+            arrivals = [arrival for arrival in arrivals if arrival[0] > steps]
+            if (command := scheduler.next_command()) is None:
+                assert not arrivals
+                assert not self.runner.jobs
+                return [outputs.get(job.id) for job in jobs]
+            done = self.runner.execute(command)
+            assert not done.failures
+            scheduler.record(command)
+            steps += isinstance(command, Step)
+            outputs |= done.outputs
+            for job in jobs:
+                if job.id in scheduler.running and job.id not in self.runner.jobs:
+                    scheduler.forget(job.id)
+
+    def one(self, prompt, seed, decode=True, **settings):
+        return self.run([dict(settings, prompt=prompt, seed=seed)], decode)[0]

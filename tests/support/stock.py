@@ -1,0 +1,43 @@
+"""The reference for every picture: an untouched diffusers pipeline."""
+
+import base64
+import io
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+
+
+class Stock:
+    def __init__(self, folder, dtype=torch.float32):
+        self.pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, local_files_only=True)
+        self.pipe.set_progress_bar_config(disable=True)
+
+    def run(self, prompt, seed, output_type, **settings):
+        generator = torch.Generator("cpu").manual_seed(seed)
+        return self.pipe(prompt=prompt, generator=generator, output_type=output_type, **settings)[0]
+
+    def pixels(self, prompt, seed, **settings):
+        """uint8, (height, width, 3) or (frames, height, width, 3)."""
+        return (np.asarray(self.run(prompt, seed, "np", **settings)[0]) * 255).round().astype(np.uint8)
+
+    def latents(self, prompt, seed, **settings):
+        return self.run(prompt, seed, "latent", **settings).float().numpy()
+
+
+def decode_picture(data):
+    """From a file's bytes, base64 or a data URL."""
+    file = data if isinstance(data, bytes) else base64.b64decode(data.rpartition(",")[2])
+    return np.asarray(Image.open(io.BytesIO(file)))
+
+
+def levels_apart(ours, reference):
+    ours, reference = np.asarray(ours), np.asarray(reference)
+    assert ours.shape == reference.shape
+    return np.abs(ours.astype(int) - reference).max()
+
+
+def assert_same_picture(ours, reference):
+    assert np.asarray(reference).std() > 10, "a blank reference proves nothing"
+    assert levels_apart(ours, reference) <= 1

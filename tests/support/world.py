@@ -1,0 +1,73 @@
+"""Long-lived groups of real ranks, over gloo or NCCL, that run the functions that tests send them."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+# Ranks fork from a server that has made the slow imports once.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def _serve(connection, rank, size, backend, store):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+        torch.backends.cudnn.allow_tf32 = False  # the tolerances are for true float32
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
+    while True:
+        function, args, kwargs = connection.recv()
+        try:
+            with torch.no_grad():
+                connection.send((function(*args, **kwargs), None))
+        except Exception:
+            connection.send((None, traceback.format_exc()))
+
+
+class World:
+    def __init__(self, size, backend="gloo"):
+        self.size, self.backend = size, backend
+        self._processes, self._connections = [], []
+
+    def run(self, function, *args, **kwargs):
+        """Every rank's result. After a failure the ranks are out of step, so the next call gets new ones."""
+        if not self._processes:
+            self._start()
+        for connection in self._connections:
+            connection.send((function, args, kwargs))
+        results = {}
+        try:
+            while pending := [connection for connection in self._connections if connection not in results]:
+                for connection in wait(pending, 400) or pytest.fail("the ranks hang"):
+                    results[connection], error = connection.recv()
+                    if error:
+                        pytest.fail(f"rank {self._connections.index(connection)}: {error}", pytrace=False)
+        except BaseException:
+            self.close()
+            raise
+        return [results[connection] for connection in self._connections]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes, self._connections = [], []
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = _CONTEXT.Pipe()
+            arguments = (theirs, rank, self.size, self.backend, f"{self._folder.name}/store")
+            self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
+            self._processes[-1].start()
+            self._connections.append(ours)
+            theirs.close()

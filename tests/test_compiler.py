@@ -1,0 +1,42 @@
+"""After the warm-up, every shape runs compiled, with no new compilation."""
+
+import pytest
+import torch
+
+from impasto.worker.startup import warm_up
+from tests.support.rank import Rank
+from tests.support.requests import mixed_requests
+from tests.support.stock import assert_same_picture
+from tests.support.world import World
+
+
+def run_compiled(folder, family, layout):
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    rank = Rank(folder, compiled=True, **layout)
+    warm_up(rank.runner, rank.model)
+    requests = mixed_requests(family)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        alone = [rank.one(**request) for request in requests]
+        rank.run(requests)
+    assert rank.compiler.enabled
+    return alone, counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_miss"]
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "layout", "graphs"),
+    [
+        ("qwen-image", 1, {}, 2),
+        ("z-image", 2, dict(ulysses_degree=2), 2),
+    ],
+)
+def test_a_few_graphs_serve_every_block_and_shape_and_are_kept_on_disk(family, size, layout, graphs, checkpoint, stock):
+    for start in ("first", "later"):
+        world = World(size)
+        pictures, compiled, misses = world.run(run_compiled, checkpoint(family), family, layout)[0]
+        world.close()
+        assert compiled == graphs
+        assert start == "first" or misses == 0
+        for request, picture in zip(mixed_requests(family), pictures, strict=True):
+            assert_same_picture(picture, stock(family).pixels(**request))
