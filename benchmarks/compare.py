@@ -93,9 +93,8 @@ def main() -> None:
                 operations, rate = loop_operations(folder, *requests("single", 0)), matrix_rate(len(cores))
                 for name, measured in timings.items():
                     loop = median(timing.loop_seconds for timing in measured)
-                    print(
-                        f"{name}: denoising loop {loop:.2f} s, {operations / loop / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
-                    )
+                    share = operations / loop / rate
+                    print(f"{name}: denoising loop {loop:.2f} s, {share:.0%} of {rate / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

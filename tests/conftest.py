@@ -1,21 +1,43 @@
 import os
 
-# Before any library reads them. No test may reach the real hub, and the suite means the same with or without a GPU.
+# Before any library reads them. No test may reach the real hub.
 os.environ |= {"HF_HUB_OFFLINE": "1", "DIFFUSERS_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
-os.environ["IMPASTO_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from functools import cache, partial
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support import checkpoints
 from tests.support.server import Server
 from tests.support.stock import Stock
+from tests.support.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the ordinary suite means the same with or without a GPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps the GPU tests that this machine has the devices for."""
+    count = torch.cuda.device_count()
+    beyond = [item for item in items if (mark := item.get_closest_marker("gpu")) and mark.args[0] > count]
+    config.hook.pytest_deselected(items=beyond)
+    items[:] = [item for item in items if item not in beyond]
+
+
+@pytest.fixture(scope="session")
+def world():
+    """A long-lived world of ranks, by size and backend."""
+    made = []
+    yield cache(lambda size, backend="gloo": made.append(World(size, backend)) or made[-1])
+    for each in made:
+        each.close()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -114,7 +114,7 @@ def test_stopping_the_server_answers_what_is_open(stop, steps, status):
     with Server() as server, ThreadPoolExecutor() as pool:
         (worker,) = server.workers()
         busy_from = worker.cpu_times().user + 0.2
-        response = pool.submit(server.generate, prompt="a red circle", size="512x512", num_inference_steps=steps)
+        response = pool.submit(server.generate, prompt="a red circle", size="256x256", num_inference_steps=steps)
         wait_until(lambda: worker.cpu_times().user > busy_from)
         server.process.send_signal(stop)
         assert response.result().status_code == status

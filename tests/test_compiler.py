@@ -28,7 +28,8 @@ def run_compiled(folder, family, layout):
     ("family", "size", "layout", "graphs"),
     [
         ("qwen-image", 1, {}, 2),
-        ("z-image", 2, dict(ulysses_degree=2), 2),
+        ("z-image", 2, dict(ulysses_degree=2, use_hsdp=True), 2),
+        ("wan22", 2, dict(tensor_parallel_size=2), 4),
     ],
 )
 def test_a_few_graphs_serve_every_block_and_shape_and_are_kept_on_disk(family, size, layout, graphs, checkpoint, stock):

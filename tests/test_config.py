@@ -85,6 +85,42 @@ def test_a_bad_file_names_its_fault(content, message, from_file):
         from_file(content)
 
 
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        (dict(use_hsdp=True), "needs hsdp_shard_size, such as hsdp_shard_size=2"),
+        (dict(use_hsdp=True, tensor_parallel_size=2), "tensor_parallel_size=2: both shard.*ulysses_degree=2 instead"),
+        (dict(use_hsdp=True, ulysses_degree=4, hsdp_shard_size=3), "3 x .* 1 must equal the 4 devices.*4 x 1 or 2 x 2"),
+        (dict(use_hsdp=True, ulysses_degree=4, hsdp_replicate_size=3), "must equal the 4 devices"),
+        (dict(use_hsdp=True, hsdp_shard_size=0), "positive, or -1"),
+        (dict(hsdp_shard_size=2), "need use_hsdp"),
+        (dict(ring_degree=2, vae_patch_parallel_size=4), "they use 2. Lower it to 2.*ulysses_degree=2"),
+        (dict(ring_degree=4, text_encoder_tp_size=3), "must divide the 4 devices.*1 or 2 or 4"),
+        (dict(sequence_parallel_size=3, ring_degree=2), "is 3, but ulysses_degree 1 x ring_degree 2 is 2"),
+        (dict(allgather_degree=2, ulysses_degree=2), "excludes"),
+        (dict(pipeline_parallel_size=2), "tensor_parallel_size=2 saves"),
+        (dict(ring_degree=0), "ring_degree"),
+    ],
+)
+def test_a_layout_that_cannot_work_names_its_numbers_and_what_would(layout, message):
+    with pytest.raises(ConfigError, match=message):
+        build_config(**layout)
+
+
+@pytest.mark.parametrize(
+    ("layout", "world_size", "shards"),
+    [
+        (dict(hsdp_shard_size=4), 4, 4),
+        (dict(hsdp_shard_size=2, hsdp_replicate_size=3), 6, 2),
+        (dict(ulysses_degree=4), 4, 4),
+        (dict(ulysses_degree=2, ring_degree=2, cfg_parallel_size=2, hsdp_replicate_size=2), 8, 4),
+    ],
+)
+def test_hsdp_stands_alone_or_lies_over_the_other_degrees(layout, world_size, shards):
+    config = DiffusionParallelConfig(use_hsdp=True, **layout)
+    assert (config.world_size, config.hsdp_shard_size) == (world_size, shards)
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.yaml.*No such file"):
         build_config(deploy_config=tmp_path / "absent.yaml")

@@ -15,7 +15,7 @@ from tests.support.rank import Rank
 from tests.support.requests import LONG_PROMPT, mixed_requests
 from tests.support.stock import Stock, assert_same_picture, levels_apart
 
-ALL = [name for name in FAMILIES if not name.endswith("bench")]
+ALL = [name for name in FAMILIES if not name.endswith(("bench", "memory"))]
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +65,13 @@ def test_requests_give_the_stock_pixels(family, rank, stock):
         ("z-image", dict(guidance_scale=0.0)),
         ("z-image", dict(negative_prompt=None)),
         ("z-image", dict(height=128, width=128)),
+        ("wan21", dict(num_frames=4)),
+        ("wan21", dict(num_frames=14)),
+        ("wan21", dict(max_sequence_length=20)),
+        ("wan21", dict(negative_prompt=None)),
+        ("wan21", dict(prompt="  cats &amp;\n dogs ")),
+        ("wan22", dict(guidance_scale_2=None)),
+        ("wan22", dict(guidance_scale_2=0.0)),
     ],
 )
 def test_each_setting_changes_the_picture_as_in_stock(family, settings, rank, stock):
@@ -79,6 +86,14 @@ def test_flow_shift_replaces_the_schedulers(rank, checkpoint):
     shifted = Stock(checkpoint("z-image"))
     shifted.pipe.scheduler.set_shift(7.0)
     assert_same_picture(rank("z-image").one(**request, flow_shift=7.0), shifted.pixels(**request))
+
+
+def test_wan_takes_its_shift_and_boundary_from_the_request(rank, checkpoint):
+    request = dict(FAMILIES["wan22"].request, prompt="a cat", seed=1)
+    changed = Stock(checkpoint("wan22"))
+    changed.pipe.scheduler.register_to_config(flow_shift=5.0)
+    changed.pipe.register_to_config(boundary_ratio=0.7)
+    assert_same_picture(rank("wan22").one(**request, flow_shift=5.0, boundary_ratio=0.7), changed.pixels(**request))
 
 
 def test_one_step_gives_a_picture_where_stock_divides_by_zero(rank, checkpoint):
@@ -110,10 +125,14 @@ def test_one_forward_holds_every_branch_of_every_request(family, rank):
 @pytest.mark.parametrize("family", ALL)
 def test_bfloat16_is_as_near_to_float32_as_stock_bfloat16_is(family, checkpoint, stock):
     request = dict(FAMILIES[family].request, prompt="a cat", seed=0)
-    exact = stock(family).pixels(**request).astype(float)
-    ours = Rank(checkpoint(family), dtype="bfloat16").one(**request)
-    theirs = Stock(checkpoint(family), torch.bfloat16).pixels(**request)
-    assert np.abs(ours - exact).mean() < 1.5 * np.abs(theirs - exact).mean()
+    ours, theirs = Rank(checkpoint(family), dtype="bfloat16"), Stock(checkpoint(family), torch.bfloat16)
+    job = ours.job("noise", **request)
+    with torch.no_grad():
+        noise = ours.family.prepare(job.settings, job.noise).latents  # Qwen-Image draws it in the model's dtype
+    exact = stock(family).pixels(**request, latents=noise.float()).astype(float)
+    our_error, their_error = (np.abs(each - exact).mean() for each in (ours.one(**request), theirs.pixels(**request)))
+    assert their_error < 14, "stock drew other noise"
+    assert our_error < 1.5 * their_error
 
 
 @pytest.mark.parametrize(("enabled", "encodes"), [(True, 3), (False, 6)])

@@ -71,13 +71,14 @@ def _decoder(layers: int = 2) -> Parts:
     return dict(_stack(layers), vocab_size=VOCAB, num_key_value_heads=2, head_dim=8)
 
 
-def _qwen_vl() -> Parts:
+def _qwen_vl(**text_size: Any) -> Parts:
     tokenizer = _qwen_tokenizer()
     token_id = tokenizer.convert_tokens_to_ids
     rope = dict(rope_type="default", rope_theta=1e6, mrope_section=[2, 1, 1])
     config = tf.Qwen2_5_VLConfig(
         text_config=dict(
-            _decoder(), rope_parameters=rope, bos_token_id=tokenizer.eos_token_id, eos_token_id=token_id("<|im_end|>")
+            _decoder() | text_size, rope_parameters=rope,
+            bos_token_id=tokenizer.eos_token_id, eos_token_id=token_id("<|im_end|>"),
         ),
         vision_config=dict(
             depth=2, hidden_size=WIDTH, intermediate_size=WIDTH, num_heads=4, out_hidden_size=WIDTH,
@@ -127,10 +128,10 @@ def _euler(**config: Any) -> Any:
     return df.FlowMatchEulerDiscreteScheduler(**config)
 
 
-def _qwen(**size: Any) -> Parts:
+def _qwen(text_size: Parts | None = None, **size: Any) -> Parts:
     config = dict(HEADS, num_layers=2, axes_dims_rope=ROPE, joint_attention_dim=WIDTH) | size
     return dict(
-        **_qwen_vl(),
+        **_qwen_vl(**text_size or {}),
         transformer=df.QwenImageTransformer2DModel(**config),
         vae=df.AutoencoderKLQwenImage(**CAUSAL_BLOCKS),
         scheduler=_euler(use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02),
@@ -155,6 +156,14 @@ def _wan(*, two_stage: bool) -> Parts:
     )
 
 
+def _wan_5b() -> Parts:
+    """Its VAE has shortcuts around each level, and folds 2 x 2 pixels into channels."""
+    vae = df.AutoencoderKLWan(
+        **CAUSAL_BLOCKS, is_residual=True, patch_size=2, in_channels=12, out_channels=12, scale_factor_spatial=16
+    )
+    return _wan(two_stage=False) | dict(vae=vae, expand_timesteps=True)
+
+
 @dataclass(frozen=True)
 class Family:
     pipeline: str  # diffusers class name
@@ -174,6 +183,19 @@ FAMILIES: dict[str, Family] = {
     "z-image": Family("ZImagePipeline", _z_image, _CFG),
     "wan21": Family("WanPipeline", partial(_wan, two_stage=False), _WAN),
     "wan22": Family("WanPipeline", partial(_wan, two_stage=True), dict(_WAN, guidance_scale_2=3.0)),
+    "wan22-5b": Family("WanPipeline", _wan_5b, _WAN),
+    # 200 MB, with an encoder that is larger than the transformer.
+    "qwen-image-memory": Family(
+        "QwenImagePipeline",
+        partial(
+            _qwen,
+            dict(hidden_size=256, intermediate_size=4096, num_hidden_layers=10, num_attention_heads=32),
+            num_attention_heads=12,
+            num_layers=12,
+            joint_attention_dim=256,
+        ),
+        _TRUE_CFG,
+    ),
     "qwen-image-bench": Family(
         "QwenImagePipeline",
         partial(_qwen, num_attention_heads=8, attention_head_dim=64, num_layers=6, axes_dims_rope=(8, 28, 28)),

@@ -16,4 +16,6 @@ def mixed_requests(family):
         request["seed"] = seed
         if family.startswith("wan"):
             request["num_frames"] = frames
+        if family == "wan22-5b":  # whose tokens are twice as large
+            request |= dict(height=2 * request["height"], width=2 * request["width"])
     return requests

@@ -3,10 +3,13 @@
 import base64
 import io
 
+import av
 import diffusers
 import numpy as np
 import torch
 from PIL import Image
+
+from impasto.media.videos import encode_video
 
 
 class Stock:
@@ -41,3 +44,18 @@ def levels_apart(ours, reference):
 def assert_same_picture(ours, reference):
     assert np.asarray(reference).std() > 10, "a blank reference proves nothing"
     assert levels_apart(ours, reference) <= 1
+
+
+def decode_clip(file):
+    """The frames of an MP4, and its video stream's codec, pixel format and rate."""
+    with av.open(io.BytesIO(file)) as container:
+        stream = container.streams.video[0]
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(stream)])
+        return frames, (stream.codec_context.name, stream.codec_context.pix_fmt, stream.average_rate)
+
+
+def assert_same_clip(file, reference, fps):
+    """H.264 is lossy and these clips are noise, so the reference takes the same way through the encoder."""
+    ours, expected = decode_clip(file)[0], decode_clip(encode_video(reference, fps))[0]
+    assert ours.shape == reference.shape
+    assert np.abs(ours.astype(int) - expected).mean() < 0.25 * np.abs(ours[:, ::-1].astype(int) - expected).mean()

@@ -64,10 +64,11 @@ class World:
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
+        context = _CONTEXT if self.backend == "gloo" else multiprocessing.get_context("spawn")  # CUDA cannot fork
         for rank in range(self.size):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = context.Pipe()
             arguments = (theirs, rank, self.size, self.backend, f"{self._folder.name}/store")
-            self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
+            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._connections.append(ours)
             theirs.close()

@@ -46,6 +46,11 @@ def build_output(request_id: str, prompt: Any, result: Result, output_type: str 
     )
     if output_type == "latent":
         output.latents, output.final_output_type = _tensor(np.concatenate(arrays)), "latents"
+    elif fps := result.outputs[0].fps:
+        # As in diffusers: all clips in one array, or for "pil" a list of frames for each.
+        as_frames = [[Image.fromarray(frame) for frame in clip] for clip in arrays] if output_type == "pil" else None
+        output.images = as_frames or [_convert(np.stack(arrays), output_type or "np")]
+        output.final_output_type, output.multimodal_output = "video", {"fps": fps}
     else:
         output.images = [_convert(pixels, output_type or "pil") for pixels in arrays]
     return output

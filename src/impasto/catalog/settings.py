@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 MAX_PROMPT_CHARACTERS = 32_000  # the text encoders read at most 1,024 tokens
 MAX_STEPS = 1000
+MAX_FRAMES = 1025
 
 
 def _encodable(text: str) -> str:
@@ -51,6 +52,11 @@ class Settings(BaseModel):
     @abstractmethod
     def guided(self) -> bool:
         """Whether a step has a negative branch."""
+
+    @property
+    def prompts(self) -> list[str]:
+        """One for each branch."""
+        return [self.prompt, self.negative_prompt or ""] if self.guided else [self.prompt]
 
     @property
     def latent_frames(self) -> int:

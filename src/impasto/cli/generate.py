@@ -24,14 +24,17 @@ _SETTINGS = {
     "num_inference_steps": ["--steps"],
     "guidance_scale": [],
     "true_cfg_scale": ["--cfg-scale"],
+    "num_frames": [],
+    "fps": [],
 }
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+_VIDEO_SUFFIXES = (".mp4",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder (default: demo)")
     parser.add_argument("prompt", metavar="PROMPT")
-    parser.add_argument("-o", "--output", type=Path, default=Path("out.png"), metavar="FILE", help="(default: out.png)")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: out.png, or out.mp4)")
     section = parser.add_argument_group("the picture (each defaults to the model's choice)")
     section.add_argument("--size", metavar="WxH")
     for name, others in _SETTINGS.items():
@@ -50,11 +53,13 @@ def run(args: argparse.Namespace) -> None:
     from impasto.request import Request, merge_settings, parse_size
 
     configure_logging(logging.WARNING)
-    _check_output(args.output)
     settings = merge_settings(
         {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
     )
     with closing(Engine(build_config(model=args.model, **engine_settings(args)))) as engine:
+        suffixes = _VIDEO_SUFFIXES if engine.makes_video else _IMAGE_SUFFIXES
+        target = args.output or Path(f"out{suffixes[0]}")
+        _check_output(target, suffixes)
         bar = StepBar(show=True)
         # Submitted before the model is loaded, so that a mistake in it shows at once.
         ticket = engine.submit(Request(args.prompt, settings, args.n, args.seed), partial(bar.update, 0))
@@ -63,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         with bar:
             outputs = ticket.result().outputs
     for index, output in enumerate(outputs):
-        path = args.output if len(outputs) == 1 else args.output.with_stem(f"{args.output.stem}_{index}")
+        path = target if len(outputs) == 1 else target.with_stem(f"{target.stem}_{index}")
         _save(output, path)
         print(f"{path}  {output.data.shape[-2]}x{output.data.shape[-3]}  seed {output.seed}")
 
@@ -75,10 +80,10 @@ def _json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError("must be a JSON object") from None
 
 
-def _check_output(path: Path) -> None:
+def _check_output(path: Path, suffixes: tuple[str, ...]) -> None:
     """Before the work, so that none is lost."""
-    if path.suffix.lower() not in _IMAGE_SUFFIXES:
-        raise ConfigError(f"the output {str(path)!r} must end in one of {', '.join(_IMAGE_SUFFIXES)}")
+    if path.suffix.lower() not in suffixes:
+        raise ConfigError(f"the output {str(path)!r} must end in one of {', '.join(suffixes)}")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ConfigError(f"cannot write {str(path)!r}: it must be a file in a folder that exists and is writable")
 
@@ -86,7 +91,12 @@ def _check_output(path: Path) -> None:
 def _save(output: "Output", path: Path) -> None:
     from PIL import Image
 
+    from impasto.media.videos import encode_video
+
     try:
-        Image.fromarray(output.data).save(path, quality=95)
+        if output.fps:
+            path.write_bytes(encode_video(output.data, output.fps))
+        else:
+            Image.fromarray(output.data).save(path, quality=95)
     except OSError as error:
         raise ImpastoError(f"cannot write {str(path)!r}: {error.strerror}; the seed was {output.seed}") from None

@@ -28,6 +28,7 @@ class Engine:
         self.config = config
         self.model = open_model(config)
         self.intake = Intake(self.model, config)
+        self.makes_video = self.intake.defaults.frame_rate is not None
         self.started: Future[None] = Future()  # done when every replica is warm, or when one could not start
         self.started.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
         self.ledger = Ledger()

@@ -54,7 +54,7 @@ class Intake:
         draw = dict(num_outputs_per_prompt=request.count, seed=request.seed, generator_device=request.generator_device)
         noises = request.noise or self._validate(_Draw, self._draw_defaults | _present(draw)).noise()
         side = self._model.token_side
-        tokens = (settings.height // side) * (settings.width // side) * settings.latent_frames * (1 + settings.guided)
+        tokens = (settings.height // side) * (settings.width // side) * settings.latent_frames * len(settings.prompts)
         return [
             Job(f"{request_id}/{index}", settings, noise, tokens, request.decode) for index, noise in enumerate(noises)
         ]

@@ -37,5 +37,9 @@ def gelu_mlp(split: TensorSplit, stock: Any) -> nn.Module:
     return nn.Sequential(split.columns(stock.net[0].proj), TanhGelu(), split.rows(stock.net[2]))
 
 
+def layer_norm(tokens: Tensor, eps: float = 1e-6) -> Tensor:
+    return nn.functional.layer_norm(tokens, tokens.shape[-1:], eps=eps)
+
+
 def modulate(normed: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return normed * (1 + scale) + shift

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from impasto.catalog.families import QwenImageSettings
 from impasto.models.family import Branch, Condition, Family, State, times_of
-from impasto.models.layers import AttentionInputs, gelu_mlp, modulate
+from impasto.models.layers import AttentionInputs, gelu_mlp, layer_norm, modulate
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import flow_scheduler, initial_latents
@@ -30,10 +30,6 @@ TEMPLATE_TOKENS = 34  # before the prompt; encoded with it, then dropped
 ROPE_THETA = 10_000
 
 
-def _norm(tokens: Tensor) -> Tensor:
-    return F.layer_norm(tokens, tokens.shape[-1:], eps=1e-6)
-
-
 class Stream(nn.Module):
     """One stream's half of a block. The halves are alike, so they share compiled code."""
 
@@ -45,11 +41,11 @@ class Stream(nn.Module):
         self.mlp = gelu_mlp(split, mlp)
 
     def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor) -> Tensor:
-        return self.inputs(modulate(_norm(tokens), table[rows, 0], table[rows, 1]), rope)
+        return self.inputs(modulate(layer_norm(tokens), table[rows, 0], table[rows, 1]), rope)
 
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
         tokens = tokens + table[rows, 2] * self.out(attended)
-        tokens = tokens + table[rows, 5] * self.mlp(modulate(_norm(tokens), table[rows, 3], table[rows, 4]))
+        tokens = tokens + table[rows, 5] * self.mlp(modulate(layer_norm(tokens), table[rows, 3], table[rows, 4]))
         return tokens.clip(-65504, 65504) if tokens.dtype == torch.float16 else tokens
 
 
@@ -95,7 +91,7 @@ class Denoiser(nn.Module):
         for block in self.blocks:
             image, text = block(image, text, time)
         scale, shift = self.final_modulation(F.silu(time))[image.rows].chunk(2, dim=1)
-        return image.layout.gather(self.project(modulate(_norm(image.values), shift, scale)))
+        return image.layout.gather(self.project(modulate(layer_norm(image.values), shift, scale)))
 
 
 class QwenImage(Family[QwenImageSettings]):
@@ -121,7 +117,7 @@ class QwenImage(Family[QwenImageSettings]):
         rows, columns = (range(length // 2 - length, length // 2) for length in (height, width))
         image_rope = rope_table(grid(range(1), rows, columns, device=self.device), self.rope_widths, ROPE_THETA)
         conditions = []
-        for prompt in (settings.prompt, settings.negative_prompt or "")[: 1 + settings.guided]:
+        for prompt in settings.prompts:
             text = self.embed(prompt, settings.max_sequence_length)
             diagonal = torch.arange(len(text), device=self.device)[:, None].expand(-1, 3) + max(height, width) // 2
             conditions.append(Condition(text, image_rope, rope_table(diagonal, self.rope_widths, ROPE_THETA)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import diffusers
 import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
 from torch import Tensor, nn
 
 from impasto.accel.single_frame import use_frame_convolutions
@@ -103,3 +104,30 @@ class FrameVae(_CausalVae):
 
     def _encode(self, pixels: Tensor) -> Tensor:
         return self.stock.quant_conv(self.stock.encoder(pixels))
+
+
+class VideoVae(_CausalVae):
+    """Wan's. It runs a few frames at a time, and each convolution remembers its last ones in a cache."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader, diffusers.AutoencoderKLWan, torch.float32)  # as its model cards load it
+        self._patch = self.stock.config.patch_size or 1
+
+    def _decode(self, latents: Tensor) -> Tensor:
+        cache = self._new_cache()
+        clips = [
+            self.stock.decoder(frame, feat_cache=cache, feat_idx=[0], first_chunk=index == 0)
+            for index, frame in enumerate(self.stock.post_quant_conv(latents).split(1, dim=2))
+        ]
+        return unpatchify(torch.cat(clips, dim=2), self._patch)
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        cache, pixels = self._new_cache(), patchify(pixels, self._patch)
+        clips = [pixels[:, :, :1], *(pixels[:, :, start : start + 4] for start in range(1, pixels.shape[2] - 3, 4))]
+        return self.stock.quant_conv(
+            torch.cat([self.stock.encoder(clip, feat_cache=cache, feat_idx=[0]) for clip in clips], dim=2)
+        )
+
+    def _new_cache(self) -> list[Tensor | None]:
+        """The stock model keeps this on itself; ours lasts for one pass."""
+        return [None for module in self.stock.modules() if isinstance(module, nn.Conv3d)]

@@ -139,7 +139,7 @@ class ZImage(Family[ZImageSettings]):
         height, width = settings.height // self.token_side, settings.width // self.token_side
         latents = initial_latents(noise, (1, self.vae.channels, 2 * height, 2 * width), torch.float32, self.device)
         conditions = []
-        for prompt in (settings.prompt, settings.negative_prompt or "")[: 1 + settings.guided]:
+        for prompt in settings.prompts:
             text = self.embed(prompt, settings.max_sequence_length)
             # On the first axis the picture follows its caption. Its filling sits at the origin.
             positions = grid(range(len(text) + 1, len(text) + 2), range(height), range(width), device=self.device)

@@ -44,10 +44,10 @@ class Group:
             return [tensor]
         dim %= tensor.ndim
         missing = max(sizes) - tensor.shape[dim]
-        padded = F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (0, missing)) if missing else tensor.contiguous()
-        gathered = padded.new_empty(self.size, *padded.shape)
-        dist.all_gather_into_tensor(gathered.flatten(), padded.flatten(), group=self.handle)
-        return [part.narrow(dim, 0, size) for part, size in zip(gathered.unbind(), sizes, strict=True)]
+        padded = F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (0, missing)) if missing else tensor
+        gathered = [padded.new_empty(padded.shape) for _ in sizes]
+        dist.all_gather(gathered, padded.contiguous(), group=self.handle)
+        return [part.narrow(dim, 0, size) for part, size in zip(gathered, sizes, strict=True)]
 
     def exchange(self, outgoing: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         """All to all: rank i gets the tensors `outgoing[i]` end to end, and sends us one of `shapes[i]`."""

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
-from impasto.server import chat, images
+from impasto.server import chat, images, videos
 from impasto.server.errors import handle_errors
 from impasto.server.service import Service
 
@@ -18,6 +18,7 @@ def build_app(service: Service) -> FastAPI:
     handle_errors(app)
     app.include_router(images.router)
     app.include_router(chat.router)
+    app.include_router(videos.router)
     created = int(time.time())
 
     @app.get("/health")

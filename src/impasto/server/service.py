@@ -66,8 +66,11 @@ class Service:
         if name is not None and name not in self.names:
             raise RequestError(f"the model {name!r:.80} is not served here; this server has {self.names[0]!r}")
 
-    async def run(self, request: Request, http: HttpRequest) -> tuple[str, Result]:
+    async def run(self, request: Request, http: HttpRequest, video: bool = False) -> tuple[str, Result]:
         """The request's id and result. If the client goes away first, the work stops."""
+        if video != self.engine.makes_video:
+            made, route = ("pictures", "/v1/images/generations") if video else ("video", "/v1/videos/sync")
+            raise RequestError(f"{self.names[0]!r} makes {made}; use {route}")
         if not self.engine.started.done():
             raise UnavailableError("the model is loading")
         ticket = self.engine.submit(request)

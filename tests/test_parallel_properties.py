@@ -1,0 +1,116 @@
+"""Attention and splitting, on drawn shapes."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+from torch import nn
+
+from impasto import DiffusionParallelConfig
+from impasto.parallel.attention import cross_attention, self_attention
+from impasto.parallel.branches import place_rows, run_rows
+from impasto.parallel.group import Group, SequenceGroup, even_split
+from impasto.parallel.mesh import build_mesh
+from impasto.parallel.tensor import TensorSplit
+from impasto.parallel.tokens import TokenLayout
+from impasto.weights.placeholders import narrow
+from impasto.weights.reader import attach, fill
+
+_meshes = {}  # on a rank: groups are slow to make
+
+
+def mesh_for(**layout):
+    key = str(layout)
+    if key not in _meshes:
+        _meshes[key] = build_mesh(DiffusionParallelConfig(**layout), "cpu")
+    return _meshes[key]
+
+
+def plain_attention(query, key, value):
+    weights = torch.einsum("qhd,khd->hqk", query.double(), key.double()).div(query.shape[-1] ** 0.5).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value.double()).flatten(1).float()
+
+
+def check_attention(ulysses, ring, heads, lengths):
+    group = mesh_for(ulysses_degree=ulysses, ring_degree=ring).sequence
+    torch.manual_seed(0)
+    streams = [[2 * torch.randn(length, 3, heads, 8) for length in stream] for stream in zip(*lengths, strict=True)]
+    layouts = [TokenLayout.of(stream, group) for stream in streams]
+    local = [(layout.take(stream), layout) for stream, layout in zip(streams, layouts, strict=True)]
+
+    outputs = [layout.gather(output) for output, layout in zip(self_attention(*local), layouts, strict=True)]
+    for row, parts in enumerate(zip(*streams, strict=True)):
+        ours = torch.cat([output[row] for output in outputs])
+        torch.testing.assert_close(ours, plain_attention(*torch.cat(parts).unbind(1)), atol=2e-5, rtol=0)
+
+    texts = [torch.randn(row + 1, 2, heads, 8) for row in range(len(lengths))]
+    crossed = layouts[0].gather(cross_attention(local[0][0][:, 0], layouts[0], texts))
+    for ours, tokens, text in zip(crossed, streams[0], texts, strict=True):
+        torch.testing.assert_close(ours, plain_attention(tokens[:, 0], *text.unbind(1)), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("ulysses", "ring"), [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (1, 4), (2, 2), (2, 3)])
+@settings(max_examples=25)
+@given(
+    heads=st.integers(1, 7), lengths=st.lists(st.tuples(st.integers(1, 17), st.integers(0, 6)), min_size=1, max_size=4)
+)
+def test_attention_equals_the_formula_for_any_tokens_and_heads(ulysses, ring, heads, lengths, world):
+    world(ulysses * ring).run(check_attention, ulysses, ring, heads, lengths)
+
+
+def check_rows(size, lengths):
+    rows = [torch.full((length, 2), float(row)) for row, length in enumerate(lengths)]
+
+    def forward(own, group):
+        layout = TokenLayout.of(own, group)
+        return layout.gather(layout.take(own) + 1)
+
+    for row, result in zip(rows, run_rows(forward, rows, lengths, mesh_for(cfg_parallel_size=size)), strict=True):
+        assert torch.equal(result, row + 1)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+@settings(max_examples=25)
+@given(lengths=st.lists(st.integers(8, 10), min_size=1, max_size=8))
+def test_any_number_of_branches_comes_back_in_order(size, lengths, world):
+    world(size).run(check_rows, size, lengths)
+
+
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=12), st.integers(1, 4))
+def test_rows_are_placed_once_each_and_evenly_or_not_at_all(lengths, parts):
+    if placed := place_rows(lengths, parts):
+        assert sorted(row for part in placed for row in part) == list(range(len(lengths)))
+        assert max(sum(lengths[row] for row in part) for part in placed) <= 1.15 * sum(lengths) / parts
+    assert place_rows(lengths[:1] * parts, parts) == [[row] for row in range(parts)]
+
+
+@given(st.integers(0, 200), st.integers(1, 9), st.integers(0, 50))
+def test_splits_are_complete_and_even(count, parts, first):
+    sizes = even_split(count, parts, first)
+    assert sum(sizes) == count
+    assert max(sizes) - min(sizes) <= 1
+
+
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=6), st.integers(1, 8))
+def test_every_token_is_on_one_rank_and_the_ranks_are_level(lengths, size):
+    rows = list(torch.arange(sum(lengths)).split(lengths))
+    held = [TokenLayout.of(rows, SequenceGroup(Group(size, index))).take(rows) for index in range(size)]
+    assert sorted(torch.cat(held).tolist()) == list(range(sum(lengths)))
+    assert max(map(len, held)) - min(map(len, held)) <= 1
+
+
+@given(heads=st.integers(1, 7), size=st.integers(1, 7), cut=st.tuples(st.integers(0, 40), st.integers(0, 40)))
+def test_a_rank_reads_exactly_its_heads_of_fused_layers(heads, size, cut, tmp_path_factory):
+    layers = nn.ModuleList(nn.Linear(3, heads * 2) for _ in range(3))
+    whole = [layer.weight.detach().clone() for layer in layers]
+    save_file(layers.state_dict(), file := tmp_path_factory.getbasetemp() / "fused.safetensors")
+    attach(layers, [file], lambda _: torch.float32, {})
+    parts = []
+    for index in range(size):
+        fused = TensorSplit(Group(size, index)).columns(*layers, unit=2)
+        fused.again = narrow(fused.weight, 0, range(*cut))
+        fill(fused, torch.device("cpu"))
+        assert torch.equal(fused.again, fused.weight[slice(*cut)])
+        parts.append(fused.weight.unflatten(0, (3, -1)) if len(fused.weight) else torch.empty(3, 0, 3))
+    assert torch.equal(torch.cat(parts, dim=1), torch.stack(whole))

@@ -1,0 +1,77 @@
+"""VAE patch parallelism against the stock VAEs: tiled equals stock's tiled, and bands equal stock's whole."""
+
+import json
+import shutil
+
+import diffusers
+import pytest
+import torch
+
+from tests.support.rank import Rank
+
+TILE = 32  # latents; the stride is 24
+UNTILED = [(6, 10), (13, 4), (2, 2), (TILE, 6)]  # in bands; (2, 2) has fewer lines than ranks
+TILED = [(4, 34), (50, 4), (4, 100), (34, 36)]  # 2, 3, 5 and 4 tiles
+
+
+@pytest.fixture(scope="module")
+def folders(checkpoint, tmp_path_factory):
+    small_tiles = shutil.copytree(checkpoint("z-image"), tmp_path_factory.mktemp("vae") / "z-image")
+    config = small_tiles / "vae/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"sample_size": 8 * TILE}))
+    return {"z-image": small_tiles, "qwen-image": checkpoint("qwen-image"), "wan21": checkpoint("wan21")}
+
+
+def check_vae(folder, frames, layout, sizes, tiled):
+    rank = Rank(folder, **layout)
+    if rank.mesh.vae is None:
+        return 0
+    ours, device = rank.family.vae, rank.family.device
+    stock = diffusers.AutoModel.from_pretrained(str(folder), subfolder="vae").to(device)
+    stock.use_tiling = tiled
+    torch.manual_seed(0)
+    for size in sizes:
+        latents = torch.randn(1, 16, *frames, *size).to(device)
+        pixels = ours.decode(latents).clamp(-1, 1)
+        moments = ours.encode(pixels)
+        if rank.mesh.vae.index == rank.mesh.vae.size - 1:
+            expected = stock.decode(ours._denormalise(latents)).sample.clamp(-1, 1)
+            torch.testing.assert_close(pixels, expected, atol=1e-4, rtol=0)
+            torch.testing.assert_close(moments, stock.encode(pixels).latent_dist.parameters, atol=1e-4, rtol=1e-5)
+    return len(sizes)
+
+
+CASES = {
+    "one rank, tiled": (1, 1, dict(vae_use_tiling=True), UNTILED + TILED, True),
+    "2": (2, 2, {}, UNTILED + TILED, True),
+    "3": (3, 3, {}, UNTILED + TILED, True),
+    "4": (4, 4, {}, UNTILED + TILED, True),
+    "2 of 4": (4, 2, {}, UNTILED[:1] + TILED[:1], True),
+    "always bands of rows": (3, 3, dict(vae_parallel_mode="spatial_shard_height"), TILED[:2], False),
+    "always bands of columns": (3, 3, dict(vae_parallel_mode="spatial_shard_width"), TILED[:2], False),
+}
+
+
+@pytest.mark.parametrize(("family", "frames"), [("z-image", ()), ("qwen-image", (1,)), ("wan21", (2,))])
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [(case, "gloo") for case in CASES]
+    + [pytest.param(case, "nccl", marks=pytest.mark.gpu(CASES[case][0])) for case in CASES],
+)
+def test_decode_and_encode_equal_stock(family, frames, case, backend, folders, world):
+    size, degree, settings, sizes, tiled = CASES[case]
+    layout = dict(settings, ulysses_degree=size, vae_patch_parallel_size=degree)
+    checked = world(size, backend).run(check_vae, folders[family], frames, layout, sizes, tiled)
+    assert checked == [len(sizes)] * degree + [0] * (size - degree)
+
+
+def lines_decoded(folder):
+    vae, seen = Rank(folder, ulysses_degree=3, vae_patch_parallel_size=3).family.vae, []
+    vae.stock.decoder.register_forward_pre_hook(lambda _, inputs: seen.append(tuple(inputs[0].shape[-2:])))
+    for size in ((13, 4), (50, 4)):
+        vae.decode(torch.zeros(1, 16, *size))
+    return seen
+
+
+def test_each_rank_decodes_only_its_part(folders, world):
+    assert world(3).run(lines_decoded, folders["z-image"]) == [[(5, 4), (32, 4)], [(4, 4), (26, 4)], [(4, 4), (2, 4)]]
