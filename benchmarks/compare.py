@@ -12,7 +12,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.contenders import Contender, Timing, diffusers, impasto
+from benchmarks.contenders import Contender, Timing, diffusers, impasto, independent_pair
 from benchmarks.workloads import Body, requests
 from tests.support.checkpoints import build
 from tests.support.stock import levels_apart
@@ -28,6 +28,7 @@ def field_for(comparison: str, folder: Path, cores: list[int]) -> Field:
         vae = ["--vae-patch-parallel-size=2", "--vae-parallel-mode=spatial_shard_height"]
         layouts = ["--usp=2", "--ring=2", "--cfg-parallel-size=2", "--tensor-parallel-size=2"]
         field = {"1 rank, 1 core": impasto(folder, one)} | {flag: impasto(folder, two, flag, *vae) for flag in layouts}
+        field |= {"limit: no communication": independent_pair(folder, two)}
         if importlib.util.find_spec("cache_dit"):
             field |= {"stock, 1 core": diffusers(folder, [one])}
             field |= {"cache-dit, Ulysses 2": diffusers(folder, [[core] for core in two])}

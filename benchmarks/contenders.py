@@ -48,6 +48,18 @@ def impasto(folder: Path, cores: list[int], *flags: str) -> Iterator[Contender]:
 
 
 @contextmanager
+def independent_pair(folder: Path, cores: list[int]) -> Iterator[Contender]:
+    """The best that two ranks could do: half the time that two replicas take for the request each."""
+    with impasto(folder, cores, "--num-replicas=2") as pair:
+
+        def run(bodies: list[Body]) -> Timing:
+            both = pair(bodies * 2)
+            return Timing(both.seconds / 2, both.loop_seconds / 2, both.pictures[: len(bodies)])
+
+        yield run
+
+
+@contextmanager
 def diffusers(folder: Path, cores_by_rank: list[list[int]]) -> Iterator[Contender]:
     """The stock pipeline, one request at a time. On several ranks, it runs under cache-dit's Ulysses."""
     context = multiprocessing.get_context("spawn")

@@ -7,9 +7,13 @@ import av
 import diffusers
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 
 from impasto.media.videos import encode_video
+
+diffusers.utils.logging.disable_progress_bar()
+transformers.utils.logging.disable_progress_bar()
 
 
 class Stock:

@@ -10,6 +10,7 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
 from torch import Tensor, nn
 
+from impasto.accel.channel_norm import use_channel_norms
 from impasto.accel.single_frame import use_frame_convolutions
 from impasto.models.loader import Loader
 from impasto.parallel.bands import run_banded
@@ -82,6 +83,7 @@ class ImageVae(Autoencoder):
 class _CausalVae(Autoencoder):
     def __init__(self, loader: Loader, kind: Any, dtype: torch.dtype | None = None) -> None:
         super().__init__(loader, kind, dtype)
+        use_channel_norms(self.stock)
         self.zoom = self.stock.spatial_compression_ratio
         self.channels = self.stock.config.z_dim
         self.tile_side = self.stock.tile_sample_min_height // self.zoom

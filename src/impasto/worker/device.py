@@ -57,6 +57,9 @@ def _claim_cores(position: int, workers: int) -> None:
         for thread in Path("/proc/self/task").iterdir():
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread.name), cores[position * each :][:each])
+            # Otherwise gloo's socket thread preempts the thread whose lock it needs, and spins for a time slice.
+            with suppress(OSError):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(max(1, min(each, torch.get_num_threads())))
 
 

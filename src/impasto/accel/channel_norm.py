@@ -1,0 +1,21 @@
+"""The causal VAEs' norm over channels as one operation, in place of five passes over the picture."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_EPS = 1e-24  # the stock layer clamps the length at 1e-12
+
+
+class ChannelNorm(nn.Module):
+    def __init__(self, gamma: nn.Parameter) -> None:
+        super().__init__()
+        self.gamma = gamma
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.rms_norm(features.movedim(1, -1), [len(self.gamma)], self.gamma.flatten(), _EPS).movedim(-1, 1)
+
+
+def use_channel_norms(vae: nn.Module) -> None:
+    for name, module in list(vae.named_modules()):
+        if isinstance(gamma := getattr(module, "gamma", None), nn.Parameter):
+            vae.set_submodule(name, ChannelNorm(gamma))
