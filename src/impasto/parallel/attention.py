@@ -27,21 +27,26 @@ def self_attention(*streams: tuple[Tensor, TokenLayout]) -> list[Tensor]:
         outputs = iter(_attend_by_row(pieces, layout))
         return [join([next(outputs) for _ in own.rows]).flatten(1) for _, own in streams]
 
-    # Trade some tokens of all heads for all tokens of some heads, and back.
+    # Trade some tokens of all heads for all tokens of some heads, and back. A rank's own part stays where it is.
     _, _, head_count, head_size = tensors[0].shape
-    heads = ulysses.sizes(head_count)
+    heads, here = ulysses.sizes(head_count), ulysses.index
     peers = layout.counts[ring.index * ulysses.size :][: ulysses.size]
+    by_stream = [tensor.split(own.local_counts) for tensor, own in streams]
+    segments = [segment.split(heads, dim=2) for stream in by_stream for segment in stream]
     received = ulysses.exchange(
-        list(zip(*(tensor.split(heads, dim=2) for tensor in tensors), strict=True)),
-        [(sum(counts), 3, heads[ulysses.index], head_size) for counts in peers],
+        list(zip(*segments, strict=True)),
+        [[(count, 3, heads[here], head_size) for count in counts] for counts in peers],
     )
-    pieces = [piece for tokens, counts in zip(received, peers, strict=True) for piece in tokens.split(counts)]
-    outputs = iter(_attend_by_row(pieces, layout))
+    outputs = iter(_attend_by_row([piece for pieces in received for piece in pieces], layout))
     returned = ulysses.exchange(
         [[next(outputs) for _ in layout.rows] for _ in peers],
-        [(sum(layout.local_counts), count * head_size) for count in heads],
+        [[(count, share, head_size) for count in layout.local_counts] for share in heads],
     )
-    return list(join(returned, dim=1).split([len(tensor) for tensor in tensors]))
+    result = tensors[0].new_empty(sum(layout.local_counts), head_count, head_size)
+    for columns, parts in zip(result.split(heads, dim=1), returned, strict=True):
+        for slot, part in zip(columns.split(layout.local_counts), parts, strict=True):
+            slot.copy_(part)
+    return list(result.flatten(1).split([len(tensor) for tensor in tensors]))
 
 
 def cross_attention(query: Tensor, layout: TokenLayout, keys_and_values: Sequence[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 
 import torch
@@ -49,17 +50,23 @@ class Group:
         dist.all_gather(gathered, padded.contiguous(), group=self.handle)
         return [part.narrow(dim, 0, size) for part, size in zip(gathered, sizes, strict=True)]
 
-    def exchange(self, outgoing: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        """All to all: rank i gets the tensors `outgoing[i]` end to end, and sends us one of `shapes[i]`."""
-        parts = [part for parts in outgoing for part in parts]
-        send = parts[0].new_empty(sum(part.numel() for part in parts))
+    def exchange(
+        self, outgoing: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Sequence[int]]]
+    ) -> list[Sequence[Tensor]]:
+        """All to all: rank i gets the tensors `outgoing[i]`, and sends us tensors of `shapes[i]`. Ours stay put."""
+        sent = [() if rank == self.index else parts for rank, parts in enumerate(outgoing)]
+        expected = [() if rank == self.index else own for rank, own in enumerate(shapes)]
+        send_sizes = [sum(part.numel() for part in parts) for parts in sent]
+        receive_sizes = [sum(map(prod, own)) for own in expected]
+        send, receive = (outgoing[0][0].new_empty(sum(sizes)) for sizes in (send_sizes, receive_sizes))
+        parts = list(chain(*sent))
         for slot, part in zip(send.split([part.numel() for part in parts]), parts, strict=True):
             slot.view(part.shape).copy_(part)
-        receive_sizes = [prod(shape) for shape in shapes]
-        receive = send.new_empty(sum(receive_sizes))
-        send_sizes = [sum(part.numel() for part in parts) for parts in outgoing]
         dist.all_to_all_single(receive, send, receive_sizes, send_sizes, group=self.handle)
-        return [part.view(tuple(shape)) for part, shape in zip(receive.split(receive_sizes), shapes, strict=True)]
+        slots = iter(receive.split([prod(shape) for shape in chain(*expected)]))
+        received: list[Sequence[Tensor]] = [[next(slots).view(tuple(shape)) for shape in own] for own in expected]
+        received[self.index] = outgoing[self.index]
+        return received
 
     def transfer(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
