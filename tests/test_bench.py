@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from impasto.bench.workload import _read
+from impasto.errors import ConfigError
 from tests.support.server import impasto
 from tests.support.stock import decode_picture
 
@@ -130,3 +132,18 @@ def test_no_server_gets_one_line(mock):
     mock.server_close()
     result = impasto("bench", "--host=127.0.0.1", "--port", mock.server_port)
     assert result.stderr.startswith("impasto: no server answers at")
+
+
+def test_a_dataset_is_read_as_what_it_is_or_refused(tmp_path):
+    def prompts(name, text):
+        (path := tmp_path / name).write_text(text)
+        return [sample.prompt for sample in _read(path)]
+
+    assert prompts("a.json", '[\n {"prompt": "a"},\n "b"\n]') == prompts("a.txt", "a\r\n\r\nb") == ["a", "b"]
+    for name, text, message in [
+        ("a.jsonl", '# note\n{"prompt": "a"}', "line 1"),
+        ("a.jsonl", '{"prompt": "a", "timestamp": NaN}', "timestamp"),
+        ("a.csv", "prompt\na", "is a table"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            prompts(name, text)

@@ -6,7 +6,9 @@ import shutil
 import pytest
 import torch
 
+from impasto.errors import CheckpointError
 from tests.support.mock_hub import MockHub
+from tests.support.rank import Rank
 from tests.support.server import impasto
 from tests.support.stock import Stock, assert_same_picture, decode_picture
 
@@ -128,3 +130,11 @@ def test_a_fault_that_only_a_worker_can_see_also_gets_one_line(released, tmp_pat
     folder = shutil.copytree(released, tmp_path / "damaged")
     (folder / "tokenizer/tokenizer.json").write_text("{}")
     assert f"cannot read {folder / 'tokenizer'}" in error_line(impasto("serve", folder, "--port=0", "--usp=2"))
+
+
+@pytest.mark.parametrize("family", ["qwen-image", "wan21"])
+def test_a_tokenizer_without_its_vocabulary_is_refused(family, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(family), tmp_path / "damaged")
+    (folder / "tokenizer/tokenizer.json").unlink()
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json is missing"):
+        Rank(folder)

@@ -131,3 +131,8 @@ def test_with_no_compiler_the_server_warns_and_runs_eagerly(checkpoint, stock, t
         answer = server.generate(prompt="a cat", size="32x32", num_inference_steps=2, seed=1).json()["data"][0]
     expected = stock("z-image").pixels("a cat", 1, num_inference_steps=2, height=32, width=32)
     assert_same_picture(decode_picture(answer["b64_json"]), expected)
+
+
+@pytest.mark.parametrize("model", ["demo", "Qwen/Qwen-Image"])
+def test_a_model_is_not_taken_for_a_forgotten_prompt(model, tmp_path):
+    assert "the prompt is missing" in impasto("generate", model, cwd=tmp_path).stderr

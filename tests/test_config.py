@@ -135,3 +135,9 @@ def test_keywords_as_scripts_pass_them():
         == build_config(parallel_config={"sequence_parallel_size": 2}, dtype="bfloat16")
     )
     assert (config.model, config.replica_devices) == ("demo", [(0, 1)])
+
+
+def test_a_nested_parallel_config_adds_to_the_flat_one(tmp_path):
+    stage = "{parallel_config: {ulysses_degree: 2}, engine_args: {parallel_config: {ring_degree: 2}}}"
+    (path := tmp_path / "stages.yaml").write_text(f"stages: [{stage}]")
+    assert build_config(stage_configs_path=path).parallel_config.world_size == 4

@@ -154,6 +154,7 @@ def test_another_models_guidance_name_is_harmless_beside_this_models(server):
         ({"guidance_scale": 5}, "no guidance_scale; its guidance is set with true_cfg_scale"),
         ({"seed": 2**63}, "seed"),
         ({"generator_device": "abacus"}, "generator_device"),
+        ({"generator_device": "cuda"}, "this model runs on a CPU"),
         ({"negative_promt": "x"}, "'negative_promt' is not a supported setting (did you mean 'negative_prompt'?)"),
         ({"lora": {"name": "a", "path": "b"}}, "'lora' is not a supported setting"),
         ({"flow_shift": 3}, "'flow_shift' is not a supported setting"),

@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 from argparse import Namespace
+from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ _SETTINGS = ("at dawn", "in the rain", "in deep snow", "under neon light", "in a
 
 
 class Shape(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     width: PositiveInt | None = None
     height: PositiveInt | None = None
@@ -74,18 +76,27 @@ def _choices(text: str) -> list[_Choice]:
 def _read(path: Path) -> list[Sample]:
     try:
         content = path.read_bytes()
-        lines = content.decode(json.detect_encoding(content)).splitlines()
+        text = content.decode(json.detect_encoding(content))
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"cannot read {str(path)!r}: {error}") from None
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise ConfigError(f"{str(path)!r} is a table; give one prompt a line, one JSON object a line, or a JSON array")
+    lines = {
+        f"line {number}": line
+        for number, raw in enumerate(re.split(r"\r\n?|\n", text), start=1)
+        if (line := raw.strip())
+    }
+    is_json = path.suffix.lower() in (".json", ".jsonl")
+    with suppress(ValueError):
+        if isinstance(items := json.loads(text), list):
+            objects = [item if isinstance(item, dict) else {"prompt": item} for item in items]
+            lines, is_json = {f"item {number}": json.dumps(item) for number, item in enumerate(objects, start=1)}, True
     samples = []
-    for number, line in enumerate(map(str.strip, lines), start=1):
+    for place, line in lines.items():
         try:
-            if line:
-                samples.append(Sample.model_validate_json(line) if line.startswith("{") else Sample(prompt=line))
+            samples.append(Sample.model_validate_json(line) if is_json or line[0] == "{" else Sample(prompt=line))
         except ValidationError as error:
-            raise ConfigError(
-                f"{path}, line {number}: {describe_invalid(error.errors(), Sample.model_fields)}"
-            ) from None
+            raise ConfigError(f"{path}, {place}: {describe_invalid(error.errors(), Sample.model_fields)}") from None
     if not samples:
         raise ConfigError(f"{str(path)!r} holds no prompts")
     return samples

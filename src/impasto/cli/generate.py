@@ -4,11 +4,14 @@ import argparse
 import json
 import logging
 import os
+import re
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from impasto.catalog.checkpoint import INDEX
+from impasto.catalog.families import DEMO
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.config.engine import build_config
 from impasto.errors import ConfigError, ImpastoError
@@ -52,6 +55,8 @@ def run(args: argparse.Namespace) -> None:
     from impasto.engine.engine import Engine
     from impasto.request import Request, merge_settings, parse_size
 
+    if args.model is None and _names_a_model(args.prompt):
+        raise ConfigError(f"{args.prompt!r} is a model, so the prompt is missing: impasto generate MODEL PROMPT")
     configure_logging(logging.WARNING)
     settings = merge_settings(
         {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
@@ -71,6 +76,11 @@ def run(args: argparse.Namespace) -> None:
         path = target if len(outputs) == 1 else target.with_stem(f"{target.stem}_{index}")
         _save(output, path)
         print(f"{path}  {output.data.shape[-2]}x{output.data.shape[-3]}  seed {output.seed}")
+
+
+def _names_a_model(word: str) -> bool:
+    is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", word, re.ASCII)
+    return bool(word == DEMO or is_hub_id or os.path.isfile(f"{word}/{INDEX}"))  # noqa: PTH113 (any text may come)
 
 
 def _json_object(text: str) -> dict[str, Any]:

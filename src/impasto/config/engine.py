@@ -145,5 +145,8 @@ def _build_layout(settings: dict[str, Any]) -> DiffusionParallelConfig:
         logger.info("Only world_size is given, so the layout is %s", DiffusionParallelConfig(**settings).describe())
     layout = DiffusionParallelConfig(**settings)
     if layout.world_size != world_size:
-        raise ConfigError(f"world_size is {world_size}, but {layout.describe()} uses {layout.world_size} devices")
+        raise ConfigError(
+            f"world_size is {world_size}, but {layout.describe()} uses {layout.world_size} devices;"
+            " change world_size in the stage file, or leave it out"
+        )
     return layout

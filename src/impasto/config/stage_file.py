@@ -49,8 +49,15 @@ def _stage_settings(document: Any) -> dict[str, Any]:
     if (kind := stage.pop("stage_type", "diffusion")) != "diffusion":
         raise ConfigError(f"stage_type must be 'diffusion' (got {kind!r})")
     for section in ("engine_extras", "runtime", "engine_args"):
-        stage |= _mapping(stage.pop(section, None), f"`{section}`")
-    return {key: value for key, value in (shared | stage).items() if key not in _PIPELINE_KEYS}
+        inner = _mapping(stage.pop(section, None), f"`{section}`")
+        stage = _overlay(stage, inner)
+    return {key: value for key, value in _overlay(shared, stage).items() if key not in _PIPELINE_KEYS}
+
+
+def _overlay(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
+    """The inner value wins, key by key even within a mapping such as `parallel_config`."""
+    both = [key for key in outer.keys() & inner if isinstance(outer[key], dict) and isinstance(inner[key], dict)]
+    return outer | inner | {key: outer[key] | inner[key] for key in both}
 
 
 def _mapping(value: Any, name: str) -> dict[str, Any]:

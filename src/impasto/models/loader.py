@@ -95,6 +95,11 @@ class Loader:
     def _from_folder(self, kind: Any, component: str) -> Any:
         folder = self.checkpoint.folder / component
         try:
-            return kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+            part = kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises a bare Exception
             raise CheckpointError(f"cannot read {folder}: {one_line(error)}") from None
+        # With no vocabulary, transformers makes a tokenizer that reads every prompt alike.
+        names = getattr(getattr(part, "tokenizer", part), "vocab_files_names", {}).values()
+        if names and not any((folder / name).is_file() for name in ("tokenizer.json", *names)):
+            raise CheckpointError(f"{folder / 'tokenizer.json'} is missing; download the checkpoint again")
+        return part

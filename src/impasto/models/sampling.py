@@ -23,6 +23,8 @@ def initial_latents(
         if noise.latents.shape != expected:
             raise RequestError(f"latents must have shape {expected} at this size (got {noise.latents.shape})")
         return torch.tensor(noise.latents).to(device, dtype)
+    if noise.on_device and device.type == "cpu":
+        raise RequestError("generator_device names an accelerator, and this model runs on a CPU")
     generator = torch.Generator(device if noise.on_device else "cpu")
     if noise.state is not None:
         generator.set_state(torch.frombuffer(bytearray(noise.state), dtype=torch.uint8))
