@@ -2,6 +2,7 @@ import os
 
 # Before any library reads them. No test may reach the real hub.
 os.environ |= {"HF_HUB_OFFLINE": "1", "DIFFUSERS_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests share the cores out among processes
 
 from functools import cache, partial
 
@@ -44,6 +45,7 @@ def world():
 def _private_cache(tmp_path_factory):
     cache_folder = tmp_path_factory.mktemp("cache")
     os.environ |= {"XDG_CACHE_HOME": str(cache_folder), "TORCHINDUCTOR_CACHE_DIR": str(cache_folder / "compiled")}
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="session")

@@ -80,7 +80,7 @@ def test_latents_in_and_out_and_arrays(omni, stock):
         ("a cat", dict(SMALL, latents=torch.zeros(1, 5, 64)), r"latents must have shape \(1, 12, 64\)"),
         ("a cat", dict(generator=5), "must be a torch.Generator"),
         ("a cat", dict(output_type="gif"), "output_type"),
-        ({"prompt": "a cat", "multi_modal_data": {"image": 1}}, {}, "'multi_modal_data' in a prompt is not supported"),
+        ({"prompt": "a cat", "multi_modal_data": {"image": 1}}, {}, "image must be a PIL image"),
         (["a cat", 5], dict(sampling_params_list=SLOW), "a prompt must be a string"),
         (None, {}, "give one prompt"),
     ],

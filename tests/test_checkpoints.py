@@ -40,7 +40,7 @@ def released(checkpoint, tmp_path_factory):
 def hub(released, checkpoint, tmp_path):
     other = tmp_path / "other"
     shutil.copytree(checkpoint("z-image"), other)
-    (other / "model_index.json").write_text(json.dumps({"_class_name": "KandinskyPipeline"}))
+    (other / "model_index.json").write_text(json.dumps({"_class_name": "UnheardOfPipeline"}))
     repos = {
         TURBO: {"main": other, "v2": released},
         "acme/gated": {"main": released},
@@ -93,7 +93,7 @@ def test_a_revision_downloads_only_what_it_needs_and_then_works_offline(hub, rel
         (["acme/gated"], "is gated: accept its terms"),
         (["acme/bare"], "has no model_index.json"),
         ([TURBO, "--revision", "v9"], "has no revision 'v9'"),
-        ([TURBO], "is a 'KandinskyPipeline' checkpoint; the supported ones are QwenImagePipeline, ZImagePipeline"),
+        ([TURBO], "is a 'UnheardOfPipeline' checkpoint, which cannot be served"),
         ([TURBO, "--revision", "v2", "-tp", "8"], "tensor_parallel_size=8 is more than the model's 6 attention heads"),
         (["./no/such/folder"], "is not a folder here, nor a hub id"),
     ],

@@ -41,3 +41,13 @@ def test_a_few_graphs_serve_every_block_and_shape_and_are_kept_on_disk(family, s
         assert start == "first" or misses == 0
         for request, picture in zip(mixed_requests(family), pictures, strict=True):
             assert_same_picture(picture, stock(family).pixels(**request))
+
+
+@pytest.mark.parametrize(
+    ("family", "graphs"), [("flux1", 4), ("flux2-klein", 4), ("sd3-medium", 3), ("wan21-i2v", 4), ("ltx23", 10)]
+)
+def test_the_other_kinds_of_block_compile_during_the_warm_up(family, graphs, checkpoint, stock, world):
+    pictures, compiled, _ = world(1).run(run_compiled, checkpoint(family), family, {})[0]
+    assert compiled == graphs
+    for request, picture in zip(mixed_requests(family), pictures, strict=True):
+        assert_same_picture(picture, stock(family).pixels(**request))

@@ -2,6 +2,7 @@
 
 import shutil
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,12 +11,12 @@ from safetensors.torch import load_file, save_file
 
 from impasto.errors import CheckpointError
 from impasto.parallel.group import SequenceGroup
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, MATRIX, VARIANTS
 from tests.support.rank import Rank
-from tests.support.requests import LONG_PROMPT, mixed_requests
+from tests.support.requests import LONG_PROMPT, mixed_requests, plain_request
 from tests.support.stock import Stock, assert_same_picture, levels_apart
 
-ALL = [name for name in FAMILIES if not name.endswith(("bench", "memory"))]
+ALL = [*MATRIX, *VARIANTS]
 
 
 @pytest.fixture(scope="module")
@@ -26,24 +27,31 @@ def rank(checkpoint):
 @pytest.mark.parametrize("family", ALL)
 def test_one_forward_equals_the_stock_transformer(family, rank, stock):
     request = mixed_requests(family)[1]
-    seen = []
-    hook = stock(family).pipe.transformer.register_forward_hook(lambda _, __, output: seen.append(output[0][0]))
-    stock(family).latents(**request)
+    seen, positive_row = [], 1 if family.startswith(("sd3", "ltx")) else 0
+    hook = stock(family).pipe.transformer.register_forward_hook(lambda _, __, output: seen.append(output))
+    stock(family).pixels(**request)
     hook.remove()
 
     ours, job = rank(family).family, rank(family).job("only", **request)
     with torch.no_grad():
-        positive, _ = ours(ours.branches(ours.prepare(job.settings, job.noise)), SequenceGroup())
-    expected = seen[0]
+        state = ours.prepare(job.settings, job.noise)
+        positive, *_ = ours(ours.branches(state), SequenceGroup())
+    expected = seen[0][0][positive_row]
+    if family.startswith("ltx"):  # the sound's tokens follow the video's
+        sound = seen[0][1][positive_row]
+        expected = torch.cat([expected, torch.nn.functional.pad(sound, (0, expected.shape[1] - sound.shape[1]))])
+    if expected.ndim == 3:
+        expected = expected[:, None]
     if expected.ndim == 4:  # (channels, frames, height, width), where we keep tokens
         patches = expected.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
         expected = patches.permute(1, 2, 4, 3, 5, 0).flatten(3).flatten(0, 2)
-    torch.testing.assert_close(positive, expected, atol=2e-5, rtol=0)
+    used = state.latents.shape[1] if state.latents.ndim == 3 else None  # nothing reads an input picture's tokens
+    torch.testing.assert_close(positive[:used], expected[:used], atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("family", ALL)
 def test_requests_give_the_stock_pixels(family, rank, stock):
-    for request in [dict(FAMILIES[family].request, prompt="a cat", seed=0), *mixed_requests(family)]:
+    for request in [plain_request(family), *mixed_requests(family)]:
         assert_same_picture(rank(family).one(**request), stock(family).pixels(**request))
 
 
@@ -72,10 +80,42 @@ def test_requests_give_the_stock_pixels(family, rank, stock):
         ("wan21", dict(prompt="  cats &amp;\n dogs ")),
         ("wan22", dict(guidance_scale_2=None)),
         ("wan22", dict(guidance_scale_2=0.0)),
+        ("qwen-edit", dict(input_resolution=96)),
+        ("qwen-edit-2509", dict(negative_prompt=None)),
+        ("qwen-layered", dict(cfg_normalize=True)),
+        ("qwen-layered", dict(layers=3)),
+        ("qwen-layered", dict(prompt="")),
+        ("qwen-layered", dict(prompt=" ", use_en_prompt=True)),
+        ("flux1", dict(guidance_scale=1.5)),
+        ("flux1", dict(prompt_2="a dog")),
+        ("flux1", dict(true_cfg_scale=3.0, negative_prompt="dull", negative_prompt_2="grey")),
+        ("flux1", dict(max_sequence_length=512, height=70)),
+        ("flux2-dev", dict(guidance_scale=1.5)),
+        ("flux2-dev", dict(text_encoder_out_layers=(0, 4, 30))),
+        ("flux2-dev", dict(height=None, width=None, max_sequence_length=512)),
+        ("flux2-klein", dict(guidance_scale=1.0)),
+        ("flux2-klein", dict(sigmas=[1.0, 0.7, 0.5, 0.2])),
+        ("sd3-medium", dict(prompt_2="a dog", prompt_3="a bird", negative_prompt_3="grey")),
+        ("sd3-medium", dict(clip_skip=1)),
+        ("sd3-medium", dict(sigmas=[1.0, 0.7, 0.2])),
+        ("sd3-medium", dict(skip_guidance_layers=[0, 3], skip_layer_guidance_stop=1.0, skip_layer_guidance_scale=1.5)),
+        ("longcat", dict(enable_prompt_rewrite=True)),
+        ("longcat", dict(enable_prompt_rewrite=True, prompt="\u732b")),
+        ("longcat", dict(enable_cfg_renorm=False)),
+        ("longcat", dict(cfg_renorm_min=0.9)),
+        ("longcat", dict(prompt='a sign that says "the image", isn\'t it')),
+        ("ovis", dict(max_sequence_length=64, negative_prompt=None)),
+        ("ltx2", dict(num_frames=20)),
+        ("ltx2", dict(frame_rate=12.0, motion_speed=0.5)),
+        ("ltx2", dict(guidance_rescale=0.0, audio_guidance_scale=0.0)),
+        ("ltx2", dict(modality_scale=1.0, audio_modality_scale=1.0)),
+        ("ltx2", dict(max_sequence_length=1024)),
+        ("ltx23", dict(stg_scale=2.0, spatio_temporal_guidance_blocks=[0, 1])),
+        ("ltx23", dict(stg_scale=0.0, audio_stg_scale=0.0)),
     ],
 )
 def test_each_setting_changes_the_picture_as_in_stock(family, settings, rank, stock):
-    plain = dict(FAMILIES[family].request, prompt=LONG_PROMPT, seed=1)
+    plain = plain_request(family, prompt=LONG_PROMPT, seed=1)
     ours = rank(family).one(**plain | settings)
     assert_same_picture(ours, stock(family).pixels(**plain | settings))
     assert not np.array_equal(ours, rank(family).one(**plain))
@@ -124,13 +164,14 @@ def test_one_forward_holds_every_branch_of_every_request(family, rank):
 
 @pytest.mark.parametrize("family", ALL)
 def test_bfloat16_is_as_near_to_float32_as_stock_bfloat16_is(family, checkpoint, stock):
-    request = dict(FAMILIES[family].request, prompt="a cat", seed=0)
+    request = plain_request(family)
     ours, theirs = Rank(checkpoint(family), dtype="bfloat16"), Stock(checkpoint(family), torch.bfloat16)
-    job = ours.job("noise", **request)
-    with torch.no_grad():
-        noise = ours.family.prepare(job.settings, job.noise).latents  # Qwen-Image draws it in the model's dtype
-    exact = stock(family).pixels(**request, latents=noise.float()).astype(float)
-    our_error, their_error = (np.abs(each - exact).mean() for each in (ours.one(**request), theirs.pixels(**request)))
+    with patch("torch.randn", wraps=torch.randn) as randn:
+        their_pixels = theirs.pixels(**request)
+    drawn_as, randn = randn.call_args.kwargs["dtype"], torch.randn  # most draw their noise in the model's dtype
+    with patch("torch.randn", lambda *shape, dtype, **rest: randn(*shape, dtype=drawn_as, **rest).float()):
+        exact = stock(family).pixels(**request).astype(float)
+    our_error, their_error = (np.abs(each - exact).mean() for each in (ours.one(**request), their_pixels))
     assert their_error < 14, "stock drew other noise"
     assert our_error < 1.5 * their_error
 

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from impasto import DiffusionParallelConfig
+from impasto.catalog.families import FAMILIES as REGISTRY
+from tests.support.checkpoints import MATRIX
 from tests.support.rank import Rank
-from tests.support.requests import mixed_requests
+from tests.support.requests import mixed_requests, plain_request
 from tests.support.stock import assert_same_picture
 
-FAMILIES = ["qwen-image", "z-image", "wan21", "wan22"]
 AXES = ["ulysses_degree", "ring_degree", "cfg_parallel_size", "tensor_parallel_size"]
 LAYOUTS = [
     *({axis: degree} for axis in AXES for degree in (2, 3, 4)),
@@ -28,11 +29,15 @@ LAYOUTS = [
     dict(use_hsdp=True, hsdp_replicate_size=2, ulysses_degree=2, cfg_parallel_size=2),
     dict(ring_degree=2, cfg_parallel_size=2, vae_patch_parallel_size=3, text_encoder_tp_size=2),
 ]
-BEYOND_THE_HEADS = ("qwen-image", dict(ulysses_degree=2, tensor_parallel_size=3))  # 4 heads on 6 ranks
+EXTRA = [
+    ("qwen-image", dict(ulysses_degree=2, tensor_parallel_size=3)),  # 4 heads on 6 ranks
+    *((variant, dict(ulysses_degree=2, tensor_parallel_size=2)) for variant in ("wan22-5b", "wan22-i2v", "ltx23")),
+    *((variant, dict(ring_degree=3, use_hsdp=True)) for variant in ("wan22-5b", "wan22-i2v", "ltx23")),
+]
 
 
 def cases():
-    for family, layout in [*((family, layout) for layout in LAYOUTS for family in FAMILIES), BEYOND_THE_HEADS]:
+    for family, layout in [*((family, layout) for layout in LAYOUTS for family in MATRIX), *EXTRA]:
         size = DiffusionParallelConfig(**layout).world_size
         name = "-".join([family, *(f"{key.removesuffix('_size')}={value}" for key, value in layout.items())])
         yield pytest.param(family, layout, size, "gloo", id=name)
@@ -40,9 +45,13 @@ def cases():
 
 
 def generate(folder, family, layout):
-    """The latents from one batch that requests join midway; then the pictures, each request alone."""
-    rank, requests = Rank(folder, **layout), mixed_requests(family)
-    return rank.run(requests, decode=False, join_at=(0, 0, 1, 2)), [rank.one(**request) for request in requests]
+    """The first step has one guided request, the last ones have one token, and those between have a mixed batch."""
+    rank = Rank(folder, **layout)
+    return rank.run(mixed_requests(family), join_at=(0, 1, 1, 2)), rank.latents
+
+
+def test_the_matrix_has_every_family_of_the_registry():
+    assert {family.pipeline for family in MATRIX.values()} == REGISTRY.keys()
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +61,11 @@ def one_rank(world, checkpoint):
 
 @pytest.mark.parametrize(("family", "layout", "size", "backend"), list(cases()))
 def test_every_layout_gives_one_ranks_result(family, layout, size, backend, world, checkpoint, one_rank):
-    latents, pictures = zip(*world(size, backend).run(generate, checkpoint(family), family, layout), strict=True)
-    expected_latents, expected_pictures = one_rank(family, backend)
+    pictures, latents = zip(*world(size, backend).run(generate, checkpoint(family), family, layout), strict=True)
+    expected_pictures, expected_latents = one_rank(family, backend)
     for index in range(len(expected_latents)):
-        (ours,) = [by_rank[index] for by_rank in latents if by_rank[index] is not None]
-        np.testing.assert_allclose(ours, expected_latents[index], atol=1e-4, rtol=0)
+        for by_rank in latents:
+            np.testing.assert_allclose(by_rank[index], expected_latents[index], atol=1e-4, rtol=0)
         (picture,) = [by_rank[index] for by_rank in pictures if by_rank[index] is not None]
         assert_same_picture(picture, expected_pictures[index])
 
@@ -78,14 +87,26 @@ def in_bfloat16(folder, family, layout):
     return Rank(folder, dtype="bfloat16", **layout).one(**mixed_requests(family)[0])
 
 
-@pytest.mark.parametrize("family", ["z-image", "wan22"])
+@pytest.mark.parametrize("family", ["z-image", "wan22", "ltx2"])
 @pytest.mark.parametrize(
     "layout",
     [dict(ring_degree=2, use_hsdp=True, vae_patch_parallel_size=2), dict(tensor_parallel_size=2)],
     ids=["ring-hsdp-vae", "tensor"],
 )
 def test_bfloat16_loses_no_more_when_sharded(family, layout, world, checkpoint, one_rank):
-    exact = one_rank(family, "gloo")[1][0].astype(float)
+    exact = one_rank(family, "gloo")[0][0].astype(float)
     sharded = world(2).run(in_bfloat16, checkpoint(family), family, layout)[0]
     alone = world(1).run(in_bfloat16, checkpoint(family), family, {})[0]
     assert np.abs(sharded - exact).mean() < 1.5 * np.abs(alone - exact).mean()
+
+
+def caption(folder, layout):
+    rank = Rank(folder, **layout)
+    job = rank.job("only", **plain_request("qwen-layered", prompt=""))
+    return rank.family.prepare(job.settings, job.noise).revised_prompt
+
+
+def test_a_sharded_encoder_writes_the_same_text_on_every_rank(world, checkpoint):
+    (alone,) = world(1).run(caption, checkpoint("qwen-layered"), {})
+    assert alone
+    assert world(2).run(caption, checkpoint("qwen-layered"), dict(tensor_parallel_size=2)) == [alone, alone]

@@ -35,7 +35,7 @@ def check_vae(folder, frames, layout, sizes, tiled):
         pixels = ours.decode(latents).clamp(-1, 1)
         moments = ours.encode(pixels)
         if rank.mesh.vae.index == rank.mesh.vae.size - 1:
-            expected = stock.decode(ours._denormalise(latents)).sample.clamp(-1, 1)
+            expected = stock.decode(ours.denormalise(latents)).sample.clamp(-1, 1)
             torch.testing.assert_close(pixels, expected, atol=1e-4, rtol=0)
             torch.testing.assert_close(moments, stock.encode(pixels).latent_dist.parameters, atol=1e-4, rtol=1e-5)
     return len(sizes)
@@ -75,3 +75,23 @@ def lines_decoded(folder):
 
 def test_each_rank_decodes_only_its_part(folders, world):
     assert world(3).run(lines_decoded, folders["z-image"]) == [[(5, 4), (32, 4)], [(4, 4), (26, 4)], [(4, 4), (2, 4)]]
+
+
+def check_decoder(folder, layout, shapes, tiled):
+    ours = Rank(folder, **layout).family.vae
+    stock = diffusers.AutoModel.from_pretrained(str(folder), subfolder="vae")
+    stock.use_tiling = tiled
+    torch.manual_seed(0)
+    for shape in shapes:
+        latents = torch.randn(1, 128, *shape)
+        torch.testing.assert_close(
+            ours.decode(latents), stock.decode(ours.denormalise(latents)).sample, atol=1e-4, rtol=0
+        )
+    return ours.decode(torch.zeros(1, 128, 1, 2, 29)).shape  # its last tile would be too narrow to reflect
+
+
+@pytest.mark.parametrize("mode", ["tile", "spatial_shard_width"])
+def test_ltx_reflects_at_the_borders_and_has_its_own_tiles(mode, checkpoint, world):
+    layout = dict(ulysses_degree=3, vae_patch_parallel_size=3, vae_parallel_mode=mode)
+    shapes = [(2, 3, 3), (1, 5, 4), (2, 2, 18)]  # the first gives each rank one line
+    assert world(3).run(check_decoder, checkpoint("ltx2"), layout, shapes, mode == "tile") == [(1, 3, 1, 64, 928)] * 3

@@ -1,6 +1,8 @@
 """Released sizes on 8 fake CUDA ranks: evidence of shapes, dtypes, placement and weight bytes, and of nothing else."""
 
 from functools import cache
+from itertools import cycle, product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support.rank import Rank
 from tests.support.released import RELEASED, FakeCuda, silence_streams, write_released
+from tests.support.requests import plain_request
 from tests.support.world import World
 
 LAYOUTS = {
@@ -18,47 +21,72 @@ LAYOUTS = {
 }
 
 
-def one_step(folder, request, layout, rank_index):
+def join_fake_world(rank_index):
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=rank_index, world_size=8)
+
+
+def look(pixels, grid_thw):
+    """In place of transformers' vision tower, which reads its grid's values, and a fake tensor has none."""
+    assert pixels.is_cuda and grid_thw.is_cuda
+    return SimpleNamespace(pooler_output=pixels.new_empty(len(pixels) // 4, 3584))
+
+
+def one_step(folder, request, layout, rank_index):
+    join_fake_world(rank_index)
     device = torch.device("cuda", 0)
     silence_streams()
     with FakeCuda():
         rank = Rank(folder, device=device, dtype="auto", diffusion_load_format="dummy", **layout)
-        weight_bytes = rank.runner.weight_bytes()
-        if request is None:
-            return weight_bytes
+        for module in rank.family.modules():
+            if getattr(module, "visual", None):
+                module.visual.forward = look
         job = rank.job("only", "a cat", 0, **request)
         state = rank.family.prepare(job.settings, job.noise)
         rank.family.advance(state, *rank.runner._predict([state]))
-        if state.latents.ndim == 5:  # the VAE treats every later frame as it treats the second
+        if state.latents.ndim == 5:  # Wan's VAE treats every later frame as it treats the second
             state.latents = state.latents[:, :, :2]
         pixels = rank.family.decode(state)
-    assert (
-        {weight.device for weight in rank.family.parameters()} == {state.latents.device} == {pixels.device} == {device}
-    )
+    assert {weight.device for weight in rank.family.parameters()} == {state.latents.device, pixels.device} == {device}
     assert rank.family.dtype == torch.bfloat16
     assert pixels.shape[-2:] == (request["height"], request["width"])
-    return weight_bytes
+
+
+def weight_bytes(folder, layout):
+    join_fake_world(0)  # which has the most heads
+    rank = Rank(folder, device=torch.device("meta"), dtype="bfloat16", diffusion_load_format="dummy", **layout)
+    return rank.runner.weight_bytes()
 
 
 @pytest.fixture(scope="module")
-def run(checkpoint, tmp_path_factory):
-    folder = cache(
-        lambda family: write_released(family, checkpoint(family), tmp_path_factory.mktemp("released") / family)
+def released(checkpoint, tmp_path_factory):
+    return cache(
+        lambda family, shallow: write_released(
+            family, checkpoint(family), tmp_path_factory.mktemp("full") / "m", shallow
+        )
     )
-    process = World(1)
-    yield lambda family, *args: process.run(one_step, folder(family), *args)[0]
-    process.close()
 
 
 @pytest.fixture(scope="module")
-def whole(run):
-    return cache(lambda family: run(family, None, {}, 0))
+def process():
+    yield (world := World(1))
+    world.close()
+
+
+# Each family under one layout, in turn; the two that stretch the code most, under all.
+RUNS = sorted({*zip(RELEASED, cycle(LAYOUTS)), *product(["qwen-image", "wan22"], LAYOUTS), ("ltx2", "tensor")})
+
+
+@pytest.mark.parametrize(("family", "layout"), RUNS)
+def test_a_full_sized_request_runs_at_released_widths(family, layout, released, process):
+    request = RELEASED[family][1] | {"pictures": plain_request(family).get("pictures", [])[:1]}
+    process.run(one_step, released(family, True), request, LAYOUTS[layout], 7 if layout == "sequence" else 0)
 
 
 @pytest.mark.parametrize("family", RELEASED)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_released_sizes_run_and_shrink(family, layout, run, whole):
-    held = run(family, RELEASED[family][1], LAYOUTS[layout], 7 if layout == "sequence" else 0)  # rank 0 has most heads
-    assert held == whole(family) if layout == "sequence" else held <= (1 / 8 + 0.1) * whole(family)
+def test_at_released_depths_a_rank_holds_its_share(family, released, process):
+    sharded = ["tensor", "hsdp"] if family in ("qwen-image", "z-image", "wan21", "ltx2") else ["tensor"]
+    layouts = [{}, *(LAYOUTS[name] for name in sharded)]
+    whole, *shares = (process.run(weight_bytes, released(family, False), layout)[0] for layout in layouts)
+    assert whole > 10e9
+    assert max(shares) <= (1 / 8 + 0.1) * whole

@@ -184,7 +184,7 @@ def test_a_body_that_is_no_json_object_is_a_400(content, server):
 @pytest.mark.parametrize(
     ("content", "extra", "message"),
     [
-        ([{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}], {}, "takes text only"),
+        ([{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}], {}, "image is not a picture"),
         ("a cat", {"seed": 1, "extra_body": {"seed": 2}}, "given twice"),
         ("a cat", {"stream": True}, "stream"),
     ],

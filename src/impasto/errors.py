@@ -29,6 +29,10 @@ class UnavailableError(ImpastoError, RuntimeError):
     """No replica can take work."""
 
 
+class StorageError(ImpastoError):
+    """A video job or its file cannot be written or read."""
+
+
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())[:500]
     return text if isinstance(error, ImpastoError) else f"{type(error).__name__}: {text}"

@@ -8,13 +8,11 @@ import pickle
 import struct
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError
-from impasto.request import Noise
+from impasto.request import Noise, Output
 
 HEADER = struct.Struct("!Q")  # the length of the pickle that follows
 
@@ -82,7 +80,7 @@ Command = Admit | Step | Decode | Drop
 class Done:
     """One rank's answer to a command. The worker forgets every job that it names here."""
 
-    outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    outputs: dict[str, Output] = field(default_factory=dict)
     failures: dict[str, ImpastoError] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
 

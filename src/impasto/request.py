@@ -1,11 +1,12 @@
 """What the faces hand to the engine, and what they get back."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from impasto.errors import RequestError
 
@@ -30,13 +31,28 @@ class Request:
     generator_device: str | None = None
     noise: list[Noise] | None = None  # one per output, in place of the three fields above
     decode: bool = True  # False gives the final latents
+    pictures: Sequence[Image.Image] = ()  # upright, and RGB or RGBA
+    mask: Image.Image | None = None  # greyscale: white where the first picture may change
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: np.ndarray  # float32 (channels, samples), from -1 to 1
+    rate: int
 
 
 @dataclass(frozen=True)
 class Output:
-    data: np.ndarray  # uint8 (height, width, 3) or (frames, height, width, 3); or float32 latents
+    data: np.ndarray  # uint8 (height, width, 3), (frames, height, width, 3) or (layers, height, width, 4); or latents
     seed: int | None
     fps: float | None = None
+    sound: Sound | None = None
+    revised_prompt: str | None = None  # where the model wrote its own
+
+    @property
+    def stills(self) -> list[np.ndarray]:
+        """The one picture, or its layers."""
+        return [self.data] if self.data.ndim == 3 else list(self.data)
 
 
 @dataclass(frozen=True)

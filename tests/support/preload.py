@@ -1,5 +1,10 @@
 """The slow imports, for the server that ranks fork from."""
 
+# ruff: noqa: E402
+import gc
+
+gc.disable()
+
 from pkgutil import resolve_name
 
 import diffusers
@@ -10,7 +15,9 @@ import tests.support.rank  # noqa: F401
 from impasto.catalog.families import FAMILIES
 
 for name, family in FAMILIES.items():
-    resolve_name(family.implementation)
+    resolve_name(f"impasto.models.{family.implementation}")
     getattr(diffusers, name)
-for name in ("Qwen2_5_VLTextModel", "Qwen3Model", "UMT5EncoderModel"):
+for name in ("Qwen2VLProcessor", "PixtralProcessor", "CLIPImageProcessor", "MistralModel", "Gemma3TextModel"):
     getattr(transformers, name)
+gc.freeze()
+gc.enable()

@@ -8,7 +8,7 @@ from impasto.catalog.model import open_model
 from impasto.config.engine import build_config
 from impasto.engine.intake import Intake
 from impasto.engine.scheduler import Scheduler
-from impasto.messages import Step
+from impasto.messages import Decode, Step
 from impasto.parallel.mesh import build_mesh
 from impasto.request import Request
 from impasto.worker.startup import load_runner
@@ -21,16 +21,21 @@ class Rank:
             device = torch.device("cuda", dist.get_rank()) if on_gpu else torch.device("cpu")
         self.config = build_config(model=folder, **{"dtype": "float32"} | settings)
         self.model = open_model(self.config)
-        self.mesh = build_mesh(self.config.parallel_config, device.type)
+        self.mesh = build_mesh(self.config.parallel_config, "cpu" if device.type == "meta" else device.type)
         self.compiler = Compiler(compiled)
         self.runner = load_runner(self.model, self.config, device, self.mesh, self.compiler)
         self.family = self.runner.family
+        self.latents = {}  # after the last step, by a request's position in the last run
 
-    def job(self, name, prompt, seed, decode=True, **settings):
-        (job,) = Intake(self.model, self.config).jobs(name, Request(prompt, settings, seed=seed, decode=decode))
+    def job(self, name, prompt, seed, decode=True, pictures=(), mask=None, **settings):
+        request = Request(prompt, settings, seed=seed, decode=decode, pictures=pictures, mask=mask)
+        (job,) = Intake(self.model, self.config).jobs(name, request)
         return job
 
     def run(self, requests, decode=True, join_at=None):
+        return [output and output.data for output in self.outputs(requests, decode, join_at)]
+
+    def outputs(self, requests, decode=True, join_at=None):
         """Each request's output, or None where another rank has it. Request i joins before step `join_at[i]`."""
         jobs = [self.job(str(index), decode=decode, **request) for index, request in enumerate(requests)]
         arrivals = list(zip(join_at or [0] * len(jobs), jobs, strict=True))
@@ -43,6 +48,11 @@ class Rank:
                 assert not arrivals
                 assert not self.runner.jobs
                 return [outputs.get(job.id) for job in jobs]
+            if isinstance(command, Decode):
+                self.latents |= {
+                    int(name.partition("/")[0]): self.runner.jobs[name][1].latents.float().cpu().numpy()
+                    for name in command.ids
+                }
             done = self.runner.execute(command)
             assert not done.failures
             scheduler.record(command)

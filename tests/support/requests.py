@@ -1,21 +1,64 @@
-"""Requests that stretch a batch: sizes, prompt lengths, step counts and guidance all differ."""
+"""Requests for any family. A request is its settings, with `prompt`, `seed` and any `pictures`."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from tests.support.checkpoints import FAMILIES
 
 LONG_PROMPT = "a lighthouse on a cliff at dawn, gulls overhead, thick oil paint"
 
 
+def sample_picture(seed=0, size=(128, 96), mode="RGB"):
+    """Smooth, and different in every part."""
+    pixels = np.random.default_rng(seed).integers(0, 256, (6, 8, len(mode)), dtype=np.uint8)
+    return Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR)
+
+
+def as_file(picture, kind="PNG", **options):
+    picture.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def _pictures(family, count):
+    mode = "RGBA" if family == "qwen-layered" else "RGB"
+    pictures = [sample_picture(seed, size, mode) for seed, size in enumerate([(100, 70), (64, 90)][:count])]
+    return {"pictures": pictures} if pictures else {}
+
+
+def plain_request(family, **changes):
+    spec = FAMILIES[family]
+    return dict(spec.request, prompt="a cat", seed=0, **_pictures(family, spec.pictures)) | changes
+
+
 def mixed_requests(family):
-    """Token counts are 9, 24, 24 (transposed) and 1, times the frames of a clip; the last request is unguided."""
-    scale, off = ("true_cfg_scale", 1.0) if family == "qwen-image" else ("guidance_scale", 0.0)
+    """Sizes, prompt lengths, step counts, guidance and the number of pictures all differ.
+
+    Token counts are 9, 24, 24 (transposed) and 1, times the frames of a clip; the last request is unguided.
+    """
+    spec = FAMILIES[family]
+    scale, off = ("true_cfg_scale", 1.0) if family.startswith(("qwen", "flux1")) else ("guidance_scale", 0.0)
     requests = [
-        dict(prompt="a cat", negative_prompt="blurry", height=48, width=48, num_inference_steps=3, **{scale: 4.0}),
-        dict(prompt=LONG_PROMPT, negative_prompt="", height=64, width=96, num_inference_steps=4, **{scale: 2.5}),
-        dict(prompt="\u732b", negative_prompt=LONG_PROMPT, height=96, width=64, num_inference_steps=2, **{scale: 3.0}),
-        dict(prompt="x", height=16, width=16, num_inference_steps=5, **{scale: off}),
+        dict(prompt="a cat", negative_prompt="blurry", height=3, width=3, num_inference_steps=3, **{scale: 4.0}),
+        dict(prompt=LONG_PROMPT, negative_prompt="", height=4, width=6, num_inference_steps=4, **{scale: 2.5}),
+        dict(prompt="\u732b", negative_prompt=LONG_PROMPT, height=6, width=4, num_inference_steps=2, **{scale: 3.0}),
+        dict(prompt="x", height=1, width=1, num_inference_steps=5, **{scale: off}),
     ]
-    for seed, (request, frames) in enumerate(zip(requests, (9, 5, 1, 1), strict=True), start=7):
-        request["seed"] = seed
-        if family.startswith("wan"):
-            request["num_frames"] = frames
-        if family == "wan22-5b":  # whose tokens are twice as large
-            request |= dict(height=2 * request["height"], width=2 * request["width"])
+    fewest = {"wan21-flf2v": 2, "wan22-5b": 0}.get(family, 0 if family.startswith("flux2") else min(spec.pictures, 1))
+    shared = {
+        name: value for name, value in spec.request.items() if name not in ("negative_prompt", "guidance_scale_2")
+    }
+    for index, request in enumerate(requests):
+        request |= dict(shared | request, seed=7 + index, **_pictures(family, spec.pictures if index == 1 else fewest))
+        for side in ("height", "width"):
+            request[side] = spec.token_side * max(request[side], 2 if family.startswith("ltx") else 1)
+        if "num_frames" in request:
+            request["num_frames"] = max((9, 5, 1, 1)[index], 5 if fewest == 2 else 1)
+        if family.startswith("flux2"):
+            request.pop("negative_prompt", None)
+    if family.startswith("sd3"):
+        requests[1] |= dict(skip_guidance_layers=[1, 2], skip_layer_guidance_stop=0.6)
+    if family.startswith("ltx"):
+        requests[3] |= dict(guidance_scale=1.0, audio_guidance_scale=1.0, modality_scale=1.0, audio_modality_scale=1.0)
     return requests

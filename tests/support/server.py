@@ -40,6 +40,7 @@ class Server:
     def __init__(self, *words, env=None, cores=None, wait=True):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
+        self.model = words[0] if words else "demo"
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"

@@ -1,7 +1,10 @@
 """The reference for every picture: an untouched diffusers pipeline."""
 
 import base64
+import inspect
 import io
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import av
 import diffusers
@@ -16,17 +19,43 @@ diffusers.utils.logging.disable_progress_bar()
 transformers.utils.logging.disable_progress_bar()
 
 
+def _working_size(pipe, settings, takes_size):
+    """The editors' working size is a constant, a megapixel, which we make a setting. Most tests need it smaller."""
+    module = inspect.getmodule(pipe)
+    original = getattr(module, "calculate_dimensions", None)
+    if side := settings.pop("input_resolution", None):
+        return patch.object(module, "calculate_dimensions", lambda area, ratio: original(min(area, side**2), ratio))
+    if original and not takes_size and "height" in settings:
+        size = settings.pop("width"), settings.pop("height")
+        return patch.object(module, "calculate_dimensions", lambda *_: size)
+    return nullcontext()
+
+
 class Stock:
     def __init__(self, folder, dtype=torch.float32):
-        self.pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, local_files_only=True)
+        index = diffusers.DiffusionPipeline.load_config(folder)
+        absent = {name: None for name, entry in index.items() if entry == [None, None]}
+        self.pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, local_files_only=True, **absent)
         self.pipe.set_progress_bar_config(disable=True)
 
+    def call(self, prompt, seed, output_type, pictures=(), **settings):
+        pipe, generator = self.pipe, torch.Generator("cpu").manual_seed(seed)
+        if pictures and isinstance(pipe, diffusers.WanPipeline):  # TI2V-5B's other pipeline
+            pipe = diffusers.WanImageToVideoPipeline(**pipe.components, expand_timesteps=True)
+            pipe.set_progress_bar_config(disable=True)
+        arguments = inspect.signature(pipe.__call__).parameters
+        if len(pictures) == 2 and "last_image" in arguments:
+            settings["image"], settings["last_image"] = pictures
+        elif pictures:
+            settings["image"] = pictures if len(pictures) > 1 else pictures[0]
+        with _working_size(pipe, settings, takes_size="height" in arguments):
+            return pipe(prompt=prompt, generator=generator, output_type=output_type, **settings)
+
     def run(self, prompt, seed, output_type, **settings):
-        generator = torch.Generator("cpu").manual_seed(seed)
-        return self.pipe(prompt=prompt, generator=generator, output_type=output_type, **settings)[0]
+        return self.call(prompt, seed, output_type, **settings)[0]
 
     def pixels(self, prompt, seed, **settings):
-        """uint8, (height, width, 3) or (frames, height, width, 3)."""
+        """uint8, (height, width, 3) or with frames or layers first."""
         return (np.asarray(self.run(prompt, seed, "np", **settings)[0]) * 255).round().astype(np.uint8)
 
     def latents(self, prompt, seed, **settings):
@@ -56,6 +85,15 @@ def decode_clip(file):
         stream = container.streams.video[0]
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(stream)])
         return frames, (stream.codec_context.name, stream.codec_context.pix_fmt, stream.average_rate)
+
+
+def decode_sound(file):
+    """(channels, samples), and the stream's codec and rate; or None."""
+    with av.open(io.BytesIO(file)) as container:
+        for stream in container.streams.audio:
+            samples = np.concatenate([frame.to_ndarray() for frame in container.decode(stream)], axis=1)
+            return samples, (stream.codec_context.name, stream.rate)
+    return None
 
 
 def assert_same_clip(file, reference, fps):

@@ -18,6 +18,8 @@ _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 def _serve(connection, rank, size, backend, store):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # as in the workers: it shortens small collectives several times over
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if backend == "nccl":
         torch.cuda.set_device(rank)
         torch.backends.cudnn.allow_tf32 = False  # the tolerances are for true float32

@@ -1,30 +1,38 @@
-"""Keeps the embeddings of recent prompts. A negative prompt, above all, seldom changes."""
+"""Keeps the embeddings of recent prompts and pictures. A negative prompt, above all, seldom changes."""
 
+import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any, TypeVar
 
-from torch import Tensor
+T = TypeVar("T")
 
 DEFAULT_BYTES = 256 * 2**20
-_MAX_ENTRIES = 1024  # bounds the keys too, whose text may be far longer than what was encoded
+_MAX_ENTRIES = 1024
+
+
+def _size(value: Any) -> int:
+    return sum(map(_size, value)) if isinstance(value, tuple) else getattr(value, "nbytes", 0)
 
 
 class PromptCache:
-    """Eviction depends only on the order of requests, so ranks that share a text encoder always miss together."""
+    """Eviction depends only on the order of requests, so ranks that share an encoder always miss together."""
 
-    def __init__(self, encode: Callable[[str, int], Tensor], capacity_bytes: int) -> None:
-        self._encode = encode
+    def __init__(self, capacity_bytes: int) -> None:
         self._capacity = capacity_bytes
-        self._entries: OrderedDict[tuple[str, int], Tensor] = OrderedDict()
+        self._entries: OrderedDict[bytes, Any] = OrderedDict()
         self._bytes = 0
 
-    def __call__(self, prompt: str, max_tokens: int) -> Tensor:
-        key = (prompt, max_tokens)
+    def __call__(self, encode: Callable[..., T], *arguments: object) -> T:
+        """`encode(*arguments)`, which gives a tensor, a tuple of them or a text. Arguments are known by their repr."""
+        if not self._capacity:
+            return encode(*arguments)
+        key = hashlib.sha256(ascii((encode.__qualname__, arguments)).encode()).digest()
         if key not in self._entries:
-            self._entries[key] = self._encode(prompt, max_tokens)
-            self._bytes += self._entries[key].nbytes
+            self._entries[key] = encode(*arguments)
+            self._bytes += _size(self._entries[key])
         self._entries.move_to_end(key)
-        embedding = self._entries[key]
+        value = self._entries[key]
         while self._bytes > self._capacity or len(self._entries) > _MAX_ENTRIES:
-            self._bytes -= self._entries.popitem(last=False)[1].nbytes
-        return embedding
+            self._bytes -= _size(self._entries.popitem(last=False)[1])
+        return value

@@ -131,7 +131,12 @@ class AsyncOmni(_Face):
         if isinstance(sampling_params, str):  # older scripts put the id second
             request_id, sampling_params = sampling_params, request_id or None
         options = gather_options(sampling_params or sampling_params_list, settings)
-        ticket = self._engine.submit(build_request(prompt, options))
+        if isinstance(prompt, str) and not options.keys() & {"image", "last_image"}:
+            ticket = self._engine.submit(build_request(prompt, options))
+        else:  # decoding and scaling pictures would hold up the caller's event loop
+            ticket = self._engine.submit(
+                await asyncio.to_thread(lambda: self._engine.prepare(build_request(prompt, options)))
+            )
         request_id = self._track(ticket, request_id or ticket.id)
         try:
             await asyncio.wait([answer := asyncio.wrap_future(ticket)])

@@ -51,8 +51,14 @@ def build_output(request_id: str, prompt: Any, result: Result, output_type: str 
         as_frames = [[Image.fromarray(frame) for frame in clip] for clip in arrays] if output_type == "pil" else None
         output.images = as_frames or [_convert(np.stack(arrays), output_type or "np")]
         output.final_output_type, output.multimodal_output = "video", {"fps": fps}
+        if sounds := [each.sound for each in result.outputs if each.sound]:
+            audio = np.stack([sound.samples for sound in sounds])
+            output.multimodal_output |= {"audio": audio, "audio_sample_rate": sounds[0].rate}
     else:
-        output.images = [_convert(pixels, output_type or "pil") for pixels in arrays]
+        layers = [[_convert(pixels, output_type or "pil") for pixels in each.stills] for each in result.outputs]
+        output.images = layers if arrays[0].ndim == 4 else [picture for (picture,) in layers]
+    if revised := result.outputs[0].revised_prompt:
+        output.custom_output = {"revised_prompt": revised}
     return output
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypedDict
 
 import numpy as np
+from PIL import Image
 
 from impasto.errors import RequestError, nearest
+from impasto.media.pictures import read_mask, read_picture
 from impasto.request import Noise, Request, merge_settings
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
@@ -16,6 +18,7 @@ OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 class OmniTextPrompt(TypedDict, total=False):
     prompt: str
     negative_prompt: str | None
+    multi_modal_data: dict[str, Any]  # `image` (one or a list), and `mask_image`
     modalities: list[str]
 
 
@@ -40,19 +43,19 @@ class OmniDiffusionSamplingParams:
     generator_device: str | None = None
     latents: Any = None
     output_type: str | None = None
-    extra_args: dict[str, Any] = field(default_factory=dict)
-
-    # vLLM-Omni's fields for other models and features, with its defaults.
     frame_rate: float | None = None
     timesteps: Any = None
     strength: float | None = None
-    guidance_rescale: float = 0.0
-    eta: float = 0.0
+    guidance_rescale: float | None = None
+    eta: float | None = None
+    layers: int | None = None
+    resolution: int | None = None
+    cfg_normalize: bool | None = None
+    use_en_prompt: bool | None = None
+    extra_args: dict[str, Any] = field(default_factory=dict)
+
+    # vLLM-Omni's fields for other features, with its defaults.
     quality: str | None = None
-    layers: int = 4
-    resolution: int = 640
-    cfg_normalize: bool = False
-    use_en_prompt: bool = False
     decode_timestep: float | None = None
     decode_noise_scale: float | None = None
     lora_request: Any = None
@@ -91,7 +94,7 @@ def gather_options(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
-    parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    parts: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(parts, Mapping) or not isinstance(parts.get("prompt"), str):
         raise RequestError(f"a prompt must be a string, or a dict with a string under 'prompt' (got {prompt!r:.60})")
     for name, value in parts.items():
@@ -110,7 +113,24 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
         _given_noise(settings.pop("generator", None), settings.pop("latents", None), count),
     )
     decode = settings.pop("output_type", None) != "latent"
-    return Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode)
+    pictures, mask = _pictures(dict(parts.get("multi_modal_data") or {}), settings)
+    return Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode, pictures, mask)
+
+
+def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Image.Image], Image.Image | None]:
+    """From `multi_modal_data`; or, in the older form of the call, from among the settings."""
+    pictures, mask = [], None
+    for name in ("image", "reference_image", "last_image", "mask_image", "mask"):
+        for given in (media.pop(name, None), settings.pop(name, None)):
+            if given is not None and name.startswith("mask"):
+                mask = read_mask(given, name)
+            elif given is not None:
+                pictures += [
+                    read_picture(each, name) for each in (given if isinstance(given, list | tuple) else [given])
+                ]
+    if unknown := [name for name, value in media.items() if value is not None]:
+        raise RequestError(f"{unknown[0]!r} in multi_modal_data is not supported{nearest(str(unknown[0]), ['image'])}")
+    return pictures, mask
 
 
 def _given_noise(generator: Any, latents: Any, count: int | None) -> list[Noise] | None:

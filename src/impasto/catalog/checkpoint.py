@@ -1,7 +1,7 @@
 """A checkpoint on disk, in the diffusers folder layout."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,25 @@ from impasto.errors import CheckpointError
 
 INDEX = "model_index.json"
 _WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
+_WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
+
+
+def _names_a_class(entry: Any) -> bool:
+    return isinstance(entry, list) and len(entry) == 2 and all(isinstance(word, str) for word in entry)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    call: dict[str, Any] = field(default_factory=dict)  # the arguments of a pipeline that has no family here
+    _texts: dict[str, bytes] = field(default_factory=dict, repr=False)  # requests consult the configs
 
     def read(self, name: str) -> dict[str, Any]:
         path = self.folder / name
         try:
-            content = json.loads(path.read_bytes())
+            if name not in self._texts:
+                self._texts[name] = path.read_bytes()
+            content = json.loads(self._texts[name])
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
         except ValueError as error:
@@ -35,14 +44,19 @@ class Checkpoint:
 
     def components(self) -> list[str]:
         """The parts that the index names, less those that it marks as absent."""
-        return [name for name, entry in self.read(INDEX).items() if isinstance(entry, list) and all(entry)]
+        return [name for name, entry in self.read(INDEX).items() if _names_a_class(entry)]
+
+    def weighted_components(self) -> list[str]:
+        return [name for name in self.components() if not any(word in name for word in _WITHOUT_WEIGHTS)]
 
     def weight_names(self, component: str) -> list[str]:
         """Paths inside the folder: the shards that an index lists, or else the names that a single file may have."""
-        for stem in _WEIGHT_STEMS:
+        # A folder may hold both kinds, and each library reads its own.
+        stems = _WEIGHT_STEMS[:: -1 if self.read(INDEX)[component][0] == "transformers" else 1]
+        for stem in stems:
             if (self.folder / (index := f"{component}/{stem}.safetensors.index.json")).is_file():
                 return sorted({f"{component}/{shard}" for shard in self.read(index).get("weight_map", {}).values()})
-        return [f"{component}/{stem}.safetensors" for stem in _WEIGHT_STEMS]
+        return [f"{component}/{stem}.safetensors" for stem in stems]
 
     def weight_files(self, component: str) -> list[Path]:
         paths = [self.folder / name for name in self.weight_names(component)]

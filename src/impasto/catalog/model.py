@@ -1,13 +1,14 @@
 """Finds a model by name, and checks it and its layout before any weight is loaded."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from impasto.catalog import hub
 from impasto.catalog.checkpoint import INDEX, Checkpoint
 from impasto.catalog.families import DEMO, FAMILIES, FamilySpec
+from impasto.catalog.pipeline import LACKS, ClipPipelineSettings, PipelineSettings, describe_pipeline
 from impasto.config.engine import EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
 from impasto.errors import CheckpointError, ConfigError
@@ -15,8 +16,8 @@ from impasto.errors import CheckpointError, ConfigError
 logger = logging.getLogger(__name__)
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
-_WEIGHTED = ("transformer", "text_encoder", "vae")  # and their numbered siblings
-_REQUIRED = (*_WEIGHTED, "tokenizer", "scheduler")
+_REQUIRED = ("transformer", "text_encoder", "vae", "tokenizer", "scheduler")
+_UNUSED = ("prompt_enhancer", "duration_head")  # by any family
 _SMALL_FILES = ("json", "txt", "model", "jinja")
 
 
@@ -28,6 +29,11 @@ class Model:
     token_side: int
     parameters: int  # 0 if the weights are not read
 
+    @property
+    def has_family(self) -> bool:
+        """If not, its stock pipeline runs it."""
+        return bool(self.family.implementation)
+
 
 def open_model(config: EngineConfig) -> Model:
     """Downloads in three rounds, so that a wrong model or layout is refused before the large files are fetched."""
@@ -38,35 +44,53 @@ def open_model(config: EngineConfig) -> Model:
         folder = hub.download(name, config.revision, [INDEX])
     elif config.revision is not None:
         raise ConfigError(f"revision applies to a hub id, and {name!r} is a folder")
+    if not (folder / INDEX).is_file():
+        raise CheckpointError(f"{name!r} has no {INDEX}, so it is not a checkpoint in the diffusers layout")
     checkpoint = Checkpoint(folder.absolute())
-    family = _identify(name, checkpoint)
-    components = checkpoint.components()
     if remote:
-        hub.download(name, folder.name, [f"{part}/*.{kind}" for part in components for kind in _SMALL_FILES])
+        parts = checkpoint.components()
+        hub.download(name, folder.name, [f"{part}/*.{kind}" for part in parts for kind in _SMALL_FILES])
 
+    pipeline = str(checkpoint.read(INDEX).get("_class_name"))
+    model = (_open_family if pipeline in FAMILIES else _open_pipeline)(config, checkpoint, pipeline)
+    weighted = [part for part in checkpoint.weighted_components() if not (model.has_family and part in _UNUSED)]
+    if config.diffusion_load_format == "dummy":
+        return model
+    if remote:
+        logger.info("Fetching the weights of %s", name)
+        hub.download(name, folder.name, [file for part in weighted for file in checkpoint.weight_names(part)])
+    return replace(model, parameters=sum(map(checkpoint.count_parameters, weighted)))
+
+
+def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:
+    name, family = config.model, FAMILIES[pipeline]
+    if missing := [part for part in (*_REQUIRED, *family.parts) if part not in checkpoint.components()]:
+        raise CheckpointError(f"the {INDEX} of {name!r} names no {missing[0]}")
     try:
         token_side, heads = family.token_side(checkpoint), checkpoint.config("transformer")[family.heads_key]
     except KeyError as error:
         raise CheckpointError(f"the configs of {name!r} lack {error}, so it is not a {family.name} model") from None
     _check_layout(config.parallel_config, heads)
-
-    weighted = [part for part in components if part.startswith(_WEIGHTED) and config.diffusion_load_format != "dummy"]
-    if remote and weighted:
-        logger.info("Fetching the weights of %s", name)
-        hub.download(name, folder.name, [file for part in weighted for file in checkpoint.weight_names(part)])
     card = next((card for known, card in family.cards.items() if known.lower() == name.lower()), {})
-    return Model(checkpoint, family, card, token_side, sum(map(checkpoint.count_parameters, weighted)))
+    return Model(checkpoint, family, card, token_side, parameters=0)
 
 
-def _identify(name: str, checkpoint: Checkpoint) -> FamilySpec:
-    if not (checkpoint.folder / INDEX).is_file():
-        raise CheckpointError(f"{name!r} has no {INDEX}, so it is not a checkpoint in the diffusers layout")
-    pipeline = str(checkpoint.read(INDEX).get("_class_name"))
-    if pipeline not in FAMILIES:
-        raise CheckpointError(f"{name!r} is a {pipeline!r} checkpoint; the supported ones are {', '.join(FAMILIES)}")
-    if missing := [part for part in _REQUIRED if part not in checkpoint.components()]:
-        raise CheckpointError(f"the {INDEX} of {name!r} names no {missing[0]}")
-    return FAMILIES[pipeline]
+def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:
+    if (layout := config.parallel_config) != DiffusionParallelConfig():
+        raise ConfigError(
+            f"{pipeline!r:.80} runs as its stock pipeline, on one device, so {layout.describe()} cannot apply."
+            f" Use num_replicas={layout.world_size * config.num_replicas} instead"
+        )
+    for name in ("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format"):
+        if getattr(config, name) not in (1, EngineConfig.model_fields[name].default):
+            raise ConfigError(f"{pipeline!r:.80} runs as its stock pipeline, so {name} cannot apply")
+    call = describe_pipeline(config.model, pipeline)
+    logger.warning("%s runs as its stock pipeline, one request at a time: without %s", pipeline, LACKS)
+    settings = ClipPipelineSettings if "num_frames" in call else PipelineSettings
+    # The engine counts steps, and names a clip's length before it is made.
+    names = call.keys() & {"num_inference_steps", "num_frames", "fps"}
+    card = {name: call[name]["default"] for name in names if call[name]["default"]}
+    return Model(replace(checkpoint, call=call), FamilySpec(pipeline, "", settings, {}), card, 1, parameters=0)
 
 
 def _check_layout(layout: DiffusionParallelConfig, heads: int) -> None:

@@ -1,13 +1,19 @@
 """The settings of one picture. A family's subclass adds its own, with its diffusers pipeline's defaults."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+
+from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
+from impasto.errors import RequestError
 
 MAX_PROMPT_CHARACTERS = 32_000  # the text encoders read at most 1,024 tokens
 MAX_STEPS = 1000
 MAX_FRAMES = 1025
+MAX_PICTURES = 10
 
 
 def _encodable(text: str) -> str:
@@ -20,33 +26,56 @@ def _encodable(text: str) -> str:
 
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), AfterValidator(_encodable)]
 Scale = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=1, le=16383)]  # the most that every output format can hold
+Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 _GUIDANCE_NAMES = {"guidance_scale", "true_cfg_scale"}
+# vLLM-Omni's defaults, which its clients send to every model. They ask nothing of a model that lacks the setting.
+_NEUTRAL = dict(guidance_rescale=0.0, eta=0.0, layers=4, resolution=640) | dict.fromkeys(
+    ["cfg_normalize", "use_en_prompt", "generate_sound", "enable_frame_interpolation"], False
+)
+
+
+def is_neutral(name: str, value: Any) -> bool:
+    return name in _NEUTRAL and (value == _NEUTRAL[name] or str(value).lower() == str(_NEUTRAL[name]).lower())
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     rounds_size_down: ClassVar[bool] = False  # or else a size off the grid is refused; each as its pipeline does
+    min_tokens_across: ClassVar[int] = 1
+    max_aspect_ratio: ClassVar[int] = 20  # of an input picture
+    takes_mask: ClassVar[bool] = False
+    transparent: ClassVar[bool] = False  # its pictures have an alpha channel
 
     prompt: Prompt
     negative_prompt: Prompt | None = None
     height: Side = 1024
     width: Side = 1024
     num_frames: int = Field(default=1, ge=1, le=1)
-    num_inference_steps: int = Field(default=50, ge=1, le=MAX_STEPS)
-    max_sequence_length: int = Field(default=512, ge=1, le=1024)
+    num_inference_steps: Steps = 50
+
+    _inputs: Inputs = PrivateAttr(Inputs())  # private, so that no request can name it
+
+    @model_validator(mode="before")
+    @classmethod
+    def _omit_neutral(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if cls.model_config.get("extra") == "allow":
+            return given
+        return {name: value for name, value in given.items() if name in cls.model_fields or not is_neutral(name, value)}
 
     @model_validator(mode="before")
     @classmethod
     def _one_guidance_scale(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Scripts written for any model send both names. The other one alone is a mistake, unless it means "off"."""
-        for other in _GUIDANCE_NAMES.intersection(given).difference(cls.model_fields):
-            (own,) = _GUIDANCE_NAMES - {other}
-            if own not in given and given[other] not in (0, 1):
-                raise ValueError(f"this model has no {other}; its guidance is set with {own}")
-            return {key: value for key, value in given.items() if key != other}
-        return given
+        others = _GUIDANCE_NAMES.difference(cls.model_fields)
+        if len(others) != 1 or (other := others.pop()) not in given:
+            return given
+        (own,) = _GUIDANCE_NAMES - {other}
+        if own not in given and given[other] not in (0, 1):
+            raise ValueError(f"this model has no {other}; its guidance is set with {own}")
+        return {key: value for key, value in given.items() if key != other}
 
     @property
     @abstractmethod
@@ -55,7 +84,7 @@ class Settings(BaseModel):
 
     @property
     def prompts(self) -> list[str]:
-        """One for each branch."""
+        """The positive one, then any negative one."""
         return [self.prompt, self.negative_prompt or ""] if self.guided else [self.prompt]
 
     @property
@@ -66,6 +95,87 @@ class Settings(BaseModel):
     def frame_rate(self) -> float | None:
         """None for a still picture."""
         return None
+
+    @property
+    def inputs(self) -> Inputs:
+        return self._inputs
+
+    def tokens(self, side: int) -> int:
+        """In one step, over all branches."""
+        pixels = self.height * self.width * self.latent_frames
+        pixels += sum(picture.image.width * picture.image.height for picture in self.inputs.references)
+        return pixels // side**2 * len(self.prompts)
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        """How many input pictures a request may have."""
+        return range(1)
+
+    def fit(self, given: Given) -> None:
+        """Applies the rules that depend on the checkpoint or on the pictures."""
+        if given.pictures and (size := self._size_from_pictures(given)):
+            for name, length in zip(("width", "height"), size, strict=True):
+                if name not in self._sizes_chosen(given):
+                    vars(self)[name] = length
+        self._fit_to_grid(given)
+        self._adapt(given)
+
+    def take_pictures(self, given: Given) -> None:
+        """After `fit`, which settles the size."""
+        if given.pictures:
+            self._inputs = self._scale(given)
+        if given.mask is not None:
+            canvas = Picture.of(opaque(given.pictures[0]), (self.width, self.height))
+            self._inputs = replace(self._inputs, canvas=canvas, mask=given.mask.resize(canvas.image.size))
+
+    @classmethod
+    def check_pictures(cls, given: Given) -> None:
+        allowed, count = cls.picture_counts(given.checkpoint), len(given.pictures)
+        if count not in allowed:
+            least, most = allowed[0], allowed[-1]
+            number = "no" if most == 0 else str(most) if least == most else f"{least} to {most}"
+            raise RequestError(f"this model takes {number} input image{'s' * (most > 1)} (got {count})")
+        for picture in given.pictures:
+            if max(picture.size) > cls.max_aspect_ratio * min(picture.size):
+                raise RequestError(
+                    f"an input image is {picture.width}x{picture.height};"
+                    f" one side may be at most {cls.max_aspect_ratio} times the other"
+                )
+        if given.mask is None:
+            return
+        if not cls.takes_mask:
+            raise RequestError("this model cannot use a mask")
+        if not given.pictures:
+            raise RequestError("a mask needs an input image")
+        if (mask := given.mask.size) != (size := given.pictures[0].size):
+            raise RequestError(f"the mask is {mask[0]}x{mask[1]}, but the first image is {size[0]}x{size[1]}")
+
+    def _sizes_chosen(self, given: Given) -> frozenset[str]:
+        """By the request or the operator. The pictures decide the others."""
+        return frozenset(self.model_fields_set)
+
+    def _size_from_pictures(self, given: Given) -> Size | None:
+        return None
+
+    def _adapt(self, given: Given) -> None:
+        """Refuses, or adjusts, what this checkpoint cannot do."""
+
+    def _scale(self, given: Given) -> Inputs:
+        """By default the model reads its pictures at the output's size."""
+        return Inputs(tuple(Picture.of(opaque(picture), (self.width, self.height)) for picture in given.pictures))
+
+    def _fit_to_grid(self, given: Given) -> None:
+        side = given.token_side
+        for name in ("height", "width"):
+            length, least = getattr(self, name), side * self.min_tokens_across
+            if length < least:
+                raise RequestError(f"{name} must be at least {least} (got {length})")
+            lower = length // side * side
+            if length != lower and not self.rounds_size_down:
+                raise RequestError(
+                    f"{name} must be a multiple of {side}, such as {lower} or {lower + side} (got {length})"
+                )
+            vars(self)[name] = lower  # derived, so it does not count as set
 
 
 class FlowSettings(Settings):
@@ -78,3 +188,25 @@ class FlowSettings(Settings):
         if self.sigmas is not None:
             self.num_inference_steps = len(self.sigmas)
         return self
+
+
+class ClipSettings(Settings):
+    num_frames: int = Field(default=81, ge=1, le=MAX_FRAMES)
+    fps: float = Field(default=16.0, ge=1, le=240)
+    seconds: float | None = Field(default=None, gt=0)  # sets the frames, unless they are given
+
+    @model_validator(mode="after")
+    def _frames_follow_seconds(self) -> Self:
+        if self.seconds is not None and "num_frames" not in self.model_fields_set:
+            if self.seconds * self.fps > MAX_FRAMES:
+                raise ValueError(f"seconds x fps must be at most {MAX_FRAMES} frames")
+            vars(self)["num_frames"] = max(1, round(self.seconds * self.fps))
+        return self
+
+    @property
+    def frame_rate(self) -> float:
+        return self.fps
+
+    @property
+    def frames_made(self) -> int:
+        return self.num_frames

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,7 +31,12 @@ _SETTINGS = {
     "num_frames": [],
     "fps": [],
 }
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+_IMAGE_FORMATS: dict[str, Any] = {
+    ".png": ("png", 33),
+    ".jpg": ("jpeg", 95),
+    ".jpeg": ("jpeg", 95),
+    ".webp": ("webp", 95),
+}
 _VIDEO_SUFFIXES = (".mp4",)
 
 
@@ -38,6 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder (default: demo)")
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: out.png, or out.mp4)")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="an input picture; repeat for more"
+    )
+    parser.add_argument("--mask", metavar="FILE", help="transparent, or else white, where the first image may change")
     section = parser.add_argument_group("the picture (each defaults to the model's choice)")
     section.add_argument("--size", metavar="WxH")
     for name, others in _SETTINGS.items():
@@ -53,6 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
     from impasto.api.progress import StepBar
     from impasto.engine.engine import Engine
+    from impasto.media.pictures import read_mask, read_picture
     from impasto.request import Request, merge_settings, parse_size
 
     if args.model is None and _names_a_model(args.prompt):
@@ -61,17 +72,21 @@ def run(args: argparse.Namespace) -> None:
     settings = merge_settings(
         {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
     )
+    pictures, mask = [read_picture(path, path) for path in args.image], args.mask and read_mask(args.mask, args.mask)
+    request = Request(args.prompt, settings, args.n, args.seed, pictures=pictures, mask=mask)
     with closing(Engine(build_config(model=args.model, **engine_settings(args)))) as engine:
-        suffixes = _VIDEO_SUFFIXES if engine.makes_video else _IMAGE_SUFFIXES
+        suffixes = _VIDEO_SUFFIXES if engine.makes_video else tuple(_IMAGE_FORMATS)
         target = args.output or Path(f"out{suffixes[0]}")
         _check_output(target, suffixes)
         bar = StepBar(show=True)
         # Submitted before the model is loaded, so that a mistake in it shows at once.
-        ticket = engine.submit(Request(args.prompt, settings, args.n, args.seed), partial(bar.update, 0))
+        ticket = engine.submit(request, partial(bar.update, 0))
         with Console(stderr=True).status("Loading and warming up"):
             engine.started.result()
         with bar:
             outputs = ticket.result().outputs
+    if not engine.makes_video:  # a file for each layer
+        outputs = [replace(output, data=pixels) for output in outputs for pixels in output.stills]
     for index, output in enumerate(outputs):
         path = target if len(outputs) == 1 else target.with_stem(f"{target.stem}_{index}")
         _save(output, path)
@@ -99,14 +114,13 @@ def _check_output(path: Path, suffixes: tuple[str, ...]) -> None:
 
 
 def _save(output: "Output", path: Path) -> None:
-    from PIL import Image
-
+    from impasto.media.images import encode_image
     from impasto.media.videos import encode_video
 
     try:
         if output.fps:
-            path.write_bytes(encode_video(output.data, output.fps))
+            path.write_bytes(encode_video(output.data, output.fps, output.sound))
         else:
-            Image.fromarray(output.data).save(path, quality=95)
+            path.write_bytes(encode_image(output.data, *_IMAGE_FORMATS[path.suffix.lower()]))
     except OSError as error:
         raise ImpastoError(f"cannot write {str(path)!r}: {error.strerror}; the seed was {output.seed}") from None

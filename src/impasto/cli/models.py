@@ -4,7 +4,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Any hub id or folder of one of these families works too, with its pipeline's defaults."
+    parser.epilog = "Any hub id or folder of one of these families works too, and so does any other diffusers pipeline."
 
 
 def run(args: argparse.Namespace) -> None:
@@ -14,9 +14,9 @@ def run(args: argparse.Namespace) -> None:
     for family in FAMILIES.values():
         for name, card in family.cards.items():
             settings = family.settings(prompt="", **card)
-            scale = "true_cfg_scale" if hasattr(settings, "true_cfg_scale") else "guidance_scale"
-            guidance = f"{scale} {getattr(settings, scale):g}" if settings.guided else "off"
-            size = f"{settings.width}x{settings.height}"
+            scale = "guidance_scale" if hasattr(settings, "guidance_scale") else "true_cfg_scale"
+            guidance = f"{scale} {value:g}" if (value := getattr(settings, scale)) > 1 else "off"
+            size = "by image" if family.needs_pictures else f"{settings.width}x{settings.height}"
             rows.append((name, family.name, size, str(settings.num_inference_steps), guidance))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

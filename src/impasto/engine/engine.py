@@ -7,17 +7,25 @@ import threading
 import uuid
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import NamedTuple
 
 from impasto.catalog.model import open_model
+from impasto.catalog.settings import ClipSettings
 from impasto.config.engine import EngineConfig
 from impasto.engine.intake import Intake
 from impasto.engine.ledger import Entry, Ledger, Progress, Ticket
 from impasto.engine.replica import Replica
 from impasto.engine.router import Router
 from impasto.errors import GenerationError, ImpastoError, UnavailableError, one_line
+from impasto.messages import Job
 from impasto.request import Request
 
 logger = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    id: str
+    jobs: list[Job]
 
 
 class Engine:
@@ -28,13 +36,13 @@ class Engine:
         self.config = config
         self.model = open_model(config)
         self.intake = Intake(self.model, config)
-        self.makes_video = self.intake.defaults.frame_rate is not None
+        self.makes_video = issubclass(self.model.family.settings, ClipSettings)
         self.started: Future[None] = Future()  # done when every replica is warm, or when one could not start
         self.started.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
         self.ledger = Ledger()
         self.replicas = [Replica(index, config, self.model, self.ledger) for index in range(config.num_replicas)]
         self._router = Router(config.omni_lb_policy)
-        self._closed = False
+        self.closed = False
         self._closing = threading.Lock()
         self._stop = asyncio.Event()
         self._loop = asyncio.new_event_loop()
@@ -42,12 +50,17 @@ class Engine:
         self._thread.start()
         atexit.register(self.close)
 
-    def submit(self, request: Request, on_progress: Progress | None = None) -> Ticket:
+    def prepare(self, request: Request) -> Prepared:
+        """The slow part of `submit` for a request with pictures, which an event loop leaves to a thread."""
+        return Prepared(request_id := uuid.uuid4().hex, self.intake.jobs(request_id, request))
+
+    def submit(self, request: Request | Prepared, on_progress: Progress | None = None) -> Ticket:
         """Raises RequestError at once for a bad request. `on_progress` runs on the engine's thread."""
-        ticket = Ticket(uuid.uuid4().hex)
-        entry = Entry(ticket, self.intake.jobs(ticket.id, request), on_progress)
+        prepared = self.prepare(request) if isinstance(request, Request) else request
+        ticket = Ticket(prepared.id)
+        entry = Entry(ticket, prepared.jobs, on_progress)
         with self._closing:
-            if self._closed:
+            if self.closed:
                 raise UnavailableError("the engine is closed")
             self._loop.call_soon_threadsafe(self._accept, entry)
         return ticket
@@ -55,7 +68,7 @@ class Engine:
     def trouble(self) -> str | None:
         """Why a request cannot run right now, or None if it can."""
         states = {replica.state for replica in self.replicas}
-        if self._closed:
+        if self.closed:
             return "the engine is closed"
         if not self.started.done():
             return "the model is loading"
@@ -66,8 +79,8 @@ class Engine:
     def close(self) -> None:
         """Fails what is still open, and ends the workers."""
         with self._closing:
-            if not self._closed:
-                self._closed = True
+            if not self.closed:
+                self.closed = True
                 self._loop.call_soon_threadsafe(self._stop.set)
         atexit.unregister(self.close)
         if threading.current_thread() is not self._thread:
@@ -118,9 +131,9 @@ class Engine:
         if not self.started.done():
             self.started.set_exception(error)
             self.close()
-        elif not self._closed:
+        elif not self.closed:
             logger.error("Replica %d is down: %s", replica.index, one_line(error), exc_info=not expected)
-        replica.reset("starting" if replica.state == "ready" and not self._closed else "failed")
+        replica.reset("starting" if replica.state == "ready" and not self.closed else "failed")
         for entry in list(self.ledger.entries.values()):
             if entry.replica != replica.index or entry.ticket.done():
                 continue

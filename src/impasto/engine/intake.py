@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
@@ -13,6 +14,8 @@ from impasto.messages import Job
 from impasto.request import Noise, Request
 
 MAX_OUTPUTS = 256
+# A request that gives one of these sets aside a default for the other, which would beat it.
+_SPELLED_OUT = {"num_inference_steps": "sigmas", "seconds": "num_frames"}
 
 Kind = TypeVar("Kind", bound=BaseModel)
 
@@ -39,43 +42,41 @@ class Intake:
             operator = _present(config.default_sampling_params)
             self._draw_defaults = {key: operator.pop(key) for key in _Draw.model_fields if key in operator}
             self._validate(_Draw, self._draw_defaults)
-            self.defaults = self._settings("", operator)
+            self.defaults = self._settings(Request("", operator))
             self._defaults = self.defaults.model_dump(exclude_unset=True)
         except RequestError as error:
             raise ConfigError(f"default_sampling_params: {error}") from None
 
     def jobs(self, request_id: str, request: Request) -> list[Job]:
-        settings = self._settings(request.prompt, _present(request.settings))
+        """Slow for a request with large pictures, which it scales."""
+        self._model.family.settings.check_pictures(self._given(request))
+        settings = self._settings(request)
         if settings.height * settings.width > self._max_pixels:
             raise RequestError(
                 f"size {settings.width}x{settings.height} is over the limit of {self._max_pixels} pixels"
                 " (max_generated_image_size)"
             )
+        settings.take_pictures(self._given(request))
         draw = dict(num_outputs_per_prompt=request.count, seed=request.seed, generator_device=request.generator_device)
         noises = request.noise or self._validate(_Draw, self._draw_defaults | _present(draw)).noise()
-        side = self._model.token_side
-        tokens = (settings.height // side) * (settings.width // side) * settings.latent_frames * len(settings.prompts)
+        tokens = settings.tokens(self._model.token_side)
         return [
             Job(f"{request_id}/{index}", settings, noise, tokens, request.decode) for index, noise in enumerate(noises)
         ]
 
-    def _settings(self, prompt: str, given: dict[str, Any]) -> Settings:
+    def _given(self, request: Request) -> Given:
+        names = frozenset(_present(request.settings))
+        return Given(self._model.checkpoint, self._model.token_side, names, request.pictures, request.mask)
+
+    def _settings(self, request: Request) -> Settings:
         kind = self._model.family.settings
         # Alone first: a default must not make a setting that the model lacks look deliberate.
-        own = self._validate(kind, given | {"prompt": prompt}).model_dump(exclude_unset=True)
-        defaults = self._defaults | ({"sigmas": None} if "num_inference_steps" in own else {})
-        settings = self._validate(kind, _present(defaults) | own)
-        side = self._model.token_side
-        for name in ("height", "width"):
-            length = getattr(settings, name)
-            if length < side:
-                raise RequestError(f"{name} must be at least {side} (got {length})")
-            if length % side and not kind.rounds_size_down:
-                lower = length // side * side
-                raise RequestError(
-                    f"{name} must be a multiple of {side}, such as {lower} or {lower + side} (got {length})"
-                )
-            setattr(settings, name, length // side * side)
+        alone = self._validate(kind, _present(request.settings) | {"prompt": request.prompt})
+        own = alone.model_dump(exclude_unset=True)
+        overridden = {_SPELLED_OUT[name] for name in own.keys() & _SPELLED_OUT}
+        defaults = {name: value for name, value in _present(self._defaults).items() if name not in overridden}
+        settings = self._validate(kind, defaults | own)
+        settings.fit(self._given(request))
         return settings
 
     def _validate(self, kind: type[Kind], values: dict[str, Any]) -> Kind:

@@ -7,13 +7,11 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from impasto.errors import ImpastoError
 from impasto.messages import Admit, Command, Decode, Done, Job, Step
 from impasto.request import Output, Result
 
-Progress = Callable[[int, int], None]  # steps done, steps in all
+Progress = Callable[[int, int], None]  # steps done, steps in all; first called as the request leaves the queue
 _PHASES = {Admit: "text_encode", Step: "denoise", Decode: "vae_decode"}
 
 
@@ -34,20 +32,24 @@ class Entry:
     submitted: float = field(default_factory=time.perf_counter)
     steps_done: int = 0
     durations: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    outputs: dict[str, Output] = field(default_factory=dict)
 
     @property
     def started(self) -> bool:
         return bool(self.durations)
 
+    def report_progress(self) -> None:
+        if self.on_progress:
+            self.on_progress(self.steps_done, len(self.jobs) * self.jobs[0].settings.num_inference_steps)
+
     def fail(self, error: ImpastoError) -> None:
         with suppress(InvalidStateError):  # already settled, or cancelled from another thread
             self.ticket.set_exception(error)
 
-    def deliver(self, job_id: str, data: np.ndarray, peak_memory_mb: float) -> None:
-        self.outputs[job_id] = data
+    def deliver(self, job_id: str, output: Output, peak_memory_mb: float) -> None:
+        self.outputs[job_id] = output
         if len(self.outputs) == len(self.jobs):
-            outputs = [Output(self.outputs[job.id], job.noise.seed, job.settings.frame_rate) for job in self.jobs]
+            outputs = [self.outputs[job.id] for job in self.jobs]
             with suppress(InvalidStateError):
                 self.ticket.set_result(Result(outputs, self.replica, dict(self.durations), peak_memory_mb))
 
@@ -70,6 +72,7 @@ class Ledger:
         if isinstance(command, Admit):
             for entry in self._entries_of([job.id for job in command.jobs]):
                 entry.durations.setdefault("queue", time.perf_counter() - entry.submitted)
+                entry.report_progress()
 
     def record(self, command: Command, seconds: float, answers: list[Done]) -> None:
         """Books a command that every rank has answered."""
@@ -79,10 +82,7 @@ class Ledger:
                 entry.durations[phase] += seconds
                 if isinstance(command, Step):
                     entry.steps_done += sum(job.id in ids for job in entry.jobs)
-                    if entry.on_progress:
-                        entry.on_progress(
-                            entry.steps_done, len(entry.jobs) * entry.jobs[0].settings.num_inference_steps
-                        )
+                    entry.report_progress()
         peak_memory_mb = max(answer.peak_memory_mb for answer in answers)
         for answer in answers:
             for job_id in answer.failures.keys() & self._by_job.keys():

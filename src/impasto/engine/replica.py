@@ -18,6 +18,7 @@ class Replica:
         self.state: Literal["starting", "ready", "failed"] = "starting"
         self.workers = LocalGroup(config, model, index)
         self._config = config
+        self._max_jobs = config.max_num_seqs if model.has_family else 1
         self._ledger = ledger
         self._has_work = asyncio.Event()
         self.scheduler = self._new_scheduler()
@@ -63,4 +64,4 @@ class Replica:
     def _new_scheduler(self) -> Scheduler:
         layout = self._config.parallel_config
         decodes_at_once = 1 if layout.vae_patch_parallel_size > 1 else layout.world_size
-        return Scheduler(self._config.max_num_seqs, token_budget=0, decodes_at_once=decodes_at_once)
+        return Scheduler(self._max_jobs, token_budget=0, decodes_at_once=decodes_at_once)

@@ -2,21 +2,27 @@
 
 import io
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
+from av.container import OutputContainer
+
+from impasto.request import Sound
 
 _BT709 = 1  # FFmpeg's number. Untagged, players guess the colour space from the size.
 
 
-def encode_video(frames: np.ndarray, fps: float) -> bytes:
-    """H.264 in MP4, from uint8 (frames, height, width, 3)."""
+def encode_video(frames: np.ndarray, fps: float, sound: Sound | None = None) -> bytes:
+    """H.264 and AAC in MP4, from uint8 (frames, height, width, 3)."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "17"})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = _BT709
+        if sound is not None:
+            _add_sound(container, sound)
         for pixels in frames:
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
                 format="yuv420p", dst_colorspace="ITU709"
@@ -24,3 +30,17 @@ def encode_video(frames: np.ndarray, fps: float) -> bytes:
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return buffer.getvalue()
+
+
+def first_frame(path: Path) -> np.ndarray:
+    with path.open("rb") as file, av.open(file, "r", format="mp4") as container:
+        return next(container.decode(video=0)).to_ndarray(format="rgb24")
+
+
+def _add_sound(container: OutputContainer, sound: Sound) -> None:
+    layout = "stereo" if len(sound.samples) == 2 else "mono"
+    stream = container.add_stream("aac", rate=sound.rate, layout=layout)
+    samples = np.ascontiguousarray(np.nan_to_num(sound.samples).clip(-1, 1))
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+    frame.sample_rate, frame.pts = sound.rate, 0
+    container.mux([*stream.encode(frame), *stream.encode()])

@@ -11,7 +11,7 @@ from impasto.accel.prompt_cache import DEFAULT_BYTES, PromptCache
 from impasto.catalog.settings import Settings
 from impasto.models.loader import Loader
 from impasto.parallel.group import SequenceGroup, to_device
-from impasto.request import Noise
+from impasto.request import Noise, Sound
 
 S = TypeVar("S", bound=Settings)
 
@@ -23,16 +23,21 @@ class Condition:
     text: Tensor  # (text tokens, width), ready for the blocks
     image_rope: Tensor  # (image tokens, 2, head size / 2): cosines and sines
     text_rope: Tensor | None = None
+    time_bias: Tensor | None = None  # added to the time's embedding
+    clean: range = range(0)  # image tokens that hold no noise, so their time is zero
 
 
 @dataclass
 class State(Generic[S]):
     settings: S
-    latents: Tensor  # shaped as in the stock pipeline
+    latents: Tensor
     conditions: list[Condition]  # positive, then negative
     scheduler: Any  # this request's own
     timesteps: list[float]  # on the host, so that choosing by them never waits for the device
     step: int = 0
+    references: Tensor | None = None  # the latents of the input pictures
+    kept: tuple[Tensor, Tensor, Tensor] | None = None  # under a mask: the canvas, the noise, and what may change
+    revised_prompt: str | None = None
 
     @property
     def timestep(self) -> Tensor:
@@ -54,8 +59,12 @@ class Branch:
 
 
 def times_of(branches: list[Branch]) -> Tensor:
-    """One for each row, and a spare: a compiled region would need another graph for a table of one row."""
-    return torch.stack([branch.time for branch in (*branches, branches[0])])
+    """One for each row, then a zero for clean tokens. That also spares compiled code a graph for a table of one row."""
+    return torch.stack([*(branch.time for branch in branches), torch.zeros_like(branches[0].time)])
+
+
+def guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
+    return negative + scale * (positive - negative)
 
 
 class Family(nn.Module, ABC, Generic[S]):
@@ -64,13 +73,9 @@ class Family(nn.Module, ABC, Generic[S]):
     def __init__(self, loader: Loader) -> None:
         super().__init__()
         self.device, self.dtype, self.token_side = loader.device, loader.dtype, loader.token_side
-        self.tokenizer = loader.tokenizer()
+        self.tokenizer = loader.tokenizer("tokenizer")
         self.scheduler = loader.scheduler()  # a pattern: each request gets its own
-        self.embed = PromptCache(self.encode_prompt, DEFAULT_BYTES * loader.config.enable_prompt_embed_cache)
-
-    @abstractmethod
-    def encode_prompt(self, prompt: str, max_tokens: int) -> Tensor:
-        """Everything that depends on the prompt alone. Call it through `embed`, which caches."""
+        self.cached = PromptCache(DEFAULT_BYTES * loader.config.enable_prompt_embed_cache)
 
     @abstractmethod
     def prepare(self, settings: S, noise: Noise) -> State[S]:
@@ -90,12 +95,27 @@ class Family(nn.Module, ABC, Generic[S]):
 
     @abstractmethod
     def decode(self, state: State[S]) -> Tensor:
-        """(3, height, width) or (3, frames, height, width), from -1 to 1."""
+        """(channels, height, width), or with frames or layers after the channels; from -1 to 1."""
 
-    def token_ids(self, text: str, limit: int) -> Tensor:
-        """(1, tokens). Prompts are encoded one at a time and unpadded, so none depends on another."""
-        ids = self.tokenizer(text, max_length=limit, truncation=True).input_ids
-        return to_device(torch.tensor([ids]), self.device)
+    def decode_sound(self, state: State[S]) -> Sound | None:
+        """Runs on one rank alone."""
+        return None
+
+    def final_latents(self, state: State[S]) -> Tensor:
+        """As the stock pipeline returns them."""
+        return state.latents
+
+    def tokenize(self, text: str, limit: int, tokenizer: Any = None, **options: Any) -> dict[str, Tensor]:
+        """A batch of one. Prompts are encoded one at a time, so none depends on another."""
+        tokenizer = self.tokenizer if tokenizer is None else tokenizer
+        inputs = tokenizer(text, max_length=limit, truncation=True, return_tensors="pt", **options)
+        return {name: to_device(values, self.device) for name, values in inputs.items()}
+
+    def user_turn(self, text: str, thinking: bool) -> str:
+        turn = {"role": "user", "content": text}
+        return self.tokenizer.apply_chat_template(
+            [turn], tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+        )
 
     def new_state(self, settings: S, latents: Tensor, conditions: list[Condition], scheduler: Any) -> State[S]:
         """`scheduler` has its timesteps set, on the host."""

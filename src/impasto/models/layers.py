@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from impasto.models.rope import rotate
@@ -18,10 +19,45 @@ class AttentionInputs(nn.Module):
         self.project = split.columns(*projections, unit=head_size)
         self.query_norm, self.key_norm = (norm or nn.Identity() for norm in norms)
 
-    def forward(self, tokens: Tensor, rope: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, rope: Tensor | None) -> Tensor:
         """(tokens, 3, this rank's heads, head size)"""
         query, key, value = self.project(tokens).unflatten(-1, (3, -1, self.head_size)).unbind(1)
         return torch.stack([rotate(self.query_norm(query), rope), rotate(self.key_norm(key), rope), value], dim=1)
+
+
+class SpanningInputs(nn.Module):
+    """Some of query, key and value from one fused projection, where a norm spans all the heads.
+
+    `parts` picks among "qkv". Queries and keys are normalised and rotated; `halves` is how RoPE pairs features.
+    """
+
+    def __init__(self, split: TensorSplit, attn: Any, parts: str, halves: bool = False) -> None:
+        super().__init__()
+        self.head_size, self.count, self.halves = attn.inner_dim // attn.heads, len(parts), halves
+        self.project = split.columns(*(getattr(attn, f"to_{part}") for part in parts), unit=self.head_size)
+        self.norms = nn.ModuleList(
+            split.norm(getattr(attn, f"norm_{part}"), self.head_size) for part in parts.removesuffix("v")
+        )
+
+    def forward(self, tokens: Tensor, rope: Tensor | None = None) -> Tensor:
+        """(tokens, parts, this rank's heads, head size)"""
+        parts = self.project(tokens).chunk(self.count, dim=1)
+        turned = [rotate(self._heads(norm(parts[index])), rope, self.halves) for index, norm in enumerate(self.norms)]
+        return torch.stack([*turned, *map(self._heads, parts[len(turned) :])], dim=1)
+
+    def _heads(self, features: Tensor) -> Tensor:
+        return features.unflatten(1, (-1, self.head_size))
+
+
+class PatchLinear(nn.Module):
+    """A convolution whose stride is its size, for patches that are already tokens."""
+
+    def __init__(self, convolution: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = convolution.weight, convolution.bias
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return F.linear(patches, self.weight.flatten(1), self.bias)
 
 
 class TanhGelu(nn.Module):
@@ -29,7 +65,18 @@ class TanhGelu(nn.Module):
         if torch.compiler.is_compiling():
             # The same function, since (1 + tanh u) / 2 = sigmoid 2u; a CPU's exp is several times faster than its tanh.
             return x * torch.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-        return nn.functional.gelu(x, approximate="tanh")
+        return F.gelu(x, approximate="tanh")
+
+
+class SiluGate(nn.Module):
+    def forward(self, gate_and_value: Tensor) -> Tensor:
+        gate, value = gate_and_value.chunk(2, dim=-1)
+        return F.silu(gate) * value
+
+
+def swiglu(split: TensorSplit, gate: nn.Linear, value: nn.Linear) -> nn.Module:
+    """An MLP's hidden features."""
+    return nn.Sequential(split.columns(gate, value), SiluGate())
 
 
 def gelu_mlp(split: TensorSplit, stock: Any) -> nn.Module:
@@ -38,7 +85,7 @@ def gelu_mlp(split: TensorSplit, stock: Any) -> nn.Module:
 
 
 def layer_norm(tokens: Tensor, eps: float = 1e-6) -> Tensor:
-    return nn.functional.layer_norm(tokens, tokens.shape[-1:], eps=eps)
+    return F.layer_norm(tokens, tokens.shape[-1:], eps=eps)
 
 
 def modulate(normed: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

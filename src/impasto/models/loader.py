@@ -1,6 +1,8 @@
 """What a family needs to build itself on one rank."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import diffusers
@@ -8,8 +10,10 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import nn
+from transformers.initialization import no_init_weights
 
 from impasto.accel.compiler import Compiler
+from impasto.catalog.checkpoint import INDEX
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, one_line
@@ -19,6 +23,12 @@ from impasto.parallel.tensor import TensorSplit
 from impasto.weights.reader import attach, fill
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+@contextmanager
+def _without_weights() -> Iterator[None]:
+    with init_empty_weights(include_buffers=False), no_init_weights():
+        yield
 
 
 class Loader:
@@ -43,30 +53,41 @@ class Loader:
         self.split = TensorSplit(mesh.tensor)
 
     def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
-        with init_empty_weights(include_buffers=False):
+        with _without_weights():
             model = kind.from_config(self.checkpoint.config(component))
-        in_float32 = set(model._keep_in_fp32_modules or ())
-        return self._attach(
-            component,
-            model,
-            lambda name: torch.float32 if in_float32 & set(name.split(".")) else dtype or self.dtype,
-            {},
-        )
+        return self._attach(component, model, dtype or self.dtype, model._keep_in_fp32_modules)
 
-    def text_encoder(self, build: Callable[[Any], nn.Module], renamed: Mapping[str, str] | None = None) -> Any:
-        """`build` makes, from the config, just the part of the encoder that is used."""
-        config = self._from_folder(transformers.AutoConfig, "text_encoder")
-        with init_empty_weights(include_buffers=False):
+    def text_encoder(
+        self,
+        build: Callable[[Any], nn.Module],
+        component: str = "text_encoder",
+        renamed: Mapping[str, str] | None = None,
+        movable: Sequence[str] = ("",),
+        dtype: torch.dtype | None = None,
+    ) -> Any:
+        """Loaded. `build` makes, from the config, just the part of the encoder that is used."""
+        config = self.from_folder(transformers.AutoConfig, component)
+        with _without_weights():
             model = build(config)
-        return self._attach("text_encoder", model, lambda _: self.dtype, renamed or {})
+        overflowing = model._keep_in_fp32_modules if self.dtype == torch.float16 else None
+        return self.load_text_side(self._attach(component, model, dtype or self.dtype, overflowing, renamed, movable))
 
-    def tokenizer(self) -> Any:
-        return self._from_folder(transformers.AutoTokenizer, "tokenizer")
+    def tokenizer(self, component: str) -> Any:
+        """Or a processor: of the class that the index names, as in stock."""
+        name = self.checkpoint.read(INDEX)[component][1]
+        fallback = transformers.AutoProcessor if "Processor" in name else transformers.AutoTokenizer
+        return self.from_folder(getattr(transformers, name, fallback), component)
+
+    def pipeline_constants(self, pipeline: Any, **parts: Any) -> Any:
+        """A stock pipeline without its models, for the prompt templates that it holds."""
+        return pipeline(**dict.fromkeys(inspect.signature(pipeline).parameters) | parts)
 
     def scheduler(self) -> Any:
         config = self.checkpoint.config("scheduler")
         if not hasattr(diffusers.schedulers, name := str(config.get("_class_name"))):
             raise CheckpointError(f"{self.checkpoint.folder} names an unknown scheduler, {name!r}")
+        if config.get("stochastic_sampling"):  # stock draws that noise from no seed
+            raise CheckpointError(f"{self.checkpoint.folder} asks for stochastic_sampling, which is not supported")
         return getattr(diffusers.schedulers, name).from_config(config)
 
     def load_whole(self, module: Module) -> Module:
@@ -86,13 +107,22 @@ class Loader:
         return network.eval()
 
     def _attach(
-        self, component: str, model: nn.Module, dtype_of: Callable[[str], torch.dtype], renamed: Mapping[str, str]
+        self,
+        component: str,
+        model: nn.Module,
+        dtype: torch.dtype,
+        in_float32: Any,
+        renamed: Mapping[str, str] | None = None,
+        movable: Sequence[str] = ("",),
     ) -> nn.Module:
+        def dtype_of(name: str) -> torch.dtype:
+            return torch.float32 if set(in_float32 or ()) & set(name.split(".")) else dtype
+
         files = [] if self.config.diffusion_load_format == "dummy" else self.checkpoint.weight_files(component)
-        attach(model, files, dtype_of, renamed)
+        attach(model, files, dtype_of, renamed or {}, movable)
         return model
 
-    def _from_folder(self, kind: Any, component: str) -> Any:
+    def from_folder(self, kind: Any, component: str) -> Any:
         folder = self.checkpoint.folder / component
         try:
             part = kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)

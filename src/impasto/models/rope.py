@@ -12,7 +12,12 @@ def grid(*axes: range, device: torch.device) -> Tensor:
     return torch.stack(torch.meshgrid(steps, indexing="ij"), dim=-1).flatten(0, -2)
 
 
-def rope_table(positions: Tensor, widths: Sequence[int], theta: float) -> Tensor:
+def diagonal(length: int, device: torch.device) -> Tensor:
+    """(tokens, 3): along both picture axes at once."""
+    return torch.arange(length, device=device)[:, None] * (torch.arange(3, device=device) > 0)
+
+
+def rope_table(positions: Tensor, widths: Sequence[int], theta: float = 10_000) -> Tensor:
     """(tokens, 2, head size / 2): cosines and sines. Each axis turns its own `widths[axis]` features."""
     angles = [
         positions[:, axis, None] * theta ** -(torch.arange(0, width, 2, device=positions.device).double() / width)
@@ -22,10 +27,15 @@ def rope_table(positions: Tensor, widths: Sequence[int], theta: float) -> Tensor
     return torch.stack([joined.cos(), joined.sin()], dim=1).float()
 
 
-def rotate(features: Tensor, table: Tensor) -> Tensor:
-    """Turns neighbouring pairs of (tokens, heads, head size)."""
-    cos, sin = table[:, None, 0], table[:, None, 1]
-    real, imaginary = features.float().unflatten(-1, (-1, 2)).unbind(-1)
-    return (
-        torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1).flatten(2).to(features.dtype)
-    )
+def rotate(features: Tensor, table: Tensor | None, halves: bool = False) -> Tensor:
+    """Turns pairs of (tokens, heads, head size): neighbours, or one from each half.
+
+    The table may have its own angles for each head, as (tokens, 2, heads, head size / 2).
+    """
+    if table is None:
+        return features
+    cos, sin = (table if table.ndim == 4 else table[:, :, None]).unbind(1)
+    dim = -2 if halves else -1
+    real, imaginary = features.float().unflatten(-1, (2, -1) if halves else (-1, 2)).unbind(dim)
+    turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=dim)
+    return turned.flatten(2).to(features.dtype)

@@ -1,13 +1,40 @@
-"""Starting noise and schedules, drawn exactly as the stock pipelines draw them."""
+"""Pixels, starting noise and schedules, made exactly as the stock pipelines make them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from impasto.catalog.settings import FlowSettings
 from impasto.errors import RequestError
+from impasto.parallel.group import to_device
 from impasto.request import Noise
+
+
+def pixels_of(image: Image.Image, device: torch.device) -> Tensor:
+    """(1, channels, height, width), from -1 to 1."""
+    levels = to_device(torch.from_numpy(np.atleast_3d(np.array(image))), device)
+    return levels.permute(2, 0, 1)[None] / 255 * 2 - 1
+
+
+def draw(noise: Noise, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """One after another from the output's generator."""
+    generator = generator_of(noise, device)
+    for _ in range(noise.skip + 1):
+        drawn = [torch.randn(shape, generator=generator, dtype=dtype, device=generator.device) for shape in shapes]
+    return [each.to(device) for each in drawn]
+
+
+def generator_of(noise: Noise, device: torch.device) -> torch.Generator:
+    if noise.on_device and device.type == "cpu":
+        raise RequestError("generator_device names an accelerator, and this model runs on a CPU")
+    generator = torch.Generator(device if noise.on_device else "cpu")
+    if noise.state is None:
+        return generator.manual_seed(noise.seed or 0)
+    return generator.set_state(torch.frombuffer(bytearray(noise.state), dtype=torch.uint8))
 
 
 def initial_latents(
@@ -23,16 +50,12 @@ def initial_latents(
         if noise.latents.shape != expected:
             raise RequestError(f"latents must have shape {expected} at this size (got {noise.latents.shape})")
         return torch.tensor(noise.latents).to(device, dtype)
-    if noise.on_device and device.type == "cpu":
-        raise RequestError("generator_device names an accelerator, and this model runs on a CPU")
-    generator = torch.Generator(device if noise.on_device else "cpu")
-    if noise.state is not None:
-        generator.set_state(torch.frombuffer(bytearray(noise.state), dtype=torch.uint8))
-    else:
-        generator.manual_seed(noise.seed or 0)
-    for _ in range(noise.skip + 1):
-        latents = torch.randn(shape, generator=generator, dtype=dtype, device=generator.device)
-    return pack(latents.to(device))
+    return pack(*draw(noise, [shape], dtype, device))
+
+
+def even_sigmas(settings: FlowSettings) -> list[float]:
+    steps = settings.num_inference_steps
+    return settings.sigmas or np.linspace(1.0, 1 / steps, steps).tolist()
 
 
 def fresh_scheduler(pattern: Any, **changes: Any) -> Any:
@@ -42,16 +65,21 @@ def fresh_scheduler(pattern: Any, **changes: Any) -> Any:
     )
 
 
-def flow_scheduler(pattern: Any, sigmas: Sequence[float], image_tokens: int, shift: float | None = None) -> Any:
-    """A flow-matching schedule, shifted by the picture's size where the checkpoint asks for that."""
+def flow_scheduler(
+    pattern: Any, sigmas: list[float] | int, image_tokens: int, shift: float | None = None, mu: float | None = None
+) -> Any:
+    """A flow-matching schedule, shifted by the picture's size where the checkpoint asks for that.
+
+    `sigmas` may be a count of steps, for the scheduler to space.
+    """
     scheduler = fresh_scheduler(
         pattern,
         shift=shift,
         use_dynamic_shifting=None if shift is None else False,
-        shift_terminal=0.0 if sigmas[-1] == 1 else None,  # stretching a lone step divides zero by zero
+        shift_terminal=0.0 if sigmas in (1, [1]) else None,  # stretching a lone step divides zero by zero
     )
     config = scheduler.config
     slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
-    mu = config.base_shift + slope * (image_tokens - config.base_image_seq_len)
-    scheduler.set_timesteps(sigmas=sigmas, mu=mu)
+    mu = config.base_shift + slope * (image_tokens - config.base_image_seq_len) if mu is None else mu
+    scheduler.set_timesteps(**{"num_inference_steps" if isinstance(sigmas, int) else "sigmas": sigmas}, mu=mu)
     return scheduler

@@ -6,78 +6,124 @@ from fractions import Fraction
 from typing import Any
 
 import diffusers
+import numpy as np
 import torch
+import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
 from torch import Tensor, nn
 
 from impasto.accel.channel_norm import use_channel_norms
 from impasto.accel.single_frame import use_frame_convolutions
+from impasto.errors import CheckpointError
 from impasto.models.loader import Loader
 from impasto.parallel.bands import run_banded
 from impasto.parallel.group import Group
 from impasto.parallel.tiles import Tiling, run_tiled
 
 
-class Autoencoder(nn.Module, ABC):
-    """With VAE patch parallelism, every rank of the VAE group calls `decode` or `encode` and gets the whole result."""
+class Decoder(nn.Module, ABC):
+    """Under VAE patch parallelism, `decode` and `encode` are for the ranks of the VAE group, and each gets it all."""
 
     zoom: int  # pixels along one side of a latent
     channels: int  # of a latent
-    tile_side: int  # in latents; neighbouring tiles overlap by a quarter
+    tile_side: int  # in latents
+    tile_stride = Fraction(3, 4)  # of the side
+    smallest_tile = 1
+    frames_per_latent = 4  # after the first
+    pixel_channels = 3
 
     def __init__(self, loader: Loader, kind: Any, dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.stock: Any = loader.load_whole(loader.diffusers_model("vae", kind, dtype))
+        self.stock: Any = loader.load_whole(self._trimmed(loader.diffusers_model("vae", kind, dtype)))
         self.dtype = dtype or loader.dtype
         layout = loader.config.parallel_config
-        self._group = loader.mesh.vae or Group()
+        self._group, self._in_group = loader.mesh.vae or Group(), loader.mesh.vae is not None
+        self._to_others = loader.mesh.world if 1 < layout.vae_patch_parallel_size < layout.world_size else Group()
         shared_by_tiles = self._group.size > 1 and layout.vae_parallel_mode == "tile"
         self._use_tiles = shared_by_tiles or (loader.config.vae_use_tiling and self._group.size == 1)
         self._band_dim = -1 if layout.vae_parallel_mode == "spatial_shard_width" else -2
 
     def decode(self, latents: Tensor) -> Tensor:
         """(1, channels, [frames,] height, width) to pixels from about -1 to 1."""
-        lead = (1, 3, *(4 * frames - 3 for frames in latents.shape[2:-2]))
-        return self._run(self._decode, self._denormalise(latents.to(self.dtype)), 1, Fraction(self.zoom), lead)
+        lead = (1, self.pixel_channels, *(self.frames_per_latent * (count - 1) + 1 for count in latents.shape[2:-2]))
+        return self._run(self._decode, self.denormalise(latents.to(self.dtype)), 1, Fraction(self.zoom), lead)
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        """The means of the latents, then their log variances, as the stock encoder gives them."""
-        lead = (1, 2 * self.channels, *((frames + 3) // 4 for frames in pixels.shape[2:-2]))
-        return self._run(self._encode, pixels.to(self.dtype), self.zoom, Fraction(1, self.zoom), lead)
+    def _trimmed(self, stock: Any) -> Any:
+        return stock
 
     def _run(
         self, network: Callable[[Tensor], Tensor], source: Tensor, unit: int, zoom: Fraction, lead: tuple[int, ...]
     ) -> Tensor:
         side = self.tile_side * unit
         if self._use_tiles and max(source.shape[-2:]) > side:
-            return run_tiled(network, source, Tiling(side, side * 3 // 4, zoom), lead, self._group)
+            tiling = Tiling(side, int(side * self.tile_stride), zoom, self.smallest_tile * unit)
+            return run_tiled(network, source, tiling, lead, self._group)
         return run_banded(network, source, self._band_dim, unit, self._group)
 
     @abstractmethod
-    def _denormalise(self, latents: Tensor) -> Tensor: ...
+    def denormalise(self, latents: Tensor) -> Tensor: ...
 
     @abstractmethod
     def _decode(self, latents: Tensor) -> Tensor: ...
+
+
+class Autoencoder(Decoder):
+    def encode(self, pixels: Tensor) -> Tensor:
+        """The means of the latents, then their log variances, as the stock encoder gives them."""
+        lead = (1, 2 * self.channels, *self._latent_shape(pixels)[2:-2])
+        return self._run(self._encode, pixels.to(self.dtype), self.zoom, Fraction(1, self.zoom), lead)
+
+    def latents_of(self, pixels: Tensor) -> Tensor:
+        """What `decode` would turn into these pixels. Every rank of the replica calls this, and gets the same."""
+        if not self._in_group:
+            return self._to_others.from_first(pixels.new_empty(self._latent_shape(pixels), dtype=self.dtype))
+        return self._to_others.from_first(self._normalise(self.encode(pixels)[:, : self.channels]).contiguous())
+
+    def _latent_shape(self, pixels: Tensor) -> tuple[int, ...]:
+        frames = ((count - 1) // self.frames_per_latent + 1 for count in pixels.shape[2:-2])
+        return 1, self.channels, *frames, *(side // self.zoom for side in pixels.shape[-2:])
+
+    @abstractmethod
+    def _normalise(self, latents: Tensor) -> Tensor: ...
 
     @abstractmethod
     def _encode(self, pixels: Tensor) -> Tensor: ...
 
 
 class ImageVae(Autoencoder):
-    def __init__(self, loader: Loader) -> None:
-        super().__init__(loader, diffusers.AutoencoderKL)
+    def __init__(self, loader: Loader, kind: Any = None) -> None:
+        super().__init__(loader, kind or diffusers.AutoencoderKL)
         self.zoom = 2 ** (len(self.stock.config.block_out_channels) - 1)
         self.channels = self.stock.config.latent_channels
         self.tile_side = self.stock.tile_latent_min_size
 
-    def _denormalise(self, latents: Tensor) -> Tensor:
+    def denormalise(self, latents: Tensor) -> Tensor:
         return latents / self.stock.config.scaling_factor + (self.stock.config.shift_factor or 0.0)
+
+    def _normalise(self, latents: Tensor) -> Tensor:
+        return (latents - (self.stock.config.shift_factor or 0.0)) * self.stock.config.scaling_factor
 
     def _decode(self, latents: Tensor) -> Tensor:
         return self.stock.decode(latents).sample
 
     def _encode(self, pixels: Tensor) -> Tensor:
         return self.stock.encode(pixels).latent_dist.parameters
+
+
+class Flux2Vae(ImageVae):
+    """Its statistics are a batch norm's, over 2 x 2 patches."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader, diffusers.AutoencoderKLFlux2)
+        norm = self.stock.bn
+        statistics = torch.stack([norm.running_mean, (norm.running_var + norm.eps).sqrt()])
+        self._mean, self._spread = statistics.view(2, -1, 1, 1).to(self.dtype).unbind()
+
+    def denormalise(self, latents: Tensor) -> Tensor:
+        return F.pixel_shuffle(F.pixel_unshuffle(latents, 2) * self._spread + self._mean, 2)
+
+    def _normalise(self, latents: Tensor) -> Tensor:
+        return F.pixel_shuffle((F.pixel_unshuffle(latents, 2) - self._mean) / self._spread, 2)
 
 
 class _CausalVae(Autoencoder):
@@ -90,8 +136,11 @@ class _CausalVae(Autoencoder):
         statistics = torch.tensor([self.stock.config.latents_mean, self.stock.config.latents_std])
         self._mean, self._spread = statistics.view(2, 1, -1, 1, 1, 1).to(loader.device, self.dtype).unbind()
 
-    def _denormalise(self, latents: Tensor) -> Tensor:
+    def denormalise(self, latents: Tensor) -> Tensor:
         return latents / (1.0 / self._spread) + self._mean  # rounds as the stock pipelines do
+
+    def _normalise(self, latents: Tensor) -> Tensor:
+        return (latents - self._mean) / self._spread
 
 
 class FrameVae(_CausalVae):
@@ -100,6 +149,7 @@ class FrameVae(_CausalVae):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader, diffusers.AutoencoderKLQwenImage)
         use_frame_convolutions(self.stock)
+        self.pixel_channels = self.stock.config.input_channels
 
     def _decode(self, latents: Tensor) -> Tensor:
         return self.stock.decoder(self.stock.post_quant_conv(latents))
@@ -133,3 +183,30 @@ class VideoVae(_CausalVae):
     def _new_cache(self) -> list[Tensor | None]:
         """The stock model keeps this on itself; ours lasts for one pass."""
         return [None for module in self.stock.modules() if isinstance(module, nn.Conv3d)]
+
+
+class LtxVae(Decoder):
+    tile_stride = Fraction(7, 8)
+    smallest_tile = 2  # it pads by reflection
+    frames_per_latent = 8
+
+    def __init__(self, loader: Loader) -> None:
+        config = loader.checkpoint.config("vae")
+        if config.get("timestep_conditioning") or np.any(config.get("decoder_inject_noise")):
+            raise CheckpointError(f"the VAE of {loader.checkpoint.folder} adds noise, which is not supported")
+        super().__init__(loader, diffusers.AutoencoderKLLTX2Video)
+        self.zoom, self.channels = self.stock.spatial_compression_ratio, self.stock.config.latent_channels
+        self.tile_side = self.stock.tile_sample_min_height // self.zoom
+        self._mean, self._spread = (
+            each.view(-1, 1, 1, 1) for each in (self.stock.latents_mean, self.stock.latents_std)
+        )
+
+    def _trimmed(self, stock: Any) -> Any:
+        del stock.encoder
+        return stock
+
+    def denormalise(self, latents: Tensor) -> Tensor:
+        return (latents * self._spread / self.stock.config.scaling_factor + self._mean).to(latents.dtype)
+
+    def _decode(self, latents: Tensor) -> Tensor:
+        return self.stock.decoder(latents)

@@ -4,14 +4,13 @@ from typing import Any
 
 import diffusers
 import torch
-import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 
 from impasto.accel.compiler import Compiler
-from impasto.catalog.families import ZImageSettings
+from impasto.catalog.image_settings import ZImageSettings
+from impasto.models.encoders import language_model
 from impasto.models.family import Branch, Condition, Family, State, times_of
-from impasto.models.layers import AttentionInputs
+from impasto.models.layers import AttentionInputs, swiglu
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import flow_scheduler, initial_latents
@@ -36,17 +35,15 @@ class Layers(nn.Module):
             split, stock.head_dim, [attn.to_q, attn.to_k, attn.to_v], [attn.norm_q, attn.norm_k]
         )
         self.out = split.rows(attn.to_out[0], unit=stock.head_dim)
-        self.gate_and_up = split.columns(mlp.w1, mlp.w3)
-        self.down = split.rows(mlp.w2)
+        self.mlp = nn.Sequential(swiglu(split, mlp.w1, mlp.w3), split.rows(mlp.w2))
         self.norms = nn.ModuleList([stock.attention_norm1, stock.attention_norm2, stock.ffn_norm1, stock.ffn_norm2])
 
-    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor) -> Tensor:
+    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
         return self.inputs(self.norms[0](tokens) * table[rows, 0], rope)
 
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
         tokens = tokens + table[rows, 1] * self.norms[1](self.out(attended))
-        gate, up = self.gate_and_up(self.norms[2](tokens) * table[rows, 2]).chunk(2, dim=-1)
-        return tokens + table[rows, 3] * self.norms[3](self.down(F.silu(gate) * up))
+        return tokens + table[rows, 3] * self.norms[3](self.mlp(self.norms[2](tokens) * table[rows, 2]))
 
 
 class Block(nn.Module):
@@ -111,28 +108,19 @@ class Denoiser(nn.Module):
         return [output[: len(branch.tokens)] for output, branch in zip(outputs, branches, strict=True)]
 
 
-def _text_encoder(config: Any) -> nn.Module:
-    """The model reads what goes into the encoder's last layer."""
-    encoder = transformers.AutoModel.from_config(config)
-    encoder.layers, encoder.norm = encoder.layers[:-1], nn.Identity()
-    return encoder
-
-
 class ZImage(Family[ZImageSettings]):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         stock = loader.diffusers_model("transformer", diffusers.ZImageTransformer2DModel)
         self.config = stock.config
-        self.text_encoder = loader.load_text_side(loader.text_encoder(_text_encoder))
+        self.text_encoder = language_model(loader, depth=-1)  # the model reads what goes into its last layer
         self.refine_caption = loader.load_text_side(CaptionRefiner(stock))
         self.denoisers = nn.ModuleList([loader.load_denoiser(Denoiser(stock, loader))])
         self.vae = ImageVae(loader)
 
     def encode_prompt(self, prompt: str, max_tokens: int) -> Tensor:
-        chat = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True, enable_thinking=True
-        )
-        features = self.text_encoder(self.token_ids(chat, max_tokens), use_cache=False).last_hidden_state[0]
+        ids = self.tokenize(self.user_turn(prompt, thinking=True), max_tokens)["input_ids"]
+        features = self.text_encoder(ids, use_cache=False).last_hidden_state[0]
         return self.refine_caption(features, self._caption_rope(len(features) + -len(features) % FILL_TO))
 
     def prepare(self, settings: ZImageSettings, noise: Noise) -> State[ZImageSettings]:
@@ -140,7 +128,7 @@ class ZImage(Family[ZImageSettings]):
         latents = initial_latents(noise, (1, self.vae.channels, 2 * height, 2 * width), torch.float32, self.device)
         conditions = []
         for prompt in settings.prompts:
-            text = self.embed(prompt, settings.max_sequence_length)
+            text = self.cached(self.encode_prompt, prompt, settings.max_sequence_length)
             # On the first axis the picture follows its caption. Its filling sits at the origin.
             positions = grid(range(len(text) + 1, len(text) + 2), range(height), range(width), device=self.device)
             image_rope = self._rope(_filled(positions, positions.new_zeros(1, 3)))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add
 
+import torch
 from torch import Tensor
 
 from impasto.parallel.group import Group
@@ -53,6 +54,20 @@ def cross_attention(query: Tensor, layout: TokenLayout, keys_and_values: Sequenc
     """Local queries against keys that every rank holds whole: one (tokens, 2, heads, head size) for each row."""
     pieces = zip(query.split(layout.local_counts), layout.rows, strict=True)
     return join([attend(piece, *keys_and_values[row].unbind(1)) for piece, row in pieces]).flatten(1)
+
+
+def spread_attention(queries: Sequence[Tensor], keys_and_values: Tensor, layout: TokenLayout) -> Tensor:
+    """Queries that every rank holds whole, one tensor for each row, against keys that are shared among the ranks."""
+    group, pieces = layout.group.whole, list(zip(queries, keys_and_values.split(layout.local_counts), strict=True))
+    if group.size == 1:
+        return join([attend(query, *own.unbind(1)) for query, own in pieces]).flatten(1)
+    parts = []
+    for query, own in pieces:
+        nothing = torch.zeros_like(query), torch.full_like(query[..., :1], -torch.inf, dtype=torch.float32)
+        output, lse = attend_with_lse(query, *own.unbind(1)) if len(own) else nothing
+        parts.append(torch.cat([output.float(), lse], dim=-1))
+    everyone = torch.cat(group.gather(join(parts)[None], [1] * group.size))
+    return (everyone[..., :-1] * everyone[..., -1:].softmax(0)).sum(0).flatten(1).to(queries[0].dtype)
 
 
 def _attend_by_row(pieces: list[Tensor], layout: TokenLayout) -> list[Tensor]:

@@ -61,12 +61,18 @@ class _Band(TorchFunctionMode):
         return padded
 
     def _pad(self, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-        if mode != "constant" or value:
-            raise ValueError("a VAE that pads with anything but zeros cannot run in bands")
+        if mode not in ("constant", "reflect") or value:
+            raise ValueError("a VAE that pads with anything but zeros or a reflection cannot run in bands")
         widths, at = list(pad), 2 * (-1 - self._dim)
         before, after = widths[at : at + 2]
         widths[at : at + 2] = 0, 0
-        return F.pad(self._with_halo(input, before, after), widths)
+        padded, dim = self._with_halo(input, before, after), self._dim
+        if mode == "reflect" and self._group.index == 0:
+            padded.narrow(dim, 0, before).copy_(padded.narrow(dim, before + 1, before).flip(dim))
+        if mode == "reflect" and self._group.index == self._group.size - 1:
+            end = padded.shape[dim] - after
+            padded.narrow(dim, end, after).copy_(padded.narrow(dim, end - 1 - after, after).flip(dim))
+        return F.pad(padded, widths, mode)
 
     def _convolve(
         self, convolve: Any, input: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Sequence[int], *rest: Any

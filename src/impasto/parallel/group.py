@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from math import prod
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def even_split(count: int, parts: int, first: int = 0) -> list[int]:
@@ -38,6 +41,16 @@ class Group:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
+
+    def from_first(self, value: T) -> T:
+        """The first rank's value: a contiguous tensor, filled in place, or a small object."""
+        if self.size == 1:
+            return value
+        if isinstance(value, Tensor):
+            dist.broadcast(value, group=self.handle, group_src=0)
+            return value
+        dist.broadcast_object_list(box := [value], group=self.handle, group_src=0)
+        return box[0]
 
     def gather(self, tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
         """Every rank's tensor. They differ only along `dim`, where they have these sizes."""

@@ -3,7 +3,9 @@
 Shares are uneven where they must be, so any degree works. On one rank the same calls just fuse projections.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from math import gcd
 
 import torch
@@ -25,6 +27,18 @@ class RowLinear(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         output = self.group.sum(F.linear(features, self.weight))
+        return output if self.bias is None else output + self.bias
+
+
+class PairLinear(nn.Module):
+    """A `RowLinear` whose input comes in two parts, which it need not join."""
+
+    def __init__(self, first: nn.Parameter, second: nn.Parameter, bias: nn.Parameter | None, group: Group) -> None:
+        super().__init__()
+        self.first, self.second, self.bias, self.group = first, second, bias, group
+
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        output = self.group.sum(torch.addmm(F.linear(first, self.first), second, self.second.T))
         return output if self.bias is None else output + self.bias
 
 
@@ -56,6 +70,15 @@ class SpanningNorm(nn.Module):
         return (features * torch.rsqrt(squares / self.width + self.eps) * self.weight).to(features.dtype)
 
 
+def unfuse(layer: nn.Linear, widths: Sequence[int]) -> list[nn.Linear]:
+    """The layers whose outputs, of these widths, a stored layer gives end to end."""
+    parts = [nn.Linear(1, 1, bias=False, device="meta") for _ in widths]
+    for part, (start, stop) in zip(parts, pairwise(accumulate(widths, initial=0)), strict=True):
+        for name, parameter in layer.named_parameters():
+            setattr(part, name, narrow(parameter, 0, range(start, stop)))
+    return parts
+
+
 @dataclass(frozen=True)
 class TensorSplit:
     """`unit` is a width that must stay on one rank, such as the head size."""
@@ -77,6 +100,12 @@ class TensorSplit:
         if self.group.size == 1:
             return layer
         return RowLinear(narrow(layer.weight, 1, self._share(layer.weight.shape[1], unit)), layer.bias, self.group)
+
+    def paired_rows(self, layer: nn.Linear, width: int, unit: int) -> PairLinear:
+        """For an input that is `width` features from one `columns`, in units, and then the rest from another."""
+        first, rest = self._share(width, unit), self._share(layer.weight.shape[1] - width, None)
+        second = range(width + rest.start, width + rest.stop)
+        return PairLinear(narrow(layer.weight, 1, first), narrow(layer.weight, 1, second), layer.bias, self.group)
 
     def norm(self, norm: nn.RMSNorm, unit: int) -> nn.Module:
         """A norm across all the heads that `columns` gives."""

@@ -16,6 +16,7 @@ class Tiling:
     side: int  # in input pixels
     stride: int
     zoom: Fraction  # output pixels for each input pixel
+    smallest: int = 1  # that the network takes. The tile before a smaller one covers it anyway.
 
     def scaled(self, length: int) -> int:
         return int(length * self.zoom)
@@ -25,7 +26,7 @@ def run_tiled(
     network: Callable[[Tensor], Tensor], source: Tensor, tiling: Tiling, lead: tuple[int, ...], group: Group
 ) -> Tensor:
     """`network` over tiles of the last two dimensions; the dimensions of its output before those are `lead`."""
-    tops, lefts = (range(0, length, tiling.stride) for length in source.shape[-2:])
+    tops, lefts = (range(0, length - tiling.smallest + 1, tiling.stride) for length in source.shape[-2:])
     tiles = [source[..., top : top + tiling.side, left : left + tiling.side] for top in tops for left in lefts]
     shapes = [(*lead, *map(tiling.scaled, tile.shape[-2:])) for tile in tiles]
 
@@ -52,7 +53,11 @@ def _stitch(grid: list[list[Tensor]], tiling: Tiling) -> Tensor:
                 _fade_in(tile, grid[row - 1][column], overlap, dim=-2)
             if column:
                 _fade_in(tile, tiles[column - 1], overlap, dim=-1)
-    return torch.cat([torch.cat([tile[..., :stride, :stride] for tile in tiles], dim=-1) for tiles in grid], dim=-2)
+    return _join([_join(tiles, stride, dim=-1) for tiles in grid], stride, dim=-2)
+
+
+def _join(tiles: list[Tensor], stride: int, dim: int) -> Tensor:
+    return torch.cat([*(tile.narrow(dim, 0, stride) for tile in tiles[:-1]), tiles[-1]], dim)
 
 
 def _fade_in(tile: Tensor, previous: Tensor, overlap: int, dim: int) -> None:

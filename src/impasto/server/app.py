@@ -1,6 +1,9 @@
 """The application, and the routes that describe the server."""
 
+import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
@@ -13,7 +16,14 @@ from impasto.server.service import Service
 
 
 def build_app(service: Service) -> FastAPI:
-    app = FastAPI(title="Impasto", version=version("impasto"))
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        upkeep = service.jobs and asyncio.create_task(service.jobs.maintain())
+        yield
+        if upkeep:
+            upkeep.cancel()
+
+    app = FastAPI(title="Impasto", version=version("impasto"), lifespan=lifespan)
     app.state.service = service
     handle_errors(app)
     app.include_router(images.router)

@@ -14,6 +14,7 @@ from impasto.errors import RequestError
 from impasto.media.images import encode_image
 from impasto.request import Result, merge_settings
 from impasto.server.service import Served, build_request, metrics
+from impasto.server.uploads import take_uploads
 
 router = APIRouter()
 
@@ -42,26 +43,34 @@ class ChatCompletion(BaseModel):
 
 @router.post("/v1/chat/completions")
 async def complete_chat(body: ChatCompletion, http: HttpRequest, service: Served) -> Response:
-    prompt = _prompt(body.messages)
-    fields = merge_settings(body.model_extra, body.extra_body)
+    service.check_ready(video=False)
+    prompt, pictures = _contents(body.messages)
+    fields = merge_settings(body.model_extra, body.extra_body, {"image": pictures or None})
+    uploads = await take_uploads(fields, service.allowed_hosts)
     request = build_request(prompt, {name: value for name, value in fields.items() if name not in _TEXT_FIELDS})
-    request_id, result = await service.run(request, http)
+    request_id, result = await service.run(request, uploads, http)
     return await asyncio.to_thread(_render, request_id, service.names[0], prompt, result)
 
 
-def _prompt(messages: list[Message]) -> str:
+def _contents(messages: list[Message]) -> tuple[str, list[Any]]:
+    """The prompt, and the pictures."""
     contents = [message.content or "" for message in messages if message.role == "user"]
     if not contents:
         raise RequestError("messages must hold at least one message with the role 'user'")
     parts = [part for content in contents for part in ([content] if isinstance(content, str) else content)]
-    return " ".join(map(_text, parts))
+    pictures = [picture for part in parts if (picture := _picture(part))]
+    return " ".join(_text(part) for part in parts if not _picture(part)), pictures
+
+
+def _picture(part: str | dict[str, Any]) -> Any:
+    return None if isinstance(part, str) else part.get("image_url") or part.get("image")
 
 
 def _text(part: str | dict[str, Any]) -> str:
     text = part if isinstance(part, str) else part.get("text")
     if not isinstance(text, str):
         assert isinstance(part, dict)
-        raise RequestError(f"this model takes text only, and a message holds {part.get('type', list(part))!r:.60}")
+        raise RequestError(f"a message may hold text and images, and one holds {part.get('type', list(part))!r:.60}")
     return text
 
 
@@ -69,11 +78,12 @@ def _render(request_id: str, model: str, prompt: str, result: Result) -> Respons
     content = [
         {
             "type": "image_url",
-            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(encode_image(output.data)).decode()}"},
+            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(encode_image(pixels)).decode()}"},
             "seed": output.seed,
             **metrics(result),
         }
         for output in result.outputs
+        for pixels in output.stills
     ]
     message = {"role": "assistant", "content": content}
     words = len(prompt.split())

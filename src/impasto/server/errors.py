@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from impasto.errors import GenerationError, RequestError, UnavailableError, describe_invalid
+from impasto.errors import GenerationError, ImpastoError, RequestError, StorageError, UnavailableError, describe_invalid
 
 CLIENT_GONE = 499  # nginx's code; only the access log sees it
 
@@ -30,6 +30,8 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
             return error_response(400, str(error))
         case GenerationError():
             return error_response(500, str(error))
+        case StorageError():
+            return error_response(507, str(error))
         case UnavailableError():
             return error_response(503, str(error), {"Retry-After": "5"})
         case HTTPException():
@@ -40,6 +42,5 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
 
 
 def handle_errors(app: FastAPI) -> None:
-    kinds = (RequestValidationError, RequestError, GenerationError, UnavailableError, HTTPException, ClientDisconnect)
-    for kind in (*kinds, Exception):
+    for kind in (RequestValidationError, ImpastoError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _handle)

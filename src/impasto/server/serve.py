@@ -6,6 +6,8 @@ import socket
 import threading
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
@@ -14,7 +16,9 @@ from impasto.config.engine import EngineConfig
 from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, UnavailableError
 from impasto.server.app import build_app
+from impasto.server.job_store import JobStore
 from impasto.server.service import Service
+from impasto.server.video_jobs import VideoJobs
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +27,7 @@ class _Server(uvicorn.Server):
     """SIGTERM lets open requests finish. Ctrl-C answers them with an error at once."""
 
     def __init__(self, service: Service) -> None:
-        super().__init__(uvicorn.Config(build_app(service), log_config=None, lifespan="off", timeout_keep_alive=75))
+        super().__init__(uvicorn.Config(build_app(service), log_config=None, timeout_keep_alive=75))
         self._engine = service.engine
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -32,11 +36,27 @@ class _Server(uvicorn.Server):
             threading.Thread(target=self._engine.close).start()  # not here: this thread may hold the engine's lock
 
 
-def serve(config: EngineConfig, host: str, port: int, names: list[str] | None) -> None:
-    with _bind(host, port) as listener, closing(Engine(config)) as engine:
-        service = Service(engine, names or [config.model])
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str
+    port: int
+    names: list[str] | None
+    allowed_hosts: list[str]
+    video_store: Path
+    video_ttl: float
+
+
+def serve(config: EngineConfig, options: ServerOptions) -> None:
+    host, names = options.host, options.names or [config.model]
+    with _bind(host, options.port) as listener, closing(Engine(config)) as engine:
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        jobs = None
+        if engine.makes_video:
+            folder = Path(config.model).expanduser()
+            store = JobStore(options.video_store, str(folder.resolve()) if folder.is_dir() else config.model, address)
+            jobs = VideoJobs(engine, store, names[0], options.video_ttl)
+        service = Service(engine, names, frozenset(each.lower() for each in options.allowed_hosts), jobs)
         server = _Server(service)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True)
         logger.info(
             "Loading %s (%s) with %s", config.model, engine.model.family.name, config.parallel_config.describe()
@@ -47,7 +67,7 @@ def serve(config: EngineConfig, host: str, port: int, names: list[str] | None) -
             if started.exception():
                 server.should_exit = True
             else:
-                logger.info("Serving %s at %s", service.names[0], url)
+                logger.info("Serving %s at http://%s", names[0], address)
 
         engine.started.add_done_callback(announce)
         server.run([listener])

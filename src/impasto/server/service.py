@@ -12,6 +12,8 @@ from starlette.requests import ClientDisconnect
 from impasto.engine.engine import Engine
 from impasto.errors import RequestError, UnavailableError, describe_invalid
 from impasto.request import Request, Result, merge_settings, parse_size
+from impasto.server.uploads import Uploads
+from impasto.server.video_jobs import VideoJobs
 
 Guidance = Annotated[float, Field(ge=0, le=20)]
 
@@ -35,7 +37,10 @@ class Sampling(BaseModel):
 _ALIASES = {"cfg_scale": "true_cfg_scale", "num_outputs_per_prompt": "n"}
 _CONTAINERS = ("extra_params", "extra_args")
 # OpenAI's and vLLM-Omni's fields that have no meaning here.
-_ACCEPTED = {"user", "quality", "safety_identifier", "return_stage_metrics", "vae_use_slicing", "vae_use_tiling"}
+_ACCEPTED = {
+    *("user", "quality", "safety_identifier", "input_fidelity"),
+    *("return_stage_metrics", "vae_use_slicing", "vae_use_tiling", "bot_task"),
+}
 
 
 def build_request(prompt: str, fields: dict[str, Any]) -> Request:
@@ -61,19 +66,34 @@ def build_request(prompt: str, fields: dict[str, Any]) -> Request:
 class Service:
     engine: Engine
     names: list[str]  # of the model; the first is the one that answers carry
+    allowed_hosts: frozenset[str]  # that input pictures may be fetched from
+    jobs: VideoJobs | None  # for a model that makes video
 
     def check_name(self, name: str | None) -> None:
         if name is not None and name not in self.names:
             raise RequestError(f"the model {name!r:.80} is not served here; this server has {self.names[0]!r}")
 
-    async def run(self, request: Request, http: HttpRequest, video: bool = False) -> tuple[str, Result]:
-        """The request's id and result. If the client goes away first, the work stops."""
-        if video != self.engine.makes_video:
-            made, route = ("pictures", "/v1/images/generations") if video else ("video", "/v1/videos/sync")
-            raise RequestError(f"{self.names[0]!r} makes {made}; use {route}")
+    def check_ready(self, video: bool) -> None:
+        self._check_kind(video)
         if not self.engine.started.done():
             raise UnavailableError("the model is loading")
-        ticket = self.engine.submit(request)
+
+    def video_jobs(self) -> VideoJobs:
+        self._check_kind(video=True)
+        assert self.jobs is not None
+        return self.jobs
+
+    def _check_kind(self, video: bool) -> None:
+        if video != self.engine.makes_video:
+            made, route = ("pictures", "/v1/images/generations") if video else ("video", "/v1/videos")
+            raise RequestError(f"{self.names[0]!r} makes {made}; use {route}")
+
+    async def run(self, request: Request, uploads: Uploads, http: HttpRequest) -> tuple[str, Result]:
+        """The request's id and result. If the client goes away first, the work stops."""
+        if uploads == Uploads():
+            ticket = self.engine.submit(request)
+        else:
+            ticket = self.engine.submit(await asyncio.to_thread(lambda: self.engine.prepare(uploads.added_to(request))))
         answer, gone = asyncio.wrap_future(ticket), asyncio.ensure_future(_disconnection(http))
         try:
             either: list[asyncio.Future[Any]] = [answer, gone]

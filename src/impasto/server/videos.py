@@ -1,35 +1,40 @@
-"""`POST /v1/videos/sync`: a form goes in, and an MP4 comes back."""
+"""`/v1/videos`: jobs that are created, polled, listed, downloaded and deleted; and one route that waits."""
 
 import asyncio
 import json
 import time
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi import Request as HttpRequest
+from fastapi.responses import FileResponse, JSONResponse
 
 from impasto.errors import RequestError
-from impasto.media.videos import encode_video
-from impasto.request import merge_settings
-from impasto.server.service import Served, build_request
+from impasto.media.images import encode_image
+from impasto.media.videos import encode_video, first_frame
+from impasto.request import Request
+from impasto.server.forms import read_fields
+from impasto.server.job_store import Record
+from impasto.server.service import Served, Service, build_request
+from impasto.server.uploads import Uploads, take_uploads
 
-router = APIRouter()
+router = APIRouter(prefix="/v1/videos")
 
-_JSON_FIELDS = ("extra_params", "extra_args", "sigmas")
+_POLL_HINT = {"openai-poll-after-ms": "500"}
 
 
-@router.post("/v1/videos/sync")
+@router.post("")
+async def create_video(http: HttpRequest, service: Served) -> Response:
+    request, uploads = await _read(http, service)
+    return JSONResponse(await service.video_jobs().create(request, uploads))
+
+
+@router.post("/sync")
 async def generate_video(http: HttpRequest, service: Served) -> Response:
     started = time.perf_counter()
-    fields = await _read_form(http)
-    service.check_name(fields.pop("model", None))
-    if "prompt" not in fields:
-        raise RequestError("prompt is required, in a form (multipart or URL-encoded)")
-    request = build_request(fields.pop("prompt"), fields)
-    if (request.count or 1) > 1:
-        raise RequestError("num_outputs_per_prompt must be 1 on this route, which returns one file")
-    request_id, result = await service.run(request, http, video=True)
+    request_id, result = await service.run(*await _read(http, service), http)
     output = result.outputs[0]
     headers = {
         "X-Request-Id": request_id,
@@ -40,18 +45,69 @@ async def generate_video(http: HttpRequest, service: Served) -> Response:
         "X-Peak-Memory-MB": f"{result.peak_memory_mb:.1f}",
     }
     assert output.fps is not None
-    return Response(await asyncio.to_thread(encode_video, output.data, output.fps), 200, headers, "video/mp4")
+    return Response(
+        await asyncio.to_thread(encode_video, output.data, output.fps, output.sound), 200, headers, "video/mp4"
+    )
 
 
-async def _read_form(http: HttpRequest) -> dict[str, Any]:
-    async with http.form() as form:
-        return merge_settings(*({name: _field(name, value)} for name, value in form.multi_items()))
+@router.get("")
+async def list_videos(
+    service: Served,
+    after: str | None = None,
+    limit: Annotated[int | None, Query(ge=0, le=100)] = None,
+    order: Literal["asc", "desc"] = "desc",
+) -> dict[str, Any]:
+    records = (await service.video_jobs().listed())[:: 1 if order == "asc" else -1]
+    if after is not None:
+        ids = [record["id"] for record in records]
+        records = records[ids.index(after) + 1 :] if after in ids else []
+    page = records[:limit]
+    first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
+    return {"object": "list", "data": page, "first_id": first, "last_id": last, "has_more": len(records) > len(page)}
 
 
-def _field(name: str, value: Any) -> Any:
-    if not isinstance(value, str):
-        raise RequestError(f"this model takes text only, and {name!r:.80} is a file")
-    try:
-        return json.loads(value) if name in _JSON_FIELDS else value
-    except (ValueError, RecursionError):
-        raise RequestError(f"{name} must be JSON") from None
+@router.get("/{video_id}")
+async def retrieve_video(video_id: str, service: Served) -> Response:
+    return JSONResponse(await _find(video_id, service), headers=_POLL_HINT)
+
+
+@router.delete("/{video_id}")
+async def delete_video(video_id: str, service: Served) -> dict[str, Any]:
+    await _find(video_id, service)
+    await service.video_jobs().delete(video_id)
+    return {"id": video_id, "deleted": True, "object": "video.deleted"}
+
+
+@router.get("/{video_id}/content")
+async def download_video(video_id: str, service: Served, variant: Literal["video", "thumbnail"] = "video") -> Response:
+    record, path = await _find(video_id, service), service.video_jobs().store.file(video_id)
+    if record["status"] == "failed":
+        raise HTTPException(422, f"the job failed: {record['error']['message']}")
+    if record["status"] != "completed":
+        raise HTTPException(404, f"the video is not ready: it is {record['status']}, at {record['progress']}%")
+    if not path.is_file():
+        raise HTTPException(404, "the video's file is gone")
+    if variant == "thumbnail":
+        return Response(
+            await asyncio.to_thread(lambda: encode_image(first_frame(path), "webp", 90)), media_type="image/webp"
+        )
+    return FileResponse(path, media_type="video/mp4", filename=path.name)
+
+
+async def _find(video_id: str, service: Service) -> Record:
+    if (record := await service.video_jobs().get(video_id)) is None:
+        raise HTTPException(404, f"there is no video {video_id!r:.80}; it may have expired or been deleted")
+    return record
+
+
+async def _read(http: HttpRequest, service: Service) -> tuple[Request, Uploads]:
+    service.check_ready(video=True)
+    fields = await read_fields(http)
+    service.check_name(fields.pop("model", None))
+    if not isinstance(prompt := fields.pop("prompt", None), str):
+        raise RequestError("prompt is required, in a form (multipart or URL-encoded) or in JSON")
+    uploads = await take_uploads(fields, service.allowed_hosts)
+    request = build_request(prompt, fields)
+    if (request.count or 1) > 1:
+        raise RequestError("num_outputs_per_prompt must be 1 on the video routes, which give one file")
+    return replace(request, count=1), uploads

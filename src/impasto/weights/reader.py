@@ -15,23 +15,36 @@ from impasto.weights.placeholders import Piece, pieces_of, placeholder
 
 
 def attach(
-    model: nn.Module, files: Sequence[Path], dtype_of: Callable[[str], torch.dtype], renamed: Mapping[str, str]
+    model: nn.Module,
+    files: Sequence[Path],
+    dtype_of: Callable[[str], torch.dtype],
+    renamed: Mapping[str, str],
+    movable: Sequence[str] = ("",),
 ) -> None:
-    """Turns every parameter into a placeholder for its stored tensor; with no files, for random values."""
+    """Turns every weight into a placeholder for its stored tensor; with no files, for random values.
+
+    `movable` are the prefixes of parts that may be stored under other prefixes.
+    """
     stored: dict[str, tuple[Path, list[int]]] = {}
     for path in files:
         with safe_open(path, "pt") as file:
             stored.update({key: (path, file.get_slice(key).get_shape()) for key in file.offset_keys()})
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    prefix = _common_prefix([name for name in parameters if name not in renamed], stored)
-    for name, parameter in parameters.items():
-        key = renamed[name] if renamed.get(name) in stored else prefix + name
+    weights: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    keys = {name: key for name, key in renamed.items() if key in stored}
+    for part in movable:
+        inner = [name.removeprefix(part) for name in weights if name.startswith(part) and name not in keys]
+        prefix = _common_prefix(inner, stored)
+        keys |= {part + name: prefix + name for name in inner}
+    # Stored buffers, such as a VAE's statistics, are weights too.
+    weights |= {name: value for name, value in model.state_dict().items() if name in stored and value.ndim}
+    for name, weight in weights.items():
+        key = keys.get(name, name)
         if files and key not in stored:
             raise CheckpointError(f"{files[0].parent} has no tensor {key!r}, which its config calls for")
-        source, shape = stored.get(key, (None, list(parameter.shape)))
-        if shape != list(parameter.shape):
+        source, shape = stored.get(key, (None, list(weight.shape)))
+        if shape != list(weight.shape):
             raise CheckpointError(
-                f"{key!r} in {source} has shape {shape}, but its config calls for {list(parameter.shape)}"
+                f"{key!r} in {source} has shape {shape}, but its config calls for {list(weight.shape)}"
             )
         owner, _, leaf = name.rpartition(".")
         piece = Piece(source, key, tuple(map(range, shape)))

@@ -1,5 +1,6 @@
 """`python -m impasto.worker FD`, where FD is this worker's end of a socket pair to the engine."""
 
+import gc
 import logging
 import os
 import sys
@@ -34,6 +35,7 @@ def main() -> None:
     configure_logging()
     _set_environment()
     channel = Channel(int(sys.argv[1]))
+    gc.disable()  # until the libraries are imported, which it would slow by a third
     try:
         from impasto.worker.startup import start  # slow, so the channel is already watching for the engine's end
 

@@ -14,6 +14,7 @@ from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
 from impasto.models.family import Branch, Family, State
 from impasto.parallel.branches import run_rows
 from impasto.parallel.mesh import Mesh
+from impasto.request import Output
 from impasto.worker.device import peak_memory_mb
 
 logger = logging.getLogger(__name__)
@@ -88,14 +89,16 @@ class Runner:
         vae, world = self.mesh.vae, self.mesh.world
         if vae is None or (vae.size == 1 and turn % world.size != world.index):
             return
-        result = self.family.decode(state) if job.decode else state.latents
+        result = self.family.decode(state) if job.decode else self.family.final_latents(state)
         if vae.index > 0:
             return
         if not result.isfinite().all():
             hint = "; float16 often overflows, so try bfloat16" if self.family.dtype == torch.float16 else ""
             done.failures[job_id] = GenerationError(f"the model's output is not finite{hint}")
-        else:
-            done.outputs[job_id] = _to_bytes(result) if job.decode else result.float().cpu().numpy()
+            return
+        data = _to_bytes(result) if job.decode else result.float().cpu().numpy()
+        sound = self.family.decode_sound(state) if job.decode else None
+        done.outputs[job_id] = Output(data, job.noise.seed, job.settings.frame_rate, sound, state.revised_prompt)
 
     def _stay_one_step_ahead(self) -> None:
         """An accelerator still has this step queued while the engine chooses the next, but never more than this."""

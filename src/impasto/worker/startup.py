@@ -3,12 +3,15 @@
 import gc
 import logging
 from pkgutil import resolve_name
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from PIL import Image
 
 from impasto.accel.compiler import Compiler
 from impasto.catalog.families import DEMO
+from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.messages import Admit, Decode, Job, Launch, Ready, Step
@@ -16,6 +19,7 @@ from impasto.models.loader import Loader
 from impasto.parallel.mesh import Mesh, build_mesh
 from impasto.request import Noise
 from impasto.worker.device import choose_dtype, claim_device
+from impasto.worker.pipeline_runner import PipelineRunner
 from impasto.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -24,9 +28,17 @@ logger = logging.getLogger(__name__)
 _CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 8192, 32768
 
 
-def start(launch: Launch) -> tuple[Runner, Ready]:
+def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     config, world_size = launch.config, launch.config.parallel_config.world_size
+    if launch.model.has_family:
+        _family_class(launch.model)
+    gc.freeze()
+    gc.enable()
     device = claim_device(config, launch.replica, launch.rank)
+    if not launch.model.has_family:
+        dtype = choose_dtype(config, device, launch.model.parameters)
+        stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
+        return stock, Ready(device.type, _name(dtype), False, token_budget=0, weight_bytes=stock.weight_bytes())
     if world_size > 1:
         dist.init_process_group(
             dist.get_default_backend_for_device(device),
@@ -48,17 +60,25 @@ def start(launch: Launch) -> tuple[Runner, Ready]:
     budget = _CPU_TOKEN_BUDGET if device.type == "cpu" else _GPU_TOKEN_BUDGET
     return runner, Ready(
         device=device.type,
-        dtype=str(runner.family.dtype).removeprefix("torch."),
+        dtype=_name(runner.family.dtype),
         compiled=compiler.enabled,
         token_budget=budget * world_size // config.parallel_config.tensor_parallel_size,
         weight_bytes=runner.weight_bytes(),
     )
 
 
+def _family_class(model: Model) -> Any:
+    return resolve_name(f"impasto.models.{model.family.implementation}")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 @torch.no_grad()
 def load_runner(model: Model, config: EngineConfig, device: torch.device, mesh: Mesh, compiler: Compiler) -> Runner:
     loader = Loader(model, config, device, choose_dtype(config, device, model.parameters), mesh, compiler)
-    return Runner(resolve_name(model.family.implementation)(loader), mesh)
+    return Runner(_family_class(model)(loader), mesh)
 
 
 def warm_up(runner: Runner, model: Model) -> None:
@@ -66,9 +86,13 @@ def warm_up(runner: Runner, model: Model) -> None:
     # The compiler tunes its kernels for the first size that it sees, so on a GPU that is a realistic one.
     side = model.token_side * (16 if runner.family.device.type == "cpu" else 64)
     prompt = "a warm-up prompt that is long enough to give every rank some of its tokens " * 2
-    settings = model.family.settings(
-        prompt=prompt, negative_prompt=prompt, height=side, width=side, num_frames=1, num_inference_steps=2
-    )
+    kind = model.family.settings
+    values = dict(prompt=prompt, negative_prompt=" ", height=side, width=side, num_inference_steps=2)
+    settings = kind.model_validate(values | model.family.warm_up)
+    pictures = [Image.new("RGB", (side, side), "grey")] * kind.picture_counts(model.checkpoint)[0]
+    given = Given(model.checkpoint, model.token_side, frozenset(values), pictures)
+    settings.fit(given)
+    settings.take_pictures(given)
     ids = ["warm-up"]
     for command in (Admit([Job(ids[0], settings, Noise(seed=0), tokens=0)]), Step(ids), Step(ids), Decode(ids)):
         for error in runner.execute(command).failures.values():

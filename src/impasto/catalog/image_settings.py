@@ -1,0 +1,239 @@
+"""The settings and rules of each family that makes pictures."""
+
+from math import ceil, sqrt
+from typing import Annotated
+
+from PIL import Image
+from pydantic import Field, NonNegativeInt
+
+from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque, sides_for
+from impasto.catalog.settings import MAX_PICTURES, FlowSettings, Prompt, Scale, Share, Steps
+from impasto.errors import RequestError
+
+Resolution = Annotated[int, Field(ge=32, le=2048)]  # the side of a square with the wanted area
+
+
+class QwenSettings(FlowSettings):
+    rounds_size_down = True
+
+    true_cfg_scale: Scale = 4.0
+    max_sequence_length: int = Field(default=512, ge=1, le=1024)
+
+    @property
+    def guided(self) -> bool:
+        return self.true_cfg_scale > 1 and self.negative_prompt is not None
+
+
+class QwenEditSettings(QwenSettings):
+    takes_mask = True
+
+    max_sequence_length: int = Field(default=1024, ge=1, le=1024)
+    input_resolution: Resolution = 1024
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(1, 2)
+
+    def _size_from_pictures(self, given: Given) -> Size:
+        return nearest_size(given.pictures[0 if given.mask else -1], self.input_resolution**2)
+
+    def _scale(self, given: Given) -> Inputs:
+        references = self._at_resolution(given, self.input_resolution)
+        return Inputs(references, glimpses=references)
+
+    def _at_resolution(self, given: Given, side: int) -> tuple[Picture, ...]:
+        return tuple(Picture.of(opaque(picture), nearest_size(picture, side**2)) for picture in given.pictures)
+
+
+class QwenEditPlusSettings(QwenEditSettings):
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(1, MAX_PICTURES + 1)
+
+    def _scale(self, given: Given) -> Inputs:
+        side = self.input_resolution
+        return Inputs(self._at_resolution(given, side), self._at_resolution(given, min(side, 384)))
+
+
+class QwenLayeredSettings(QwenSettings):
+    transparent = True
+
+    layers: int = Field(default=4, ge=1, le=10)
+    resolution: Resolution = 640
+    cfg_normalize: bool = False
+    use_en_prompt: bool = False
+
+    @property
+    def latent_frames(self) -> int:
+        """The first is the whole picture again."""
+        return self.layers + 1
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(1, 2)
+
+    def _size_from_pictures(self, given: Given) -> Size:
+        if "resolution" in given.names and given.names & {"width", "height"}:
+            raise RequestError("resolution sets the size, so give one or the other")
+        return nearest_size(given.pictures[0], self.resolution**2)
+
+    def _scale(self, given: Given) -> Inputs:
+        references = (Picture.of(given.pictures[0].convert("RGBA"), (self.width, self.height)),)
+        return Inputs(references, glimpses=references)
+
+
+class ZImageSettings(FlowSettings):
+    guidance_scale: Scale = 5.0
+    cfg_normalization: Scale = 0.0
+    cfg_truncation: Scale = 1.0
+    flow_shift: float | None = Field(default=None, gt=0)
+    max_sequence_length: int = Field(default=512, ge=1, le=1024)
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale > 0
+
+
+class Flux1Settings(FlowSettings):
+    rounds_size_down = True
+
+    num_inference_steps: Steps = 28
+    guidance_scale: Scale = 3.5  # an input of the network, where it has one
+    true_cfg_scale: Scale = 1.0
+    prompt_2: Prompt | None = None
+    negative_prompt_2: Prompt | None = None
+    max_sequence_length: int = Field(default=512, ge=1, le=512)
+
+    @property
+    def guided(self) -> bool:
+        return self.true_cfg_scale > 1 and self.negative_prompt is not None
+
+
+class CfgSettings(FlowSettings):
+    guidance_scale: Scale
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale > 1
+
+
+class Flux2Settings(CfgSettings):
+    rounds_size_down = True
+    takes_mask = True
+    max_aspect_ratio = 8
+
+    guidance_scale: Scale = 4.0
+    max_sequence_length: int = Field(default=512, ge=1, le=1024)
+    text_encoder_out_layers: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (10, 20, 30)
+
+    _distilled: bool = True  # then guidance is an input of the network, or absent
+
+    @property
+    def guided(self) -> bool:
+        return super().guided and not self._distilled
+
+    @classmethod
+    def deepest_layer(cls) -> int:
+        """The encoder is loaded no further."""
+        return max(cls.model_fields["text_encoder_out_layers"].default)
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(MAX_PICTURES + 1)
+
+    def _adapt(self, given: Given) -> None:
+        if self._distilled and (self.negative_prompt or "").strip():
+            raise RequestError("this checkpoint is distilled, so it takes no negative_prompt")
+        if max(self.text_encoder_out_layers) > self.deepest_layer():
+            raise RequestError(f"text_encoder_out_layers must be at most {self.deepest_layer()}")
+
+    def _size_from_pictures(self, given: Given) -> Size:
+        return _within_a_megapixel(given.pictures[0])
+
+    def _scale(self, given: Given) -> Inputs:
+        references = []
+        for picture in given.pictures:
+            if min(picture.size) < 64:
+                raise RequestError(f"an input image must be at least 64x64 (got {picture.width}x{picture.height})")
+            scaled = opaque(picture).resize(_within_a_megapixel(picture), Image.Resampling.LANCZOS)
+            width, height = (side // given.token_side * given.token_side for side in scaled.size)
+            left, top = (scaled.width - width) // 2, (scaled.height - height) // 2
+            references.append(Picture.of(scaled.crop((left, top, left + width, top + height))))
+        return Inputs(tuple(references))
+
+
+def _within_a_megapixel(picture: Image.Image) -> Size:
+    scale = min(1.0, sqrt(1024 * 1024 / (picture.width * picture.height)))
+    return int(picture.width * scale), int(picture.height * scale)
+
+
+class Flux2KleinSettings(Flux2Settings):
+    text_encoder_out_layers: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (9, 18, 27)
+
+    def _adapt(self, given: Given) -> None:
+        self._distilled = bool(given.checkpoint.read(INDEX).get("is_distilled"))
+        super()._adapt(given)
+
+
+class Sd3Settings(CfgSettings):
+    num_inference_steps: Steps = 28
+    guidance_scale: Scale = 7.0
+    prompt_2: Prompt | None = None
+    prompt_3: Prompt | None = None
+    negative_prompt_2: Prompt | None = None
+    negative_prompt_3: Prompt | None = None
+    max_sequence_length: int = Field(default=256, ge=1, le=512)
+    clip_skip: NonNegativeInt = 0
+    skip_guidance_layers: list[NonNegativeInt] | None = None
+    skip_layer_guidance_scale: Scale = 2.8
+    skip_layer_guidance_start: Share = 0.01
+    skip_layer_guidance_stop: Share = 0.2
+    flow_shift: float | None = Field(default=None, gt=0)
+    mu: float | None = Field(default=None, ge=-10, le=10)
+
+    def _adapt(self, given: Given) -> None:
+        config = given.checkpoint.config("transformer")
+        if max(self.height, self.width) > (most := config["pos_embed_max_size"] * given.token_side):
+            raise RequestError(f"this model has positions for at most {most}x{most} (got {self.width}x{self.height})")
+        if max(self.skip_guidance_layers or [0]) >= config["num_layers"]:
+            raise RequestError(f"skip_guidance_layers must be below {config['num_layers']}, the number of blocks")
+        if self.clip_skip >= (depth := given.checkpoint.config("text_encoder")["num_hidden_layers"]):
+            raise RequestError(f"clip_skip must be below {depth}")
+
+
+class OvisSettings(CfgSettings):
+    rounds_size_down = True
+
+    guidance_scale: Scale = 5.0
+    max_sequence_length: int = Field(default=256, ge=1, le=256)
+
+
+class LongCatBaseSettings(CfgSettings):
+    rounds_size_down = True
+
+    guidance_scale: Scale = 4.5
+
+
+class LongCatSettings(LongCatBaseSettings):
+    enable_cfg_renorm: bool = True
+    cfg_renorm_min: Share = 0.0
+    enable_prompt_rewrite: bool = True
+
+
+class LongCatEditSettings(LongCatBaseSettings):
+    takes_mask = True
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(1, 2)
+
+    def _size_from_pictures(self, given: Given) -> Size:
+        width, height = (ceil(side / 16) * 16 for side in sides_for(given.pictures[0], 1024 * 1024))
+        return width, height
+
+    def _scale(self, given: Given) -> Inputs:
+        size = (self.width, self.height)
+        width, height = size if self.model_fields_set & {"width", "height"} else self._size_from_pictures(given)
+        scaled = opaque(given.pictures[0]).resize((width, height), Image.Resampling.LANCZOS)
+        return Inputs((Picture.of(scaled, size),), (Picture.of(scaled, (width // 2, height // 2)),))

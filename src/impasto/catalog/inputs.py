@@ -1,0 +1,62 @@
+"""A request's pictures, at the sizes that a model reads them. Scaling happens here, so it never holds a device."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import sqrt
+
+from PIL import Image
+
+from impasto.catalog.checkpoint import Checkpoint
+
+Size = tuple[int, int]  # width, height
+
+
+@dataclass(frozen=True)
+class Given:
+    """What settings are fitted to."""
+
+    checkpoint: Checkpoint
+    token_side: int
+    names: frozenset[str] = frozenset()  # of the settings that the request itself gave
+    pictures: Sequence[Image.Image] = ()  # RGB or RGBA
+    mask: Image.Image | None = None  # white where the first picture may change
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Its repr stands for its pixels, so it can be part of a cache's key."""
+
+    image: Image.Image = field(repr=False)
+    digest: str
+
+    @classmethod
+    def of(cls, image: Image.Image, size: Size | None = None) -> "Picture":
+        scaled = image.resize(size or image.size, Image.Resampling.LANCZOS)
+        return cls(scaled, f"{scaled.size}{hashlib.sha256(scaled.tobytes()).hexdigest()}")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    references: tuple[Picture, ...] = ()  # for the VAE
+    glimpses: tuple[Picture, ...] = ()  # for a vision encoder
+    canvas: Picture | None = None  # at the output's size; it is kept outside the mask
+    mask: Image.Image | None = None
+
+
+def opaque(image: Image.Image) -> Image.Image:
+    """As it looks on a white page."""
+    if image.mode != "RGBA":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def sides_for(image: Image.Image, area: int) -> tuple[float, float]:
+    """The width and height that have the picture's shape and this area."""
+    ratio = image.width / image.height
+    return (width := sqrt(area * ratio)), width / ratio
+
+
+def nearest_size(image: Image.Image, area: int, multiple: int = 32) -> Size:
+    width, height = (max(1, round(side / multiple)) * multiple for side in sides_for(image, area))
+    return width, height

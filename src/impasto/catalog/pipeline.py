@@ -1,0 +1,86 @@
+"""A diffusers pipeline that has no family here. Its settings are the arguments of its call."""
+
+import json
+import subprocess
+import sys
+from typing import Any
+
+from pydantic import ConfigDict, PrivateAttr, TypeAdapter, ValidationError
+
+from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
+from impasto.catalog.settings import MAX_PICTURES, ClipSettings, Prompt, Settings, is_neutral
+from impasto.errors import CheckpointError, RequestError, describe_invalid, nearest
+
+LACKS = "batching, compilation and parallelism within a replica"
+_SCALARS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "str": Prompt}
+_TYPES = _SCALARS | {"numbers": list[int | float], "pair": tuple[int, int]}
+_FINITE = ConfigDict(allow_inf_nan=False)
+
+
+def describe_pipeline(name: str, pipeline: str) -> dict[str, Any]:
+    """The call's arguments, read in another process, since this one must not import torch."""
+    command = [sys.executable, "-P", "-m", "impasto.worker.signature", pipeline]
+    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if result.returncode:
+        reason = result.stderr.strip().rpartition("\n")[2]
+        raise CheckpointError(f"{name!r} is a {pipeline!r:.80} checkpoint, which cannot be served: {reason}")
+    return json.loads(result.stdout.rpartition("\n")[2])
+
+
+class PipelineSettings(Settings):
+    model_config = ConfigDict(extra="allow")
+
+    takes_mask = True
+
+    _arguments: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @property
+    def guided(self) -> bool:
+        return False
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """For the call. What is not here takes the pipeline's default."""
+        return self._arguments
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        if "image" not in checkpoint.call:
+            return range(1)
+        return range(int(checkpoint.call["image"]["required"]), MAX_PICTURES + 1)
+
+    def _size_from_pictures(self, given: Given) -> Size:
+        return given.pictures[0].size
+
+    def _adapt(self, given: Given) -> None:
+        call = given.checkpoint.call
+        if given.mask is not None and "mask_image" not in call:
+            raise RequestError("this model cannot use a mask")
+        chosen = self.model_dump(exclude_unset=True, exclude_none=True)
+        if chosen.pop("seconds", None):
+            chosen["num_frames"] = self.num_frames
+        # Where the call lacks these, they are applied here, or say nothing.
+        spare = {"fps": self.frame_rate, "width": given.pictures, "height": given.pictures}
+        spare |= {"prompt": not self.prompt, "num_frames": self.num_frames == 1}
+        spare |= {name: True for name, value in chosen.items() if is_neutral(name, value)}
+        chosen = {name: value for name, value in chosen.items() if name in call or not spare.get(name)}
+        usable = [name for name, argument in call.items() if argument["type"]]
+        for name, value in chosen.items():
+            if name not in usable:
+                raise RequestError(f"{name!r:.80} is not a setting of this pipeline{nearest(name, usable)}")
+            try:
+                self._arguments[name] = TypeAdapter(_TYPES[call[name]["type"]], config=_FINITE).validate_python(value)
+            except ValidationError as error:
+                problems = [problem | {"loc": (name,)} for problem in error.errors()[:1]]
+                raise RequestError(describe_invalid(problems)) from None
+
+    def _scale(self, given: Given) -> Inputs:
+        """A pipeline that takes no size keeps its picture's."""
+        if "width" not in given.checkpoint.call:
+            return super()._scale(given)
+        return Inputs(tuple(Picture.of(opaque(picture)) for picture in given.pictures))
+
+
+class ClipPipelineSettings(ClipSettings, PipelineSettings):
+    """For a pipeline whose call takes a number of frames."""

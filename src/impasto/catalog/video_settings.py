@@ -1,0 +1,112 @@
+"""The settings and rules of each family that makes video."""
+
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
+from impasto.catalog.settings import MAX_FRAMES, ClipSettings, FlowSettings, Scale, Share, Side, Steps
+from impasto.errors import RequestError
+from impasto.request import merge_settings
+
+
+class WanSettings(ClipSettings):
+    height: Side = 480
+    width: Side = 832
+    guidance_scale: Scale = 5.0
+    guidance_scale_2: Scale | None = None
+    boundary_ratio: Share | None = None
+    flow_shift: float | None = Field(default=None, gt=0)
+    max_sequence_length: int = Field(default=512, ge=1, le=1024)
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale > 1
+
+    @property
+    def latent_frames(self) -> int:
+        """The clip has one frame for the first of these, and four for each of the others."""
+        return self.num_frames // 4 + 1
+
+    @property
+    def frames_made(self) -> int:
+        return 4 * self.latent_frames - 3
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        """The first frame, then the last."""
+        config = checkpoint.config("transformer")
+        if config["in_channels"] == config["out_channels"]:
+            return range(2 if checkpoint.read(INDEX).get("expand_timesteps") else 1)
+        if config.get("image_dim") is None:
+            return range(1, 3)
+        return range(2, 3) if config.get("pos_embed_seq_len") else range(1, 2)
+
+    def _sizes_chosen(self, given: Given) -> frozenset[str]:
+        """A default size gives the area, and the picture the shape, as on the model cards."""
+        return given.names
+
+    def _size_from_pictures(self, given: Given) -> Size:
+        return nearest_size(given.pictures[0], self.height * self.width, given.token_side)
+
+    def _adapt(self, given: Given) -> None:
+        for name in ("guidance_scale_2", "boundary_ratio"):
+            if getattr(self, name) is not None and "transformer_2" not in given.checkpoint.components():
+                raise RequestError(f"{name} needs a checkpoint with two transformers, such as Wan2.2-T2V-A14B")
+        if len(given.pictures) > self.latent_frames:
+            raise RequestError("a first and a last image need at least 5 frames")
+
+    def _scale(self, given: Given) -> Inputs:
+        seen = given.pictures if "image_encoder" in given.checkpoint.components() else ()
+        return Inputs(super()._scale(given).references, tuple(Picture.of(opaque(picture)) for picture in seen))
+
+
+class LtxSettings(ClipSettings, FlowSettings):
+    min_tokens_across = 2  # its VAE pads by reflection
+
+    height: Side = 512
+    width: Side = 768
+    num_frames: int = Field(default=121, ge=1, le=MAX_FRAMES)
+    fps: float = Field(default=24.0, ge=1, le=240)
+    num_inference_steps: Steps = 30
+    max_sequence_length: int = Field(default=1024, ge=128, le=1024, multiple_of=128)
+    guidance_scale: Scale = 3.0
+    stg_scale: Scale = 1.0
+    modality_scale: Scale = 3.0
+    guidance_rescale: Share = 0.7
+    # As in the pipeline, a zero here takes the video's value.
+    audio_guidance_scale: Scale = 7.0
+    audio_stg_scale: Scale = 1.0
+    audio_modality_scale: Scale = 3.0
+    audio_guidance_rescale: Share = 0.7
+    spatio_temporal_guidance_blocks: list[NonNegativeInt] = Field(default=[28], min_length=1)
+    motion_speed: float = Field(default=1.0, gt=0)
+    generate_sound: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _frame_rate_is_fps(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return merge_settings(*({"fps" if name == "frame_rate" else name: value} for name, value in given.items()))
+
+    @property
+    def guided(self) -> bool:
+        return max(self.guidance_scale, self.audio_guidance_scale) > 1
+
+    @property
+    def latent_frames(self) -> int:
+        return (self.num_frames - 1) // 8 + 1
+
+    @property
+    def frames_made(self) -> int:
+        return 8 * self.latent_frames - 7
+
+    def tokens(self, side: int) -> int:
+        return super().tokens(side) * 2  # the two other kinds of guidance
+
+    def _adapt(self, given: Given) -> None:
+        blocks = given.checkpoint.config("transformer")["num_layers"]
+        if "spatio_temporal_guidance_blocks" in given.names and max(self.spatio_temporal_guidance_blocks) >= blocks:
+            raise RequestError(f"spatio_temporal_guidance_blocks must be below {blocks}, the number of blocks")
+        if self.num_frames / self.fps < 0.04:
+            raise RequestError("num_frames / fps must be at least 0.04 s, the length of one sound token")

@@ -1,0 +1,25 @@
+"""Text encoders that several families use, each cut to the part that is read."""
+
+from typing import Any
+
+import transformers
+from torch import nn
+
+from impasto.models.loader import Loader
+
+
+def t5(loader: Loader, component: str, kind: Any = transformers.T5EncoderModel) -> Any:
+    shared = {"embed_tokens.weight": "shared.weight"}
+    return loader.text_encoder(lambda config: kind(config).encoder, component, renamed=shared)
+
+
+def language_model(loader: Loader, depth: int | None = None) -> Any:
+    """Without a vision tower or an output layer. With a `depth`, it ends there, and its output is not normalised."""
+
+    def build(config: Any) -> nn.Module:
+        model = transformers.AutoModel.from_config(config.get_text_config())
+        if depth is not None and depth < len(model.layers):
+            model.layers, model.norm = model.layers[:depth], nn.Identity()
+        return model
+
+    return loader.text_encoder(build)

@@ -1,0 +1,97 @@
+"""LongCat-Image and its editor: FLUX.1's layout, with Qwen2.5-VL, which may first rewrite the prompt."""
+
+from typing import Any, TypeVar
+
+import diffusers
+import torch
+from diffusers.pipelines.longcat_image import pipeline_longcat_image as stock_text
+from torch import Tensor, nn
+
+from impasto.catalog.image_settings import LongCatBaseSettings, LongCatEditSettings, LongCatSettings
+from impasto.catalog.inputs import Picture
+from impasto.models.family import Condition, State
+from impasto.models.joint import Grid, JointFamily, pack
+from impasto.models.joint_blocks import JointDenoiser
+from impasto.models.loader import Loader
+from impasto.models.qwen_vl import QwenVl
+from impasto.models.rope import diagonal, grid, rope_table
+from impasto.models.sampling import initial_latents
+from impasto.models.vae import ImageVae
+from impasto.request import Noise
+
+S = TypeVar("S", bound=LongCatBaseSettings)
+
+PROMPT_TOKENS = 512
+_MAX_REWRITTEN_CHARACTERS = 4000  # of a prompt, which bounds the encoder's memory
+
+
+class _LongCat(JointFamily[S]):
+    def __init__(self, loader: Loader, pipeline: Any, edits: bool) -> None:
+        super().__init__(loader)
+        stock = loader.diffusers_model("transformer", diffusers.LongCatImageTransformer2DModel)
+        self.rope_widths = stock.config.axes_dims_rope
+        self.text_encoder = QwenVl(loader, "text_processor", sees=edits, writes=not edits)
+        self.templates = loader.pipeline_constants(pipeline, text_processor=self.text_encoder.processor)
+        self.embed_text = loader.load_text_side(stock.context_embedder)
+        self.denoisers = nn.ModuleList([loader.load_denoiser(JointDenoiser.like_flux(loader, stock, stock.time_embed))])
+        self.vae = ImageVae(loader)
+
+    def encode_prompt(self, prompt: str, pictures: tuple[Picture, ...]) -> Tensor:
+        """Quoted text is spelt out. The model attends to the padding, and to a picture's tokens before the prompt."""
+        parts = stock_text.split_quotation(self.text_encoder.plain(prompt))
+        pieces = [piece for text, quoted in parts for piece in (text if quoted else [text])]
+        ids = [each for piece in pieces for each in self.tokenizer(piece, add_special_tokens=False).input_ids]
+        padded = self.tokenizer.pad({"input_ids": [ids[:PROMPT_TOKENS]]}, "max_length", PROMPT_TOKENS)
+        inputs = self.text_encoder.inputs(self.templates.prompt_template_encode_prefix, pictures)
+        prefix = inputs["input_ids"][0].tolist()
+        start = prefix.index(self.tokenizer.convert_tokens_to_ids("<|vision_start|>")) if pictures else len(prefix)
+        # The template's end follows the padding, so a causal encoder can do without it.
+        inputs["input_ids"] = torch.tensor([prefix + padded.input_ids[0]])
+        mask = torch.tensor([[1] * len(prefix) + padded.attention_mask[0]])
+        return self.embed_text(self.text_encoder(inputs, mask)[start:])
+
+    def conditions(self, settings: S, grids: list[Grid]) -> list[Condition]:
+        texts = [self.cached(self.encode_prompt, prompt, settings.inputs.glimpses) for prompt in settings.prompts]
+        start = len(texts[0])  # pictures follow the text, each on its own plane
+        positions = [
+            grid(range(plane, plane + 1), *(range(start, start + length) for length in sides), device=self.device)
+            for plane, sides in enumerate(grids, start=1)
+        ]
+        ropes = [rope_table(each, self.rope_widths) for each in (torch.cat(positions), diagonal(start, self.device))]
+        return [Condition(text, ropes[0], ropes[1]) for text in texts]
+
+
+class LongCat(_LongCat[LongCatSettings]):
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader, diffusers.LongCatImagePipeline, edits=False)
+
+    def prepare(self, settings: LongCatSettings, noise: Noise) -> State[LongCatSettings]:
+        if not settings.enable_prompt_rewrite:
+            return super().prepare(settings, noise)
+        rewritten = self.cached(self.rewrite, settings.prompt[:_MAX_REWRITTEN_CHARACTERS])
+        state = super().prepare(settings.model_copy(update={"prompt": rewritten}), noise)
+        state.revised_prompt = rewritten
+        return state
+
+    def rewrite(self, prompt: str) -> str:
+        question = f"{stock_text.SYSTEM_PROMPT_EN}\nUser Input: {prompt}\nRewritten prompt:"
+        if stock_text.get_prompt_language(prompt) == "zh":
+            question = f"{stock_text.SYSTEM_PROMPT_ZH}\n用户输入为：{prompt}\n改写后的prompt为："  # noqa: RUF001
+        turn = {"role": "user", "content": [{"type": "text", "text": self.text_encoder.plain(question)}]}
+        chat = self.text_encoder.processor.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
+        return self.text_encoder.write(chat)
+
+    def starting_latents(self, noise: Noise, shape: tuple[int, ...]) -> Tensor:
+        return initial_latents(noise, shape, torch.float32, self.device, pack).to(self.dtype)
+
+    def combine(self, settings: LongCatSettings, *predictions: Tensor) -> Tensor:
+        guided = super().combine(settings, *predictions)
+        if not settings.enable_cfg_renorm:
+            return guided
+        ratio = predictions[0].norm(dim=-1, keepdim=True) / (guided.norm(dim=-1, keepdim=True) + 1e-8)
+        return guided * ratio.clamp(settings.cfg_renorm_min, 1.0)
+
+
+class LongCatEdit(_LongCat[LongCatEditSettings]):
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader, diffusers.LongCatImageEditPipeline, edits=True)

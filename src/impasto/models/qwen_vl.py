@@ -1,0 +1,62 @@
+"""Qwen2.5-VL, which reads prompts, and for some families also sees pictures or writes text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from impasto.catalog.inputs import Picture
+from impasto.models.loader import Loader
+from impasto.parallel.group import to_device
+
+PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"  # stands for one in a template
+_MAX_WRITTEN_TOKENS = 512
+
+
+class QwenVl(nn.Module):
+    def __init__(self, loader: Loader, processor: str, sees: bool, writes: bool) -> None:
+        """The vision tower and the output layer are loaded only where they are used."""
+        super().__init__()
+
+        def build(config: Any) -> nn.Module:
+            model = transformers.Qwen2_5_VLForConditionalGeneration(config)
+            model.model.visual, model.lm_head = model.model.visual if sees else None, model.lm_head if writes else None
+            return model
+
+        self.stock = loader.text_encoder(build, movable=["model.language_model.", *["model.visual."] * sees])
+        if writes and (loader.checkpoint.folder / "text_encoder/generation_config.json").is_file():
+            self.stock.generation_config = loader.from_folder(transformers.GenerationConfig, "text_encoder")
+        self.processor: Any = loader.tokenizer(processor) if sees or writes else None
+        self._device, self._world = loader.device, loader.mesh.world
+
+    def plain(self, text: str) -> str:
+        """A user's text may not claim to hold a picture."""
+        for token in ("<|image_pad|>", "<|video_pad|>"):
+            text = text.replace(token, token.replace("|", " "))
+        return text
+
+    def inputs(self, text: str, pictures: Sequence[Picture] = ()) -> dict[str, Tensor]:
+        return dict(self.processor(text=[text], images=[each.image for each in pictures] or None, return_tensors="pt"))
+
+    def forward(self, inputs: Mapping[str, Tensor], mask: Tensor | None = None) -> Tensor:
+        """(tokens, width). As in the stock pipelines, a picture's tokens get plain positions."""
+        ids, model = inputs["input_ids"], self.stock.model
+        embedded = model.language_model.embed_tokens(to_device(ids, self._device))
+        if "pixel_values" in inputs:
+            pixels = to_device(inputs["pixel_values"], self._device).to(embedded.dtype)
+            seen = model.visual(pixels, grid_thw=to_device(inputs["image_grid_thw"], self._device)).pooler_output
+            embedded[0, to_device((ids[0] == model.config.image_token_id).nonzero()[:, 0], self._device)] = seen
+        mask = None if mask is None else to_device(mask, self._device)
+        return model.language_model(inputs_embeds=embedded, attention_mask=mask, use_cache=False).last_hidden_state[0]
+
+    def write(self, text: str, pictures: Sequence[Picture] = ()) -> str:
+        """The continuation. Sampling is seeded, so it depends on the arguments alone, and all ranks get the first's."""
+        inputs = {name: to_device(values, self._device) for name, values in self.inputs(text, pictures).items()}
+        with torch.random.fork_rng([] if self._device.type == "cpu" else [self._device], device_type=self._device.type):
+            torch.manual_seed(0)
+            ids = self.stock.generate(**inputs, max_new_tokens=_MAX_WRITTEN_TOKENS, synced_gpus=False)
+        written = ids[0, inputs["input_ids"].shape[1] :]
+        options = dict(skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._world.from_first(self.processor.decode(written, **options))

@@ -1,0 +1,115 @@
+"""The pictures that a request brings: files, base64, or URLs on hosts that the operator allows."""
+
+import asyncio
+import base64
+import binascii
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import httpx
+
+from impasto.catalog.settings import MAX_PICTURES
+from impasto.errors import RequestError, one_line
+from impasto.media.pictures import MAX_INPUT_BYTES, read_mask, read_picture
+from impasto.request import Request
+
+# The names that OpenAI's and vLLM-Omni's clients use, in the order that the pictures are taken.
+_PICTURE_FIELDS = ("image", "images", "url", "input_reference", "input_references", "image_reference")
+_LATER_FIELDS = ("reference_image", "last_image")
+_MASK_FIELDS = ("mask", "mask_image")
+PICTURE_FIELDS = (*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS)
+_FETCH_SECONDS = 30
+_MAX_REDIRECTS = 5
+
+
+@dataclass(frozen=True)
+class Uploads:
+    """Files' bytes."""
+
+    pictures: list[bytes] = field(default_factory=list)
+    mask: bytes | None = None
+
+    def added_to(self, request: Request) -> Request:
+        """Slow, since it decodes them."""
+        several = len(self.pictures) > 1
+        pictures = [read_picture(data, f"image {n}" if several else "image") for n, data in enumerate(self.pictures, 1)]
+        return replace(request, pictures=pictures, mask=None if self.mask is None else read_mask(self.mask))
+
+
+async def take_uploads(fields: dict[str, Any], allowed_hosts: Collection[str]) -> Uploads:
+    """Removes the pictures from a request's fields."""
+    sources, masks = (
+        [(name, each) for name in names for each in _listed(fields.pop(name, None))]
+        for names in ((*_PICTURE_FIELDS, *_LATER_FIELDS), _MASK_FIELDS)
+    )
+    if len(sources) > MAX_PICTURES or len(masks) > 1:
+        raise RequestError(f"a request may have at most {MAX_PICTURES} input images and one mask")
+    files = [await _bytes_of(name, source, allowed_hosts) for name, source in (*sources, *masks)]
+    return Uploads(files[: len(sources)], files[-1] if masks else None)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str]) -> bytes:
+    while isinstance(source, dict):
+        if source.get("file_id"):
+            raise RequestError(f"{name} has a file_id, and this server stores no files; send the picture itself")
+        source = source.get("image_url") or source.get("url")
+    if isinstance(source, str):
+        if source[:8].lower().startswith(("http://", "https://")):
+            return await _fetch(name, source, allowed_hosts)
+        source = await asyncio.to_thread(_from_base64, name, source)
+    if not isinstance(source, bytes):
+        raise RequestError(f"{name} must be a file, a data URL, base64, or an object with an image_url")
+    return _within_limit(name, source)
+
+
+def _from_base64(name: str, text: str) -> bytes:
+    digits = "".join((text.partition(",")[2] if text[:5].lower() == "data:" else text).split())
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    except (binascii.Error, ValueError):
+        raise RequestError(f"{name} is neither a data URL, base64 nor an http URL") from None
+
+
+def _within_limit(name: str, data: bytes | bytearray) -> bytes:
+    if len(data) > MAX_INPUT_BYTES:
+        raise RequestError(f"{name} is larger than {MAX_INPUT_BYTES // 2**20} MB")
+    return bytes(data)
+
+
+async def _fetch(name: str, address: str, allowed_hosts: Collection[str]) -> bytes:
+    """Follows redirects by hand, so that each host is checked before it is contacted."""
+    try:
+        url = httpx.URL(address)
+        async with asyncio.timeout(_FETCH_SECONDS), httpx.AsyncClient(timeout=None) as client:
+            for _ in range(_MAX_REDIRECTS + 1):
+                if url.host not in allowed_hosts:
+                    raise RequestError(
+                        f"{name} is a URL on {url.host!r:.80}, which this server may not fetch from"
+                        " (--allowed-media-domains); send the picture itself"
+                    )
+                async with client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as response:
+                    if response.next_request is None:
+                        return await _body(name, response)
+                    url = response.next_request.url
+        problem = "too many redirects"
+    except TimeoutError:
+        problem = f"no answer within {_FETCH_SECONDS} s"
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError) as error:
+        problem = one_line(error)
+    raise RequestError(f"{name} could not be fetched: {problem}")
+
+
+async def _body(name: str, response: httpx.Response) -> bytes:
+    if response.status_code != 200:
+        raise RequestError(f"{name} could not be fetched: status {response.status_code}")
+    data = bytearray()
+    async for chunk in response.aiter_raw():
+        data += chunk
+        if len(data) > MAX_INPUT_BYTES:
+            break
+    return _within_limit(name, data)

@@ -1,0 +1,141 @@
+"""Carries out the engine's commands with a stock diffusers pipeline, for a model that has no family here.
+
+The pipeline's call runs in a thread, and waits after each step for the next command. That gives it progress and
+cancellation. Every pipeline reports its steps to its progress bar, so that is where it waits.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any, Self
+
+import diffusers
+import numpy as np
+import torch
+
+from impasto.catalog.model import Model
+from impasto.catalog.pipeline import PipelineSettings
+from impasto.errors import CheckpointError, GenerationError, RequestError, one_line
+from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
+from impasto.models.sampling import generator_of
+from impasto.request import Output
+from impasto.worker.device import peak_memory_mb
+
+logger = logging.getLogger(__name__)
+
+
+class _DroppedError(BaseException):
+    """Not an Exception, so that no pipeline catches it."""
+
+
+class _Call:
+    """One run of the pipeline, and its progress bar."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.began_steps = False
+        self.orders: SimpleQueue[bool] = SimpleQueue()  # whether to go on
+        self.stops: SimpleQueue[Future[Output] | None] = SimpleQueue()  # None for a pause
+        self.end: Future[Output] | None = None
+
+    def resume(self, go_on: bool = True) -> None:
+        if self.end is None:
+            self.orders.put(go_on)
+            self.end = self.stops.get()
+
+    def progress_bar(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> Any:
+        self.began_steps = True
+        self.update()
+        return self if iterable is None else self._counted(iterable)
+
+    def update(self, *_: Any) -> None:
+        self.stops.put(None)
+        if not self.orders.get():
+            raise _DroppedError
+
+    def _counted(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        for item in iterable:
+            yield item
+            self.update()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
+
+
+class PipelineRunner:
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, use_tiles: bool) -> None:
+        self.device, self.dtype, self._call_arguments = device, dtype, model.checkpoint.call
+        diffusers.utils.logging.disable_progress_bar()
+        try:
+            self._pipeline = diffusers.DiffusionPipeline.from_pretrained(
+                model.checkpoint.folder, dtype=dtype, use_safetensors=True, local_files_only=True
+            ).to(device)
+            if use_tiles:
+                self._pipeline.vae.enable_tiling()
+        except Exception as error:  # any of diffusers' hundreds of pipelines, in any way
+            raise CheckpointError(f"cannot load {model.checkpoint.folder}: {one_line(error)}") from None
+        self._thread = ThreadPoolExecutor(1)
+        self._call: _Call | None = None
+
+    def weight_bytes(self) -> int:
+        modules = [part for part in self._pipeline.components.values() if isinstance(part, torch.nn.Module)]
+        return sum(weight.nbytes for module in modules for weight in module.parameters())
+
+    def execute(self, command: Command) -> Done:
+        call = self._call
+        match command:
+            case Admit([job]):
+                call = self._call = _Call(job)
+                self._pipeline.progress_bar = call.progress_bar  # of our instance
+                self._thread.submit(self._run, job).add_done_callback(call.stops.put)
+                call.end = call.stops.get()
+            case Step() if call:
+                call.resume()
+            case Decode() | Drop() if call:
+                while call.end is None:
+                    call.resume(go_on=isinstance(command, Decode))
+        done = Done(peak_memory_mb=peak_memory_mb(self.device))
+        if call and call.end and (call.end.exception() or isinstance(command, Decode | Drop)):
+            self._call = None
+            self._report(call, call.end, done)
+        return done
+
+    def _report(self, call: _Call, end: Future[Output], done: Done) -> None:
+        match error := end.exception():
+            case None:
+                done.outputs[call.job.id] = end.result()
+            case torch.AcceleratorError():
+                raise error
+            case RequestError() | GenerationError():
+                done.failures[call.job.id] = error
+            case ValueError() | TypeError() if not call.began_steps:  # the pipeline checks its inputs first
+                done.failures[call.job.id] = RequestError(one_line(error))
+            case Exception():
+                logger.error("Job %s failed", call.job.id, exc_info=error)
+                done.failures[call.job.id] = GenerationError(one_line(error))
+
+    def _run(self, job: Job) -> Output:
+        settings, noise = job.settings, job.noise
+        assert isinstance(settings, PipelineSettings)
+        if noise.skip:
+            raise RequestError("this pipeline needs a seed, or one generator for each output")
+        if self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device.index)  # which is the thread's own
+        arguments = settings.arguments | {"output_type": "np" if job.decode else "latent"}
+        if "generator" in self._call_arguments:
+            arguments["generator"] = generator_of(noise, self.device)
+        if noise.latents is not None:
+            arguments["latents"] = torch.tensor(noise.latents).to(self.device, self.dtype)
+        if pictures := [each.image for each in settings.inputs.references]:
+            arguments["image"] = pictures if len(pictures) > 1 else pictures[0]
+        if settings.inputs.mask is not None:
+            arguments["mask_image"] = settings.inputs.mask
+        result = self._pipeline(**arguments)[0]
+        data = np.asarray(result[0], np.float32) if job.decode else result.float().cpu().numpy()
+        if not np.isfinite(data).all():
+            raise GenerationError("the model's output is not finite")
+        return Output((data * 255).round().astype(np.uint8) if job.decode else data, noise.seed, settings.frame_rate)

@@ -1,0 +1,48 @@
+"""`python -m impasto.worker.signature PIPELINE` prints the arguments of a diffusers pipeline's call as JSON."""
+
+import inspect
+import json
+import sys
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
+
+import diffusers
+
+# The worker gives these itself.
+_RESERVED = ("output_type", "return_dict", "num_images_per_prompt", "num_videos_per_prompt", "batch_size", "callback")
+
+
+def _kind(annotation: Any, default: Any) -> str | None:
+    """Only plain values may come from a request."""
+    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    if annotation is inspect.Parameter.empty:
+        options = (type(default),)
+    for scalar in (bool, float, int, str):
+        if scalar in options:
+            return scalar.__name__
+    for option in options:
+        if get_origin(option) in (list, tuple) and set(get_args(option)) <= {int, float, ...}:
+            return "pair" if get_origin(option) is tuple and get_args(option) == (int, int) else "numbers"
+    return None
+
+
+def main(name: str) -> None:
+    pipeline = getattr(diffusers, name, None)
+    if not (isinstance(pipeline, type) and issubclass(pipeline, diffusers.DiffusionPipeline)):
+        sys.exit(f"diffusers {diffusers.__version__} has no such pipeline, or lacks a package that it needs")
+    parameters = inspect.signature(pipeline.__call__).parameters
+    if "output_type" not in parameters or any(each.startswith(("audio_length", "audio_end")) for each in parameters):
+        sys.exit("it makes neither pictures nor video")
+    arguments = {
+        name: {
+            "type": None if name.startswith(_RESERVED) else _kind(parameter.annotation, parameter.default),
+            "default": parameter.default if isinstance(parameter.default, int | float) else None,
+            "required": parameter.default is parameter.empty,
+        }
+        for name, parameter in parameters.items()
+    }
+    print(f"\n{json.dumps(arguments)}", end="")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,115 @@
+"""The registry, and each family's own rules for a request. None of this loads a model."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from impasto import OmniDiffusionSamplingParams
+from impasto.api.params import gather_options
+from impasto.catalog.families import FAMILIES as REGISTRY
+from impasto.catalog.model import open_model
+from impasto.config.engine import build_config
+from impasto.engine.intake import Intake
+from impasto.errors import RequestError
+from impasto.request import Request
+from tests.support.checkpoints import MATRIX
+from tests.support.requests import sample_picture
+from tests.support.support_table import PAGE, with_current_table
+
+PHOTO = sample_picture(size=(400, 300))
+
+
+@pytest.fixture
+def settings(checkpoint):
+    def resolve(family, pictures=(), defaults=None, **values):
+        config = build_config(model=checkpoint(family), default_sampling_params=defaults)
+        (job,) = Intake(open_model(config), config).jobs("only", Request("a cat", values, pictures=pictures))
+        return job.settings
+
+    return resolve
+
+
+def test_the_docs_table_is_the_registrys():
+    page = Path(PAGE).read_text()
+    assert page == with_current_table(page), "run: python -m tests.support.support_table"
+
+
+@pytest.mark.parametrize("family", MATRIX)
+def test_every_model_card_is_valid_and_its_inputs_are_as_listed(family, settings, checkpoint):
+    spec = REGISTRY[MATRIX[family].pipeline]
+    for card in spec.cards.values():
+        assert spec.settings(prompt="", **card).model_fields_set >= card.keys()
+    counts = spec.settings.picture_counts(open_model(build_config(model=checkpoint(family))).checkpoint)
+    listed = "none" if counts[-1] == 0 else str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+    assert spec.inputs.partition(";")[0] == listed
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "size"),
+    [
+        ("qwen-edit", {}, (1184, 896)),
+        ("qwen-edit", dict(width=50, height=50), (48, 48)),
+        ("qwen-edit", dict(defaults=dict(width=512, height=256)), (512, 256)),
+        ("qwen-layered", {}, (736, 544)),
+        ("qwen-layered", dict(resolution=1024), (1184, 896)),
+        ("longcat-edit", {}, (1184, 896)),
+        ("flux2-klein", {}, (400, 288)),
+        ("wan21-i2v", {}, (736, 544)),
+        ("wan21-i2v", dict(defaults=dict(width=1280, height=720)), (1104, 832)),
+        ("wan21-i2v", dict(width=64, height=64), (64, 64)),
+    ],
+)
+def test_the_size_follows_the_picture_unless_it_is_given(family, values, size, settings):
+    resolved = settings(family, [PHOTO], **values)
+    assert (resolved.width, resolved.height) == size
+
+
+def test_seconds_beat_a_default_number_of_frames(settings):
+    assert settings("wan21", defaults=dict(num_frames=121, fps=24), seconds=2).num_frames == 48
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "message"),
+    [
+        ("flux1", dict(max_sequence_length=513), "max_sequence_length"),
+        ("flux2-dev", dict(negative_prompt="blurry"), "distilled, so it takes no negative_prompt"),
+        ("flux2-distilled", dict(negative_prompt="blurry"), "distilled, so it takes no negative_prompt"),
+        ("flux2-klein", dict(text_encoder_out_layers=[1, 2, 28]), "at most 27"),
+        ("flux2-klein", dict(pictures=[sample_picture(size=(63, 64))]), "at least 64x64"),
+        ("sd3-medium", dict(width=1552), "positions for at most 1536x1536"),
+        ("sd3-medium", dict(skip_guidance_layers=[4]), "below 4"),
+        ("sd3-medium", dict(clip_skip=2), "clip_skip must be below 2"),
+        ("longcat", dict(enable_prompt_rewrite="perhaps"), "valid boolean"),
+        ("longcat-edit", dict(pictures=[PHOTO] * 2), "takes 1 input image (got 2)"),
+        ("qwen-layered", dict(pictures=[PHOTO], resolution=640, width=64), "one or the other"),
+        ("wan21", dict(pictures=[PHOTO]), "takes no input image"),
+        ("wan21", dict(generate_sound=True), "generate_sound"),
+        ("wan21-i2v", {}, "takes 1 input image (got 0)"),
+        ("wan22-i2v", dict(pictures=[PHOTO] * 2, num_frames=1), "a first and a last image need"),
+        ("ltx2", dict(width=32), "width must be at least 64"),
+        ("ltx2", dict(stg_scale=-1), "stg_scale"),
+        ("ltx2", dict(spatio_temporal_guidance_blocks=[2]), "below 2"),
+        ("ltx2", dict(fps=12, frame_rate=24), "given twice"),
+        ("ltx2", dict(max_sequence_length=100), "max_sequence_length"),
+    ],
+)
+def test_what_a_model_cannot_do_is_refused_before_it_is_queued(family, values, message, settings):
+    with pytest.raises(RequestError) as caught:
+        settings(family, **values)
+    assert message in str(caught.value)
+
+
+def test_vllm_omnis_defaults_are_applied_where_a_model_has_them_and_ask_nothing_elsewhere(settings):
+    params = OmniDiffusionSamplingParams(guidance_rescale=0.0, layers=4, resolution=640, cfg_normalize=False)
+    values = gather_options(params, {"generate_sound": "false"})
+    assert (settings("ltx2", **values).guidance_rescale, settings("ltx2", **values).generate_sound) == (0, False)
+    assert not settings("qwen-layered", [PHOTO], dict(cfg_normalize=True), **values).cfg_normalize
+    assert settings("wan21", **values) == settings("wan21")
+
+
+def test_an_encoders_weights_are_those_that_transformers_would_read(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("ltx2"), tmp_path / "ltx2")
+    (folder / "text_encoder/diffusion_pytorch_model.safetensors").write_text("another library's copy")
+    (file,) = open_model(build_config(model=folder)).checkpoint.weight_files("text_encoder")
+    assert file.name == "model.safetensors"
