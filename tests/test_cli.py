@@ -75,7 +75,7 @@ def test_generate_shows_progress_and_writes_stock_pictures(checkpoint, stock, tm
         (["serve", "--revision", "main", "--port=0"], "revision applies to a hub id"),
         (["serve", "--port=0", "--default-sampling-params", '{"0": {"steps": 3}}'], "default_sampling_params"),
         (["generate", "a cat", "--size", "8x8"], "must be at least 16"),
-        (["generate", "a cat", "-o", "cat.txt"], "must end in one of"),
+        (["generate", "a cat", "-o", "cat.txt"], "must end in .png or"),
         (["generate", "a cat", "-o", "absent/cat.png"], "cannot write"),
     ],
 )

@@ -66,7 +66,8 @@ def test_the_size_follows_the_picture_unless_it_is_given(family, values, size, s
 
 
 def test_seconds_beat_a_default_number_of_frames(settings):
-    assert settings("wan21", defaults=dict(num_frames=121, fps=24), seconds=2).num_frames == 48
+    assert settings("wan21", defaults=dict(num_frames=121, fps=24), seconds=2).num_frames == 49
+    assert settings("ltx2", seconds=4).frames_made == 97
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from PIL import Image
 from impasto import Omni
 from impasto.config.engine import build_config
 from impasto.engine.engine import Engine
-from impasto.errors import ConfigError
+from impasto.errors import ConfigError, RequestError
 from impasto.request import Request
 from tests.support.requests import plain_request, sample_picture
 from tests.support.server import Server
@@ -40,6 +40,8 @@ def test_it_says_what_it_lacks_and_gives_stocks_pictures(sdxl, stock):
         (dict(extra_params={"callback_on_step_end": "print"}), "'callback_on_step_end' is not a setting"),
         (dict(extra_params={"num_images_per_prompt": 500}), "is not a setting"),
         (dict(size="60x64"), "divisible by 8"),
+        (dict(clip_skip=99), "refused the settings"),
+        (dict(original_size=[64]), "must be two whole numbers"),
     ],
 )
 def test_its_arguments_are_validated(fields, message, sdxl):
@@ -67,6 +69,11 @@ def test_a_mask_is_honoured_and_a_cancelled_request_stops(checkpoint, stock):
         assert going.wait(120)
         ticket.cancel()
         ours = following.result().outputs[0].data
+        (unsized,) = engine.prepare(Request("a", pictures=[picture], mask=mask)).jobs
+        assert unsized.settings.size == "128x96"
+        for pictures, message in (([], "takes 1 input image"), ([picture] * 2, "takes 1"), ([picture], "needs a mask")):
+            with pytest.raises(RequestError, match=message):
+                engine.prepare(Request("a", pictures=pictures))
     finally:
         engine.close()
     assert max(steps) < 10

@@ -54,11 +54,18 @@ def test_a_rotated_photo_is_set_upright(orientation, kind, options, loss):
         (as_file(PICTURE, "BMP"), PICTURE),
         (as_file(PICTURE, icc_profile=ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()), PICTURE),
         (as_file(PICTURE, icc_profile=b"broken"), PICTURE),
+        (as_file(PICTURE, exif=b"Exif\0\0junkjunk"), PICTURE),
     ],
     ids=lambda value: "" if isinstance(value, Image.Image) else Image.open(io.BytesIO(value)).mode,
 )
 def test_every_mode_gives_what_it_shows(file, look):
     assert levels_apart(read_picture(file), look) == 0
+
+
+def test_deep_greys_keep_their_transparency_and_their_sense():
+    deep = Image.fromarray(np.array([[0, 1000, 65535]], np.uint16))
+    assert np.asarray(read_picture(as_file(deep, transparency=1000)))[0, :, 3].tolist() == [255, 0, 255]
+    assert np.asarray(read_picture(as_file(deep, "TIFF", tiffinfo={262: 0})))[0, :, 0].tolist() == [255, 251, 0]
 
 
 def test_a_cmyk_jpeg_is_not_inverted():

@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from impasto.errors import ConfigError
+from impasto.media.videos import encode_video
+from impasto.request import Sound
 from impasto.server.job_store import JobStore
 from impasto.server.uploads import Uploads
 from tests.support.rank import Rank
@@ -101,6 +103,23 @@ def test_the_list_has_pages_in_either_order(wan):
     page = wan.http.get("/v1/videos", params=dict(limit=1, after=ids[2])).json()
     assert (page["first_id"], page["last_id"], page["has_more"]) == (ids[1], ids[1], True)
     assert listed(wan, after="unknown") == []
+    for job in wan.openai.videos.list(limit=1):
+        wan.openai.videos.delete(job.id)
+    assert listed(wan) == []
+
+
+def test_the_same_frames_make_the_same_file_with_its_index_first_and_no_sound_beyond_the_end():
+    random = np.random.default_rng(0)
+    frames, samples = random.integers(0, 256, (9, 64, 96, 3), np.uint8), random.random((1, 16000), np.float32) - 0.5
+    (file,) = {encode_video(frames, 24, Sound(samples, 16000)) for _ in range(10)}
+    assert file.index(b"moov") < file.index(b"mdat")
+    assert 6000 <= decode_sound(file)[0].shape[1] <= 6000 + 1024
+    assert len(decode_clip(encode_video(np.resize(frames, (1025, 16, 16, 3)), 1, Sound(samples, 16000)))[0]) == 1025
+
+
+def test_a_last_image_alone_is_refused(wan):
+    response = wan.http.post("/v1/videos", data=dict(prompt="a"), files=dict(last_image=b"picture"))
+    assert (response.status_code, "needs a first image" in response.text) == (400, True)
 
 
 def test_a_bad_job_is_refused_before_it_is_accepted(wan):

@@ -1,5 +1,7 @@
 """One rank's runner, driven directly with the engine's own intake and scheduler."""
 
+from functools import lru_cache
+
 import torch
 import torch.distributed as dist
 
@@ -14,6 +16,14 @@ from impasto.request import Request
 from impasto.worker.startup import load_runner
 
 
+@lru_cache(maxsize=1)
+def _mesh(layout, device_type, world):
+    """Only the last layout's groups are kept: each has threads that poll, and hundreds of those stall a machine."""
+    for group in [group for group in dist.distributed_c10d._world.pg_map if group is not world]:
+        dist.destroy_process_group(group)
+    return build_mesh(layout, device_type)
+
+
 class Rank:
     def __init__(self, folder, compiled=False, device=None, **settings):
         if device is None:
@@ -21,7 +31,9 @@ class Rank:
             device = torch.device("cuda", dist.get_rank()) if on_gpu else torch.device("cpu")
         self.config = build_config(model=folder, **{"dtype": "float32"} | settings)
         self.model = open_model(self.config)
-        self.mesh = build_mesh(self.config.parallel_config, "cpu" if device.type == "meta" else device.type)
+        self.mesh = _mesh(
+            self.config.parallel_config, "cpu" if device.type == "meta" else device.type, dist.group.WORLD
+        )
         self.compiler = Compiler(compiled)
         self.runner = load_runner(self.model, self.config, device, self.mesh, self.compiler)
         self.family = self.runner.family

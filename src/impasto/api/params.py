@@ -124,6 +124,8 @@ def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Ima
         for given in (media.pop(name, None), settings.pop(name, None)):
             if given is not None and name.startswith("mask"):
                 mask = read_mask(given, name)
+            elif given is not None and name == "last_image" and not pictures:
+                raise RequestError("last_image needs a first image too, as image")
             elif given is not None:
                 pictures += [
                     read_picture(each, name) for each in (given if isinstance(given, list | tuple) else [given])

@@ -40,6 +40,10 @@ class PipelineSettings(Settings):
         return False
 
     @property
+    def size(self) -> str:
+        return super().size if {"width", "height"} <= self._arguments.keys() else "auto"
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """For the call. What is not here takes the pipeline's default."""
         return self._arguments
@@ -48,7 +52,8 @@ class PipelineSettings(Settings):
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         if "image" not in checkpoint.call:
             return range(1)
-        return range(int(checkpoint.call["image"]["required"]), MAX_PICTURES + 1)
+        image = checkpoint.call["image"]
+        return range(int(image["required"]), 2 if image.get("redrawn") else MAX_PICTURES + 1)
 
     def _size_from_pictures(self, given: Given) -> Size:
         return given.pictures[0].size
@@ -57,7 +62,11 @@ class PipelineSettings(Settings):
         call = given.checkpoint.call
         if given.mask is not None and "mask_image" not in call:
             raise RequestError("this model cannot use a mask")
+        if given.mask is None and given.pictures and call.get("mask_image", {}).get("required"):
+            raise RequestError("this model needs a mask")
         chosen = self.model_dump(exclude_unset=True, exclude_none=True)
+        if given.pictures and call["image"].get("redrawn"):  # or some would make a square of it
+            chosen = {name: max(16, getattr(self, name) // 16 * 16) for name in ("width", "height")} | chosen
         if chosen.pop("seconds", None):
             chosen["num_frames"] = self.num_frames
         # Where the call lacks these, they are applied here, or say nothing.
@@ -72,7 +81,9 @@ class PipelineSettings(Settings):
             try:
                 self._arguments[name] = TypeAdapter(_TYPES[call[name]["type"]], config=_FINITE).validate_python(value)
             except ValidationError as error:
-                problems = [problem | {"loc": (name,)} for problem in error.errors()[:1]]
+                short = {"type": "short", "msg": "must be two whole numbers"}
+                problem = error.errors()[0] | {"loc": (name,)}
+                problems = [problem | short if problem["type"] == "missing" else problem]
                 raise RequestError(describe_invalid(problems)) from None
 
     def _scale(self, given: Given) -> Inputs:

@@ -31,9 +31,9 @@ Side = Annotated[int, Field(ge=1, le=16383)]  # the most that every output forma
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 _GUIDANCE_NAMES = {"guidance_scale", "true_cfg_scale"}
 # vLLM-Omni's defaults, which its clients send to every model. They ask nothing of a model that lacks the setting.
-_NEUTRAL = dict(guidance_rescale=0.0, eta=0.0, layers=4, resolution=640) | dict.fromkeys(
-    ["cfg_normalize", "use_en_prompt", "generate_sound", "enable_frame_interpolation"], False
-)
+_NEUTRAL = dict(guidance_rescale=0.0, eta=0.0, layers=4, resolution=640, partial_images=0)
+_NEUTRAL |= dict(frame_interpolation_exp=1, frame_interpolation_scale=1.0)
+_NEUTRAL |= dict.fromkeys(["cfg_normalize", "use_en_prompt", "generate_sound", "enable_frame_interpolation"], False)
 
 
 def is_neutral(name: str, value: Any) -> bool:
@@ -95,6 +95,11 @@ class Settings(BaseModel):
     def frame_rate(self) -> float | None:
         """None for a still picture."""
         return None
+
+    @property
+    def size(self) -> str:
+        """As OpenAI writes it: "auto" where only the worker will know."""
+        return f"{self.width}x{self.height}"
 
     @property
     def inputs(self) -> Inputs:
@@ -169,7 +174,8 @@ class Settings(BaseModel):
         for name in ("height", "width"):
             length, least = getattr(self, name), side * self.min_tokens_across
             if length < least:
-                raise RequestError(f"{name} must be at least {least} (got {length})")
+                source = ", from the input image" if given.pictures and name not in given.names else ""
+                raise RequestError(f"{name} must be at least {least} (got {length}{source})")
             lower = length // side * side
             if length != lower and not self.rounds_size_down:
                 raise RequestError(
@@ -191,6 +197,8 @@ class FlowSettings(Settings):
 
 
 class ClipSettings(Settings):
+    frames_per_latent: ClassVar[int] = 1  # after the first, which has one frame
+
     num_frames: int = Field(default=81, ge=1, le=MAX_FRAMES)
     fps: float = Field(default=16.0, ge=1, le=240)
     seconds: float | None = Field(default=None, gt=0)  # sets the frames, unless they are given
@@ -198,9 +206,9 @@ class ClipSettings(Settings):
     @model_validator(mode="after")
     def _frames_follow_seconds(self) -> Self:
         if self.seconds is not None and "num_frames" not in self.model_fields_set:
-            if self.seconds * self.fps > MAX_FRAMES:
+            if (frames := self.seconds * self.fps) > MAX_FRAMES:
                 raise ValueError(f"seconds x fps must be at most {MAX_FRAMES} frames")
-            vars(self)["num_frames"] = max(1, round(self.seconds * self.fps))
+            vars(self)["num_frames"] = max(0, round((frames - 1) / self.frames_per_latent)) * self.frames_per_latent + 1
         return self
 
     @property
@@ -208,5 +216,9 @@ class ClipSettings(Settings):
         return self.fps
 
     @property
+    def latent_frames(self) -> int:
+        return (self.num_frames - 1) // self.frames_per_latent + 1
+
+    @property
     def frames_made(self) -> int:
-        return self.num_frames
+        return (self.latent_frames - 1) * self.frames_per_latent + 1

@@ -12,6 +12,8 @@ from impasto.request import merge_settings
 
 
 class WanSettings(ClipSettings):
+    frames_per_latent = 4
+
     height: Side = 480
     width: Side = 832
     guidance_scale: Scale = 5.0
@@ -26,12 +28,8 @@ class WanSettings(ClipSettings):
 
     @property
     def latent_frames(self) -> int:
-        """The clip has one frame for the first of these, and four for each of the others."""
+        """As in the pipeline, a multiple of four is rounded up."""
         return self.num_frames // 4 + 1
-
-    @property
-    def frames_made(self) -> int:
-        return 4 * self.latent_frames - 3
 
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
@@ -63,6 +61,7 @@ class WanSettings(ClipSettings):
 
 
 class LtxSettings(ClipSettings, FlowSettings):
+    frames_per_latent = 8
     min_tokens_across = 2  # its VAE pads by reflection
 
     height: Side = 512
@@ -92,14 +91,6 @@ class LtxSettings(ClipSettings, FlowSettings):
     @property
     def guided(self) -> bool:
         return max(self.guidance_scale, self.audio_guidance_scale) > 1
-
-    @property
-    def latent_frames(self) -> int:
-        return (self.num_frames - 1) // 8 + 1
-
-    @property
-    def frames_made(self) -> int:
-        return 8 * self.latent_frames - 7
 
     def tokens(self, side: int) -> int:
         return super().tokens(side) * 2  # the two other kinds of guidance

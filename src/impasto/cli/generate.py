@@ -108,7 +108,7 @@ def _json_object(text: str) -> dict[str, Any]:
 def _check_output(path: Path, suffixes: tuple[str, ...]) -> None:
     """Before the work, so that none is lost."""
     if path.suffix.lower() not in suffixes:
-        raise ConfigError(f"the output {str(path)!r} must end in one of {', '.join(suffixes)}")
+        raise ConfigError(f"the output {str(path)!r} must end in {' or '.join(suffixes)}")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ConfigError(f"cannot write {str(path)!r}: it must be a file in a folder that exists and is writable")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from impasto.errors import RequestError, one_line
 
@@ -22,11 +22,12 @@ def read_picture(source: Any, name: str = "image") -> Image.Image:
         image = _open(source, name)
         if image.width * image.height > MAX_INPUT_PIXELS:  # known from the header, before anything is decoded
             raise Image.DecompressionBombError
-        return _plain(ImageOps.exif_transpose(image))
+        image.load()
+        return _plain(_upright(_in_8_bits(image)))
     except RequestError:
         raise
     except UnidentifiedImageError:
-        problem = f"is not a picture in one of the formats {', '.join(_FORMATS)}"
+        problem = f"is damaged, or is not a picture in one of the formats {', '.join(_FORMATS)}"
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         problem = f"has more than {MAX_INPUT_PIXELS} pixels"
     except Exception as error:  # each of Pillow's decoders fails in its own way
@@ -54,15 +55,33 @@ def _open(source: Any, name: str) -> Image.Image:
     if isinstance(source, np.ndarray) and source.dtype == np.uint8:
         return Image.fromarray(source)
     if not isinstance(source, Image.Image):
-        raise RequestError(f"{name} must be a PIL image, a uint8 array, a path or bytes (got {type(source).__name__})")
+        kind = f"{getattr(source, 'dtype', '')} {type(source).__name__}".strip()
+        raise RequestError(f"{name} must be a PIL image, a uint8 array, a path or bytes (got {kind})")
     return source
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    with suppress(Exception):  # viewers also ignore metadata that is broken
+        return ImageOps.exif_transpose(image)
+    return image.copy()
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep greys, not scale them."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    deep = np.asarray(image)
+    grey = Image.fromarray((deep * (255 if image.mode == "F" else 1 / 257)).round().clip(0, 255).astype(np.uint8))
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # a TIFF whose zero is white
+        grey = ImageOps.invert(grey)
+    grey.info = dict(image.info)
+    if (clear := grey.info.pop("transparency", None)) is not None:
+        grey.putalpha(Image.fromarray(deep != clear))
+    return grey
 
 
 def _plain(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
-        levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
-        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode not in ("L", "CMYK", "RGB"):
         image = image.convert("RGBA").convert("L" if image.mode in ("1", "LA") else "RGB")

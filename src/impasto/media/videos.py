@@ -1,6 +1,7 @@
 """Encodes clips."""
 
 import io
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -11,13 +12,19 @@ from av.container import OutputContainer
 from impasto.request import Sound
 
 _BT709 = 1  # FFmpeg's number. Untagged, players guess the colour space from the size.
+# Without the second, x264's AVX-512 code makes a different file of the same frames each time.
+_X264 = {"crf": "17", "x264-params": "cpu-independent=1"}
 
 
 def encode_video(frames: np.ndarray, fps: float, sound: Sound | None = None) -> bytes:
     """H.264 and AAC in MP4, from uint8 (frames, height, width, 3)."""
     buffer = io.BytesIO()
-    with av.open(buffer, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "17"})
+    if sound is not None:
+        sound = replace(sound, samples=sound.samples[:, : max(1, round(len(frames) / fps * sound.rate))])
+    # Room for the index at the start, so that a player need not fetch the whole file first.
+    packets = len(frames) + (0 if sound is None else sound.samples.shape[1] // 1024)
+    with av.open(buffer, "w", format="mp4", options={"moov_size": str(4096 + 48 * packets)}) as container:
+        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=_X264)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = _BT709

@@ -39,6 +39,8 @@ class Uploads:
 
 async def take_uploads(fields: dict[str, Any], allowed_hosts: Collection[str]) -> Uploads:
     """Removes the pictures from a request's fields."""
+    if fields.get("last_image") and not any(map(fields.get, _PICTURE_FIELDS)):
+        raise RequestError("last_image needs a first image too, as input_reference")
     sources, masks = (
         [(name, each) for name in names for each in _listed(fields.pop(name, None))]
         for names in ((*_PICTURE_FIELDS, *_LATER_FIELDS), _MASK_FIELDS)

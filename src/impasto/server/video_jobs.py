@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+import secrets
 import time
-import uuid
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from impasto.server.uploads import Uploads
 
 logger = logging.getLogger(__name__)
 
+ID_PREFIX = "video_gen_"
 _SAVE_SECONDS = 1.0  # between saves of a job's progress, which also notice that another server deleted it
 _CODES: dict[type, str] = {
     RequestError: "invalid_request",
@@ -64,14 +65,14 @@ class VideoJobs:
         record: Record = dict.fromkeys(
             ("completed_at", "expires_at", "error", "remixed_from_video_id", "file_name")
         ) | {
-            "id": f"video_gen_{uuid.uuid4().hex}",
+            "id": f"{ID_PREFIX}{time.time_ns():016x}{secrets.token_hex(12)}",
             "object": "video",
             "model": self._model_name,
             "prompt": request.prompt,
             "status": "queued",
             "progress": 0,
             "created_at": int(time.time()),
-            "size": f"{settings.width}x{settings.height}",
+            "size": settings.size,
             "seconds": f"{settings.seconds or duration:.4g}",
             "quality": "default",
             "media_type": "video/mp4",

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from dataclasses import replace
+from operator import gt, itemgetter, lt
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
@@ -19,6 +20,7 @@ from impasto.server.forms import read_fields
 from impasto.server.job_store import Record
 from impasto.server.service import Served, Service, build_request
 from impasto.server.uploads import Uploads, take_uploads
+from impasto.server.video_jobs import ID_PREFIX
 
 router = APIRouter(prefix="/v1/videos")
 
@@ -57,10 +59,10 @@ async def list_videos(
     limit: Annotated[int | None, Query(ge=0, le=100)] = None,
     order: Literal["asc", "desc"] = "desc",
 ) -> dict[str, Any]:
-    records = (await service.video_jobs().listed())[:: 1 if order == "asc" else -1]
-    if after is not None:
-        ids = [record["id"] for record in records]
-        records = records[ids.index(after) + 1 :] if after in ids else []
+    records = sorted(await service.video_jobs().listed(), key=itemgetter("id"), reverse=order == "desc")
+    if after is not None:  # ids sort by age, so one that has been deleted still marks its place
+        follows = gt if order == "asc" else lt
+        records = [record for record in records if after.startswith(ID_PREFIX) and follows(record["id"], after)]
     page = records[:limit]
     first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
     return {"object": "list", "data": page, "first_id": first, "last_id": last, "has_more": len(records) > len(page)}
@@ -78,6 +80,7 @@ async def delete_video(video_id: str, service: Served) -> dict[str, Any]:
     return {"id": video_id, "deleted": True, "object": "video.deleted"}
 
 
+@router.head("/{video_id}/content", include_in_schema=False)
 @router.get("/{video_id}/content")
 async def download_video(video_id: str, service: Served, variant: Literal["video", "thumbnail"] = "video") -> Response:
     record, path = await _find(video_id, service), service.video_jobs().store.file(video_id)

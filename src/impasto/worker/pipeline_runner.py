@@ -112,8 +112,8 @@ class PipelineRunner:
                 raise error
             case RequestError() | GenerationError():
                 done.failures[call.job.id] = error
-            case ValueError() | TypeError() if not call.began_steps:  # the pipeline checks its inputs first
-                done.failures[call.job.id] = RequestError(one_line(error))
+            case ValueError() | TypeError() | IndexError() if not call.began_steps:  # inputs are checked first
+                done.failures[call.job.id] = RequestError(f"the pipeline refused the settings: {one_line(error)}")
             case Exception():
                 logger.error("Job %s failed", call.job.id, exc_info=error)
                 done.failures[call.job.id] = GenerationError(one_line(error))

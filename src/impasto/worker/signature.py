@@ -41,6 +41,9 @@ def main(name: str) -> None:
         }
         for name, parameter in parameters.items()
     }
+    if any(word in name for word in ("Img2Img", "Inpaint", "Fill")):  # whose inputs have defaults that cannot work
+        for argument in arguments.keys() & {"image", "mask_image"}:
+            arguments[argument] |= {"required": True, "redrawn": True}
     print(f"\n{json.dumps(arguments)}", end="")
 
 
