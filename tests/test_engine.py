@@ -97,7 +97,7 @@ def test_cpu_workers_are_pinned_to_separate_cores(pair):
 def test_progress_counts_every_step_of_every_picture(pair):
     seen = []
     pair.submit(Request("a cat", SMALL, count=2), lambda *counts: seen.append(counts)).result()
-    assert seen == [(2, 6), (4, 6), (6, 6)]
+    assert seen == [(0, 6), (2, 6), (4, 6), (6, 6)]
 
 
 def test_a_short_request_passes_a_long_one_and_an_abort_stays_on_its_replica(pair, commands):
@@ -113,7 +113,9 @@ def test_a_short_request_passes_a_long_one_and_an_abort_stays_on_its_replica(pai
 
 
 def test_a_client_that_disconnects_stops_its_work_within_a_step(pair, commands):
-    http = uvicorn.Server(uvicorn.Config(build_app(Service(pair, ["tiny"])), log_config=None, lifespan="off"))
+    http = uvicorn.Server(
+        uvicorn.Config(build_app(Service(pair, ["tiny"], frozenset(), None)), log_config=None, lifespan="off")
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=http.run, args=([listener],))
         thread.start()

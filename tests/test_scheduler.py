@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from impasto.accel.prompt_cache import PromptCache
-from impasto.catalog.families import ZImageSettings
+from impasto.catalog.image_settings import ZImageSettings
 from impasto.engine.router import Router
 from impasto.engine.scheduler import Scheduler
 from impasto.messages import Admit, Decode, Drop, Job, Step
@@ -118,7 +118,7 @@ def test_routing_uses_every_candidate_and_no_other(policy):
 
 def test_the_prompt_cache_evicts_the_least_recently_used():
     encoded = []
-    embed = PromptCache(lambda prompt, _: encoded.append(prompt) or torch.zeros(10), capacity_bytes=80)
+    cached = PromptCache(capacity_bytes=80)
     for prompt in "abacab":
-        embed(prompt, 512)
+        cached(lambda prompt, _: encoded.append(prompt) or torch.zeros(10), prompt, 512)
     assert encoded == list("abcb")

@@ -119,7 +119,8 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
 
 def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Image.Image], Image.Image | None]:
     """From `multi_modal_data`; or, in the older form of the call, from among the settings."""
-    pictures, mask = [], None
+    pictures: list[Image.Image] = []
+    mask = None
     for name in ("image", "reference_image", "last_image", "mask_image", "mask"):
         for given in (media.pop(name, None), settings.pop(name, None)):
             if given is not None and name.startswith("mask"):

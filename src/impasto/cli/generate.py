@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from impasto.catalog.checkpoint import INDEX
-from impasto.catalog.families import DEMO
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.config.engine import build_config
 from impasto.errors import ConfigError, ImpastoError
@@ -94,6 +92,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _names_a_model(word: str) -> bool:
+    from impasto.catalog.checkpoint import INDEX
+    from impasto.catalog.families import DEMO
+
     is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", word, re.ASCII)
     return bool(word == DEMO or is_hub_id or os.path.isfile(f"{word}/{INDEX}"))  # noqa: PTH113 (any text may come)
 

@@ -27,7 +27,7 @@ def read_picture(source: Any, name: str = "image") -> Image.Image:
     except RequestError:
         raise
     except UnidentifiedImageError:
-        problem = f"is damaged, or is not a picture in one of the formats {', '.join(_FORMATS)}"
+        problem = f"is not a picture in one of the formats {', '.join(_FORMATS)}, or is damaged"
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         problem = f"has more than {MAX_INPUT_PIXELS} pixels"
     except Exception as error:  # each of Pillow's decoders fails in its own way
