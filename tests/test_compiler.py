@@ -43,6 +43,14 @@ def test_a_few_graphs_serve_every_block_and_shape_and_are_kept_on_disk(family, s
             assert_same_picture(picture, stock(family).pixels(**request))
 
 
+@pytest.mark.parametrize(("family", "graphs"), [("omnigen2", 2), ("hunyuan-instruct", 2), ("dreamid", 5)])
+def test_the_families_that_diffusers_lacks_compile_during_the_warm_up(family, graphs, checkpoint, world):
+    pictures, compiled, _ = world(1).run(run_compiled, checkpoint(family), family, {})[0]
+    assert compiled == graphs
+    for picture, eager in zip(pictures, Rank(checkpoint(family)).run(mixed_requests(family)), strict=True):
+        assert_same_picture(picture, eager)
+
+
 @pytest.mark.parametrize(
     ("family", "graphs"), [("flux1", 4), ("flux2-klein", 4), ("sd3-medium", 3), ("wan21-i2v", 4), ("ltx23", 10)]
 )

@@ -99,6 +99,7 @@ def test_a_bad_file_names_its_fault(content, message, from_file):
         (dict(sequence_parallel_size=3, ring_degree=2), "is 3, but ulysses_degree 1 x ring_degree 2 is 2"),
         (dict(allgather_degree=2, ulysses_degree=2), "excludes"),
         (dict(pipeline_parallel_size=2), "tensor_parallel_size=2 saves"),
+        (dict(data_parallel_size=2, use_hsdp=True), "hsdp_shard_size=2 share out the pictures too"),
         (dict(ring_degree=0), "ring_degree"),
     ],
 )

@@ -13,18 +13,21 @@ from impasto.config.engine import build_config
 from impasto.engine.intake import Intake
 from impasto.errors import RequestError
 from impasto.request import Request
-from tests.support.checkpoints import MATRIX
-from tests.support.requests import sample_picture
+from tests.support.checkpoints import MATRIX, NATIVE
+from tests.support.requests import sample_picture, sample_voice
 from tests.support.support_table import PAGE, with_current_table
 
 PHOTO = sample_picture(size=(400, 300))
+PERSON = dict(pictures=[PHOTO], voices=[sample_voice()])
 
 
 @pytest.fixture
 def settings(checkpoint):
-    def resolve(family, pictures=(), defaults=None, **values):
+    def resolve(family, pictures=(), defaults=None, voices=(), **values):
         config = build_config(model=checkpoint(family), default_sampling_params=defaults)
-        (job,) = Intake(open_model(config), config).jobs("only", Request("a cat", values, pictures=pictures))
+        (job,) = Intake(open_model(config), config).jobs(
+            "only", Request("a cat", values, pictures=pictures, voices=voices)
+        )
         return job.settings
 
     return resolve
@@ -35,9 +38,9 @@ def test_the_docs_table_is_the_registrys():
     assert page == with_current_table(page), "run: python -m tests.support.support_table"
 
 
-@pytest.mark.parametrize("family", MATRIX)
+@pytest.mark.parametrize("family", MATRIX | NATIVE)
 def test_every_model_card_is_valid_and_its_inputs_are_as_listed(family, settings, checkpoint):
-    spec = REGISTRY[MATRIX[family].pipeline]
+    spec = REGISTRY[(MATRIX | NATIVE)[family].pipeline]
     for card in spec.cards.values():
         assert spec.settings(prompt="", **card).model_fields_set >= card.keys()
     counts = spec.settings.picture_counts(open_model(build_config(model=checkpoint(family))).checkpoint)
@@ -65,6 +68,23 @@ def test_the_size_follows_the_picture_unless_it_is_given(family, values, size, s
     assert (resolved.width, resolved.height) == size
 
 
+def test_hunyuan_takes_a_size_as_a_shape_and_its_defaults_from_its_checkpoint(settings):
+    assert [settings("hunyuan", **size).size for size in ({}, dict(width=1920, height=1080))] == ["auto", "80x48"]
+    instruct = settings("hunyuan-instruct", width=768, height=1024)
+    assert (instruct.size, instruct.bucket, instruct.guidance_scale, instruct.bot_task) == (
+        "48x64",
+        33,
+        2.5,
+        "think_recaption",
+    )
+    assert instruct.system_texts[0] == "Describe the image, then generate."
+
+
+def test_omnigen2_takes_its_size_from_a_lone_picture(settings):
+    sizes = [settings("omnigen2", [PHOTO] * count, guidance_scale_2=2).size for count in range(3)]
+    assert sizes == ["1024x1024", "400x288", "1024x1024"]
+
+
 def test_seconds_beat_a_default_number_of_frames(settings):
     assert settings("wan21", defaults=dict(num_frames=121, fps=24), seconds=2).num_frames == 49
     assert settings("ltx2", seconds=4).frames_made == 97
@@ -85,6 +105,16 @@ def test_seconds_beat_a_default_number_of_frames(settings):
         ("longcat-edit", dict(pictures=[PHOTO] * 2), "takes 1 input image (got 2)"),
         ("qwen-layered", dict(pictures=[PHOTO], resolution=640, width=64), "one or the other"),
         ("wan21", dict(pictures=[PHOTO]), "takes no input image"),
+        ("wan21", dict(voices=PERSON["voices"]), "takes no audio reference (got 1)"),
+        ("omnigen2", dict(pictures=[PHOTO] * 6), "takes 0 to 5 input images"),
+        ("omnigen2", dict(pictures=[sample_picture(size=(15, 40))] * 2), "an input image must be at least 16x16"),
+        ("omnigen2", dict(guidance_scale=2, text_guidance_scale=3), "given twice"),
+        ("hunyuan", dict(pictures=[PHOTO]), "takes no input image"),
+        ("hunyuan", dict(negative_prompt="blurry"), "takes no negative_prompt"),
+        ("hunyuan", dict(bot_task="dance"), "bot_task"),
+        ("hunyuan", dict(system_prompt="x", sys_type="en_vanilla"), "needs use_system_prompt to be 'custom'"),
+        ("dreamid", dict(PERSON, fps=30), "fps"),
+        ("dreamid", dict(PERSON, pictures=[]), "takes 1 to 2 input images"),
         ("wan21", dict(generate_sound=True), "generate_sound"),
         ("wan21-i2v", {}, "takes 1 input image (got 0)"),
         ("wan22-i2v", dict(pictures=[PHOTO] * 2, num_frames=1), "a first and a last image need"),

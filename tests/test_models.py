@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from impasto.errors import CheckpointError
 from impasto.parallel.group import SequenceGroup
-from tests.support.checkpoints import FAMILIES, MATRIX, VARIANTS
+from tests.support.checkpoints import FAMILIES, MATRIX, NATIVE, VARIANTS
 from tests.support.rank import Rank
 from tests.support.requests import LONG_PROMPT, mixed_requests, plain_request
 from tests.support.stock import Stock, assert_same_picture, levels_apart
@@ -143,7 +143,7 @@ def test_one_step_gives_a_picture_where_stock_divides_by_zero(rank, checkpoint):
     assert_same_picture(rank("qwen-image").one(**request), unstretched.pixels(**request))
 
 
-@pytest.mark.parametrize("family", ALL)
+@pytest.mark.parametrize("family", [*ALL, *NATIVE])
 @pytest.mark.parametrize("join_at", [(0, 0, 0, 0), (2, 0, 1, 3)], ids=["together", "joining"])
 def test_a_picture_does_not_depend_on_its_neighbours(family, join_at, rank):
     requests = mixed_requests(family)
@@ -216,7 +216,9 @@ def test_weights_that_do_not_fit_the_config_are_refused(replacement, message, ch
     assert "img_in.bias" in str(caught.value)
 
 
-@pytest.mark.parametrize("family", ALL)
+@pytest.mark.parametrize("family", [*ALL, *NATIVE])
 def test_random_weights_need_only_the_configs(family, checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint(family), tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+    folder = shutil.copytree(
+        checkpoint(family), tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors", "*.pt*")
+    )
     assert Rank(folder, diffusion_load_format="dummy").one(**mixed_requests(family)[0]).std() > 1

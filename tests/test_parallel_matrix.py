@@ -1,6 +1,6 @@
 """Every family under every method and every legal pair, on real ranks, against one rank.
 
-The requests have 1 to 48 tokens and the models 4 or 6 heads, so most degrees divide neither.
+The requests mostly have 1 to 48 tokens and the models 4 or 6 heads, so most degrees divide neither.
 """
 
 from functools import cache
@@ -11,7 +11,7 @@ import pytest
 
 from impasto import DiffusionParallelConfig
 from impasto.catalog.families import FAMILIES as REGISTRY
-from tests.support.checkpoints import MATRIX
+from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
 from tests.support.stock import assert_same_picture
@@ -29,15 +29,23 @@ LAYOUTS = [
     dict(use_hsdp=True, hsdp_replicate_size=2, ulysses_degree=2, cfg_parallel_size=2),
     dict(ring_degree=2, cfg_parallel_size=2, vae_patch_parallel_size=3, text_encoder_tp_size=2),
 ]
+# Seven experts, so no degree divides them.
+WITH_EXPERTS = [
+    *({axis: degree} for axis in (*AXES, "data_parallel_size") for degree in (2, 3)),
+    *(dict.fromkeys(pair, 2) for pair in combinations((*AXES, "data_parallel_size"), 2)),
+]
 EXTRA = [
     ("qwen-image", dict(ulysses_degree=2, tensor_parallel_size=3)),  # 4 heads on 6 ranks
+    *(("hunyuan-instruct", dict(layout, enable_expert_parallel=True)) for layout in WITH_EXPERTS),
+    *((family, dict(data_parallel_size=2, tensor_parallel_size=2)) for family in ("qwen-image", "wan22", *NATIVE)),
+    ("omnigen2", dict(tensor_parallel_size=6)),  # 14 query heads over 7 key heads
     *((variant, dict(ulysses_degree=2, tensor_parallel_size=2)) for variant in ("wan22-5b", "wan22-i2v", "ltx23")),
     *((variant, dict(ring_degree=3, use_hsdp=True)) for variant in ("wan22-5b", "wan22-i2v", "ltx23")),
 ]
 
 
 def cases():
-    for family, layout in [*((family, layout) for layout in LAYOUTS for family in MATRIX), *EXTRA]:
+    for family, layout in [*((family, layout) for layout in LAYOUTS for family in MATRIX | NATIVE), *EXTRA]:
         size = DiffusionParallelConfig(**layout).world_size
         name = "-".join([family, *(f"{key.removesuffix('_size')}={value}" for key, value in layout.items())])
         yield pytest.param(family, layout, size, "gloo", id=name)
@@ -51,7 +59,7 @@ def generate(folder, family, layout):
 
 
 def test_the_matrix_has_every_family_of_the_registry():
-    assert {family.pipeline for family in MATRIX.values()} == REGISTRY.keys()
+    assert {family.pipeline for family in (MATRIX | NATIVE).values()} == REGISTRY.keys()
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +95,7 @@ def in_bfloat16(folder, family, layout):
     return Rank(folder, dtype="bfloat16", **layout).one(**mixed_requests(family)[0])
 
 
-@pytest.mark.parametrize("family", ["z-image", "wan22", "ltx2"])
+@pytest.mark.parametrize("family", ["z-image", "wan22", "ltx2", "omnigen2", "dreamid"])
 @pytest.mark.parametrize(
     "layout",
     [dict(ring_degree=2, use_hsdp=True, vae_patch_parallel_size=2), dict(tensor_parallel_size=2)],

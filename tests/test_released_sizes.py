@@ -79,7 +79,7 @@ RUNS = sorted({*zip(RELEASED, cycle(LAYOUTS)), *product(["qwen-image", "wan22"],
 
 @pytest.mark.parametrize(("family", "layout"), RUNS)
 def test_a_full_sized_request_runs_at_released_widths(family, layout, released, process):
-    request = RELEASED[family][1] | {"pictures": plain_request(family).get("pictures", [])[:1]}
+    request = RELEASED[family][1] | {name: plain_request(family).get(name, [])[:1] for name in ("pictures", "voices")}
     process.run(one_step, released(family, True), request, LAYOUTS[layout], 7 if layout == "sequence" else 0)
 
 
@@ -90,3 +90,10 @@ def test_at_released_depths_a_rank_holds_its_share(family, released, process):
     whole, *shares = (process.run(weight_bytes, released(family, False), layout)[0] for layout in layouts)
     assert whole > 10e9
     assert max(shares) <= (1 / 8 + 0.1) * whole
+
+
+@pytest.mark.parametrize("axis", ["tensor_parallel_size", "ulysses_degree"])
+def test_hunyuans_eighty_billion_weights_fit_eight_cards_by_their_experts(axis, released, process):
+    (held,) = process.run(weight_bytes, released("hunyuan", False), {axis: 8, "enable_expert_parallel": True})
+    experts = 32 * 64 * 3 * 4096 * 3072 * 2
+    assert experts / 8 < held < experts / 8 + 15e9

@@ -62,6 +62,9 @@ class Admit:
 class Step:
     ids: list[str]
 
+    def without(self, ids: list[str]) -> "Step":
+        return Step([job_id for job_id in self.ids if job_id not in ids])
+
 
 @dataclass(frozen=True)
 class Decode:
@@ -78,11 +81,12 @@ Command = Admit | Step | Decode | Drop
 
 @dataclass(frozen=True)
 class Done:
-    """One rank's answer to a command. The worker forgets every job that it names here."""
+    """One rank's answer to a command. The worker forgets every job that has an output or a failure."""
 
     outputs: dict[str, Output] = field(default_factory=dict)
     failures: dict[str, ImpastoError] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
+    unready: list[str] = field(default_factory=list)  # of a Step: these went on preparing instead, and are kept
 
 
 @dataclass(frozen=True)

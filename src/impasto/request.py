@@ -10,6 +10,8 @@ from PIL import Image
 
 from impasto.errors import RequestError
 
+VOICE_RATE = 16_000
+
 
 @dataclass(frozen=True)
 class Noise:
@@ -23,6 +25,12 @@ class Noise:
 
 
 @dataclass(frozen=True)
+class Sound:
+    samples: np.ndarray  # float32 (channels, samples), from -1 to 1
+    rate: int
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: str
     settings: dict[str, Any] = field(default_factory=dict)  # checked against the model's; None means omitted
@@ -33,12 +41,7 @@ class Request:
     decode: bool = True  # False gives the final latents
     pictures: Sequence[Image.Image] = ()  # upright, and RGB or RGBA
     mask: Image.Image | None = None  # greyscale: white where the first picture may change
-
-
-@dataclass(frozen=True)
-class Sound:
-    samples: np.ndarray  # float32 (channels, samples), from -1 to 1
-    rate: int
+    voices: Sequence[Sound] = ()  # mono, at VOICE_RATE
 
 
 @dataclass(frozen=True)

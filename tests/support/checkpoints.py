@@ -1,8 +1,6 @@
-"""Tiny random-weight checkpoints in the diffusers folder layout. Nothing is downloaded."""
+"""Tiny random-weight checkpoints, each in its released layout. Nothing is downloaded."""
 
-import re
 import tempfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +10,9 @@ from pathlib import Path
 import diffusers as df
 import torch
 
+from tests.support import native
 from tests.support import tiny_pipelines as tiny
+from tests.support.random_weights import randomise
 from tests.support.text_encoders import WIDTH, Parts
 
 
@@ -23,6 +23,8 @@ class Family:
     request: Parts  # settings of a small valid request, less prompt, seed and pictures
     pictures: int = 0  # the most that the tests give it
     token_side: int = 16
+    voices: int = 0  # the most that the tests give it
+    write: Callable[[Parts, Path], None] | None = None  # where diffusers has no pipeline to save it
 
 
 _STEPS: Parts = dict(num_inference_steps=4)
@@ -71,8 +73,22 @@ VARIANTS: dict[str, Family] = {
         "LTX2Pipeline", partial(tiny.ltx2, later=True), dict(_LTX, spatio_temporal_guidance_blocks=[1]), 0, 32
     ),
 }
+# The families that diffusers lacks. They are in the layout matrix too.
+_HUNYUAN = partial(Family, "HunyuanImage3ForCausalMM", token_side=4)
+_SHAPED: Parts = dict(_STEPS, height=48, width=80)
+NATIVE: dict[str, Family] = {
+    "omnigen2": Family(
+        "OmniGen2Pipeline", native.omnigen2, dict(_CFG, image_guidance_scale=2.0), 2, write=native.write_omnigen2
+    ),
+    "hunyuan-instruct": _HUNYUAN(
+        native.hunyuan, dict(_SHAPED, max_new_tokens=6), 2, write=partial(native.write_hunyuan, instruct=True)
+    ),
+    "dreamid": Family("DreamIDOmni", native.dreamid, _WAN, 2, 32, voices=2, write=native.write_dreamid),
+}
 FAMILIES: dict[str, Family] = {
     **MATRIX,
+    **NATIVE,
+    "hunyuan": _HUNYUAN(native.hunyuan, _SHAPED, write=native.write_hunyuan),
     **VARIANTS,
     "sdxl": Family("StableDiffusionXLPipeline", tiny.sdxl, _CFG),
     "sdxl-inpaint": Family("StableDiffusionXLInpaintPipeline", tiny.sdxl, _CFG, 1),
@@ -97,43 +113,6 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-# Gains on "family/component.parameter" names; the first match wins and the rest get 1. Text paths
-# are boosted so that a short prompt is heard over hundreds of unmasked padding tokens.
-GAINS = {
-    r"\.norm_added_k\.": 3.0,
-    r"\.attn2\.norm_k\.": 2.5,
-    r"\.norm_(added_)?[qk]\.": 1.5,
-    r"\.add_v_proj\.|\.attn2\.to_v\.|/connectors\..*\.to_v\.": 4.0,
-    r"\.language_model\..*\.(o|down)_proj\.": 0.3,  # or a deep encoder blurs all tokens into one
-    r"^qwen.*/vae\.encoder\.conv_out\.": 8.0,  # the input image must outweigh latents_mean
-    r"^qwen.*/vae\.decoder\.conv_out\.": 1.1,  # one frame meets only a third of a causal kernel
-    r"/vae\.decoder\.conv_out\.": 0.6,  # good contrast, little clipping
-}
-
-
-def _randomise(model: torch.nn.Module, prefix: str) -> None:
-    """Redraw all weights and latent statistics: default inits leave gates shut and scalings inert."""
-    embeddings = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    for name, tensor in [*model.named_parameters(prefix), *model.named_buffers(prefix)]:
-        leaf = name.rpartition(".")[2]
-        gain = next((value for pattern, value in GAINS.items() if re.search(pattern, name)), 1.0)
-        if leaf in ("running_mean", "latents_mean"):
-            mean, std = 0.0, 0.3
-        elif leaf in ("running_var", "latents_std"):
-            mean, std = 1.5, 0.2
-        elif not isinstance(tensor, torch.nn.Parameter):
-            continue
-        elif id(tensor) in embeddings or leaf.endswith(("pad_token", "registers")):
-            mean, std = 0.0, gain
-        elif leaf == "bias":
-            mean, std = 0.0, 0.05
-        elif leaf == "gamma" or tensor.ndim == 1:  # norm scales
-            mean, std = gain, 0.1
-        else:
-            mean, std = 0.0, gain * tensor[0].numel() ** -0.5
-        tensor.data.normal_(mean, std, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-
-
 @contextmanager
 def _isolated() -> Iterator[None]:
     """Run on one thread, leaving the caller's thread count and global RNG as they were."""
@@ -149,19 +128,22 @@ def _isolated() -> Iterator[None]:
 def build(family: str, root: Path) -> Path:
     """Write the checkpoint to root/family unless it is there already. Delete it to force a rebuild."""
     spec, target = FAMILIES[family], root / family
-    if (target / "model_index.json").is_file():
+    if target.is_dir():
         return target
     root.mkdir(parents=True, exist_ok=True)
     with _isolated(), tempfile.TemporaryDirectory(dir=root, prefix=".building-") as scratch:
         parts = spec.parts()
         for name, part in parts.items():
             if isinstance(part, torch.nn.Module):
-                _randomise(part, f"{family}/{name}")
+                randomise(part, f"{family}/{name}")
         staged = Path(scratch) / family
-        getattr(df, spec.pipeline)(**parts).save_pretrained(staged)
+        if spec.write:
+            spec.write(parts, staged)
+        else:
+            getattr(df, spec.pipeline)(**parts).save_pretrained(staged)
         try:
             staged.rename(target)
         except OSError:
-            if not (target / "model_index.json").is_file():  # otherwise a concurrent build won
+            if not target.is_dir():  # otherwise a concurrent build won
                 raise
     return target

@@ -16,7 +16,7 @@ from impasto.catalog.families import FAMILIES
 
 for name, family in FAMILIES.items():
     resolve_name(f"impasto.models.{family.implementation}")
-    getattr(diffusers, name)
+    getattr(diffusers, name, None)
 for name in ("Qwen2VLProcessor", "PixtralProcessor", "CLIPImageProcessor", "MistralModel", "Gemma3TextModel"):
     getattr(transformers, name)
 gc.freeze()

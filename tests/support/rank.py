@@ -10,14 +10,14 @@ from impasto.catalog.model import open_model
 from impasto.config.engine import build_config
 from impasto.engine.intake import Intake
 from impasto.engine.scheduler import Scheduler
-from impasto.messages import Decode, Step
+from impasto.messages import Admit, Decode, Step
 from impasto.parallel.mesh import build_mesh
 from impasto.request import Request
 from impasto.worker.startup import load_runner
 
 
 @lru_cache(maxsize=1)
-def _mesh(layout, device_type, world):
+def mesh_for(layout, device_type, world):
     """Only the last layout's groups are kept: each has threads that poll, and hundreds of those stall a machine."""
     for group in [group for group in dist.distributed_c10d._world.pg_map if group is not world]:
         dist.destroy_process_group(group)
@@ -31,7 +31,7 @@ class Rank:
             device = torch.device("cuda", dist.get_rank()) if on_gpu else torch.device("cpu")
         self.config = build_config(model=folder, **{"dtype": "float32"} | settings)
         self.model = open_model(self.config)
-        self.mesh = _mesh(
+        self.mesh = mesh_for(
             self.config.parallel_config, "cpu" if device.type == "meta" else device.type, dist.group.WORLD
         )
         self.compiler = Compiler(compiled)
@@ -39,10 +39,19 @@ class Rank:
         self.family = self.runner.family
         self.latents = {}  # after the last step, by a request's position in the last run
 
-    def job(self, name, prompt, seed, decode=True, pictures=(), mask=None, **settings):
-        request = Request(prompt, settings, seed=seed, decode=decode, pictures=pictures, mask=mask)
+    def job(self, name, prompt, seed, decode=True, pictures=(), mask=None, voices=(), **settings):
+        request = Request(prompt, settings, seed=seed, decode=decode, pictures=pictures, mask=mask, voices=voices)
         (job,) = Intake(self.model, self.config).jobs(name, request)
         return job
+
+    def state(self, **request):
+        """Before the first step."""
+        job = self.job("only", **request)
+        done = self.runner.execute(Admit([job]))
+        while self.runner.preparing:
+            done = self.runner.execute(Step([job.id]))
+        assert not done.failures
+        return self.runner.jobs.pop(job.id)[1]
 
     def run(self, requests, decode=True, join_at=None):
         return [output and output.data for output in self.outputs(requests, decode, join_at)]
@@ -67,11 +76,11 @@ class Rank:
                 }
             done = self.runner.execute(command)
             assert not done.failures
-            scheduler.record(command)
+            scheduler.record(command.without(done.unready) if isinstance(command, Step) else command)
             steps += isinstance(command, Step)
             outputs |= done.outputs
             for job in jobs:
-                if job.id in scheduler.running and job.id not in self.runner.jobs:
+                if job.id in scheduler.running and job.id not in self.runner.jobs | self.runner.preparing:
                     scheduler.forget(job.id)
 
     def one(self, prompt, seed, decode=True, **settings):

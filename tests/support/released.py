@@ -7,6 +7,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
+from impasto.catalog.dreamid_checkpoint import OTHER_SIZES
+from tests.support.native import HUNYUAN
+
 _WAN_VAE = dict(base_dim=96, dim_mult=[1, 2, 4, 4], num_res_blocks=2)
 _UMT5 = dict(vocab_size=256384, d_model=4096, d_kv=64, d_ff=10240, num_layers=24, num_heads=64)
 _WAN_14B = dict(num_attention_heads=40, attention_head_dim=128, num_layers=40, text_dim=4096, ffn_dim=13824)
@@ -40,6 +43,8 @@ _CLIP_G = dict(
     hidden_size=1280, intermediate_size=5120, num_hidden_layers=32, num_attention_heads=20, projection_dim=1280
 )
 _T5 = _UMT5 | dict(vocab_size=32128)
+_HUNYUAN_VAE = dict(block_out_channels=[128, 256, 512, 1024, 1024], layers_per_block=2, latent_channels=32)
+_HUNYUAN_VAE |= dict(ffactor_spatial=16, ffactor_temporal=4)
 _SQUARE = dict(height=1024, width=1024)
 
 
@@ -120,6 +125,25 @@ RELEASED = {
         ),
         dict(height=512, width=768, num_frames=121),
     ),
+    "omnigen2": (
+        dict(
+            transformer=dict(hidden_size=2520, num_layers=32, num_refiner_layers=2, num_attention_heads=21)
+            | dict(multiple_of=256, ffn_dim_multiplier=None, axes_dim_rope=[40] * 3, text_feat_dim=2048),
+            mllm=dict(text_config=_QWEN_VL | _decoder(2048, 11008, 36, 16, num_key_value_heads=2)),
+            vae=_KL_VAE,
+        ),
+        dict(_SQUARE, image_guidance_scale=2.0),
+    ),
+    "hunyuan": (
+        {
+            ".": dict(hidden_size=4096, num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8)
+            | dict(attention_head_dim=128, num_experts=64, moe_topk=8, moe_intermediate_size=3072, num_shared_expert=1)
+            | dict(vocab_size=133120, max_position_embeddings=22800, patch_embed_hidden_dim=1024, image_base_size=1024)
+            | dict(vae=HUNYUAN["vae"] | _HUNYUAN_VAE)
+        },
+        _SQUARE,
+    ),
+    "dreamid": ({}, dict(height=704, width=1280, num_frames=5)),
     "wan21-i2v": (
         dict(transformer=_WAN_14B | dict(added_kv_proj_dim=5120), text_encoder=_UMT5, vae=_WAN_VAE),
         dict(height=480, width=832, num_frames=5),
@@ -153,12 +177,19 @@ def write_released(family, tiny, folder, shallow):
     for component, changes in RELEASED[family][0].items():
         path = folder / component / "config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | (_shallow(changes) if shallow else changes)))
+    if family == "dreamid":  # whose released sizes are the product's own
+        cut = {name: dict(num_layers=2) for name in ("transformer", "text_encoder")}
+        (folder / OTHER_SIZES).write_text(json.dumps(cut if shallow else {}))
+    if family == "hunyuan":
+        tokens = folder / "tokenizer.json"
+        tokens.write_text(tokens.read_text().replace("img_size_64", "img_size_1024"))
+        (folder / "tokenizer_config.json").write_text(json.dumps(dict(bos_token="<s>", eos_token="</s>")))
     return folder
 
 
 def silence_streams():
     """FSDP orders its work with streams, which need a driver. Call this in a process that has no other use."""
-    torch.cuda.current_device = lambda: 0
+    torch.cuda.current_device, torch.cuda.get_device_capability = lambda: 0, lambda _: (9, 0)
     for name in ("Stream", "stream", "current_stream", "Event"):
         setattr(torch.cuda, name, getattr(torch.cpu, name))
 

@@ -125,14 +125,19 @@ def clip(cls: Any, suffix: str = "") -> Parts:
     return {f"tokenizer{suffix}": tokenizer, f"text_encoder{suffix}": cls(config)}
 
 
-def mistral() -> Parts:
-    """Deep, because the pipeline reads its 30th layer."""
+def byte_tokenizer(tags: list[str]) -> Any:
     backend = tf.Qwen2Tokenizer(**_byte_bpe()).backend_tokenizer
     tokenizer = tf.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="<pad>", padding_side="left"
     )
-    tags = ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[INST]", "[/INST]", "[IMG]", "[IMG_BREAK]", "[IMG_END]"]
     tokenizer.add_tokens(tags, special_tokens=True)
+    return tokenizer
+
+
+def mistral() -> Parts:
+    """Deep, because the pipeline reads its 30th layer."""
+    tags = ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[INST]", "[/INST]", "[IMG]", "[IMG_BREAK]", "[IMG_END]"]
+    tokenizer = byte_tokenizer(tags)
     processor = tf.PixtralProcessor(tf.PixtralImageProcessor(), tokenizer, chat_template=MISTRAL_CHAT)
     config = tf.Mistral3Config(
         text_config=dict(_decoder(31), model_type="mistral"),

@@ -37,7 +37,7 @@ def _kl_blocks(levels: int = 4) -> Parts:
     )
 
 
-def _kl_vae(scale: float = 0.3611, shift: float = 0.1159, levels: int = 4) -> Any:
+def kl_vae(scale: float = 0.3611, shift: float = 0.1159, levels: int = 4) -> Any:
     return df.AutoencoderKL(
         **_kl_blocks(levels), latent_channels=16, scaling_factor=scale, shift_factor=shift,
         use_quant_conv=False, use_post_quant_conv=False,
@@ -63,7 +63,7 @@ def z_image() -> Parts:
     transformer = df.ZImageTransformer2DModel(
         dim=96, n_heads=6, n_kv_heads=6, n_layers=2, n_refiner_layers=2, cap_feat_dim=WIDTH, axes_dims=list(ROPE)
     )
-    return dict(**qwen3(tf.Qwen3Model, 3), transformer=transformer, vae=_kl_vae(), scheduler=_euler(shift=3.0))
+    return dict(**qwen3(tf.Qwen3Model, 3), transformer=transformer, vae=kl_vae(), scheduler=_euler(shift=3.0))
 
 
 def wan(*, two_stage: bool, **config: Any) -> Parts:
@@ -97,7 +97,7 @@ def flux1(*, guidance: bool = True) -> Parts:
             pooled_projection_dim=WIDTH,
             guidance_embeds=guidance,
         ),
-        vae=_kl_vae(),
+        vae=kl_vae(),
         scheduler=_euler(use_dynamic_shifting=guidance, shift=3.0),
     )
 
@@ -112,7 +112,7 @@ def sd3(dual_attention_layers: tuple[int, ...] = (0, 1), qk_norm: str | None = "
             joint_attention_dim=3 * WIDTH,
             caption_projection_dim=64, pooled_projection_dim=2 * WIDTH,
         ),
-        vae=_kl_vae(1.5305, 0.0609),
+        vae=kl_vae(1.5305, 0.0609),
         scheduler=_euler(shift=3.0),
     )  # fmt: skip
 
@@ -137,7 +137,7 @@ def longcat(*, edit: bool = False) -> Parts:
         transformer=df.LongCatImageTransformer2DModel(
             **STREAMS, axes_dims_rope=list(ROPE), joint_attention_dim=WIDTH, pooled_projection_dim=WIDTH
         ),
-        vae=_kl_vae(levels=5 if edit else 4),
+        vae=kl_vae(levels=5 if edit else 4),
         scheduler=_euler(use_dynamic_shifting=True, shift=3.0),
     )
 
@@ -146,7 +146,7 @@ def ovis() -> Parts:
     return dict(
         **qwen3(tf.Qwen3Model, 2),
         transformer=df.OvisImageTransformer2DModel(**STREAMS, axes_dims_rope=ROPE, joint_attention_dim=WIDTH),
-        vae=_kl_vae(),
+        vae=kl_vae(),
         scheduler=_euler(use_dynamic_shifting=True, shift=3.0),
     )
 

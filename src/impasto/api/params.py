@@ -10,6 +10,7 @@ from PIL import Image
 
 from impasto.errors import RequestError, nearest
 from impasto.media.pictures import read_mask, read_picture
+from impasto.media.sounds import read_voice
 from impasto.request import Noise, Request, merge_settings
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
@@ -18,7 +19,7 @@ OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 class OmniTextPrompt(TypedDict, total=False):
     prompt: str
     negative_prompt: str | None
-    multi_modal_data: dict[str, Any]  # `image` (one or a list), and `mask_image`
+    multi_modal_data: dict[str, Any]  # `image` and `audio` (each one or a list), and `mask_image`
     modalities: list[str]
 
 
@@ -113,8 +114,11 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
         _given_noise(settings.pop("generator", None), settings.pop("latents", None), count),
     )
     decode = settings.pop("output_type", None) != "latent"
-    pictures, mask = _pictures(dict(parts.get("multi_modal_data") or {}), settings)
-    return Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode, pictures, mask)
+    media = dict(parts.get("multi_modal_data") or {})
+    audio = media.pop("audio", None)
+    voices = [read_voice(each) for each in (audio if isinstance(audio, list) else [audio]) if each is not None]
+    inputs = (*_pictures(media, settings), voices)
+    return Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode, *inputs)
 
 
 def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Image.Image], Image.Image | None]:
@@ -132,7 +136,9 @@ def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Ima
                     read_picture(each, name) for each in (given if isinstance(given, list | tuple) else [given])
                 ]
     if unknown := [name for name, value in media.items() if value is not None]:
-        raise RequestError(f"{unknown[0]!r} in multi_modal_data is not supported{nearest(str(unknown[0]), ['image'])}")
+        raise RequestError(
+            f"{unknown[0]!r} in multi_modal_data is not supported{nearest(str(unknown[0]), ['image', 'audio'])}"
+        )
     return pictures, mask
 
 

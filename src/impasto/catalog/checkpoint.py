@@ -1,17 +1,20 @@
-"""A checkpoint on disk, in the diffusers folder layout."""
+"""A checkpoint on disk, in the diffusers folder layout. Subclasses present other layouts as the same components."""
 
 import json
+import zipfile
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from safetensors import SafetensorError, safe_open
 
+from impasto.catalog import hub
 from impasto.errors import CheckpointError
 
 INDEX = "model_index.json"
 _WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
+_SMALL_FILES = ("json", "txt", "model", "jinja")
 _WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
 
 
@@ -19,9 +22,22 @@ def _names_a_class(entry: Any) -> bool:
     return isinstance(entry, list) and len(entry) == 2 and all(isinstance(word, str) for word in entry)
 
 
+def _count_in(path: Path) -> int:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "numpy") as file:
+            return sum(prod(file.get_slice(key).get_shape()) for key in file.offset_keys())
+    with path.open("rb") as pickled:
+        if pickled.read(2) == b"PK":
+            zipfile.ZipFile(pickled)
+    return path.stat().st_size // 2  # at most; only torch can read a pickle
+
+
 @dataclass(frozen=True)
 class Checkpoint:
+    has_index: ClassVar[bool] = True
+
     folder: Path
+    repo: str | None = None  # on the hub; then the folder is its snapshot
     call: dict[str, Any] = field(default_factory=dict)  # the arguments of a pipeline that has no family here
     _texts: dict[str, bytes] = field(default_factory=dict, repr=False)  # requests consult the configs
 
@@ -39,6 +55,37 @@ class Checkpoint:
             raise CheckpointError(f"{path} is damaged: it holds no JSON object")
         return content
 
+    @property
+    def pipeline(self) -> str:
+        """The family's key in the registry."""
+        return str(self.read(INDEX).get("_class_name"))
+
+    def fetch(self, patterns: list[str]) -> None:
+        if self.repo is not None:
+            hub.download(self.repo, self.folder.name, patterns)
+
+    def with_configs(self) -> Self:
+        """Fetches all but the weights."""
+        self.fetch([f"{part}/*.{kind}" for part in self.components() for kind in _SMALL_FILES])
+        return self
+
+    def fetch_weights(self, components: list[str]) -> None:
+        self.fetch([file for part in components for file in self.weight_names(part)])
+
+    def defaults(self) -> dict[str, Any]:
+        """The settings that the checkpoint's own files give."""
+        return {}
+
+    def path(self, component: str) -> Path:
+        return self.folder / component
+
+    def class_name(self, component: str) -> str:
+        return self.read(INDEX)[component][1]
+
+    def stored_names(self, component: str, name: str) -> list[str]:
+        """What the files may call a weight, where that is not its name in the model that we build."""
+        return []
+
     def config(self, component: str) -> dict[str, Any]:
         return self.read(f"{component}/{'scheduler_' if component == 'scheduler' else ''}config.json")
 
@@ -54,9 +101,12 @@ class Checkpoint:
         # A folder may hold both kinds, and each library reads its own.
         stems = _WEIGHT_STEMS[:: -1 if self.read(INDEX)[component][0] == "transformers" else 1]
         for stem in stems:
-            if (self.folder / (index := f"{component}/{stem}.safetensors.index.json")).is_file():
-                return sorted({f"{component}/{shard}" for shard in self.read(index).get("weight_map", {}).values()})
+            if shards := self._shards(f"{component}/{stem}.safetensors.index.json"):
+                return [f"{component}/{shard}" for shard in shards]
         return [f"{component}/{stem}.safetensors" for stem in stems]
+
+    def _shards(self, index: str) -> list[str]:
+        return sorted(set(self.read(index).get("weight_map", {}).values())) if (self.folder / index).is_file() else []
 
     def weight_files(self, component: str) -> list[Path]:
         paths = [self.folder / name for name in self.weight_names(component)]
@@ -73,9 +123,8 @@ class Checkpoint:
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing; download the checkpoint again")
             try:
-                with safe_open(path, "numpy") as file:
-                    total += sum(prod(file.get_slice(key).get_shape()) for key in file.offset_keys())
-            except (SafetensorError, OSError) as error:
+                total += _count_in(path)
+            except (SafetensorError, OSError, zipfile.BadZipFile) as error:
                 raise CheckpointError(
                     f"{path} is truncated or damaged ({error}); delete it and download it again"
                 ) from None

@@ -7,6 +7,7 @@ from typing import Any
 from impasto.catalog import image_settings as image
 from impasto.catalog import video_settings as video
 from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.hunyuan_settings import HunyuanSettings
 from impasto.catalog.settings import Settings
 
 DEMO = "demo"
@@ -28,6 +29,10 @@ def _ltx_token_side(checkpoint: Checkpoint) -> int:
     return checkpoint.config("transformer")["vae_scale_factors"][1]
 
 
+def _hunyuan_token_side(checkpoint: Checkpoint) -> int:
+    return checkpoint.config("vae")["ffactor_spatial"]
+
+
 @dataclass(frozen=True)
 class FamilySpec:
     name: str
@@ -36,7 +41,9 @@ class FamilySpec:
     cards: dict[str, dict[str, Any]]  # by hub id, what its model card sets differently from the pipeline
     token_side: Callable[[Checkpoint], int] = _image_vae_token_side  # pixels along one side of a token
     heads_key: str = "num_attention_heads"  # in the transformer's config
-    parts: tuple[str, ...] = ()  # that the index must name, besides the usual five
+    text: tuple[str, ...] = ("text_encoder", "tokenizer")  # the components that read a prompt
+    parts: tuple[str, ...] = ()  # that the index must name, besides those and a transformer, a VAE and a scheduler
+    has_experts: bool = False
     inputs: str = "none"  # the pictures that it takes, for the docs
     warm_up: dict[str, Any] = field(default_factory=dict)  # settings that keep the warm-up short
 
@@ -72,7 +79,7 @@ _QWEN_EDIT = FamilySpec(
     warm_up=dict(input_resolution=256),
 )
 
-# By the pipeline class that the checkpoint's index names.
+# By the pipeline class that the checkpoint's index names; or, where it has none, by `Checkpoint.pipeline`.
 FAMILIES = {
     "QwenImagePipeline": FamilySpec(
         name="Qwen-Image",
@@ -177,6 +184,25 @@ FAMILIES = {
         settings=image.OvisSettings,
         cards={"AIDC-AI/Ovis-Image-7B": {}},
     ),
+    "OmniGen2Pipeline": FamilySpec(
+        name="OmniGen2",
+        implementation="omnigen2:OmniGen2",
+        settings=image.OmniGen2Settings,
+        text=("mllm", "processor"),
+        inputs="0 to 5",
+        cards={"OmniGen2/OmniGen2": {}},
+    ),
+    "HunyuanImage3ForCausalMM": FamilySpec(
+        name="HunyuanImage-3.0",
+        implementation="hunyuan.family:Hunyuan",
+        settings=HunyuanSettings,
+        token_side=_hunyuan_token_side,
+        text=("tokenizer",),
+        has_experts=True,
+        inputs="0 to 3; Instruct only",
+        cards={"tencent/HunyuanImage-3.0": {}, "tencent/HunyuanImage-3.0-Instruct": dict(guidance_scale=2.5)},
+        warm_up=dict(bot_task="image"),
+    ),
     "WanPipeline": _WAN,
     "WanImageToVideoPipeline": replace(
         _WAN,
@@ -196,5 +222,14 @@ FAMILIES = {
         parts=("connectors", "audio_vae", "vocoder"),
         cards={"Lightricks/LTX-2": {}},
         warm_up=dict(num_frames=9),
+    ),
+    "DreamIDOmni": FamilySpec(
+        name="DreamID-Omni",
+        implementation="dreamid:DreamId",
+        settings=video.DreamIdSettings,
+        token_side=_wan_token_side,
+        inputs="1 to 2; and 1 to 2 voices",
+        cards={"XuGuo699/DreamID-Omni": {}},
+        warm_up=dict(num_frames=5),
     ),
 }

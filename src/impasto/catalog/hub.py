@@ -1,10 +1,18 @@
 """Fetches just the files that a model needs from the Hugging Face hub."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, file_exists, snapshot_download
 
 from impasto.errors import CheckpointError, one_line
+
+
+def has_file(repo: str, commit: str, name: str) -> bool:
+    """False if the hub cannot tell."""
+    with suppress(Exception):
+        return file_exists(repo, name, revision=commit)
+    return False
 
 
 def download(repo: str, revision: str | None, patterns: list[str]) -> Path:

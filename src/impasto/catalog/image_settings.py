@@ -1,7 +1,7 @@
 """The settings and rules of each family that makes pictures."""
 
-from math import ceil, sqrt
-from typing import Annotated
+from math import ceil, prod, sqrt
+from typing import Annotated, ClassVar
 
 from PIL import Image
 from pydantic import Field, NonNegativeInt
@@ -237,3 +237,57 @@ class LongCatEditSettings(LongCatBaseSettings):
         width, height = size if self.model_fields_set & {"width", "height"} else self._size_from_pictures(given)
         scaled = opaque(given.pictures[0]).resize((width, height), Image.Resampling.LANCZOS)
         return Inputs((Picture.of(scaled, size),), (Picture.of(scaled, (width // 2, height // 2)),))
+
+
+class OmniGen2Settings(CfgSettings):
+    aliases: ClassVar = dict(text_guidance_scale="guidance_scale", guidance_scale_2="image_guidance_scale")
+
+    num_inference_steps: Steps = 28
+    guidance_scale: Scale = 4.0
+    image_guidance_scale: Scale = 1.0
+    cfg_range: tuple[Share, Share] = (0.0, 1.0)
+    max_sequence_length: int = Field(default=1024, ge=1, le=4096)
+    max_pixels: int = Field(default=1024 * 1024, ge=256)  # of an input, and of the output before it is enlarged
+    max_input_image_side_length: int = Field(default=1024, ge=16, le=4096)
+    align_res: bool = True
+
+    _drawn_size: Size = (0, 0)
+
+    @property
+    def drawn_size(self) -> Size:
+        """On the grid, and within `max_pixels`."""
+        return self._drawn_size
+
+    @property
+    def guides_by_pictures(self) -> bool:
+        return self.guided and self.image_guidance_scale > 1 and bool(self.inputs.references)
+
+    def tokens(self, side: int) -> int:
+        references = sum(prod(picture.image.size) for picture in self.inputs.references)
+        branches = len(self.prompts) + self.guides_by_pictures
+        return (prod(self.drawn_size) * branches + references * (1 + self.guides_by_pictures)) // side**2
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(6)
+
+    def _size_from_pictures(self, given: Given) -> Size | None:
+        return self._input_size(given.pictures[0], given) if self.align_res and len(given.pictures) == 1 else None
+
+    def _fit_to_grid(self, given: Given) -> None:
+        self._drawn_size = self._shrunk((self.width, self.height), 1.0, "the size", given)
+
+    def _scale(self, given: Given) -> Inputs:
+        return Inputs(tuple(Picture.of(opaque(each), self._input_size(each, given)) for each in given.pictures))
+
+    def _input_size(self, picture: Image.Image, given: Given) -> Size:
+        return self._shrunk(picture.size, self.max_input_image_side_length / max(picture.size), "an input image", given)
+
+    def _shrunk(self, size: Size, at_most: float, what: str, given: Given) -> Size:
+        scale, side = min(1.0, at_most, sqrt(self.max_pixels / prod(size))), given.token_side
+        width, height = (int(length * scale) // side * side for length in size)
+        if not width or not height:
+            raise RequestError(
+                f"{what} must be at least {side}x{side}, also within max_pixels (got {size[0]}x{size[1]})"
+            )
+        return width, height

@@ -8,6 +8,7 @@ from math import sqrt
 from PIL import Image
 
 from impasto.catalog.checkpoint import Checkpoint
+from impasto.request import Sound
 
 Size = tuple[int, int]  # width, height
 
@@ -21,6 +22,7 @@ class Given:
     names: frozenset[str] = frozenset()  # of the settings that the request itself gave
     pictures: Sequence[Image.Image] = ()  # RGB or RGBA
     mask: Image.Image | None = None  # white where the first picture may change
+    voices: Sequence[Sound] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Inputs:
     glimpses: tuple[Picture, ...] = ()  # for a vision encoder
     canvas: Picture | None = None  # at the output's size; it is kept outside the mask
     mask: Image.Image | None = None
+    voices: tuple[Sound, ...] = ()
 
 
 def opaque(image: Image.Image) -> Image.Image:

@@ -7,7 +7,9 @@ from typing import Any
 
 from impasto.catalog import hub
 from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.dreamid_checkpoint import DreamIdCheckpoint
 from impasto.catalog.families import DEMO, FAMILIES, FamilySpec
+from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
 from impasto.catalog.pipeline import LACKS, ClipPipelineSettings, PipelineSettings, describe_pipeline
 from impasto.config.engine import EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
@@ -16,9 +18,8 @@ from impasto.errors import CheckpointError, ConfigError
 logger = logging.getLogger(__name__)
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
-_REQUIRED = ("transformer", "text_encoder", "vae", "tokenizer", "scheduler")
+_REQUIRED = ("transformer", "vae", "scheduler")
 _UNUSED = ("prompt_enhancer", "duration_head")  # by any family
-_SMALL_FILES = ("json", "txt", "model", "jinja")
 
 
 @dataclass(frozen=True)
@@ -37,42 +38,46 @@ class Model:
 
 def open_model(config: EngineConfig) -> Model:
     """Downloads in three rounds, so that a wrong model or layout is refused before the large files are fetched."""
-    name = config.model
-    folder = DEMO_FOLDER if name == DEMO else Path(name).expanduser()
-    remote = not folder.is_dir()
-    if remote:
-        folder = hub.download(name, config.revision, [INDEX])
-    elif config.revision is not None:
-        raise ConfigError(f"revision applies to a hub id, and {name!r} is a folder")
-    if not (folder / INDEX).is_file():
-        raise CheckpointError(f"{name!r} has no {INDEX}, so it is not a checkpoint in the diffusers layout")
-    checkpoint = Checkpoint(folder.absolute())
-    if remote:
-        parts = checkpoint.components()
-        hub.download(name, folder.name, [f"{part}/*.{kind}" for part in parts for kind in _SMALL_FILES])
-
-    pipeline = str(checkpoint.read(INDEX).get("_class_name"))
+    checkpoint = _find_checkpoint(config).with_configs()
+    pipeline = checkpoint.pipeline
     model = (_open_family if pipeline in FAMILIES else _open_pipeline)(config, checkpoint, pipeline)
     weighted = [part for part in checkpoint.weighted_components() if not (model.has_family and part in _UNUSED)]
     if config.diffusion_load_format == "dummy":
         return model
-    if remote:
-        logger.info("Fetching the weights of %s", name)
-        hub.download(name, folder.name, [file for part in weighted for file in checkpoint.weight_names(part)])
+    if checkpoint.repo:
+        logger.info("Fetching the weights of %s", checkpoint.repo)
+    checkpoint.fetch_weights(weighted)
     return replace(model, parameters=sum(map(checkpoint.count_parameters, weighted)))
 
 
+def _find_checkpoint(config: EngineConfig) -> Checkpoint:
+    name = config.model
+    folder = DEMO_FOLDER if name == DEMO else Path(name).expanduser()
+    if repo := None if folder.is_dir() else name:
+        folder = hub.download(repo, config.revision, [INDEX])
+    elif config.revision is not None:
+        raise ConfigError(f"revision applies to a hub id, and {name!r} is a folder")
+    if (folder / INDEX).is_file():
+        return Checkpoint(folder.absolute(), repo)
+    for kind in (HunyuanCheckpoint, DreamIdCheckpoint):
+        if (checkpoint := kind(folder.absolute(), repo)).is_there():
+            return checkpoint
+    raise CheckpointError(f"{name!r} has no {INDEX}, so it is not a checkpoint in the diffusers layout")
+
+
 def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:
-    name, family = config.model, FAMILIES[pipeline]
-    if missing := [part for part in (*_REQUIRED, *family.parts) if part not in checkpoint.components()]:
+    name, family, layout = config.model, FAMILIES[pipeline], config.parallel_config
+    if missing := [part for part in (*_REQUIRED, *family.text, *family.parts) if part not in checkpoint.components()]:
         raise CheckpointError(f"the {INDEX} of {name!r} names no {missing[0]}")
     try:
         token_side, heads = family.token_side(checkpoint), checkpoint.config("transformer")[family.heads_key]
     except KeyError as error:
         raise CheckpointError(f"the configs of {name!r} lack {error}, so it is not a {family.name} model") from None
-    _check_layout(config.parallel_config, heads)
+    if layout.enable_expert_parallel and not family.has_experts:
+        raise ConfigError(f"enable_expert_parallel needs a model with experts, and {family.name} has none")
+    _check_layout(layout, heads)
     card = next((card for known, card in family.cards.items() if known.lower() == name.lower()), {})
-    return Model(checkpoint, family, card, token_side, parameters=0)
+    return Model(checkpoint, family, card | checkpoint.defaults(), token_side, parameters=0)
 
 
 def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:

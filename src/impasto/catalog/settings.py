@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
 from impasto.errors import RequestError
+from impasto.request import merge_settings
 
 MAX_PROMPT_CHARACTERS = 32_000  # the text encoders read at most 1,024 tokens
 MAX_STEPS = 1000
@@ -37,7 +38,16 @@ _NEUTRAL |= dict.fromkeys(["cfg_normalize", "use_en_prompt", "generate_sound", "
 
 
 def is_neutral(name: str, value: Any) -> bool:
+    if name == "bot_task":  # its benchmark sends one to every model
+        return True
     return name in _NEUTRAL and (value == _NEUTRAL[name] or str(value).lower() == str(_NEUTRAL[name]).lower())
+
+
+def _check_count(what: str, count: int, allowed: range) -> None:
+    if count not in allowed:
+        least, most = allowed[0], allowed[-1]
+        number = "no" if most == 0 else str(most) if least == most else f"{least} to {most}"
+        raise RequestError(f"this model takes {number} {what}{'s' * (most > 1)} (got {count})")
 
 
 class Settings(BaseModel):
@@ -46,6 +56,8 @@ class Settings(BaseModel):
     rounds_size_down: ClassVar[bool] = False  # or else a size off the grid is refused; each as its pipeline does
     min_tokens_across: ClassVar[int] = 1
     max_aspect_ratio: ClassVar[int] = 20  # of an input picture
+    aliases: ClassVar[dict[str, str]] = {}  # other names of settings
+    voice_counts: ClassVar[range] = range(1)
     takes_mask: ClassVar[bool] = False
     transparent: ClassVar[bool] = False  # its pictures have an alpha channel
 
@@ -76,6 +88,14 @@ class Settings(BaseModel):
         if own not in given and given[other] not in (0, 1):
             raise ValueError(f"this model has no {other}; its guidance is set with {own}")
         return {key: value for key, value in given.items() if key != other}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_names(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Runs first, since it is defined last."""
+        if cls.aliases.keys().isdisjoint(given):
+            return given
+        return merge_settings(*({cls.aliases.get(name, name): value} for name, value in given.items()))
 
     @property
     @abstractmethod
@@ -135,11 +155,8 @@ class Settings(BaseModel):
 
     @classmethod
     def check_pictures(cls, given: Given) -> None:
-        allowed, count = cls.picture_counts(given.checkpoint), len(given.pictures)
-        if count not in allowed:
-            least, most = allowed[0], allowed[-1]
-            number = "no" if most == 0 else str(most) if least == most else f"{least} to {most}"
-            raise RequestError(f"this model takes {number} input image{'s' * (most > 1)} (got {count})")
+        _check_count("input image", len(given.pictures), cls.picture_counts(given.checkpoint))
+        _check_count("audio reference", len(given.voices), cls.voice_counts)
         for picture in given.pictures:
             if max(picture.size) > cls.max_aspect_ratio * min(picture.size):
                 raise RequestError(

@@ -1,14 +1,15 @@
 """The settings and rules of each family that makes video."""
 
-from typing import Any
+from typing import ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, model_validator
+from PIL import Image
+from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.checkpoint import INDEX, Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
-from impasto.catalog.settings import MAX_FRAMES, ClipSettings, FlowSettings, Scale, Share, Side, Steps
+from impasto.catalog.settings import MAX_FRAMES, ClipSettings, FlowSettings, Prompt, Scale, Share, Side, Steps
 from impasto.errors import RequestError
-from impasto.request import merge_settings
+from impasto.request import Sound
 
 
 class WanSettings(ClipSettings):
@@ -61,6 +62,7 @@ class WanSettings(ClipSettings):
 
 
 class LtxSettings(ClipSettings, FlowSettings):
+    aliases: ClassVar = {"frame_rate": "fps"}
     frames_per_latent = 8
     min_tokens_across = 2  # its VAE pads by reflection
 
@@ -83,11 +85,6 @@ class LtxSettings(ClipSettings, FlowSettings):
     motion_speed: float = Field(default=1.0, gt=0)
     generate_sound: bool = True
 
-    @model_validator(mode="before")
-    @classmethod
-    def _frame_rate_is_fps(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return merge_settings(*({"fps" if name == "frame_rate" else name: value} for name, value in given.items()))
-
     @property
     def guided(self) -> bool:
         return max(self.guidance_scale, self.audio_guidance_scale) > 1
@@ -101,3 +98,55 @@ class LtxSettings(ClipSettings, FlowSettings):
             raise RequestError(f"spatio_temporal_guidance_blocks must be below {blocks}, the number of blocks")
         if self.num_frames / self.fps < 0.04:
             raise RequestError("num_frames / fps must be at least 0.04 s, the length of one sound token")
+
+
+class DreamIdSettings(ClipSettings):
+    aliases: ClassVar = dict(video_cfg_scale="guidance_scale", video_negative_prompt="negative_prompt") | dict(
+        shift="flow_shift", sample_steps="num_inference_steps"
+    )
+    frames_per_latent = 4
+    voice_counts = range(1, 3)
+
+    height: Side = 704
+    width: Side = 1280
+    num_frames: int = Field(default=121, ge=1, le=597)  # the faces have the positions after that
+    fps: float = Field(default=24.0, ge=24, le=24)  # or the sound would drift from the lips
+    negative_prompt: Prompt | None = "jitter, bad hands, blur, distortion"
+    audio_negative_prompt: Prompt = "robotic, muffled, echo, distorted"
+    guidance_scale: Scale = 3.0
+    video_ref_cfg_scale: Scale = 1.5
+    audio_cfg_scale: Scale = 4.0
+    audio_ref_cfg_scale: Scale = 2.0
+    flow_shift: float = Field(default=5.0, gt=0)
+    solver_name: Literal["unipc"] = "unipc"
+    generate_sound: bool = True
+
+    @property
+    def guided(self) -> bool:
+        return (self.guidance_scale, self.audio_cfg_scale) != (1, 1)
+
+    def tokens(self, side: int) -> int:
+        return super().tokens(side) * 2  # guidance by the faces and by the voices
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(1, 3)
+
+    def _scale(self, given: Given) -> Inputs:
+        """The model hears the second second of a voice."""
+        for voice in given.voices:
+            if (seconds := voice.samples.shape[1] / voice.rate) < 1.25:
+                raise RequestError(
+                    f"an audio reference lasts {seconds:.2f} s; it needs 1.25 s, since the part from 1 s to 2 s is used"
+                )
+        voices = (Sound(voice.samples[:, voice.rate : 2 * voice.rate].copy(), voice.rate) for voice in given.voices)
+        return Inputs(tuple(Picture.of(self._on_white(opaque(face))) for face in given.pictures), voices=tuple(voices))
+
+    def _on_white(self, face: Image.Image) -> Image.Image:
+        ratio = face.width / face.height
+        is_wider = ratio > self.width / self.height
+        width, height = (self.width, int(self.width / ratio)) if is_wider else (int(self.height * ratio), self.height)
+        page = Image.new("RGB", (self.width, self.height), "white")
+        scaled = face.resize((width, height), Image.Resampling.LANCZOS)
+        page.paste(scaled, ((self.width - width) // 2, (self.height - height) // 2))
+        return page

@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="an input picture; repeat for more"
     )
+    parser.add_argument("--audio", action="append", default=[], metavar="FILE", help="a voice; repeat for more")
     parser.add_argument("--mask", metavar="FILE", help="transparent, or else white, where the first image may change")
     section = parser.add_argument_group("the picture (each defaults to the model's choice)")
     section.add_argument("--size", metavar="WxH")
@@ -62,6 +63,7 @@ def run(args: argparse.Namespace) -> None:
     from impasto.api.progress import StepBar
     from impasto.engine.engine import Engine
     from impasto.media.pictures import read_mask, read_picture
+    from impasto.media.sounds import read_voice
     from impasto.request import Request, merge_settings, parse_size
 
     if args.model is None and _names_a_model(args.prompt):
@@ -71,7 +73,8 @@ def run(args: argparse.Namespace) -> None:
         {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
     )
     pictures, mask = [read_picture(path, path) for path in args.image], args.mask and read_mask(args.mask, args.mask)
-    request = Request(args.prompt, settings, args.n, args.seed, pictures=pictures, mask=mask)
+    voices = [read_voice(path, path) for path in args.audio]
+    request = Request(args.prompt, settings, args.n, args.seed, pictures=pictures, mask=mask, voices=voices)
     with closing(Engine(build_config(model=args.model, **engine_settings(args)))) as engine:
         suffixes = _VIDEO_SUFFIXES if engine.makes_video else tuple(_IMAGE_FORMATS)
         target = args.output or Path(f"out{suffixes[0]}")

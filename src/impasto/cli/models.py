@@ -16,7 +16,11 @@ def run(args: argparse.Namespace) -> None:
             settings = family.settings(prompt="", **card)
             scale = "guidance_scale" if hasattr(settings, "guidance_scale") else "true_cfg_scale"
             guidance = f"{scale} {value:g}" if (value := getattr(settings, scale)) > 1 else "off"
-            size = "by image" if family.needs_pictures else f"{settings.width}x{settings.height}"
+            size = (
+                "by image"
+                if family.needs_pictures and not settings.voice_counts[0]
+                else f"{settings.width}x{settings.height}"
+            )
             rows.append((name, family.name, size, str(settings.num_inference_steps), guidance))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

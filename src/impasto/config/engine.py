@@ -20,6 +20,7 @@ Policy = Literal["least-work", "round-robin", "least-queue-length", "random"]
 
 _PARALLEL_KEYS = [field.name for field in fields(DiffusionParallelConfig)]
 _DEGREES = {"tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size", "sequence_parallel_size"}
+_DEGREES |= {"allgather_degree", "data_parallel_size"}
 _ALIASES = {"max_batch_size": "max_num_seqs", "deploy_config": "stage_configs_path"}
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 # vLLM settings with no meaning here: there is one kind of stage, it always runs by steps, and no remote code runs.
@@ -138,7 +139,7 @@ def _build_layout(settings: dict[str, Any]) -> DiffusionParallelConfig:
     given = settings.pop("world_size")
     if not str(given).isdecimal() or (world_size := int(given)) < 1:
         raise ConfigError(f"world_size must be a positive whole number (got {given!r:.60})")
-    degrees = {key: settings[key] for key in (*_DEGREES, "allgather_degree") if key in settings}
+    degrees = {key: settings[key] for key in _DEGREES if key in settings}
     if world_size > 1 and DiffusionParallelConfig(**degrees).world_size == 1:
         chosen = choose_layout(world_size)
         settings = chosen | {key: value for key, value in settings.items() if key not in degrees}

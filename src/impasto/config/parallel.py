@@ -18,6 +18,8 @@ class DiffusionParallelConfig:
     ulysses_degree: Degree = Field(default=1, description="split the tokens, trading them for heads in attention")
     ring_degree: Degree = Field(default=1, description="split the tokens, passing keys and values round a ring")
     cfg_parallel_size: Degree = Field(default=1, description="run guidance branches on different devices")
+    data_parallel_size: Degree = Field(default=1, description="run the pictures of one step on different devices")
+    enable_expert_parallel: bool = Field(default=False, description="give each device of a replica its own experts")
     vae_patch_parallel_size: Degree = Field(default=1, description="how many of a replica's devices share one VAE pass")
     vae_parallel_mode: Literal["tile", "spatial_shard_height", "spatial_shard_width"] = Field(
         default="tile",
@@ -34,8 +36,6 @@ class DiffusionParallelConfig:
     sequence_parallel_size: Degree | None = None
     allgather_degree: Degree = 1
     pipeline_parallel_size: Degree = 1
-    data_parallel_size: Degree | None = None
-    enable_expert_parallel: bool = False
     ulysses_mode: Literal["strict", "advanced_uaa"] = "strict"
     ulysses_a2a_permute: bool = False
     mask_sp_padding: bool = False
@@ -69,7 +69,12 @@ class DiffusionParallelConfig:
 
     @property
     def _compute_size(self) -> int:
-        return prod((self.tensor_parallel_size, self.ulysses_degree, self.ring_degree, self.cfg_parallel_size))
+        return prod((self.tensor_parallel_size, self.ulysses_degree, self.ring_degree, self.row_parallel_size))
+
+    @property
+    def row_parallel_size(self) -> int:
+        """Branches and pictures are alike rows of a batch, so one axis places both."""
+        return self.cfg_parallel_size * self.data_parallel_size
 
     @property
     def world_size(self) -> int:
@@ -91,10 +96,13 @@ class DiffusionParallelConfig:
             raise ConfigError(
                 f"pipeline_parallel_size is not supported; tensor_parallel_size={size} saves as much memory"
             )
-        if (self.data_parallel_size or 1) > 1:
-            raise ConfigError(f"data_parallel_size is not supported; use num_replicas={self.data_parallel_size}")
-        if self.enable_expert_parallel:
-            raise ConfigError("enable_expert_parallel needs a model with experts, and no supported model has any")
+        if self.enable_expert_parallel and self.use_hsdp:
+            raise ConfigError("use_hsdp cannot be combined with enable_expert_parallel: both shard the experts")
+        if self.enable_expert_parallel and self._compute_size == 1:
+            raise ConfigError(
+                "enable_expert_parallel shares the experts among the devices of the other degrees, and they use 1."
+                " Raise tensor_parallel_size, ulysses_degree, ring_degree, cfg_parallel_size or data_parallel_size"
+            )
 
     def _check_hsdp(self) -> None:
         shards, copies, world = self.hsdp_shard_size, self.hsdp_replicate_size, self._compute_size
@@ -108,6 +116,11 @@ class DiffusionParallelConfig:
             raise ConfigError(
                 f"use_hsdp cannot be combined with tensor_parallel_size={tensor}: both shard the weights."
                 f" Drop use_hsdp, or keep it with ulysses_degree={self.ulysses_degree * tensor} instead"
+            )
+        if self.data_parallel_size > 1:
+            raise ConfigError(
+                f"use_hsdp cannot be combined with data_parallel_size={self.data_parallel_size}. Drop that: the devices"
+                f" of hsdp_shard_size={world} share out the pictures too"
             )
         if world == 1:
             if shards == -1:

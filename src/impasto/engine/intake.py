@@ -65,8 +65,10 @@ class Intake:
         ]
 
     def _given(self, request: Request) -> Given:
-        names = frozenset(_present(request.settings))
-        return Given(self._model.checkpoint, self._model.token_side, names, request.pictures, request.mask)
+        names = frozenset(self._model.family.settings.aliases.get(name, name) for name in _present(request.settings))
+        return Given(
+            self._model.checkpoint, self._model.token_side, names, request.pictures, request.mask, request.voices
+        )
 
     def _settings(self, request: Request) -> Settings:
         kind = self._model.family.settings

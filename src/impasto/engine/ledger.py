@@ -81,7 +81,7 @@ class Ledger:
             for entry in self._entries_of(ids):
                 entry.durations[phase] += seconds
                 if isinstance(command, Step):
-                    entry.steps_done += sum(job.id in ids for job in entry.jobs)
+                    entry.steps_done += sum(job.id in ids and job.id not in answers[0].unready for job in entry.jobs)
                     entry.report_progress()
         peak_memory_mb = max(answer.peak_memory_mb for answer in answers)
         for answer in answers:

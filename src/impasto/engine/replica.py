@@ -9,7 +9,7 @@ from impasto.config.engine import EngineConfig
 from impasto.engine.ledger import Ledger
 from impasto.engine.scheduler import Scheduler
 from impasto.executors.local import LocalGroup
-from impasto.messages import Job, Ready
+from impasto.messages import Job, Ready, Step
 
 
 class Replica:
@@ -41,7 +41,7 @@ class Replica:
             self._ledger.begin(command)
             started = time.perf_counter()
             answers = await self.workers.call(command)
-            self.scheduler.record(command)
+            self.scheduler.record(command.without(answers[0].unready) if isinstance(command, Step) else command)
             for answer in answers:
                 for job_id in (*answer.outputs, *answer.failures):
                     self.scheduler.forget(job_id)

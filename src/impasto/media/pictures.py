@@ -44,12 +44,16 @@ def read_mask(source: Any, name: str = "mask") -> Image.Image:
     return mask
 
 
+def file_bytes(source: Any) -> Any:
+    """Of a path. Anything else is given back."""
+    try:
+        return Path(source).read_bytes() if isinstance(source, str | os.PathLike) else source
+    except (OSError, ValueError) as error:
+        raise RequestError(f"cannot read {os.fspath(source)!r:.200}: {one_line(error)}") from None
+
+
 def _open(source: Any, name: str) -> Image.Image:
-    if isinstance(source, str | os.PathLike):
-        try:
-            source = Path(source).read_bytes()
-        except (OSError, ValueError) as error:
-            raise RequestError(f"cannot read {os.fspath(source)!r:.200}: {one_line(error)}") from None
+    source = file_bytes(source)
     if isinstance(source, bytes):
         return Image.open(io.BytesIO(source), formats=_FORMATS)
     if isinstance(source, np.ndarray) and source.dtype == np.uint8:

@@ -13,7 +13,7 @@ def t5(loader: Loader, component: str, kind: Any = transformers.T5EncoderModel) 
     return loader.text_encoder(lambda config: kind(config).encoder, component, renamed=shared)
 
 
-def language_model(loader: Loader, depth: int | None = None) -> Any:
+def language_model(loader: Loader, depth: int | None = None, component: str = "text_encoder") -> Any:
     """Without a vision tower or an output layer. With a `depth`, it ends there, and its output is not normalised."""
 
     def build(config: Any) -> nn.Module:
@@ -22,4 +22,4 @@ def language_model(loader: Loader, depth: int | None = None) -> Any:
             model.layers, model.norm = model.layers[:depth], nn.Identity()
         return model
 
-    return loader.text_encoder(build)
+    return loader.text_encoder(build, component)

@@ -1,6 +1,7 @@
 """What every model family offers. A request between two steps is a `State`: plain data, owned by no module."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -48,6 +49,9 @@ class State(Generic[S]):
         self.step += 1
 
 
+Preparation = Generator[None, None, State[S]]
+
+
 @dataclass(frozen=True)
 class Branch:
     """One row of a batch."""
@@ -70,16 +74,21 @@ def guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
 class Family(nn.Module, ABC, Generic[S]):
     denoisers: nn.ModuleList
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, tokenizer: str = "tokenizer") -> None:
         super().__init__()
         self.device, self.dtype, self.token_side = loader.device, loader.dtype, loader.token_side
-        self.tokenizer = loader.tokenizer("tokenizer")
+        self.tokenizer = loader.tokenizer(tokenizer)
         self.scheduler = loader.scheduler()  # a pattern: each request gets its own
         self.cached = PromptCache(DEFAULT_BYTES * loader.config.enable_prompt_embed_cache)
 
     @abstractmethod
     def prepare(self, settings: S, noise: Noise) -> State[S]:
         """A RequestError must depend on the arguments alone, so that every rank raises it at the same point."""
+
+    def preparation(self, settings: S, noise: Noise) -> Preparation[S]:
+        """Where `prepare` is long, this pauses now and then, so that others take steps and the job can be cancelled."""
+        yield from ()
+        return self.prepare(settings, noise)
 
     @abstractmethod
     def branches(self, state: State[S]) -> list[Branch]:

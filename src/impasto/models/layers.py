@@ -25,6 +25,30 @@ class AttentionInputs(nn.Module):
         return torch.stack([rotate(self.query_norm(query), rope), rotate(self.key_norm(key), rope), value], dim=1)
 
 
+class GroupedInputs(nn.Module):
+    """As `AttentionInputs`, where several query heads share a key and a value. Each gets its own copy of them."""
+
+    key_of_head: Tensor
+
+    def __init__(self, split: TensorSplit, head_size: int, projections: list[nn.Linear], norms: list[Any]) -> None:
+        super().__init__()
+        self.head_size = head_size
+        self.project, key_of_head = split.grouped_columns(projections, head_size)
+        self.register_buffer("key_of_head", torch.tensor(key_of_head), persistent=False)
+        self.counts = [len(key_of_head), *[key_of_head[-1] + 1] * 2]
+        self.query_norm, self.key_norm = norms
+
+    def forward(self, tokens: Tensor, rope: Tensor | None) -> Tensor:
+        query, key, value = self.heads(tokens)
+        return self.stacked(rotate(self.query_norm(query), rope), rotate(self.key_norm(key), rope), value)
+
+    def heads(self, tokens: Tensor) -> tuple[Tensor, ...]:
+        return self.project(tokens).unflatten(-1, (-1, self.head_size)).split(self.counts, dim=1)
+
+    def stacked(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return torch.stack([query, key[:, self.key_of_head], value[:, self.key_of_head]], dim=1)
+
+
 class SpanningInputs(nn.Module):
     """Some of query, key and value from one fused projection, where a norm spans all the heads.
 

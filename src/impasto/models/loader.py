@@ -13,7 +13,6 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from impasto.accel.compiler import Compiler
-from impasto.catalog.checkpoint import INDEX
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, one_line
@@ -23,6 +22,7 @@ from impasto.parallel.tensor import TensorSplit
 from impasto.weights.reader import attach, fill
 
 Module = TypeVar("Module", bound=nn.Module)
+_NONE: Mapping[str, str] = {}
 
 
 @contextmanager
@@ -53,20 +53,27 @@ class Loader:
         self.split = TensorSplit(mesh.tensor)
 
     def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
+        config = self.checkpoint.config(component)
+        return self.model(component, lambda: kind.from_config(config), dtype)
+
+    def model(self, component: str, build: Callable[[], nn.Module], dtype: torch.dtype | None = None) -> Any:
         with _without_weights():
-            model = kind.from_config(self.checkpoint.config(component))
-        return self._attach(component, model, dtype or self.dtype, model._keep_in_fp32_modules)
+            model = build()
+        return self._attach(component, model, dtype or self.dtype, getattr(model, "_keep_in_fp32_modules", None))
 
     def text_encoder(
         self,
         build: Callable[[Any], nn.Module],
         component: str = "text_encoder",
-        renamed: Mapping[str, str] | None = None,
+        renamed: Mapping[str, str] = _NONE,
         movable: Sequence[str] = ("",),
         dtype: torch.dtype | None = None,
     ) -> Any:
         """Loaded. `build` makes, from the config, just the part of the encoder that is used."""
-        config = self.from_folder(transformers.AutoConfig, component)
+        if self.checkpoint.has_index:
+            config = self.from_folder(transformers.AutoConfig, component)
+        else:
+            config = transformers.AutoConfig.for_model(**self.checkpoint.config(component))
         with _without_weights():
             model = build(config)
         overflowing = model._keep_in_fp32_modules if self.dtype == torch.float16 else None
@@ -74,7 +81,7 @@ class Loader:
 
     def tokenizer(self, component: str) -> Any:
         """Or a processor: of the class that the index names, as in stock."""
-        name = self.checkpoint.read(INDEX)[component][1]
+        name = self.checkpoint.class_name(component)
         fallback = transformers.AutoProcessor if "Processor" in name else transformers.AutoTokenizer
         return self.from_folder(getattr(transformers, name, fallback), component)
 
@@ -88,16 +95,16 @@ class Loader:
             raise CheckpointError(f"{self.checkpoint.folder} names an unknown scheduler, {name!r}")
         if config.get("stochastic_sampling"):  # stock draws that noise from no seed
             raise CheckpointError(f"{self.checkpoint.folder} asks for stochastic_sampling, which is not supported")
-        return getattr(diffusers.schedulers, name).from_config(config)
+        kind = getattr(diffusers.schedulers, name)
+        return kind.from_config({key: config[key] for key in config.keys() & inspect.signature(kind).parameters})
 
     def load_whole(self, module: Module) -> Module:
         fill(module, self.device)
         return module.eval()
 
-    def load_text_side(self, module: Module) -> Module:
+    def load_text_side(self, module: nn.Module) -> Any:
         """For what runs once per prompt, on every rank alike."""
-        TensorSplit(self.mesh.text).gathered(module)
-        return self.load_whole(module)
+        return self.load_whole(TensorSplit(self.mesh.text).gathered(module))
 
     def load_denoiser(self, network: Module) -> Module:
         """For what runs in every step. Its blocks are in lists among its children."""
@@ -112,18 +119,21 @@ class Loader:
         model: nn.Module,
         dtype: torch.dtype,
         in_float32: Any,
-        renamed: Mapping[str, str] | None = None,
+        renamed: Mapping[str, str] = _NONE,
         movable: Sequence[str] = ("",),
     ) -> nn.Module:
         def dtype_of(name: str) -> torch.dtype:
             return torch.float32 if set(in_float32 or ()) & set(name.split(".")) else dtype
 
+        def other_names(name: str) -> list[str]:
+            return self.checkpoint.stored_names(component, name) or ([renamed[name]] if name in renamed else [])
+
         files = [] if self.config.diffusion_load_format == "dummy" else self.checkpoint.weight_files(component)
-        attach(model, files, dtype_of, renamed or {}, movable)
+        attach(model, files, dtype_of, other_names, movable)
         return model
 
     def from_folder(self, kind: Any, component: str) -> Any:
-        folder = self.checkpoint.folder / component
+        folder = self.checkpoint.path(component)
         try:
             part = kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises a bare Exception

@@ -73,11 +73,18 @@ class Autoencoder(Decoder):
         lead = (1, 2 * self.channels, *self._latent_shape(pixels)[2:-2])
         return self._run(self._encode, pixels.to(self.dtype), self.zoom, Fraction(1, self.zoom), lead)
 
-    def latents_of(self, pixels: Tensor) -> Tensor:
-        """What `decode` would turn into these pixels. Every rank of the replica calls this, and gets the same."""
+    def latents_of(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """What `decode` would turn into these pixels. Every rank of the replica calls this, and gets the same.
+
+        With a generator, on the CPU, that is a sample and not the mean.
+        """
         if not self._in_group:
             return self._to_others.from_first(pixels.new_empty(self._latent_shape(pixels), dtype=self.dtype))
-        return self._to_others.from_first(self._normalise(self.encode(pixels)[:, : self.channels]).contiguous())
+        latents, log_variance = self.encode(pixels).chunk(2, dim=1)
+        if generator is not None:
+            noise = torch.randn(latents.shape, generator=generator, dtype=self.dtype).to(latents.device)
+            latents = latents + (log_variance.clamp(-30, 20) / 2).exp() * noise
+        return self._to_others.from_first(self._normalise(latents).contiguous())
 
     def _latent_shape(self, pixels: Tensor) -> tuple[int, ...]:
         frames = ((count - 1) // self.frames_per_latent + 1 for count in pixels.shape[2:-2])

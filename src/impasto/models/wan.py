@@ -17,12 +17,12 @@ from impasto.catalog.checkpoint import INDEX
 from impasto.catalog.inputs import Picture
 from impasto.catalog.video_settings import WanSettings
 from impasto.models.encoders import t5
-from impasto.models.family import Branch, Condition, Family, State, guide
+from impasto.models.family import Branch, Condition, Family, S, State, guide
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import fresh_scheduler, initial_latents, pixels_of
 from impasto.models.vae import VideoVae
-from impasto.models.wan_blocks import Denoiser, WanCondition
+from impasto.models.wan_blocks import Denoiser, WanCondition, from_patches, to_patches
 from impasto.parallel.group import to_device
 from impasto.request import Noise
 
@@ -34,22 +34,14 @@ def _picture_encoder(config: Any) -> nn.Module:
     return clip
 
 
-class Wan(Family[WanSettings]):
-    def __init__(self, loader: Loader) -> None:
+class WanBase(Family[S]):
+    """The text side and the positions, which DreamID-Omni's two networks have too."""
+
+    def __init__(self, loader: Loader, stocks: list[Any]) -> None:
         super().__init__(loader)
-        names = [name for name in ("transformer", "transformer_2") if name in loader.checkpoint.components()]
-        stocks = [loader.diffusers_model(name, diffusers.WanTransformer3DModel) for name in names]
-        first = stocks[0]
-        self.boundary_ratio = loader.checkpoint.read(INDEX).get("boundary_ratio")
-        self.rope_widths = first.rope.t_dim, first.rope.h_dim, first.rope.w_dim
-        self.has_picture_channels = first.config.in_channels > first.config.out_channels
+        self.rope_widths = stocks[0].rope.t_dim, stocks[0].rope.h_dim, stocks[0].rope.w_dim
         self.text_encoder = t5(loader, "text_encoder", transformers.UMT5EncoderModel)
         self.embed_text = loader.load_text_side(nn.ModuleList(each.condition_embedder.text_embedder for each in stocks))
-        if first.config.image_dim is not None:
-            self.clip_processor = loader.tokenizer("image_processor")
-            self.clip = loader.text_encoder(_picture_encoder, "image_encoder", dtype=torch.float32)  # as the cards do
-            self.embed_seen = loader.load_text_side(first.condition_embedder.image_embedder)
-        self.denoisers = nn.ModuleList(loader.load_denoiser(Denoiser(stock, loader)) for stock in stocks)
         self.vae = VideoVae(loader)
 
     def encode_prompt(self, prompt: str, max_tokens: int) -> Tensor:
@@ -57,6 +49,21 @@ class Wan(Family[WanSettings]):
         features = self.text_encoder(self.tokenize(prompt_clean(prompt), max_tokens)["input_ids"]).last_hidden_state[0]
         filled = F.pad(features.to(self.dtype), (0, 0, 0, max_tokens - len(features)))
         return torch.stack([embed(filled) for embed in self.embed_text])
+
+
+class Wan(WanBase[WanSettings]):
+    def __init__(self, loader: Loader) -> None:
+        names = [name for name in ("transformer", "transformer_2") if name in loader.checkpoint.components()]
+        stocks = [loader.diffusers_model(name, diffusers.WanTransformer3DModel) for name in names]
+        super().__init__(loader, stocks)
+        first = stocks[0]
+        self.boundary_ratio = loader.checkpoint.read(INDEX).get("boundary_ratio")
+        self.has_picture_channels = first.config.in_channels > first.config.out_channels
+        if first.config.image_dim is not None:
+            self.clip_processor = loader.tokenizer("image_processor")
+            self.clip = loader.text_encoder(_picture_encoder, "image_encoder", dtype=torch.float32)  # as the cards do
+            self.embed_seen = loader.load_text_side(first.condition_embedder.image_embedder)
+        self.denoisers = nn.ModuleList(loader.load_denoiser(Denoiser(stock, loader)) for stock in stocks)
 
     def see(self, pictures: tuple[Picture, ...]) -> Tensor:
         pixels = self.clip_processor(images=[each.image for each in pictures], return_tensors="pt").pixel_values
@@ -97,8 +104,7 @@ class Wan(Family[WanSettings]):
         latents = self.final_latents(state)
         if state.references is not None and self.has_picture_channels:
             latents = torch.cat([latents, state.references], dim=1)
-        patches = F.pixel_unshuffle(latents[0].transpose(0, 1), 2)  # (frame, channel * 2 * 2, row, column)
-        tokens, network = patches.movedim(1, -1).flatten(0, 2).to(self.dtype), self._network(state)
+        tokens, network = to_patches(latents).to(self.dtype), self._network(state)
         conditions = [replace(condition, text=condition.text[network]) for condition in state.conditions]
         return [Branch(tokens, state.timestep, condition, network) for condition in conditions]
 
@@ -108,9 +114,7 @@ class Wan(Family[WanSettings]):
             second = self._network(state) == 1 and settings.guidance_scale_2 is not None
             scale = settings.guidance_scale_2 if second else settings.guidance_scale
             prediction = guide(prediction, predictions[1], scale or 0.0)
-        _, channels, frames, height, width = state.latents.shape
-        patches = prediction.reshape(frames, height // 2, width // 2, 2, 2, channels)
-        state.take_step(patches.permute(5, 0, 1, 3, 2, 4).reshape(state.latents.shape))
+        state.take_step(from_patches(prediction, state.latents.shape))
 
     def final_latents(self, state: State[WanSettings]) -> Tensor:
         if state.references is None or self.has_picture_channels:

@@ -1,5 +1,6 @@
 """Wan's transformer: video tokens attend to each other, then to the text, and in Wan 2.1 to any input picture."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +16,8 @@ from impasto.models.tokens import Tokens
 from impasto.parallel.attention import cross_attention, self_attention
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tensor import TensorSplit
+
+Context = tuple[Tensor, list[int]]  # the packed tokens of all rows, and each row's count
 
 
 @dataclass(frozen=True)
@@ -63,39 +66,83 @@ class Block(nn.Module):
         self.offsets = stock.scale_shift_table
         self.compiler = loader.compiler
 
-    def forward(self, video: Tokens, contexts: list[tuple[Tensor, list[int]]], modulation: Tensor) -> Tokens:
-        """A context is the packed tokens of all rows, and each row's count."""
-        run, layers, table = self.compiler.run, self.layers, self.offsets + modulation
-        inputs = run(Layers.before_attention, layers, video.values, table, video.rows, video.rope)
-        (attended,) = self_attention((inputs, video.layout))
-        tokens, query = run(Layers.between_attentions, layers, video.values, attended, table, video.rows)
+    def forward(self, video: Tokens, contexts: list[Context], modulation: Tensor) -> Tokens:
+        table = self.offsets + modulation
+        video, query = self.attend(video, table)
+        return self.finish(video, self.read(query, video, contexts), table)
+
+    def attend(self, tokens: Tokens, table: Tensor) -> tuple[Tokens, Tensor]:
+        """The tokens after self-attention, and their queries for the contexts."""
+        run, layers = self.compiler.run, self.layers
+        inputs = run(Layers.before_attention, layers, tokens.values, table, tokens.rows, tokens.rope)
+        (attended,) = self_attention((inputs, tokens.layout))
+        values, query = run(Layers.between_attentions, layers, tokens.values, attended, table, tokens.rows)
+        return tokens.holding(values), query
+
+    def read(self, query: Tensor, tokens: Tokens, contexts: list[Context]) -> Tensor:
         first, *others = (
-            cross_attention(query, video.layout, run(type(project).forward, project, context).split(lengths))
+            cross_attention(
+                query, tokens.layout, self.compiler.run(type(project).forward, project, context).split(lengths)
+            )
             for project, (context, lengths) in zip(self.keys_and_values, contexts, strict=True)
         )
-        return video.holding(run(Layers.after_attention, layers, tokens, sum(others, first), table, video.rows))
+        return sum(others, first)
+
+    def finish(self, tokens: Tokens, read: Tensor, table: Tensor) -> Tokens:
+        return tokens.holding(
+            self.compiler.run(Layers.after_attention, self.layers, tokens.values, read, table, tokens.rows)
+        )
+
+
+class Ends(nn.Module):
+    """The layers outside the blocks, but for the first."""
+
+    def __init__(self, stock: Any, split: TensorSplit) -> None:
+        super().__init__()
+        embedder = stock.condition_embedder
+        self.time_features = embedder.timesteps_proj
+        self.embed_time, self.modulation = split.gathered(embedder.time_embedder), split.gathered(embedder.time_proj)
+        self.final_offsets, self.final_norm, self.project = stock.scale_shift_table, stock.norm_out, stock.proj_out
+
+    def timing(self, branches: list[Branch]) -> tuple[Tensor, Tensor]:
+        """The embedded times, and the blocks' modulation."""
+        time = self.embed_time(self.time_features(times_of(branches))).type_as(branches[0].tokens)
+        return time, self.modulation(F.silu(time)).unflatten(1, (6, -1)).float()
+
+    def finish(self, tokens: Tokens, time: Tensor) -> list[Tensor]:
+        shift, scale = (self.final_offsets + time[:, None])[tokens.rows].unbind(1)
+        normed = modulate(self.final_norm(tokens.values.float()), shift, scale)
+        return tokens.layout.gather(self.project(normed.type_as(tokens.values)))
 
 
 class Denoiser(nn.Module):
     def __init__(self, stock: Any, loader: Loader) -> None:
         super().__init__()
-        embedder, split = stock.condition_embedder, loader.split
-        self.time_features = embedder.timesteps_proj
-        self.embed_time, self.modulation = split.gathered(embedder.time_embedder), split.gathered(embedder.time_proj)
-        self.embed_video = PatchLinear(stock.patch_embedding)
+        self.embed_video, self.ends = PatchLinear(stock.patch_embedding), Ends(stock, loader.split)
         self.blocks = nn.ModuleList(Block(block, loader) for block in stock.blocks)
-        self.final_offsets, self.final_norm, self.project = stock.scale_shift_table, stock.norm_out, stock.proj_out
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         video = Tokens.of_images(branches, group)
         video = video.holding(self.embed_video(video.values))
-        time = self.embed_time(self.time_features(times_of(branches))).type_as(video.values)
-        modulation = self.modulation(F.silu(time)).unflatten(1, (6, -1)).float()
+        time, modulation = self.ends.timing(branches)
         texts = [branch.condition.text for branch in branches]
         pictures = [seen for branch in branches if (seen := getattr(branch.condition, "seen", None)) is not None]
-        contexts = [(torch.cat(rows), [len(row) for row in rows]) for rows in (texts, pictures) if rows]
+        contexts = [context_of(rows) for rows in (texts, pictures) if rows]
         for block in self.blocks:
             video = block(video, contexts, modulation)
-        shift, scale = (self.final_offsets + time[:, None])[video.rows].unbind(1)
-        normed = modulate(self.final_norm(video.values.float()), shift, scale)
-        return video.layout.gather(self.project(normed.type_as(video.values)))
+        return self.ends.finish(video, time)
+
+
+def context_of(rows: list[Tensor]) -> Context:
+    return torch.cat(rows), [len(row) for row in rows]
+
+
+def to_patches(latents: Tensor) -> Tensor:
+    """(1, channels, frames, height, width) as (tokens, channels x 2 x 2)."""
+    return F.pixel_unshuffle(latents[0].transpose(0, 1), 2).movedim(1, -1).flatten(0, 2)
+
+
+def from_patches(prediction: Tensor, shape: Sequence[int]) -> Tensor:
+    """A prediction's features are in the other order: 2 x 2 x channels."""
+    _, channels, frames, height, width = shape
+    return prediction.reshape(frames, height // 2, width // 2, 2, 2, channels).permute(5, 0, 1, 3, 2, 4).reshape(*shape)

@@ -10,13 +10,12 @@ from impasto.accel.compiler import Compiler
 from impasto.catalog.image_settings import ZImageSettings
 from impasto.models.encoders import language_model
 from impasto.models.family import Branch, Condition, Family, State, times_of
-from impasto.models.layers import AttentionInputs, swiglu
 from impasto.models.loader import Loader
+from impasto.models.lumina_blocks import Block, Layers, from_patches, to_patches
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import flow_scheduler, initial_latents
 from impasto.models.tokens import Tokens
 from impasto.models.vae import ImageVae
-from impasto.parallel.attention import self_attention
 from impasto.parallel.group import Group, SequenceGroup
 from impasto.parallel.tensor import TensorSplit
 from impasto.request import Noise
@@ -25,44 +24,10 @@ FILL_TO = 32  # the model fills image and text to a multiple of this with learne
 PATCH = "2-1"  # the stock model's name for patches of 2 x 2 latents in one frame
 
 
-class Layers(nn.Module):
-    """A block's weights. `table[row]` scales its attention's input and output, then its MLP's."""
-
-    def __init__(self, stock: Any, split: TensorSplit) -> None:
-        super().__init__()
-        attn, mlp = stock.attention, stock.feed_forward
-        self.inputs = AttentionInputs(
-            split, stock.head_dim, [attn.to_q, attn.to_k, attn.to_v], [attn.norm_q, attn.norm_k]
-        )
-        self.out = split.rows(attn.to_out[0], unit=stock.head_dim)
-        self.mlp = nn.Sequential(swiglu(split, mlp.w1, mlp.w3), split.rows(mlp.w2))
-        self.norms = nn.ModuleList([stock.attention_norm1, stock.attention_norm2, stock.ffn_norm1, stock.ffn_norm2])
-
-    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
-        return self.inputs(self.norms[0](tokens) * table[rows, 0], rope)
-
-    def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
-        tokens = tokens + table[rows, 1] * self.norms[1](self.out(attended))
-        return tokens + table[rows, 3] * self.norms[3](self.mlp(self.norms[2](tokens) * table[rows, 2]))
-
-
-class Block(nn.Module):
-    def __init__(self, stock: Any, split: TensorSplit, compiler: Compiler) -> None:
-        super().__init__()
-        self.layers = Layers(stock, split)
-        self.modulation = split.gathered(stock.adaLN_modulation) if stock.modulation else None
-        self.compiler = compiler
-
-    def forward(self, tokens: Tokens, time: Tensor | None = None) -> Tokens:
-        if self.modulation is None:
-            table = tokens.values.new_ones(1, 4, 1)
-        else:
-            scales, gates = self.modulation(time).unflatten(1, (2, 2, -1)).unbind(2)
-            table = torch.stack([1 + scales, gates.tanh()], dim=2).flatten(1, 2)
-        run = self.compiler.run
-        inputs = run(Layers.before_attention, self.layers, tokens.values, table, tokens.rows, tokens.rope)
-        (attended,) = self_attention((inputs, tokens.layout))
-        return tokens.holding(run(Layers.after_attention, self.layers, tokens.values, attended, table, tokens.rows))
+def _block(stock: Any, split: TensorSplit, compiler: Compiler) -> Block:
+    mlp, norms = stock.feed_forward, [stock.attention_norm1, stock.attention_norm2, stock.ffn_norm1, stock.ffn_norm2]
+    layers = Layers(split, stock.attention, [mlp.w1, mlp.w3, mlp.w2], norms)
+    return Block(layers, split.gathered(stock.adaLN_modulation) if stock.modulation else None, compiler)
 
 
 def _filled(tokens: Tensor, filler: Tensor) -> Tensor:
@@ -76,7 +41,7 @@ class CaptionRefiner(nn.Module):
         super().__init__()
         self.embed, self.filler = stock.cap_embedder, stock.cap_pad_token
         whole, eager = TensorSplit(Group()), Compiler(enabled=False)
-        self.blocks = nn.ModuleList(Block(block, whole, eager) for block in stock.context_refiner)
+        self.blocks = nn.ModuleList(_block(block, whole, eager) for block in stock.context_refiner)
 
     def forward(self, features: Tensor, rope: Tensor) -> Tensor:
         tokens = Tokens.of([_filled(self.embed(features), self.filler)], [rope], SequenceGroup())
@@ -90,8 +55,8 @@ class Denoiser(nn.Module):
         super().__init__()
         self.embed_time = loader.split.gathered(stock.t_embedder)
         self.embed_image, self.filler = stock.all_x_embedder[PATCH], stock.x_pad_token
-        self.refiner = nn.ModuleList(Block(block, loader.split, loader.compiler) for block in stock.noise_refiner)
-        self.blocks = nn.ModuleList(Block(block, loader.split, loader.compiler) for block in stock.layers)
+        self.refiner = nn.ModuleList(_block(block, loader.split, loader.compiler) for block in stock.noise_refiner)
+        self.blocks = nn.ModuleList(_block(block, loader.split, loader.compiler) for block in stock.layers)
         self.final = stock.all_final_layer[PATCH]
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
@@ -139,8 +104,7 @@ class ZImage(Family[ZImageSettings]):
         return self.new_state(settings, latents, conditions, scheduler)
 
     def branches(self, state: State[ZImageSettings]) -> list[Branch]:
-        patches = state.latents[0].unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # (channel, row, 2, column, 2)
-        tokens = patches.permute(1, 3, 2, 4, 0).flatten(2).flatten(0, 1).to(self.dtype)
+        tokens = to_patches(state.latents).to(self.dtype)
         time = (1000 - state.timestep) / 1000 * self.config.t_scale  # runs from 0 upwards
         truncated = (1000 - state.timesteps[state.step]) / 1000 > state.settings.cfg_truncation
         return [Branch(tokens, time, condition) for condition in state.conditions[: 1 if truncated else 2]]
@@ -151,9 +115,7 @@ class ZImage(Family[ZImageSettings]):
             prediction = positive + state.settings.guidance_scale * (positive - predictions[1].float())
             if cap := state.settings.cfg_normalization:
                 prediction = prediction * (cap * positive.norm() / prediction.norm()).clamp(max=1)
-        _, channels, height, width = state.latents.shape
-        patches = prediction.reshape(height // 2, width // 2, 2, 2, channels)
-        state.take_step(-patches.permute(4, 0, 2, 1, 3).reshape(state.latents.shape))
+        state.take_step(-from_patches(prediction, state.latents.shape))
 
     def decode(self, state: State[ZImageSettings]) -> Tensor:
         return self.vae.decode(state.latents)[0]

@@ -15,17 +15,18 @@ from impasto.parallel.kernels import attend, attend_with_lse, merge
 from impasto.parallel.tokens import TokenLayout, join
 
 
-def self_attention(*streams: tuple[Tensor, TokenLayout]) -> list[Tensor]:
+def self_attention(*streams: tuple[Tensor, TokenLayout], prefixes: Sequence[Tensor] = ()) -> list[Tensor]:
     """Each token attends to all the tokens of its row, in every stream and on every rank.
 
     A stream is (local tokens, 3, heads, head size), holding query, key and value. Its result is (local tokens, width).
+    `prefixes` are more keys and values, which every rank holds whole: one (tokens, 2, heads, head size) for each row.
     """
     tensors = [tensor for tensor, _ in streams]
     layout = reduce(add, (layout for _, layout in streams))
     ulysses, ring = layout.group.ulysses, layout.group.ring
     if ulysses.size == 1:
         pieces = [piece for tensor, own in streams for piece in tensor.split(own.local_counts)]
-        outputs = iter(_attend_by_row(pieces, layout))
+        outputs = iter(_attend_by_row(pieces, layout, prefixes))
         return [join([next(outputs) for _ in own.rows]).flatten(1) for _, own in streams]
 
     # Trade some tokens of all heads for all tokens of some heads, and back. A rank's own part stays where it is.
@@ -38,7 +39,8 @@ def self_attention(*streams: tuple[Tensor, TokenLayout]) -> list[Tensor]:
         list(zip(*segments, strict=True)),
         [[(count, 3, heads[here], head_size) for count in counts] for counts in peers],
     )
-    outputs = iter(_attend_by_row([piece for pieces in received for piece in pieces], layout))
+    prefixes = [prefix.split(heads, dim=2)[here] for prefix in prefixes]
+    outputs = iter(_attend_by_row([piece for pieces in received for piece in pieces], layout, prefixes))
     returned = ulysses.exchange(
         [[next(outputs) for _ in layout.rows] for _ in peers],
         [[(count, share, head_size) for count in layout.local_counts] for share in heads],
@@ -70,7 +72,7 @@ def spread_attention(queries: Sequence[Tensor], keys_and_values: Tensor, layout:
     return (everyone[..., :-1] * everyone[..., -1:].softmax(0)).sum(0).flatten(1).to(queries[0].dtype)
 
 
-def _attend_by_row(pieces: list[Tensor], layout: TokenLayout) -> list[Tensor]:
+def _attend_by_row(pieces: list[Tensor], layout: TokenLayout, prefixes: Sequence[Tensor]) -> list[Tensor]:
     """One output for each piece. The pieces are the layout's segments, for each Ulysses rank in turn."""
     ring, ulysses_size = layout.group.ring, layout.group.ulysses.size
     owners = layout.rows * ulysses_size
@@ -79,12 +81,15 @@ def _attend_by_row(pieces: list[Tensor], layout: TokenLayout) -> list[Tensor]:
         members[row].append(position)
     rows = [_join_by_head([pieces[position] for position in positions]) for positions in members]
 
-    if ring.size == 1:
+    if ring.size == 1 and prefixes:
+        pairs = zip(rows, prefixes, strict=True)
+        outputs = [attend(row[:, 0], *_join_by_head([prefix, row[:, 1:]]).unbind(1)) for row, prefix in pairs]
+    elif ring.size == 1:
         outputs = [attend(*row.unbind(1)) for row in rows]
     else:
         counts = [sum(layout.counts[index * ulysses_size :][:ulysses_size], ()) for index in range(ring.size)]
         lengths = [[sum(held[position] for position in positions) for positions in members] for held in counts]
-        outputs = _ring_attention(rows, lengths, ring)
+        outputs = _ring_attention(rows, lengths, ring, prefixes)
 
     results = list(pieces)
     for output, positions in zip(outputs, members, strict=True):
@@ -98,7 +103,9 @@ def _join_by_head(parts: list[Tensor]) -> Tensor:
     return join([part.movedim(0, 2) for part in parts], dim=2).movedim(2, 0)
 
 
-def _ring_attention(rows: list[Tensor], lengths: list[list[int]], ring: Group) -> list[Tensor]:
+def _ring_attention(
+    rows: list[Tensor], lengths: list[list[int]], ring: Group, prefixes: Sequence[Tensor]
+) -> list[Tensor]:
     """Keys and values go round the ring, the next block in flight while this one is used. `lengths` is [rank][row]."""
     queries = [row[:, 0] for row in rows]
     block = join([row[:, 1:].movedim(0, 2) for row in rows], dim=2).contiguous()  # (2, heads, tokens, head size)
@@ -109,7 +116,8 @@ def _ring_attention(rows: list[Tensor], lengths: list[list[int]], ring: Group) -
             tokens = sum(lengths[(ring.index - hop - 1) % ring.size])
             incoming = block.new_empty(*block.shape[:2], tokens, block.shape[3])
             wait = ring.transfer([(ring.index + 1, block)], [(ring.index - 1, incoming)])
-        for row, keys_and_values in enumerate(block.movedim(2, 0).split(lengths[(ring.index - hop) % ring.size])):
+        held = block.movedim(2, 0).split(lengths[(ring.index - hop) % ring.size])
+        for row, keys_and_values in (*enumerate(held), *enumerate(prefixes if hop == 0 else ())):
             if queries[row].numel() and len(keys_and_values):
                 part = attend_with_lse(queries[row], *keys_and_values.unbind(1))
                 partial[row] = merge(partial[row], part) if row in partial else part

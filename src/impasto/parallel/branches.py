@@ -1,4 +1,4 @@
-"""CFG parallelism: which ranks run which rows of a batch."""
+"""CFG and data parallelism: which ranks run which rows of a batch."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar

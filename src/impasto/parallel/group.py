@@ -81,6 +81,12 @@ class Group:
         received[self.index] = outgoing[self.index]
         return received
 
+    def trade(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """All to all, for rows that are in the order of their ranks. The lists count them for each rank."""
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows, received, sent, group=self.handle)
+        return result
+
     def transfer(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
     ) -> Callable[[], None]:

@@ -9,11 +9,11 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [tensor.transpose(0, 1)[None] for tensor in tensors]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     if not query.numel():
         return query
     query, key, value = _heads_first(query, key, value)
-    return F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask=mask)[0].transpose(0, 1)
 
 
 def attend_with_lse(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,10 +20,11 @@ class Mesh:
 
     world: Group = Group()
     tensor: Group = Group()
-    cfg: Group = Group()
+    cfg: Group = Group()  # runs different rows of a batch: CFG and data parallelism
     sequence: SequenceGroup = SequenceGroup()
     wide_sequence: SequenceGroup = SequenceGroup()  # with the cfg axis as more Ulysses
     text: Group = Group()  # shares the weights that run once per prompt
+    experts: Group = Group()  # each rank holds its own
     vae: Group | None = Group()  # None on a rank that takes no part in a shared VAE pass
     hsdp: DeviceMesh | None = None
 
@@ -33,7 +34,7 @@ def build_mesh(layout: DiffusionParallelConfig, device_type: str) -> Mesh:
     world_size = layout.world_size
     if world_size == 1:
         return Mesh()
-    degrees = [layout.ring_degree, layout.cfg_parallel_size, layout.ulysses_degree, layout.tensor_parallel_size]
+    degrees = [layout.ring_degree, layout.row_parallel_size, layout.ulysses_degree, layout.tensor_parallel_size]
     if prod(degrees) == 1:
         degrees[_AXES.index("cfg")] = world_size  # standalone HSDP: share out the branches, or else the tokens
     ranks = np.arange(world_size)
@@ -69,6 +70,7 @@ def build_mesh(layout: DiffusionParallelConfig, device_type: str) -> Mesh:
         sequence=SequenceGroup(along("ring", "ulysses"), along("ring"), along("ulysses")),
         wide_sequence=SequenceGroup(along("ring", "cfg", "ulysses"), along("ring"), along("cfg", "ulysses")),
         text=among(ranks.reshape(-1, text_size)) or Group(),
+        experts=along(*_AXES) if layout.enable_expert_parallel else Group(),
         vae=among(ranks[None, : layout.vae_patch_parallel_size]),
         # The copies never talk to each other at inference, so FSDP needs the shard axis alone.
         hsdp=init_device_mesh(device_type, hsdp_shape, mesh_dim_names=("copy", "shard"))["shard"] if sharded else None,

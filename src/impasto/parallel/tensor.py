@@ -70,6 +70,16 @@ class SpanningNorm(nn.Module):
         return (features * torch.rsqrt(squares / self.width + self.eps) * self.weight).to(features.dtype)
 
 
+def fuse(shares: Sequence[tuple[nn.Linear, range]]) -> nn.Linear:
+    """One layer that gives these outputs of each, in turn."""
+    fused = nn.Linear(1, 1, bias=False, device="meta")
+    fused.weight = concatenate([narrow(layer.weight, 0, share) for layer, share in shares])
+    if shares[0][0].bias is not None:
+        fused.bias = concatenate([narrow(layer.bias, 0, share) for layer, share in shares])
+    fused.out_features, fused.in_features = fused.weight.shape
+    return fused
+
+
 def unfuse(layer: nn.Linear, widths: Sequence[int]) -> list[nn.Linear]:
     """The layers whose outputs, of these widths, a stored layer gives end to end."""
     parts = [nn.Linear(1, 1, bias=False, device="meta") for _ in widths]
@@ -87,13 +97,19 @@ class TensorSplit:
 
     def columns(self, *layers: nn.Linear, unit: int | None = None) -> nn.Linear:
         """One layer that gives this rank's share of the outputs of each, in turn."""
-        shares = [(layer, self._share(layer.weight.shape[0], unit)) for layer in layers]
-        fused = nn.Linear(1, 1, bias=False, device="meta")
-        fused.weight = concatenate([narrow(layer.weight, 0, share) for layer, share in shares])
-        if layers[0].bias is not None:
-            fused.bias = concatenate([narrow(layer.bias, 0, share) for layer, share in shares])
-        fused.out_features, fused.in_features = fused.weight.shape
-        return fused
+        return fuse([(layer, self._share(layer.weight.shape[0], unit)) for layer in layers])
+
+    def grouped_columns(self, projections: Sequence[nn.Linear], head_size: int) -> tuple[nn.Linear, list[int]]:
+        """This rank's query heads, then the key and value heads that they use; and which of those each one uses.
+
+        Ranks that share a group of queries each keep its keys, so the degree need not divide the key heads.
+        """
+        query, key, value = projections
+        heads, key_heads = (len(layer.weight) // head_size for layer in (query, key))
+        used = [head * key_heads // heads for head in self.group.share(heads)]
+        kept = range(used[0] * head_size, (used[-1] + 1) * head_size)
+        fused = fuse([(query, self._share(heads * head_size, head_size)), (key, kept), (value, kept)])
+        return fused, [index - used[0] for index in used]
 
     def rows(self, layer: nn.Linear, unit: int | None = None) -> nn.Module:
         """The layer that follows `columns`."""

@@ -18,7 +18,7 @@ from impasto.server.uploads import take_uploads
 
 router = APIRouter()
 
-# Chat clients send these whatever the model, and they have no meaning for a picture.
+# Chat clients send these whatever the model, and they have no meaning unless it writes text before it draws.
 _TEXT_FIELDS = {
     *("temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "stop", "logprobs", "top_logprobs"),
     *("presence_penalty", "frequency_penalty", "modalities", "metadata", "store", "stream_options"),
@@ -47,7 +47,8 @@ async def complete_chat(body: ChatCompletion, http: HttpRequest, service: Served
     prompt, pictures = _contents(body.messages)
     fields = merge_settings(body.model_extra, body.extra_body, {"image": pictures or None})
     uploads = await take_uploads(fields, service.allowed_hosts)
-    request = build_request(prompt, {name: value for name, value in fields.items() if name not in _TEXT_FIELDS})
+    ignored = _TEXT_FIELDS.difference(service.engine.model.family.settings.model_fields)
+    request = build_request(prompt, {name: value for name, value in fields.items() if name not in ignored})
     request_id, result = await service.run(request, uploads, http)
     return await asyncio.to_thread(_render, request_id, service.names[0], prompt, result)
 

@@ -10,7 +10,7 @@ from fastapi import Request as HttpRequest
 from impasto.errors import RequestError
 from impasto.media.pictures import MAX_INPUT_BYTES
 from impasto.request import merge_settings
-from impasto.server.uploads import PICTURE_FIELDS
+from impasto.server.uploads import UPLOAD_FIELDS
 
 _JSON_FIELDS = ("extra_params", "extra_args", "sigmas")
 _KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){0,3})")  # as the OpenAI SDK writes objects and lists: a[b][]
@@ -29,11 +29,13 @@ async def read_fields(http: HttpRequest) -> dict[str, Any]:
                 raise RequestError(f"{key!r:.80} is not a supported setting")
             name, path = match[1], re.findall(r"\[(.*?)\]", match[2])
             value = _parsed(name, path, part) if isinstance(part, str) else await part.read(MAX_INPUT_BYTES + 1)
-            if name in PICTURE_FIELDS:
+            if name in UPLOAD_FIELDS:
                 pictures = [{"file_id": value}] if "file_id" in path else value if isinstance(value, list) else [value]
                 fields.setdefault(name, []).extend(pictures)
             elif isinstance(value, bytes):
-                raise RequestError(f"{key!r:.80} is a file, and only pictures may be: send those as image")
+                raise RequestError(
+                    f"{key!r:.80} is a file, and only pictures and recordings may be: send those as image or audio"
+                )
             else:
                 _put(fields, [name, *path], value)
     return fields

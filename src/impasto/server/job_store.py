@@ -30,11 +30,12 @@ _SCHEMA = (
         record TEXT NOT NULL,  -- JSON: what clients see
         expires_at REAL  -- null until it has finished
     )""",
-    """CREATE TABLE pictures (
+    """CREATE TABLE inputs (
         job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
-        position INTEGER NOT NULL,  -- the mask's is -1
+        kind TEXT NOT NULL,  -- picture, mask or voice
+        position INTEGER NOT NULL,
         data BLOB NOT NULL,
-        PRIMARY KEY (job, position)
+        PRIMARY KEY (job, kind, position)
     )""",
     f"PRAGMA user_version = {SCHEMA_VERSION}",
 )
@@ -59,19 +60,20 @@ class JobStore:
             raise ConfigError(f"cannot keep video jobs in {str(folder)!r} (--video-store): {error}") from None
 
     def add(self, record: Record, request: dict[str, Any], uploads: Uploads) -> None:
-        pictures = [*enumerate(uploads.pictures), *([(-1, uploads.mask)] if uploads.mask else [])]
+        files = dict(picture=uploads.pictures, mask=[uploads.mask] if uploads.mask else [], voice=uploads.voices)
+        inputs = [(record["id"], kind, *each) for kind, own in files.items() for each in enumerate(own)]
         with self._transaction() as database:
             database.execute(
                 "INSERT INTO jobs (id, model, origin, owner, request, record) VALUES (?, ?, ?, ?, ?, ?)",
                 (record["id"], self._model, self._address, self._address, json.dumps(request), json.dumps(record)),
             )
-            database.executemany("INSERT INTO pictures VALUES (?, ?, ?)", [(record["id"], *each) for each in pictures])
+            database.executemany("INSERT INTO inputs VALUES (?, ?, ?, ?)", inputs)
 
     def update(self, record: Record) -> bool:
         """False if the job has been deleted."""
         with self._transaction() as database:
             if record["expires_at"] is not None:
-                database.execute("DELETE FROM pictures WHERE job = ?", [record["id"]])
+                database.execute("DELETE FROM inputs WHERE job = ?", [record["id"]])
             values = (json.dumps(record), record["expires_at"], record["id"])
             return database.execute("UPDATE jobs SET record = ?, expires_at = ? WHERE id = ?", values).rowcount > 0
 
@@ -90,10 +92,13 @@ class JobStore:
 
     def uploads(self, job_id: str) -> Uploads:
         with self._connection() as database:
-            query = "SELECT position, data FROM pictures WHERE job = ? ORDER BY position"
-            files = dict(database.execute(query, [job_id]).fetchall())
-        mask = files.pop(-1, None)
-        return Uploads(list(files.values()), mask)
+            files = database.execute(
+                "SELECT kind, data FROM inputs WHERE job = ? ORDER BY position", [job_id]
+            ).fetchall()
+        pictures, masks, voices = (
+            [data for own, data in files if own == kind] for kind in ("picture", "mask", "voice")
+        )
+        return Uploads(pictures, masks[0] if masks else None, voices)
 
     def file(self, job_id: str) -> Path:
         return self.folder / f"{job_id}.mp4"

@@ -39,7 +39,7 @@ _CONTAINERS = ("extra_params", "extra_args")
 # OpenAI's and vLLM-Omni's fields that have no meaning here.
 _ACCEPTED = {
     *("user", "quality", "safety_identifier", "input_fidelity"),
-    *("return_stage_metrics", "vae_use_slicing", "vae_use_tiling", "bot_task"),
+    *("return_stage_metrics", "vae_use_slicing", "vae_use_tiling"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The pictures that a request brings: files, base64, or URLs on hosts that the operator allows."""
+"""The pictures and recordings that a request brings: files, base64, or URLs on hosts that the operator allows."""
 
 import asyncio
 import base64
@@ -12,13 +12,15 @@ import httpx
 from impasto.catalog.settings import MAX_PICTURES
 from impasto.errors import RequestError, one_line
 from impasto.media.pictures import MAX_INPUT_BYTES, read_mask, read_picture
+from impasto.media.sounds import read_voice
 from impasto.request import Request
 
 # The names that OpenAI's and vLLM-Omni's clients use, in the order that the pictures are taken.
 _PICTURE_FIELDS = ("image", "images", "url", "input_reference", "input_references", "image_reference")
 _LATER_FIELDS = ("reference_image", "last_image")
 _MASK_FIELDS = ("mask", "mask_image")
-PICTURE_FIELDS = (*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS)
+_VOICE_FIELDS = ("audio", "audio_reference")
+UPLOAD_FIELDS = (*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS, *_VOICE_FIELDS)
 _FETCH_SECONDS = 30
 _MAX_REDIRECTS = 5
 
@@ -29,26 +31,29 @@ class Uploads:
 
     pictures: list[bytes] = field(default_factory=list)
     mask: bytes | None = None
+    voices: list[bytes] = field(default_factory=list)
 
     def added_to(self, request: Request) -> Request:
         """Slow, since it decodes them."""
         several = len(self.pictures) > 1
         pictures = [read_picture(data, f"image {n}" if several else "image") for n, data in enumerate(self.pictures, 1)]
-        return replace(request, pictures=pictures, mask=None if self.mask is None else read_mask(self.mask))
+        voices = [read_voice(data, f"audio reference {n}") for n, data in enumerate(self.voices, 1)]
+        mask = None if self.mask is None else read_mask(self.mask)
+        return replace(request, pictures=pictures, mask=mask, voices=voices)
 
 
 async def take_uploads(fields: dict[str, Any], allowed_hosts: Collection[str]) -> Uploads:
-    """Removes the pictures from a request's fields."""
+    """Removes the files from a request's fields."""
     if fields.get("last_image") and not any(map(fields.get, _PICTURE_FIELDS)):
         raise RequestError("last_image needs a first image too, as input_reference")
-    sources, masks = (
+    sources, masks, voices = (
         [(name, each) for name in names for each in _listed(fields.pop(name, None))]
-        for names in ((*_PICTURE_FIELDS, *_LATER_FIELDS), _MASK_FIELDS)
+        for names in ((*_PICTURE_FIELDS, *_LATER_FIELDS), _MASK_FIELDS, _VOICE_FIELDS)
     )
-    if len(sources) > MAX_PICTURES or len(masks) > 1:
-        raise RequestError(f"a request may have at most {MAX_PICTURES} input images and one mask")
-    files = [await _bytes_of(name, source, allowed_hosts) for name, source in (*sources, *masks)]
-    return Uploads(files[: len(sources)], files[-1] if masks else None)
+    if max(len(sources), len(voices)) > MAX_PICTURES or len(masks) > 1:
+        raise RequestError(f"a request may have at most {MAX_PICTURES} input images or recordings, and one mask")
+    files = [[await _bytes_of(*each, allowed_hosts) for each in kind] for kind in (sources, masks, voices)]
+    return Uploads(files[0], files[1][0] if masks else None, files[2])
 
 
 def _listed(value: Any) -> list[Any]:
@@ -58,14 +63,14 @@ def _listed(value: Any) -> list[Any]:
 async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str]) -> bytes:
     while isinstance(source, dict):
         if source.get("file_id"):
-            raise RequestError(f"{name} has a file_id, and this server stores no files; send the picture itself")
-        source = source.get("image_url") or source.get("url")
+            raise RequestError(f"{name} has a file_id, and this server stores no files; send the file itself")
+        source = source.get("image_url") or source.get("audio_url") or source.get("url")
     if isinstance(source, str):
         if source[:8].lower().startswith(("http://", "https://")):
             return await _fetch(name, source, allowed_hosts)
         source = await asyncio.to_thread(_from_base64, name, source)
     if not isinstance(source, bytes):
-        raise RequestError(f"{name} must be a file, a data URL, base64, or an object with an image_url")
+        raise RequestError(f"{name} must be a file, a data URL, base64, or an object with an image_url or audio_url")
     return _within_limit(name, source)
 
 
@@ -92,7 +97,7 @@ async def _fetch(name: str, address: str, allowed_hosts: Collection[str]) -> byt
                 if url.host not in allowed_hosts:
                     raise RequestError(
                         f"{name} is a URL on {url.host!r:.80}, which this server may not fetch from"
-                        " (--allowed-media-domains); send the picture itself"
+                        " (--allowed-media-domains); send the file itself"
                     )
                 async with client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as response:
                     if response.next_request is None:

@@ -24,7 +24,7 @@ class Piece:
 
 def placeholder(pieces: Sequence[Piece], dtype: torch.dtype) -> nn.Parameter:
     """Stands for the pieces, stacked along the first dimension."""
-    shape = (sum(len(piece.index[0]) for piece in pieces), *map(len, pieces[0].index[1:]))
+    shape = (sum(len(piece.index[0]) for piece in pieces), *map(len, pieces[0].index[1:])) if pieces[0].index else ()
     parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
     vars(parameter)["pieces"] = tuple(pieces)
     return parameter

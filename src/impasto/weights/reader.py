@@ -1,4 +1,4 @@
-"""Ties a model's parameters to a checkpoint's safetensors files, and later fills them."""
+"""Ties a model's parameters to a checkpoint's files, and later fills them."""
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -7,10 +7,10 @@ from math import prod
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from impasto.errors import CheckpointError
+from impasto.weights.files import open_weights, shape_of
 from impasto.weights.placeholders import Piece, pieces_of, placeholder
 
 
@@ -18,29 +18,32 @@ def attach(
     model: nn.Module,
     files: Sequence[Path],
     dtype_of: Callable[[str], torch.dtype],
-    renamed: Mapping[str, str],
+    other_names: Callable[[str], Sequence[str]],
     movable: Sequence[str] = ("",),
 ) -> None:
     """Turns every weight into a placeholder for its stored tensor; with no files, for random values.
 
-    `movable` are the prefixes of parts that may be stored under other prefixes.
+    `other_names` may stand for a weight's own; the first that is stored is used. `movable` are the prefixes of parts
+    that may be stored under other prefixes.
     """
     stored: dict[str, tuple[Path, list[int]]] = {}
     for path in files:
-        with safe_open(path, "pt") as file:
-            stored.update({key: (path, file.get_slice(key).get_shape()) for key in file.offset_keys()})
+        with open_weights(path) as file:
+            stored.update({key: (path, shape_of(tensor)) for key, tensor in file.items()})
     weights: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    keys = {name: key for name, key in renamed.items() if key in stored}
+    keys = {name: key for name in weights for key in reversed(other_names(name)) if key in stored}
     for part in movable:
         inner = [name.removeprefix(part) for name in weights if name.startswith(part) and name not in keys]
-        prefix = _common_prefix(inner, stored)
+        prefix = _common_prefix(inner, stored) if inner else ""
         keys |= {part + name: prefix + name for name in inner}
     # Stored buffers, such as a VAE's statistics, are weights too.
     weights |= {name: value for name, value in model.state_dict().items() if name in stored and value.ndim}
     for name, weight in weights.items():
         key = keys.get(name, name)
         if files and key not in stored:
-            raise CheckpointError(f"{files[0].parent} has no tensor {key!r}, which its config calls for")
+            raise CheckpointError(
+                f"{files[0].parent} has no tensor {[*other_names(name), key][0]!r}, which its config calls for"
+            )
         source, shape = stored.get(key, (None, list(weight.shape)))
         if shape != list(weight.shape):
             raise CheckpointError(
@@ -66,7 +69,8 @@ def fill(model: nn.Module, device: torch.device) -> None:
         for name, parameter in list(module.named_parameters(recurse=False)):
             if pieces := pieces_of(parameter):
                 data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-                slots += zip(pieces, data.split([len(piece.index[0]) for piece in pieces]), strict=True)
+                parts = data.split([len(piece.index[0]) for piece in pieces]) if data.ndim else [data]
+                slots += zip(pieces, parts, strict=True)
                 setattr(module, name, nn.Parameter(data, requires_grad=False))
     slots = sorted((slot for slot in slots if slot[1].numel()), key=lambda slot: str(slot[0].file))
     for path, group in groupby(slots, key=lambda slot: slot[0].file):
@@ -74,9 +78,9 @@ def fill(model: nn.Module, device: torch.device) -> None:
             for piece, target in group:
                 _randomise(target, piece)
             continue
-        with safe_open(path, "pt") as file:
+        with open_weights(path) as file:
             for piece, target in group:
-                target.copy_(file.get_slice(piece.key)[tuple(slice(kept.start, kept.stop) for kept in piece.index)])
+                target.copy_(file[piece.key][tuple(slice(kept.start, kept.stop) for kept in piece.index)])
 
 
 def _randomise(target: Tensor, piece: Piece) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from impasto.errors import GenerationError, RequestError, one_line
 from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
-from impasto.models.family import Branch, Family, State
+from impasto.models.family import Branch, Family, Preparation, State
 from impasto.parallel.branches import run_rows
 from impasto.parallel.mesh import Mesh
 from impasto.request import Output
@@ -25,6 +26,7 @@ class Runner:
         self.family = family
         self.mesh = mesh
         self.jobs: dict[str, tuple[Job, State[Any]]] = {}
+        self.preparing: dict[str, tuple[Job, Preparation[Any]]] = {}
         self._previous_step: torch.Event | None = None
 
     @torch.no_grad()
@@ -33,10 +35,14 @@ class Runner:
         match command:
             case Admit(jobs):
                 for job in jobs:
-                    with self._blaming(job.id, done):
-                        self.jobs[job.id] = job, self.family.prepare(job.settings, job.noise)
+                    self.preparing[job.id] = job, self.family.preparation(job.settings, job.noise)
+                    self._prepare(job.id, done)
             case Step(ids):
-                self._step(ids, done)
+                done.unready.extend(job_id for job_id in ids if job_id in self.preparing)
+                for job_id in done.unready:
+                    self._prepare(job_id, done)
+                if ready := command.without(done.unready).ids:
+                    self._step(ready, done)
                 self._stay_one_step_ahead()
             case Decode(ids):
                 for turn, job_id in enumerate(ids):
@@ -45,11 +51,21 @@ class Runner:
             case Drop(ids):
                 for job_id in ids:
                     self.jobs.pop(job_id, None)
-        return Done(done.outputs, done.failures, peak_memory_mb(self.family.device))
+                    self.preparing.pop(job_id, None)
+        return replace(done, peak_memory_mb=peak_memory_mb(self.family.device))
 
     def weight_bytes(self) -> int:
         """What this rank holds between steps."""
         return sum(getattr(weight, "_local_tensor", weight).nbytes for weight in self.family.parameters())
+
+    def _prepare(self, job_id: str, done: Done) -> None:
+        job, preparation = self.preparing.pop(job_id)
+        with self._blaming(job_id, done):
+            try:
+                next(preparation)
+                self.preparing[job_id] = job, preparation
+            except StopIteration as end:
+                self.jobs[job_id] = job, end.value
 
     def _step(self, ids: list[str], done: Done) -> None:
         states = [self.jobs[job_id][1] for job_id in ids]

@@ -5,6 +5,7 @@ import logging
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from PIL import Image
@@ -17,7 +18,7 @@ from impasto.config.engine import EngineConfig
 from impasto.messages import Admit, Decode, Job, Launch, Ready, Step
 from impasto.models.loader import Loader
 from impasto.parallel.mesh import Mesh, build_mesh
-from impasto.request import Noise
+from impasto.request import VOICE_RATE, Noise, Sound
 from impasto.worker.device import choose_dtype, claim_device
 from impasto.worker.pipeline_runner import PipelineRunner
 from impasto.worker.runner import Runner
@@ -90,7 +91,8 @@ def warm_up(runner: Runner, model: Model) -> None:
     values = dict(prompt=prompt, negative_prompt=" ", height=side, width=side, num_inference_steps=2)
     settings = kind.model_validate(values | model.family.warm_up)
     pictures = [Image.new("RGB", (side, side), "grey")] * kind.picture_counts(model.checkpoint)[0]
-    given = Given(model.checkpoint, model.token_side, frozenset(values), pictures)
+    voices = [Sound(np.zeros((1, 2 * VOICE_RATE), np.float32), VOICE_RATE)] * kind.voice_counts[0]
+    given = Given(model.checkpoint, model.token_side, frozenset(values), pictures, voices=voices)
     settings.fit(given)
     settings.take_pictures(given)
     ids = ["warm-up"]

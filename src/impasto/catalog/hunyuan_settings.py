@@ -1,0 +1,123 @@
+"""The settings and rules of HunyuanImage-3.0, which draws in a fixed set of shapes and may write before it draws."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+from PIL import Image
+from pydantic import Field, NonNegativeInt
+
+from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
+from impasto.catalog.settings import Prompt, Scale, Settings
+from impasto.errors import RequestError
+
+_BY_TASK = dict(image="en_vanilla", recaption="en_recaption", think="en_think_recaption")
+_INSTRUCT_SIZES = ((768, 1024), (720, 1280), (1024, 768), (1280, 720))  # at a base of 1024
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The sizes that the model knows. Each has a token, named by its index."""
+
+    base: int
+    sizes: tuple[Size, ...]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, token_side: int) -> Self:
+        assert isinstance(checkpoint, HunyuanCheckpoint)
+        base = checkpoint.config("transformer")["image_base_size"]
+        step = base // 16
+        sizes = [(max(base - at * step, base // 2), max(base + at * step, base // 2)) for at in range(-16, 17)]
+        for size in _INSTRUCT_SIZES if checkpoint.is_instruct else ():
+            width, height = (side * base // 1024 // token_side * token_side for side in size)
+            sizes.append((width, height))
+        return cls(base, tuple(sizes))
+
+    def nearest(self, size: Size) -> int:
+        distances = [abs(height / width - size[1] / size[0]) for width, height in self.sizes]
+        return distances.index(min(distances))
+
+
+class HunyuanSettings(Settings):
+    aliases: ClassVar = dict(
+        sys_type="use_system_prompt", diff_infer_steps="num_inference_steps", diff_guidance_scale="guidance_scale"
+    )
+
+    guidance_scale: Scale = 5.0
+    flow_shift: float = Field(default=3.0, gt=0)
+    bot_task: Literal["image", "recaption", "think", "think_recaption"] = "image"
+    use_system_prompt: Literal[
+        "None", "custom", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified"
+    ] = "None"
+    system_prompt: Prompt | None = None
+    drop_think: bool = False
+    max_new_tokens: int = Field(default=2048, ge=1, le=8192)
+    temperature: Scale = 0.6
+    top_k: NonNegativeInt = 1024
+    top_p: float = Field(default=0.95, gt=0, le=1)
+
+    _bucket: int | None = None
+    _system_texts: tuple[str, str] = ("", "")
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale > 1
+
+    @property
+    def bucket(self) -> int | None:
+        """None leaves the shape to the model."""
+        return self._bucket
+
+    @property
+    def size(self) -> str:
+        return "auto" if self._bucket is None else super().size
+
+    @property
+    def system_texts(self) -> tuple[str, str]:
+        """While it writes, and while it draws."""
+        return self._system_texts
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(4 if isinstance(checkpoint, HunyuanCheckpoint) and checkpoint.is_instruct else 1)
+
+    def _fit_to_grid(self, given: Given) -> None:
+        """A size gives only the shape, as upstream."""
+        buckets = Buckets.of(given.checkpoint, given.token_side)
+        chosen = self.model_fields_set & {"width", "height"}
+        width, height = (getattr(self, name) if name in chosen else buckets.base for name in ("width", "height"))
+        index = buckets.nearest((width, height))
+        self._bucket = index if chosen else None
+        vars(self)["width"], vars(self)["height"] = buckets.sizes[index]
+
+    def _adapt(self, given: Given) -> None:
+        if (self.negative_prompt or "").strip():
+            raise RequestError("this model takes no negative_prompt: its guidance blanks the prompt instead")
+        checkpoint = given.checkpoint
+        assert isinstance(checkpoint, HunyuanCheckpoint)
+        preset: str = self.use_system_prompt
+        if preset == "dynamic":
+            preset = _BY_TASK.get(self.bot_task, "custom")
+        if self.system_prompt is not None and "use_system_prompt" not in given.names:
+            preset = "custom"
+        elif "system_prompt" in given.names and preset != "custom":
+            raise RequestError("system_prompt needs use_system_prompt to be 'custom', or omitted")
+        text = {"None": "", "custom": self.system_prompt or ""}.get(preset)
+        writing = drawing = (checkpoint.system_prompt(preset) if text is None else text).strip()
+        if self.drop_think and self.bot_task == "think_recaption" and writing:
+            drawing = checkpoint.system_prompt("en_recaption")
+        self._system_texts = writing, drawing
+
+    def _scale(self, given: Given) -> Inputs:
+        buckets, pictures = Buckets.of(given.checkpoint, given.token_side), list(map(opaque, given.pictures))
+        filled = (_fill(picture, buckets.sizes[buckets.nearest(picture.size)]) for picture in pictures)
+        return Inputs(tuple(map(Picture.of, filled)), tuple(map(Picture.of, pictures)))
+
+
+def _fill(picture: Image.Image, size: Size) -> Image.Image:
+    """Scaled to cover the size, and then cut to its middle."""
+    scale = max(size[0] / picture.width, size[1] / picture.height)
+    scaled = picture.resize((round(scale * picture.width), round(scale * picture.height)), Image.Resampling.LANCZOS)
+    left, top = round((scaled.width - size[0]) / 2), round((scaled.height - size[1]) / 2)
+    return scaled.crop((left, top, left + size[0], top + size[1]))

@@ -1,0 +1,60 @@
+"""Reads recordings as people have them, into mono at one rate."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import av
+import numpy as np
+
+from impasto.errors import RequestError, one_line
+from impasto.media.pictures import file_bytes
+from impasto.request import VOICE_RATE, Sound
+
+_FORMATS = "wav,mp3,flac,ogg,aac,aiff,mp4,webm"  # others, such as playlists, may open files and URLs
+_MAX_SECONDS = 30  # no model listens for longer, so no more is decoded
+
+
+def read_voice(source: Any, name: str = "audio") -> Sound:
+    """From a file's bytes, a path, or `(samples, rate)`; a bare array is at VOICE_RATE. A server passes bytes alone."""
+    source = file_bytes(source)
+    try:
+        if not isinstance(source, bytes):
+            return _resampled([_frame_of(*(source if isinstance(source, tuple) else (source, VOICE_RATE)))])
+        with av.open(io.BytesIO(source), "r", options={"format_whitelist": _FORMATS}) as container:
+            if not container.streams.audio:
+                raise ValueError("it has no audio track")
+            return _resampled(container.decode(audio=0))
+    except (av.FFmpegError, ValueError, TypeError, OverflowError) as error:
+        reason = error.strerror if isinstance(error, av.FFmpegError) else one_line(error)
+        raise RequestError(f"{name} is not a recording in one of the formats {_FORMATS} ({reason})") from None
+
+
+def _frame_of(samples: Any, rate: int) -> av.AudioFrame:
+    array = np.asarray(samples)
+    if array.dtype.kind not in "fi" or array.ndim not in (1, 2) or rate <= 0:
+        raise ValueError("an array must hold floats or signed integers, in one or two dimensions, at a positive rate")
+    scaled = array / (np.iinfo(array.dtype).max + 1) if array.dtype.kind == "i" else array
+    mono = scaled if scaled.ndim == 1 else scaled.mean(int(np.argmin(scaled.shape)))
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(mono[None], np.float32), format="fltp", layout="mono")
+    frame.sample_rate = rate
+    return frame
+
+
+def _resampled(frames: Iterable[av.AudioFrame]) -> Sound:
+    samples = np.concatenate([np.zeros(0, np.float32), *_mono_parts(frames)])
+    if not np.isfinite(samples).all():
+        raise ValueError("its samples are not finite")
+    return Sound(samples[None, : _MAX_SECONDS * VOICE_RATE], VOICE_RATE)
+
+
+def _mono_parts(frames: Iterable[av.AudioFrame]) -> Iterator[np.ndarray]:
+    """FFmpeg's own downmix would be louder than the mean."""
+    resampler, seconds = av.AudioResampler(format="fltp", rate=VOICE_RATE), 0.0
+    for frame in frames:
+        if frame.sample_rate < 4000:
+            raise ValueError(f"its rate is only {frame.sample_rate} Hz")
+        yield from (part.to_ndarray().mean(0) for part in resampler.resample(frame))
+        if (seconds := seconds + frame.samples / frame.sample_rate) > _MAX_SECONDS:
+            return
+    yield from (part.to_ndarray().mean(0) for part in resampler.resample(None))

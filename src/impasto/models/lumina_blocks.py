@@ -1,0 +1,60 @@
+"""Lumina 2's block, as Z-Image and OmniGen2 have it: a norm before and after both attention and MLP."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from impasto.accel.compiler import Compiler
+from impasto.models.layers import AttentionInputs, GroupedInputs, swiglu
+from impasto.models.tokens import Tokens
+from impasto.parallel.attention import self_attention
+from impasto.parallel.tensor import TensorSplit
+
+
+class Layers(nn.Module):
+    """A block's weights. `table[row]` scales its attention's input and output, then its MLP's."""
+
+    def __init__(self, split: TensorSplit, attn: Any, mlp: list[nn.Linear], norms: list[nn.Module]) -> None:
+        """`mlp` is its gate, value and output."""
+        super().__init__()
+        head_size, projections = attn.inner_dim // attn.heads, [attn.to_q, attn.to_k, attn.to_v]
+        kind = AttentionInputs if attn.inner_kv_dim == attn.inner_dim else GroupedInputs
+        self.inputs = kind(split, head_size, projections, [attn.norm_q, attn.norm_k])
+        self.out = split.rows(attn.to_out[0], unit=head_size)
+        self.mlp = nn.Sequential(swiglu(split, mlp[0], mlp[1]), split.rows(mlp[2]))
+        self.norms = nn.ModuleList(norms)
+
+    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
+        return self.inputs(self.norms[0](tokens) * table[rows, 0], rope)
+
+    def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
+        tokens = tokens + table[rows, 1] * self.norms[1](self.out(attended))
+        return tokens + table[rows, 3] * self.norms[3](self.mlp(self.norms[2](tokens) * table[rows, 2]))
+
+
+class Block(nn.Module):
+    def __init__(self, layers: Layers, modulation: nn.Module | None, compiler: Compiler) -> None:
+        super().__init__()
+        self.layers, self.modulation, self.compiler = layers, modulation, compiler
+
+    def forward(self, tokens: Tokens, time: Tensor | None = None) -> Tokens:
+        if self.modulation is None:
+            table = tokens.values.new_ones(1, 4, 1)
+        else:
+            scales, gates = self.modulation(time).unflatten(1, (2, 2, -1)).unbind(2)
+            table = torch.stack([1 + scales, gates.tanh()], dim=2).flatten(1, 2)
+        run = self.compiler.run
+        inputs = run(Layers.before_attention, self.layers, tokens.values, table, tokens.rows, tokens.rope)
+        (attended,) = self_attention((inputs, tokens.layout))
+        return tokens.holding(run(Layers.after_attention, self.layers, tokens.values, attended, table, tokens.rows))
+
+
+def to_patches(latents: Tensor) -> Tensor:
+    """(1, channels, height, width) as (tokens, 2 x 2 x channels)."""
+    return latents[0].unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)
+
+
+def from_patches(tokens: Tensor, shape: torch.Size) -> Tensor:
+    _, channels, height, width = shape
+    return tokens.reshape(height // 2, width // 2, 2, 2, channels).permute(4, 0, 2, 1, 3).reshape(shape)

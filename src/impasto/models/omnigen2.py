@@ -1,0 +1,178 @@
+"""OmniGen2: Lumina 2 with reference pictures. Text, noise and each reference are refined alone, then run as one."""
+
+import inspect
+from dataclasses import dataclass, replace
+from math import sqrt
+from typing import Any
+
+import diffusers
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from impasto.accel.compiler import Compiler
+from impasto.catalog.image_settings import OmniGen2Settings
+from impasto.catalog.inputs import Picture
+from impasto.models.encoders import language_model
+from impasto.models.family import Branch, Condition, Family, State, guide, times_of
+from impasto.models.loader import Loader
+from impasto.models.lumina_blocks import Block, Layers, from_patches, to_patches
+from impasto.models.rope import grid, rope_table
+from impasto.models.sampling import even_sigmas, flow_scheduler, initial_latents, pixels_of
+from impasto.models.tokens import Tokens
+from impasto.models.vae import ImageVae
+from impasto.parallel.group import Group, SequenceGroup, to_device
+from impasto.parallel.tensor import TensorSplit
+from impasto.request import Noise
+
+_SYSTEM_LINE = "You are a helpful assistant that generates high-quality images based on user instructions."
+
+
+@dataclass(frozen=True)
+class OmniGen2Condition(Condition):
+    references: tuple[tuple[Tensor, Tensor], ...] = ()  # each one's patches and positions
+
+
+def stored_network(config: dict[str, Any]) -> Any:
+    """Lumina 2's weights under Lumina 2's names, and a few more."""
+    kind = diffusers.Lumina2Transformer2DModel
+    sizes = {key: config[key] for key in config.keys() & inspect.signature(kind).parameters}
+    network = kind(**sizes | dict(cap_feat_dim=config["text_feat_dim"]))
+    another = kind(**sizes | dict(num_layers=0))
+    network.ref_image_patch_embedder, network.ref_image_refiner = another.x_embedder, another.noise_refiner
+    network.image_index_embedding = nn.Parameter(torch.zeros(5, config["hidden_size"]))
+    return network
+
+
+def _blocks(stocks: Any, split: TensorSplit, compiler: Compiler) -> nn.ModuleList:
+    blocks = nn.ModuleList()
+    for stock in stocks:
+        mlp = stock.feed_forward
+        norms = [stock.norm1.norm if stock.modulation else stock.norm1, stock.norm2, stock.ffn_norm1, stock.ffn_norm2]
+        layers = Layers(split, stock.attn, [mlp.linear_1, mlp.linear_3, mlp.linear_2], norms)
+        blocks.append(Block(layers, split.gathered(stock.norm1.linear) if stock.modulation else None, compiler))
+    return blocks
+
+
+class Denoiser(nn.Module):
+    def __init__(self, stock: Any, loader: Loader) -> None:
+        super().__init__()
+        self.time_features = stock.time_caption_embed.time_proj
+        self.embed_time = loader.split.gathered(stock.time_caption_embed.timestep_embedder)
+        self.embed_image, self.embed_reference = stock.x_embedder, stock.ref_image_patch_embedder
+        self.reference_marks = stock.image_index_embedding
+        self.refiner, self.reference_refiner, self.blocks = (
+            _blocks(each, loader.split, loader.compiler)
+            for each in (stock.noise_refiner, stock.ref_image_refiner, stock.layers)
+        )
+        self.final_scale, self.final_norm = loader.split.gathered(stock.norm_out.linear_1), stock.norm_out.norm
+        self.project = stock.norm_out.linear_2
+
+    def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
+        image = Tokens.of_images(branches, group)
+        image = image.holding(self.embed_image(image.values))
+        time = F.silu(self.embed_time(self.time_features(times_of(branches)).type_as(image.values)))
+        for block in self.refiner:
+            image = block(image, time)
+        tokens = image + Tokens.of_texts(branches, group) + self._references(branches, time, group)
+        for block in self.blocks:
+            tokens = block(tokens, time)
+        scale = 1 + self.final_scale(time)[image.rows]
+        return image.layout.gather(self.project(self.final_norm(tokens.values[: len(scale)]) * scale))
+
+    def _references(self, branches: list[Branch], time: Tensor, group: SequenceGroup) -> Tokens:
+        """Under HSDP every rank must run every block, so with no references there is one of no tokens."""
+        found = [
+            (row, self.embed_reference(patches) + self.reference_marks[index], rope)
+            for row, branch in enumerate(branches)
+            for index, (patches, rope) in enumerate(getattr(branch.condition, "references", ()))
+        ] or [(0, branches[0].condition.text[:0], branches[0].condition.image_rope[:0])]
+        owners, values, ropes = zip(*found, strict=True)
+        tokens = Tokens.of(list(values), list(ropes), group)
+        tokens = replace(tokens, rows=to_device(torch.tensor(owners), time.device)[tokens.rows])
+        for block in self.reference_refiner:
+            tokens = block(tokens, time)
+        return replace(tokens, layout=replace(tokens.layout, rows=owners))
+
+
+class OmniGen2(Family[OmniGen2Settings]):
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader, tokenizer="processor")
+        self.tokenizer = getattr(self.tokenizer, "tokenizer", self.tokenizer)
+        self.config = loader.checkpoint.config("transformer")
+        self.shifts_by_size = loader.checkpoint.config("scheduler").get("dynamic_time_shift", True)
+        stock = loader.model("transformer", lambda: stored_network(self.config))
+        self.text_encoder = language_model(loader, component="mllm")
+        self.embed_text = loader.load_text_side(stock.time_caption_embed.caption_embedder)
+        refiner = _blocks(stock.context_refiner, TensorSplit(Group()), Compiler(enabled=False))
+        self.text_refiner = loader.load_text_side(refiner)
+        self.denoisers = nn.ModuleList([loader.load_denoiser(Denoiser(stock, loader))])
+        self.vae = ImageVae(loader)
+
+    def encode_prompt(self, prompt: str, max_tokens: int) -> Tensor:
+        turns = [{"role": "system", "content": _SYSTEM_LINE}, {"role": "user", "content": prompt}]
+        ids = self.tokenize(self.tokenizer.apply_chat_template(turns, tokenize=False), max_tokens)["input_ids"]
+        features = self.embed_text(self.text_encoder(ids, use_cache=False).last_hidden_state[0])
+        tokens = Tokens.of([features], [self._text_rope(len(features))], SequenceGroup())
+        for block in self.text_refiner:
+            tokens = block(tokens)
+        return tokens.values
+
+    def encode_pictures(self, pictures: tuple[Picture, ...]) -> tuple[Tensor, ...]:
+        generator = torch.Generator().manual_seed(0)  # upstream samples these from no seed
+        return tuple(self.vae.latents_of(pixels_of(each.image, self.device), generator) for each in pictures)
+
+    def prepare(self, settings: OmniGen2Settings, noise: Noise) -> State[OmniGen2Settings]:
+        width, height = (side // self.vae.zoom for side in settings.drawn_size)
+        latents = initial_latents(noise, (1, self.vae.channels, height, width), self.dtype, self.device)
+        references = self.cached(self.encode_pictures, settings.inputs.references)
+        positive, *negative = (
+            self.cached(self.encode_prompt, each, settings.max_sequence_length) for each in settings.prompts
+        )
+        conditions = [self._condition(positive, references, latents)]
+        conditions += [self._condition(text, (), latents) for text in negative]
+        if settings.guides_by_pictures:
+            conditions.append(self._condition(negative[0], references, latents))
+        times = 1 - torch.tensor(even_sigmas(settings), dtype=torch.float64)  # from noise at 0 to the picture at 1
+        if self.shifts_by_size and settings.sigmas is None:
+            times = times / (times + (1 - times) * sqrt(height * width) / 40)
+        scheduler = flow_scheduler(self.scheduler, (1 - times).tolist(), height * width, shift=1.0)
+        scheduler.timesteps = times.float()
+        return self.new_state(settings, latents, conditions, scheduler)
+
+    def branches(self, state: State[OmniGen2Settings]) -> list[Branch]:
+        time = state.timestep.to(self.dtype).float() * self.config.get("timestep_scale", 1.0)
+        start, stop = state.settings.cfg_range
+        guided = start <= state.step / len(state.timesteps) <= stop
+        tokens = to_patches(state.latents)
+        return [Branch(tokens, time, condition) for condition in state.conditions[: None if guided else 1]]
+
+    def advance(self, state: State[OmniGen2Settings], predictions: list[Tensor]) -> None:
+        settings, (prediction, *others) = state.settings, predictions
+        if len(others) == 1:
+            prediction = guide(prediction, others[0], settings.guidance_scale)
+        elif others:
+            bare, unprompted = others
+            by_pictures = guide(unprompted, bare, settings.image_guidance_scale)
+            prediction = by_pictures + settings.guidance_scale * (prediction - unprompted)
+        state.take_step(-from_patches(prediction, state.latents.shape))
+
+    def decode(self, state: State[OmniGen2Settings]) -> Tensor:
+        size = state.settings.height, state.settings.width
+        return F.interpolate(self.vae.decode(state.latents), size, mode="bilinear")[0]
+
+    def _condition(self, text: Tensor, references: tuple[Tensor, ...], latents: Tensor) -> Condition:
+        """On the first axis each picture follows the one before it, by that one's longer side."""
+        ropes, offset = [], len(text)
+        for picture in (*references, latents):
+            height, width = (side // 2 for side in picture.shape[2:])
+            ropes.append(self._rope(grid(range(offset, offset + 1), range(height), range(width), device=self.device)))
+            offset += max(height, width)
+        placed = tuple(zip(map(to_patches, references), ropes, strict=False))
+        return OmniGen2Condition(text, ropes[-1], self._text_rope(len(text)), references=placed)
+
+    def _text_rope(self, length: int) -> Tensor:
+        return self._rope(torch.arange(length, device=self.device)[:, None].expand(-1, 3))
+
+    def _rope(self, positions: Tensor) -> Tensor:
+        return rope_table(positions, self.config["axes_dim_rope"])

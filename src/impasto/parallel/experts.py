@@ -1,0 +1,106 @@
+"""A layer's routed experts: whole on one rank, split by tensor parallelism, or shared out by expert parallelism."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from impasto.parallel.group import Group
+from impasto.parallel.mesh import Mesh
+from impasto.parallel.tensor import TensorSplit
+from impasto.weights.placeholders import concatenate, narrow
+
+
+def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """`rows[ends[i - 1] : ends[i]]` through `weights[i]`. Rows after the last end give anything."""
+    if not len(rows) or not weights.numel():
+        return rows.new_zeros(len(rows), weights.shape[1])
+    if _has_grouped_kernel(weights):
+        return F.grouped_mm(rows, weights.mT, offs=ends)
+    output = rows.new_empty(len(rows), weights.shape[1])
+    for weight, (start, stop) in zip(weights, pairwise([0, *ends.tolist()]), strict=True):
+        output[start:stop] = F.linear(rows[start:stop], weight)
+    return output
+
+
+def _has_grouped_kernel(weights: Tensor) -> bool:
+    if any(width * weights.itemsize % 16 for width in weights.shape[1:]):
+        return False
+    if weights.is_cuda:
+        return weights.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weights.device) >= (8, 0)
+    return weights.is_cpu
+
+
+class Experts(nn.Module):
+    """SwiGLU experts. No token is dropped, and a token's result does not depend on the others."""
+
+    def __init__(self, experts: Sequence[tuple[nn.Linear, nn.Linear, nn.Linear]], mesh: Mesh) -> None:
+        """From each expert's gate, value and output layers, which are not loaded yet."""
+        super().__init__()
+        self.group, self.tensor_group, self.count = mesh.experts, mesh.tensor, len(experts)
+        self.own = self.group.share(self.count)
+        split = TensorSplit(mesh.tensor if self.group.size == 1 else Group())
+        kept = experts[self.own.start : self.own.stop] or experts[:1]  # a rank with none still needs the widths
+        inputs: list[Any] = [split.columns(gate, value).weight for gate, value, _ in kept]
+        outputs: list[Any] = [split.rows(output).weight for _, _, output in kept]
+        self.shapes = [(len(self.own), *weights[0].shape) for weights in (inputs, outputs)]
+        self.inputs, self.outputs = (
+            narrow(concatenate(weights), 0, range(len(self.own) * len(weights[0]))) for weights in (inputs, outputs)
+        )
+
+    def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor, everywhere: bool = False) -> Tensor:
+        """Each token's weighted sum over its choices, which are (tokens, k).
+
+        The ranks of a tensor group bring the same tokens; or, with `everywhere`, all ranks do.
+        """
+        if self.group.size == 1:
+            return self.tensor_group.sum(_mix(self._run_own(tokens, choices), weights))
+        if everywhere:
+            return self.group.sum(_mix(self._run_own(tokens, choices), weights))
+        sizes = self.tensor_group.sizes(len(tokens))
+        tokens, choices, weights = (each.split(sizes)[self.tensor_group.index] for each in (tokens, choices, weights))
+        return torch.cat(self.tensor_group.gather(_mix(self._send_out(tokens, choices), weights), sizes))
+
+    def _run_own(self, tokens: Tensor, choices: Tensor) -> Tensor:
+        """(tokens, k, width), with zeros for the experts of other ranks. It never waits for the device."""
+        chosen = (choices.flatten() - self.own.start) % self.count  # so that ours come first
+        order, ends = _sort(chosen, len(self.own))
+        gate, value = grouped_linear(
+            tokens[order // choices.shape[1]], self.inputs.view(self.shapes[0]), ends
+        ).tensor_split(2, 1)
+        results = grouped_linear(F.silu(gate) * value, self.outputs.view(self.shapes[1]), ends)
+        results = _unsort(results, order)
+        if len(self.own) < self.count:
+            results = torch.where(chosen[:, None] < len(self.own), results, 0)
+        return results.unflatten(0, choices.shape)
+
+    def _send_out(self, tokens: Tensor, choices: Tensor) -> Tensor:
+        """(tokens, k, width): each token goes to the ranks that hold its experts, and comes back."""
+        order, ends = _sort(choices.flatten(), self.count)
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        table = torch.cat(self.group.gather(counts[None], [1] * self.group.size))  # [sender, expert]
+        on_host, own = table.cpu(), slice(self.own.start, self.own.stop)
+        sent = [int(part.sum()) for part in on_host[self.group.index].split(self.group.sizes(self.count))]
+        received = on_host[:, own].sum(1).tolist()
+        arrived = self.group.trade(tokens[order // choices.shape[1]], sent, received)
+        experts = torch.arange(own.start, own.stop, device=tokens.device).repeat(self.group.size)
+        wanted = experts.repeat_interleave(table[:, own].flatten(), output_size=len(arrived))
+        results = self.group.trade(self._run_own(arrived, wanted[:, None])[:, 0], received, sent)
+        return _unsort(results, order).unflatten(0, choices.shape)
+
+
+def _sort(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The order that groups rows by expert, and where the groups of the first `count` end."""
+    grouped, order = experts.sort(stable=True)
+    return order, torch.searchsorted(grouped, torch.arange(count, device=experts.device), right=True, out_int32=True)
+
+
+def _unsort(rows: Tensor, order: Tensor) -> Tensor:
+    return torch.empty_like(rows).index_copy_(0, order, rows)
+
+
+def _mix(results: Tensor, weights: Tensor) -> Tensor:
+    return torch.bmm(weights[:, None].to(results.dtype), results)[:, 0]
