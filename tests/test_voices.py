@@ -4,6 +4,7 @@ import base64
 
 import numpy as np
 import pytest
+import torch
 
 from impasto import Omni
 from impasto.errors import RequestError
@@ -35,7 +36,9 @@ def tone(rate, channels=1):
         as_recording(tone(44100), "mp4", "aac"),
         as_recording(tone(48000), "ogg", "libopus"),
         as_recording(tone(48000), "webm", "libopus"),
+        as_recording(tone(48000, 2), "flac", "flac")[:-2000],
         tone(16000).samples[0],
+        torch.tensor(tone(16000).samples, dtype=torch.bfloat16, requires_grad=True),
         (tone(22050, 2).samples, 22050),
         ((tone(22050, 2).samples.T * 2**15).astype(np.int16), 22050),
     ],

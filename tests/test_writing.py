@@ -41,6 +41,15 @@ def test_it_thinks_then_rewrites_and_draws_from_both(rank):
     assert levels_apart(forgetful.data, direct.data) == 0
 
 
+def test_thoughts_that_use_up_the_budget_are_kept_and_are_no_rewritten_prompt(rank):
+    requests = [
+        plain_request(FAMILY, **each) for each in ({}, dict(drop_think=True, system_prompt=""), dict(bot_task="think"))
+    ]
+    cut_off, _, thought = outputs = rank.outputs(requests)
+    assert [bool(output.revised_prompt) for output in outputs] == [False, False, True]
+    assert levels_apart(cut_off.data, thought.data) == 0
+
+
 def test_the_seed_decides_the_text(rank):
     requests = [plain_request(FAMILY, bot_task="recaption", seed=seed, pictures=[]) for seed in (0, 1, 0)]
     first, second, again = (output.revised_prompt for output in rank.outputs(requests, decode=False))
@@ -81,6 +90,13 @@ def test_an_edit_through_the_sdk_reports_its_text_and_its_chosen_size(rank, chec
         checkpoint(FAMILY), "--dtype=float32", "--enforce-eager", "--enable-expert-parallel", "-dp", "2"
     ) as server:
         answer = server.openai.images.edit(image=files, prompt=request.pop("prompt"), size="auto", extra_body=request)
+        messages = [dict(role="system", content="Be brief."), dict(role="user", content="a cat")]
+        settings = dict(bot_task="recaption", seed=0, num_inference_steps=2, top_k=-1)
+        chat = server.http.post("/v1/chat/completions", json=dict(settings, messages=messages, max_tokens=5)).json()
+    (written,) = rank.outputs([dict(settings, prompt="a cat", system_prompt="Be brief.", max_new_tokens=5)])
+    (part,) = chat["choices"][0]["message"]["content"]
+    assert part["revised_prompt"] == written.revised_prompt
+    assert_same_picture(decode_picture(part["image_url"]["url"]), written.data)
     assert_same_picture(decode_picture(answer.data[0].b64_json), expected.data)
     assert (answer.data[0].revised_prompt, answer.size) == (
         expected.revised_prompt,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
 from PIL import Image
-from pydantic import Field, NonNegativeInt
+from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
@@ -12,7 +12,7 @@ from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
 from impasto.catalog.settings import Prompt, Scale, Settings
 from impasto.errors import RequestError
 
-_BY_TASK = dict(image="en_vanilla", recaption="en_recaption", think="en_think_recaption")
+_BY_TASK = dict(image="en_vanilla", recaption="en_recaption")
 _INSTRUCT_SIZES = ((768, 1024), (720, 1280), (1024, 768), (1280, 720))  # at a base of 1024
 
 
@@ -42,7 +42,7 @@ class Buckets:
 class HunyuanSettings(Settings):
     aliases: ClassVar = dict(
         sys_type="use_system_prompt", diff_infer_steps="num_inference_steps", diff_guidance_scale="guidance_scale"
-    )
+    ) | dict.fromkeys(["max_tokens", "max_completion_tokens"], "max_new_tokens")
 
     guidance_scale: Scale = 5.0
     flow_shift: float = Field(default=3.0, gt=0)
@@ -54,7 +54,7 @@ class HunyuanSettings(Settings):
     drop_think: bool = False
     max_new_tokens: int = Field(default=2048, ge=1, le=8192)
     temperature: Scale = 0.6
-    top_k: NonNegativeInt = 1024
+    top_k: int = Field(default=1024, ge=-1)  # 0 and -1 are off
     top_p: float = Field(default=0.95, gt=0, le=1)
 
     _bucket: int | None = None
@@ -96,9 +96,13 @@ class HunyuanSettings(Settings):
             raise RequestError("this model takes no negative_prompt: its guidance blanks the prompt instead")
         checkpoint = given.checkpoint
         assert isinstance(checkpoint, HunyuanCheckpoint)
+        if "drop_think" in given.names and self.drop_think and self.bot_task != "think_recaption":
+            raise RequestError("drop_think needs bot_task to be 'think_recaption'")
         preset: str = self.use_system_prompt
+        if preset == "custom" and self.system_prompt is None:
+            raise RequestError("use_system_prompt is 'custom', so it needs a system_prompt")
         if preset == "dynamic":
-            preset = _BY_TASK.get(self.bot_task, "custom")
+            preset = _BY_TASK.get(self.bot_task, "en_think_recaption")
         if self.system_prompt is not None and "use_system_prompt" not in given.names:
             preset = "custom"
         elif "system_prompt" in given.names and preset != "custom":

@@ -271,6 +271,17 @@ class OmniGen2Settings(CfgSettings):
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         return range(6)
 
+    def _adapt(self, given: Given) -> None:
+        if self.cfg_range[0] > self.cfg_range[1]:
+            raise RequestError("cfg_range must be a start and then a later end")
+        if (
+            "image_guidance_scale" in given.names
+            and given.pictures
+            and self.image_guidance_scale > 1
+            and not self.guided
+        ):
+            raise RequestError("image_guidance_scale needs a guidance_scale above 1")
+
     def _size_from_pictures(self, given: Given) -> Size | None:
         return self._input_size(given.pictures[0], given) if self.align_res and len(given.pictures) == 1 else None
 

@@ -101,8 +101,9 @@ def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) 
 def _check_layout(layout: DiffusionParallelConfig, heads: int) -> None:
     if (tensor := layout.tensor_parallel_size) > heads:
         lower = max(size for size in range(1, heads + 1) if tensor % size == 0)
+        sharding = "" if layout.enable_expert_parallel else f", or use_hsdp with hsdp_shard_size={layout.world_size}"
         raise ConfigError(
             f"tensor_parallel_size={tensor} is more than the model's {heads} attention heads. Use at most {heads};"
             f" or, on the same devices, tensor_parallel_size={lower} with"
-            f" ring_degree={layout.ring_degree * tensor // lower}, or use_hsdp with hsdp_shard_size={layout.world_size}"
+            f" ring_degree={layout.ring_degree * tensor // lower}{sharding}"
         )

@@ -110,7 +110,7 @@ class DreamIdSettings(ClipSettings):
     height: Side = 704
     width: Side = 1280
     num_frames: int = Field(default=121, ge=1, le=597)  # the faces have the positions after that
-    fps: float = Field(default=24.0, ge=24, le=24)  # or the sound would drift from the lips
+    fps: float = 24.0
     negative_prompt: Prompt | None = "jitter, bad hands, blur, distortion"
     audio_negative_prompt: Prompt = "robotic, muffled, echo, distorted"
     guidance_scale: Scale = 3.0
@@ -131,6 +131,10 @@ class DreamIdSettings(ClipSettings):
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         return range(1, 3)
+
+    def _adapt(self, given: Given) -> None:
+        if self.fps != 24:
+            raise RequestError(f"fps must be 24, or the sound would drift from the lips (got {self.fps:g})")
 
     def _scale(self, given: Given) -> Inputs:
         """The model hears the second second of a voice."""

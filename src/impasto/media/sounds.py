@@ -2,12 +2,14 @@
 
 import io
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import av
 import numpy as np
 
-from impasto.errors import RequestError, one_line
+from impasto.errors import RequestError
 from impasto.media.pictures import file_bytes
 from impasto.request import VOICE_RATE, Sound
 
@@ -17,23 +19,35 @@ _MAX_SECONDS = 30  # no model listens for longer, so no more is decoded
 
 def read_voice(source: Any, name: str = "audio") -> Sound:
     """From a file's bytes, a path, or `(samples, rate)`; a bare array is at VOICE_RATE. A server passes bytes alone."""
-    source = file_bytes(source)
+    source = file_bytes(source.read() if hasattr(source, "read") else source)
     try:
         if not isinstance(source, bytes):
             return _resampled([_frame_of(*(source if isinstance(source, tuple) else (source, VOICE_RATE)))])
         with av.open(io.BytesIO(source), "r", options={"format_whitelist": _FORMATS}) as container:
             if not container.streams.audio:
                 raise ValueError("it has no audio track")
-            return _resampled(container.decode(audio=0))
-    except (av.FFmpegError, ValueError, TypeError, OverflowError) as error:
-        reason = error.strerror if isinstance(error, av.FFmpegError) else one_line(error)
-        raise RequestError(f"{name} is not a recording in one of the formats {_FORMATS} ({reason})") from None
+            return _resampled(_until_damage(container.decode(audio=0)))
+    except av.FFmpegError:
+        problem = f"it is truncated, or not in one of the formats {_FORMATS}"
+    except (TypeError, OverflowError):
+        problem = "it must be a path, a file's bytes, samples or (samples, rate); and several go in a list"
+    except ValueError as error:
+        problem = " ".join(str(error).split())[:200]
+    raise RequestError(f"{name} is not a recording that can be read: {problem}")
+
+
+def _until_damage(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    """As a player does, it gives what comes before the point where a file is cut."""
+    yield from islice(frames, 1)
+    with suppress(av.InvalidDataError):
+        yield from frames
 
 
 def _frame_of(samples: Any, rate: int) -> av.AudioFrame:
-    array = np.asarray(samples)
-    if array.dtype.kind not in "fi" or array.ndim not in (1, 2) or rate <= 0:
-        raise ValueError("an array must hold floats or signed integers, in one or two dimensions, at a positive rate")
+    is_float_tensor = hasattr(samples, "detach") and samples.is_floating_point()
+    array = np.asarray(samples.detach().float().cpu() if is_float_tensor else samples)
+    if array.dtype.kind not in "fi" or array.ndim not in (1, 2):
+        raise TypeError
     scaled = array / (np.iinfo(array.dtype).max + 1) if array.dtype.kind == "i" else array
     mono = scaled if scaled.ndim == 1 else scaled.mean(int(np.argmin(scaled.shape)))
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(mono[None], np.float32), format="fltp", layout="mono")

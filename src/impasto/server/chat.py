@@ -47,7 +47,11 @@ async def complete_chat(body: ChatCompletion, http: HttpRequest, service: Served
     prompt, pictures = _contents(body.messages)
     fields = merge_settings(body.model_extra, body.extra_body, {"image": pictures or None})
     uploads = await take_uploads(fields, service.allowed_hosts)
-    ignored = _TEXT_FIELDS.difference(service.engine.model.family.settings.model_fields)
+    kind = service.engine.model.family.settings
+    if "system_prompt" in kind.model_fields:
+        system = [_text(part) for part in _parts(body.messages, ("system", "developer"))]
+        fields = merge_settings(fields, {"system_prompt": " ".join(system) or None})
+    ignored = _TEXT_FIELDS.difference(kind.model_fields, kind.aliases)
     request = build_request(prompt, {name: value for name, value in fields.items() if name not in ignored})
     request_id, result = await service.run(request, uploads, http)
     return await asyncio.to_thread(_render, request_id, service.names[0], prompt, result)
@@ -55,12 +59,16 @@ async def complete_chat(body: ChatCompletion, http: HttpRequest, service: Served
 
 def _contents(messages: list[Message]) -> tuple[str, list[Any]]:
     """The prompt, and the pictures."""
-    contents = [message.content or "" for message in messages if message.role == "user"]
-    if not contents:
+    if all(message.role != "user" for message in messages):
         raise RequestError("messages must hold at least one message with the role 'user'")
-    parts = [part for content in contents for part in ([content] if isinstance(content, str) else content)]
+    parts = _parts(messages, ("user",))
     pictures = [picture for part in parts if (picture := _picture(part))]
     return " ".join(_text(part) for part in parts if not _picture(part)), pictures
+
+
+def _parts(messages: list[Message], roles: tuple[str, ...]) -> list[Any]:
+    contents = [message.content or "" for message in messages if message.role in roles]
+    return [part for content in contents for part in ([content] if isinstance(content, str) else content)]
 
 
 def _picture(part: str | dict[str, Any]) -> Any:
@@ -81,6 +89,7 @@ def _render(request_id: str, model: str, prompt: str, result: Result) -> Respons
             "type": "image_url",
             "image_url": {"url": f"data:image/png;base64,{base64.b64encode(encode_image(pixels)).decode()}"},
             "seed": output.seed,
+            **({"revised_prompt": output.revised_prompt} if output.revised_prompt else {}),
             **metrics(result),
         }
         for output in result.outputs

@@ -149,7 +149,7 @@ class Conversation(nn.Module):
 
 
 def _sample(logits: Tensor, settings: HunyuanSettings, generator: torch.Generator) -> Tensor:
-    scores, ids = logits.nan_to_num().topk(min(settings.top_k or len(logits), len(logits)))
+    scores, ids = logits.nan_to_num().topk(settings.top_k if 0 < settings.top_k < len(logits) else len(logits))
     if settings.temperature == 0:
         return ids[0]
     chances = ((scores - scores[0]).double() / settings.temperature).softmax(0).to(generator.device)

@@ -66,7 +66,9 @@ class Hunyuan(Family[HunyuanSettings]):
         question = self.conversation.question(settings.system_texts[0], self._pictures(settings), settings.prompt)
         generator = generator_of(noise, self.device)
         sections, bucket = yield from self.conversation.write(self.decoder, question, settings, generator)
-        if settings.drop_think:
+        if not sections.get("recaption"):  # the budget ran out in its thoughts, which are then all that there is
+            sections.pop("recaption", None)
+        elif settings.drop_think:
             sections.pop("think", None)
         return self.prepare(settings, noise, sections, bucket)
 
@@ -92,7 +94,7 @@ class Hunyuan(Family[HunyuanSettings]):
             rope = self.decoder.rope_at(picture_positions(length + 1, rows, columns, self.device))
             conditions.append(HunyuanCondition(text, rope, times=by_step, rows=rows))
         state = self.new_state(settings, latents, conditions, scheduler)
-        state.revised_prompt = next(filter(None, reversed((sections or {}).values())), None)
+        state.revised_prompt = (sections or {}).get(settings.bot_task.rpartition("_")[2]) or None
         return state
 
     def branches(self, state: State[HunyuanSettings]) -> list[Branch]:
