@@ -105,7 +105,7 @@ def test_a_rank_reads_exactly_its_heads_of_fused_layers(heads, size, cut, tmp_pa
     layers = nn.ModuleList(nn.Linear(3, heads * 2) for _ in range(3))
     whole = [layer.weight.detach().clone() for layer in layers]
     save_file(layers.state_dict(), file := tmp_path_factory.getbasetemp() / "fused.safetensors")
-    attach(layers, [file], lambda _: torch.float32, {})
+    attach(layers, [file], lambda _: torch.float32, lambda _: [])
     parts = []
     for index in range(size):
         fused = TensorSplit(Group(size, index)).columns(*layers, unit=2)

@@ -177,7 +177,7 @@ def test_a_store_of_version_1_opens_and_a_newer_one_is_refused_untouched(tmp_pat
         database.executescript(VERSION_1)
     store = JobStore(tmp_path, "wan", "127.0.0.1:1")
     assert store.unfinished() == [({"id": "a"}, {"prompt": "a cat", "settings": {}, "generator_device": None})]
-    assert store.uploads("a") == Uploads([b"\x01"], b"\x02")
+    assert store.uploads("a") == Uploads([b"\x01"], b"\x02", [b"\x03"])
     with pytest.raises(ConfigError, match="another server"):
         JobStore(tmp_path, "wan", "127.0.0.1:1")
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
@@ -191,11 +191,11 @@ def test_a_store_of_version_1_opens_and_a_newer_one_is_refused_untouched(tmp_pat
 VERSION_1 = """
 CREATE TABLE jobs (position INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, model TEXT NOT NULL,
     origin TEXT NOT NULL, owner TEXT NOT NULL, request TEXT NOT NULL, record TEXT NOT NULL, expires_at REAL);
-CREATE TABLE pictures (job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE, position INTEGER NOT NULL,
-    data BLOB NOT NULL, PRIMARY KEY (job, position));
+CREATE TABLE inputs (job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE, kind TEXT NOT NULL,
+    position INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (job, kind, position));
 INSERT INTO jobs VALUES (1, 'a', 'wan', '127.0.0.1:8000', '127.0.0.1:8000',
     '{"prompt": "a cat", "settings": {}, "generator_device": null}', '{"id": "a"}', NULL);
-INSERT INTO pictures VALUES ('a', 0, x'01'), ('a', -1, x'02');
+INSERT INTO inputs VALUES ('a', 'picture', 0, x'01'), ('a', 'mask', 0, x'02'), ('a', 'voice', 0, x'03');
 PRAGMA user_version = 1;
 """
 
