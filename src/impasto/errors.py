@@ -25,8 +25,24 @@ class GenerationError(ImpastoError, RuntimeError):
     """A valid request failed while it ran."""
 
 
+class WorkerLostError(GenerationError):
+    """A worker ended or went silent, and did not say why."""
+
+
+class RequestTimeoutError(ImpastoError, TimeoutError):
+    """The request was not finished within `request_timeout`."""
+
+
 class UnavailableError(ImpastoError, RuntimeError):
-    """No replica can take work."""
+    """No replica can take work, or the engine is shutting down."""
+
+
+class OverloadedError(ImpastoError, RuntimeError):
+    """The queue is full. There may be room after `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class StorageError(ImpastoError):

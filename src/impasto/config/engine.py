@@ -6,9 +6,18 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from impasto.config.parallel import DiffusionParallelConfig, choose_layout
 from impasto.config.stage_file import read_stage_file
@@ -17,6 +26,7 @@ from impasto.errors import ConfigError, describe_invalid
 logger = logging.getLogger(__name__)
 
 Policy = Literal["least-work", "round-robin", "least-queue-length", "random"]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _PARALLEL_KEYS = [field.name for field in fields(DiffusionParallelConfig)]
 _DEGREES = {"tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size", "sequence_parallel_size"}
@@ -39,6 +49,19 @@ class EngineConfig(BaseModel):
         default="default", description="dummy draws random weights, for benchmarks"
     )
     num_replicas: PositiveInt = Field(default=1, description="independent copies of the model, each on its own devices")
+    max_replicas: PositiveInt | None = Field(
+        default=None,
+        description="most replicas after resizing, with devices set aside for all; by default num_replicas",
+    )
+    min_replicas: PositiveInt | None = Field(
+        default=None, description="if given, the replica count follows the queue, from this up to max_replicas"
+    )
+    scale_up_delay: Seconds = Field(default=5, description="seconds in the queue after which a replica is added")
+    scale_down_delay: Seconds = Field(default=300, description="idle seconds after which a replica leaves")
+    distributed_executor_backend: Literal["mp", "ray"] = Field(
+        default="mp", description="workers are processes on this machine, or actors on a Ray cluster"
+    )
+    ray_address: str | None = Field(default=None, description="the Ray cluster to join, such as auto or HOST:6379")
     devices: tuple[int, ...] | None = Field(
         default=None, description="device ids such as 0,1,2,3; by default the first ones"
     )
@@ -47,6 +70,20 @@ class EngineConfig(BaseModel):
     max_num_batched_tokens: PositiveInt | None = Field(
         default=None, description="most image tokens in one step; by default 32768 per GPU, 8192 per CPU worker"
     )
+    max_queued_requests: PositiveInt = Field(default=1024, description="most open requests, waiting or running")
+    max_queued_bytes: ByteSize = Field(
+        default=ByteSize(4 * 2**30), gt=0, description="most bytes of inputs that open requests hold, such as 4GiB"
+    )
+    request_timeout: Seconds | None = Field(
+        default=None, description="seconds after which an accepted request fails; by default never"
+    )
+    watchdog_timeout: float = Field(
+        default=60,
+        ge=0,
+        allow_inf_nan=False,
+        description="seconds that a step may overrun before its workers are restarted; 0 is never",
+    )
+    startup_timeout: Seconds = Field(default=3600, description="seconds that a replica may take to load and compile")
     enforce_eager: bool = Field(default=False, description="do not compile")
     enable_prompt_embed_cache: bool = Field(default=True, description="keep the embeddings of recent prompts")
     vae_use_tiling: bool = Field(default=False, description="decode a large picture in blended tiles, to save memory")
@@ -88,21 +125,37 @@ class EngineConfig(BaseModel):
         params = json.loads(params) if isinstance(params, str) else params
         return params["0"] if isinstance(params, dict) and list(params) == ["0"] else params
 
+    @model_validator(mode="before")
+    @classmethod
+    def _start_at_the_minimum(cls, given: dict[str, Any]) -> dict[str, Any]:
+        least = str(given.get("min_replicas"))
+        return {"num_replicas": least} | given if least.isdecimal() and int(least) else given
+
     @model_validator(mode="after")
-    def _count_devices(self) -> "EngineConfig":
-        each = self.parallel_config.world_size
-        if self.devices is not None and len(self.devices) != self.num_replicas * each:
+    def _check_replicas(self) -> "EngineConfig":
+        each, most = self.parallel_config.world_size, self.most_replicas
+        if (self.min_replicas or 1) > most:
+            raise ValueError(f"min_replicas {self.min_replicas} needs a max_replicas at least as large")
+        if not (self.min_replicas or 1) <= self.num_replicas <= most:
+            raise ValueError(f"num_replicas {self.num_replicas} must lie between min_replicas and max_replicas")
+        if self.devices is not None and len(self.devices) != most * each:
             raise ValueError(
-                f"devices lists {len(self.devices)}, but num_replicas {self.num_replicas} x {each} per replica"
-                f" needs exactly {self.num_replicas * each}"
+                f"devices lists {len(self.devices)}, but {'max' if self.max_replicas else 'num'}_replicas {most}"
+                f" x {each} per replica needs exactly {most * each}"
             )
+        if self.ray_address and self.distributed_executor_backend != "ray":
+            raise ValueError("ray_address needs distributed_executor_backend ray")
         return self
 
     @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.num_replicas
+
+    @property
     def replica_devices(self) -> list[tuple[int, ...]]:
-        """The device list, cut into consecutive groups."""
+        """The device list, cut into consecutive groups: one for each replica that there can be."""
         each = self.parallel_config.world_size
-        devices = self.devices or tuple(range(self.num_replicas * each))
+        devices = self.devices or tuple(range(self.most_replicas * each))
         return [devices[start : start + each] for start in range(0, len(devices), each)]
 
 

@@ -5,7 +5,7 @@ import atexit
 import logging
 import threading
 import uuid
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ from impasto.engine.intake import Intake
 from impasto.engine.ledger import Entry, Ledger, Progress, Ticket
 from impasto.engine.replica import Replica
 from impasto.engine.router import Router
-from impasto.errors import GenerationError, ImpastoError, UnavailableError, one_line
+from impasto.engine.status import ReplicaStatus, Status
+from impasto.errors import GenerationError, ImpastoError, OverloadedError, RequestError, UnavailableError, one_line
 from impasto.messages import Job
 from impasto.request import Request
 
@@ -43,6 +44,7 @@ class Engine:
         self.replicas = [Replica(index, config, self.model, self.ledger) for index in range(config.num_replicas)]
         self._router = Router(config.omni_lb_policy)
         self.closed = False
+        self.draining = False
         self._closing = threading.Lock()
         self._stop = asyncio.Event()
         self._loop = asyncio.new_event_loop()
@@ -54,8 +56,13 @@ class Engine:
         """The slow part of `submit` for a request with pictures, which an event loop leaves to a thread."""
         return Prepared(request_id := uuid.uuid4().hex, self.intake.jobs(request_id, request))
 
-    def submit(self, request: Request | Prepared, on_progress: Progress | None = None) -> Ticket:
-        """Raises RequestError at once for a bad request. `on_progress` runs on the engine's thread."""
+    def submit(self, request: Request | Prepared, on_progress: Progress | None = None, patient: bool = False) -> Ticket:
+        """Raises at once for a bad request, and as `check_room` does. `on_progress` runs on the engine's thread.
+
+        A patient request is never refused for a full queue or a drain: it waits its turn.
+        """
+        if not patient:
+            self.check_room()
         prepared = self.prepare(request) if isinstance(request, Request) else request
         ticket = Ticket(prepared.id)
         entry = Entry(ticket, prepared.jobs, on_progress)
@@ -64,6 +71,51 @@ class Engine:
                 raise UnavailableError("the engine is closed")
             self._loop.call_soon_threadsafe(self._accept, entry)
         return ticket
+
+    def check_room(self, size: int = 0) -> None:
+        """Raises OverloadedError or UnavailableError if a request with `size` bytes of inputs would be refused now."""
+        if self.closed or self.draining:
+            raise UnavailableError("the engine is closed" if self.closed else "the engine is shutting down")
+        if len(self.ledger.entries) >= self.config.max_queued_requests or size > self.config.max_queued_bytes:
+            raise OverloadedError("the queue is full")
+
+    @property
+    def alive(self) -> bool:
+        """False once only a new process can help."""
+        return self._thread.is_alive() and not self.closed
+
+    def status(self) -> Status:
+        replicas = [
+            ReplicaStatus(
+                index=each.index,
+                state=each.state,
+                place=each.workers.description,
+                pids=each.workers.pids,
+                restarts=max(0, each.restarts),
+                waiting=len(each.scheduler.waiting),
+                running=len(each.scheduler.running),
+                last_error=each.last_error,
+            )
+            for each in self.replicas
+        ]
+        waiting, running = sum(each["waiting"] for each in replicas), sum(each["running"] for each in replicas)
+        return Status(
+            waiting=waiting, running=running, queued_bytes=0, wanted_replicas=len(replicas), replicas=replicas
+        )
+
+    def resize(self, count: int) -> None:
+        """Returns at once; `status` shows the change. Raises RequestError outside min_replicas to max_replicas."""
+        if count != len(self.replicas):
+            raise RequestError(f"the replica count must be {len(self.replicas)}")
+
+    def drain(self) -> Future[None]:
+        """Refuses new requests from now on. The future is done when no request is open."""
+        self.draining = True
+        drained: Future[None] = Future()
+        drained.set_running_or_notify_cancel()
+        tickets = [entry.ticket for entry in list(self.ledger.entries.values())]
+        threading.Thread(target=lambda: (wait(tickets), drained.set_result(None)), daemon=True).start()
+        return drained
 
     def trouble(self) -> str | None:
         """Why a request cannot run right now, or None if it can."""
@@ -110,7 +162,7 @@ class Engine:
             except Exception as error:
                 self._recover(replica, error)
             finally:
-                await replica.workers.stop()
+                await replica.workers.close()
 
     async def _start(self, replica: Replica) -> None:
         ready = await replica.start()
@@ -133,7 +185,8 @@ class Engine:
             self.close()
         elif not self.closed:
             logger.error("Replica %d is down: %s", replica.index, one_line(error), exc_info=not expected)
-        replica.reset("starting" if replica.state == "ready" and not self.closed else "failed")
+        replica.reset("starting" if replica.state == "ready" and not self.closed else "down")
+        replica.last_error = one_line(error)
         for entry in list(self.ledger.entries.values()):
             if entry.replica != replica.index or entry.ticket.done():
                 continue

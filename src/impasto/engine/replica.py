@@ -2,21 +2,24 @@
 
 import asyncio
 import time
-from typing import Literal
 
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.engine.ledger import Ledger
 from impasto.engine.scheduler import Scheduler
-from impasto.executors.local import LocalGroup
+from impasto.engine.status import State
+from impasto.executors.group import make_group
 from impasto.messages import Job, Ready, Step
 
 
 class Replica:
     def __init__(self, index: int, config: EngineConfig, model: Model, ledger: Ledger) -> None:
         self.index = index
-        self.state: Literal["starting", "ready", "failed"] = "starting"
-        self.workers = LocalGroup(config, model, index)
+        self.state: State = "starting"
+        self.workers = make_group(config, model, index)
+        self.restarts = -1
+        self.last_error: str | None = None
+        self._model = model
         self._config = config
         self._max_jobs = config.max_num_seqs if model.has_family else 1
         self._ledger = ledger
@@ -25,6 +28,8 @@ class Replica:
 
     async def start(self) -> Ready:
         """Returns when the workers have loaded and warmed up. Jobs may be added meanwhile."""
+        self.workers = make_group(self._config, self._model, self.index)
+        self.restarts += 1
         ready = await self.workers.start()
         self.scheduler.token_budget = self._config.max_num_batched_tokens or ready.token_budget
         self.state = "ready"
@@ -32,15 +37,27 @@ class Replica:
 
     async def serve(self) -> None:
         """Runs until a worker is lost, and raises the cause."""
+        receiving = asyncio.ensure_future(self.workers.receive())
         while True:
             command = self.scheduler.next_command()
             if command is None:
                 self._has_work.clear()
-                await self.workers.unless_lost(self._has_work.wait())
+                woken = asyncio.ensure_future(self._has_work.wait())
+                try:
+                    await asyncio.wait([woken, receiving], return_when=asyncio.FIRST_COMPLETED)
+                except asyncio.CancelledError:
+                    receiving.cancel()
+                    raise
+                finally:
+                    woken.cancel()
+                if receiving.done():
+                    receiving.result()
                 continue
             self._ledger.begin(command)
             started = time.perf_counter()
-            answers = await self.workers.call(command)
+            self.workers.send(command)
+            answers = await receiving
+            receiving = asyncio.ensure_future(self.workers.receive())
             self.scheduler.record(command.without(answers[0].unready) if isinstance(command, Step) else command)
             for answer in answers:
                 for job_id in (*answer.outputs, *answer.failures):
@@ -56,7 +73,7 @@ class Replica:
         for job in jobs:
             self.scheduler.cancel(job.id)
 
-    def reset(self, state: Literal["starting", "failed"]) -> None:
+    def reset(self, state: State) -> None:
         """Forgets every job, after the workers were lost."""
         self.state = state
         self.scheduler = self._new_scheduler()

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
-from impasto.errors import GenerationError, ImpastoError
+from impasto.errors import ImpastoError, WorkerLostError
 from impasto.messages import HEADER, Command, Done, Fatal, Launch, Ready, frame
 
 T = TypeVar("T")
@@ -45,6 +45,10 @@ class LocalGroup:
     def pids(self) -> list[int]:
         return [worker.process.pid for worker in self._workers]
 
+    @property
+    def description(self) -> str:
+        return f"devices {','.join(map(str, self._config.replica_devices[self._replica]))}"
+
     async def start(self) -> Ready:
         self._rendezvous = tempfile.mkdtemp(prefix="impasto-")
         for rank in range(self._config.parallel_config.world_size):
@@ -52,16 +56,17 @@ class LocalGroup:
             self._workers.append(worker)
             self._listeners.append(asyncio.create_task(self._listen(rank, worker)))
             worker.writer.write(frame(Launch(self._config, self._model, self._replica, rank, self._rendezvous)))
-        return max(await self.unless_lost(self._answers()), key=lambda ready: ready.weight_bytes)
+        return max(await self._unless_lost(self._answers()), key=lambda ready: ready.weight_bytes)
 
-    async def call(self, command: Command) -> list[Done]:
-        """Every rank's answer."""
+    def send(self, command: Command) -> None:
         message = frame(command)
         for worker in self._workers:
             worker.writer.write(message)
-        return await self.unless_lost(self._answers())
 
-    async def unless_lost(self, awaitable: Awaitable[T]) -> T:
+    async def receive(self) -> list[Done]:
+        return await self._unless_lost(self._answers())
+
+    async def _unless_lost(self, awaitable: Awaitable[T]) -> T:
         task = asyncio.ensure_future(awaitable)
         try:
             await asyncio.wait([task, *self._listeners], return_when=asyncio.FIRST_COMPLETED)
@@ -71,16 +76,20 @@ class LocalGroup:
         finally:
             task.cancel()
 
-    async def stop(self) -> None:
+    def kill(self) -> None:
         """Workers hold nothing that needs saving, so they are killed, each with any compiler that it started."""
+        for worker in self._workers:
+            if worker.process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(worker.process.pid, signal.SIGKILL)
+
+    async def close(self) -> None:
+        self.kill()
         workers, listeners, self._workers, self._listeners = self._workers, self._listeners, [], []
         for listener in listeners:
             listener.cancel()
         for worker in workers:
             worker.writer.transport.abort()
-            if worker.process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(worker.process.pid, signal.SIGKILL)
         shutil.rmtree(self._rendezvous, ignore_errors=True)
         for worker in workers:
             await _exit_status(worker.process)
@@ -113,7 +122,7 @@ class LocalGroup:
         status = await _exit_status(worker.process)
         cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         hint = ", which is often the system running out of memory" if status == -signal.SIGKILL else ""
-        return GenerationError(f"the worker for rank {rank} of replica {self._replica} {cause}{hint}")
+        return WorkerLostError(f"the worker for rank {rank} of replica {self._replica} {cause}{hint}")
 
 
 async def _exit_status(process: subprocess.Popen[bytes]) -> int:

@@ -1,0 +1,27 @@
+"""What the engine tells of itself: plain data, ready for JSON."""
+
+from typing import Literal, TypedDict
+
+# "down" waits out its back-off, "draining" finishes its work before it leaves, and "stopping" frees its devices.
+State = Literal["starting", "ready", "down", "draining", "stopping"]
+
+
+class ReplicaStatus(TypedDict):
+    index: int
+    state: State
+    place: str
+    pids: list[int]
+    restarts: int
+    waiting: int
+    running: int
+    last_error: str | None
+
+
+class Status(TypedDict):
+    """Counts are of requests."""
+
+    waiting: int
+    running: int
+    queued_bytes: int
+    wanted_replicas: int
+    replicas: list[ReplicaStatus]

@@ -1,0 +1,128 @@
+"""Faults in real workers, for the tests and the chaos benchmark.
+
+    faults = Faults(folder)
+    Omni(model, env=faults.env)                 # or give `impasto serve` the environment os.environ | faults.env
+    faults.arm("oom", "a cat", rank=1, at=2)    # rank 1 runs out of memory in step 2 of any prompt with "a cat" in it
+    faults.arm("exit", times=1)                 # the next step of any request ends one worker
+    faults.clear()
+
+Kinds: "raise", "oom", "crowded" (out of memory only in a batch of several), "nan", "hang", "stop" (SIGSTOP) and "exit".
+`at` is a request's step from 1, or "admit", "decode" or "start" (of the worker, which has no prompt); None is any step.
+A fault strikes `times` times, or for ever. Faults are files that the workers read before each step, so a prompt, and
+with it the picture, is the same with and without them. The workers import a copy of this file as `sitecustomize`.
+"""
+
+import importlib.abc
+import importlib.machinery
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import uuid
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+
+class Faults:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(__file__, self.folder / "sitecustomize.py")
+        self.env = {"PYTHONPATH": os.pathsep.join([str(self.folder), *filter(None, sys.path)])}
+
+    def arm(self, kind, prompt="", rank=None, at=None, times=None):
+        fault = dict(kind=kind, prompt=prompt, rank=rank, at=at, lasting=times is None)
+        for _ in range(times or 1):
+            draft = self.folder / uuid.uuid4().hex
+            draft.write_text(json.dumps(fault))
+            draft.rename(draft.with_suffix(".fault"))
+
+    @property
+    def armed(self):
+        """How many have yet to strike, with the lasting ones."""
+        return len(list(self.folder.glob("*.fault")))
+
+    def clear(self):
+        for file in self.folder.glob("*.fault"):
+            file.unlink(missing_ok=True)
+
+
+def _strike(rank, at, prompt="", state=None, batch=1):
+    import torch
+
+    for file in Path(__file__).parent.glob("*.fault"):
+        with suppress(FileNotFoundError):  # another worker took it
+            fault = json.loads(file.read_text())
+            now = isinstance(at, int) if fault["at"] is None else fault["at"] == at
+            if not now or fault["prompt"] not in prompt or fault["rank"] not in (None, rank):
+                continue
+            if fault["kind"] == "crowded" and batch == 1:
+                continue
+            if not fault["lasting"]:
+                file.unlink()
+            match fault["kind"]:
+                case "oom" | "crowded":
+                    raise torch.OutOfMemoryError("out of memory (injected)")
+                case "nan":
+                    state.latents = state.latents * float("nan")
+                case "hang":
+                    threading.Event().wait()
+                case "stop":
+                    os.kill(os.getpid(), signal.SIGSTOP)
+                case "exit":
+                    os._exit(3)
+                case _:
+                    raise RuntimeError("an injected fault")
+
+
+def _infect(runner):
+    steps = Counter()
+    init, execute, predict, finish = runner.__init__, runner.execute, runner._predict, runner._finish
+
+    def faulty_init(self, *arguments):
+        init(self, *arguments)
+        _strike(self.mesh.world.index, "start")
+
+    def faulty_execute(self, command):
+        for job in getattr(command, "jobs", ()):
+            if job.id != "warm-up":
+                _strike(self.mesh.world.index, "admit", job.settings.prompt)
+        steps.update(getattr(command, "ids", ()))
+        done = execute(self, command)
+        for job_id in steps.keys() - self.jobs.keys():
+            del steps[job_id]
+        return done
+
+    def faulty_predict(self, states):
+        for job, state in self.jobs.values():
+            if job.id != "warm-up" and any(state is each for each in states):
+                _strike(self.mesh.world.index, steps[job.id], job.settings.prompt, state, len(states))
+        return predict(self, states)
+
+    def faulty_finish(self, job_id, *arguments):
+        job, state = self.jobs[job_id]
+        if job_id != "warm-up":
+            _strike(self.mesh.world.index, "decode", job.settings.prompt, state)
+        return finish(self, job_id, *arguments)
+
+    runner.__init__, runner.execute = faulty_init, faulty_execute
+    runner._predict, runner._finish = faulty_predict, faulty_finish
+
+
+class _RunnerFinder(importlib.abc.MetaPathFinder):
+    """Waits for the runner's import, so that a process that is no worker pays nothing."""
+
+    def find_spec(self, name, path, target=None):
+        if name != "impasto.worker.runner":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        load = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (load(module), _infect(module.Runner))
+        return spec
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _RunnerFinder())
