@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
+from impasto.cli.interrupt import exit_on_interrupt
 from impasto.config.engine import build_config
 from impasto.errors import ConfigError, ImpastoError
 from impasto.logs import configure_logging
 
 if TYPE_CHECKING:
-    from impasto.request import Output
+    from impasto.request import Output, Request
 
 _SETTINGS = {
     "negative_prompt": [],
@@ -58,24 +59,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rich.console import Console
+    with exit_on_interrupt():
+        from rich.console import Console
 
-    from impasto.api.progress import StepBar
-    from impasto.engine.engine import Engine
-    from impasto.media.pictures import read_mask, read_picture
-    from impasto.media.sounds import read_voice
-    from impasto.request import Request, merge_settings, parse_size
+        from impasto.api.progress import StepBar
+        from impasto.engine.engine import Engine
 
-    if args.model is None and _names_a_model(args.prompt):
-        raise ConfigError(f"{args.prompt!r} is a model, so the prompt is missing: impasto generate MODEL PROMPT")
-    configure_logging(logging.WARNING)
-    settings = merge_settings(
-        {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
-    )
-    pictures, mask = [read_picture(path, path) for path in args.image], args.mask and read_mask(args.mask, args.mask)
-    voices = [read_voice(path, path) for path in args.audio]
-    request = Request(args.prompt, settings, args.n, args.seed, pictures=pictures, mask=mask, voices=voices)
-    with closing(Engine(build_config(model=args.model, **engine_settings(args)))) as engine:
+        configure_logging(logging.WARNING)
+        request = _read_request(args)
+        engine = Engine(build_config(model=args.model, **engine_settings(args)))
+    with closing(engine):
         suffixes = _VIDEO_SUFFIXES if engine.makes_video else tuple(_IMAGE_FORMATS)
         target = args.output or Path(f"out{suffixes[0]}")
         _check_output(target, suffixes)
@@ -92,6 +85,21 @@ def run(args: argparse.Namespace) -> None:
         path = target if len(outputs) == 1 else target.with_stem(f"{target.stem}_{index}")
         _save(output, path)
         print(f"{path}  {output.data.shape[-2]}x{output.data.shape[-3]}  seed {output.seed}")
+
+
+def _read_request(args: argparse.Namespace) -> "Request":
+    from impasto.media.pictures import read_mask, read_picture
+    from impasto.media.sounds import read_voice
+    from impasto.request import Request, merge_settings, parse_size
+
+    if args.model is None and _names_a_model(args.prompt):
+        raise ConfigError(f"{args.prompt!r} is a model, so the prompt is missing: impasto generate MODEL PROMPT")
+    settings = merge_settings(
+        {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
+    )
+    pictures, mask = [read_picture(path, path) for path in args.image], args.mask and read_mask(args.mask, args.mask)
+    voices = [read_voice(path, path) for path in args.audio]
+    return Request(args.prompt, settings, args.n, args.seed, pictures=pictures, mask=mask, voices=voices)
 
 
 def _names_a_model(word: str) -> bool:

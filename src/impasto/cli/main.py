@@ -2,13 +2,27 @@
 
 import argparse
 import sys
-from importlib.metadata import version
 
-from impasto.cli import bench, generate, models, serve
+from impasto.cli.interrupt import INTERRUPTED, exit_on_interrupt
 from impasto.errors import ImpastoError, nearest
 
 
 def main() -> None:
+    try:
+        with exit_on_interrupt():
+            args = _parse()
+        args.run(args)
+    except ImpastoError as error:
+        sys.exit(f"impasto: {error}")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+
+
+def _parse() -> argparse.Namespace:
+    from importlib.metadata import version
+
+    from impasto.cli import bench, generate, models, serve
+
     parser = argparse.ArgumentParser(prog="impasto", description="Serve and run diffusion image and video models.")
     parser.add_argument("--version", action="version", version=version("impasto"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -24,12 +38,7 @@ def main() -> None:
         sys.exit(f"impasto: {flags[0]} is not a supported flag{nearest(flags[0], command._option_string_actions)}")
     if unknown:  # positional arguments among the flags
         args = command.parse_intermixed_args(words[1:])
-    try:
-        args.run(args)
-    except ImpastoError as error:
-        sys.exit(f"impasto: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    return args
 
 
 def _with_dashes(word: str) -> str:

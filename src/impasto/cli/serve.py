@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
+from impasto.cli.interrupt import exit_on_interrupt
 from impasto.config.engine import build_config
 from impasto.errors import ConfigError
 from impasto.logs import configure_logging
@@ -29,20 +30,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video-store", type=Path, default=store, metavar="FOLDER", help="for video jobs and their files")
     lifetime = os.environ.get("VLLM_OMNI_SERVER_STORAGE__FILE_TTL") or 86400
     add("--video-ttl", type=float, default=lifetime, metavar="SECONDS", help="keep a finished job (default: a day)")
+    add("--api-key", action="append", metavar="KEY", help="guards all but health; repeat for more (or IMPASTO_API_KEY)")
+    add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
+    add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
     add_engine_flags(parser)
 
 
+@exit_on_interrupt()  # until the server takes the signals over
 def run(args: argparse.Namespace) -> None:
     from impasto.server.serve import ServerOptions, serve
 
     if args.model and args.model_flag not in (None, args.model):
         raise ConfigError(f"the model is given twice, as {args.model!r} and as {args.model_flag!r}")
-    if not 0 < args.video_ttl < 2**40:
-        raise ConfigError(f"--video-ttl must be a positive number of seconds (got {args.video_ttl})")
+    for flag, seconds in {"--video-ttl": args.video_ttl, "--client-timeout": args.client_timeout}.items():
+        if not 0 < seconds < 2**40:
+            raise ConfigError(f"{flag} must be a positive number of seconds (got {seconds})")
+    if not args.shutdown_timeout >= 0:
+        raise ConfigError(f"--shutdown-timeout must be zero or more seconds (got {args.shutdown_timeout})")
     configure_logging()
-    config = build_config(model=args.model or args.model_flag, **engine_settings(args))
-    hosts, store = (
-        [host for word in args.allowed_media_domains for host in word.split(",")],
-        args.video_store.expanduser(),
+    options = ServerOptions(
+        host=args.host,
+        port=args.port,
+        names=args.served_model_name,
+        allowed_hosts=[host for word in args.allowed_media_domains for host in word.split(",")],
+        video_store=args.video_store.expanduser(),
+        video_ttl=args.video_ttl,
+        api_keys=_api_keys(args.api_key),
+        client_timeout=args.client_timeout,
+        shutdown_timeout=args.shutdown_timeout,
     )
-    serve(config, ServerOptions(args.host, args.port, args.served_model_name, hosts, store, args.video_ttl))
+    serve(build_config(model=args.model or args.model_flag, **engine_settings(args)), options)
+
+
+def _api_keys(flags: list[str] | None) -> list[str]:
+    """An empty one is an error: it is usually a secret that failed to arrive, and would leave the server open."""
+    in_environment = [os.environ[name] for name in ("IMPASTO_API_KEY", "VLLM_API_KEY") if name in os.environ]
+    keys = [key.strip() for key in flags or in_environment[:1]]
+    if not all(keys):
+        raise ConfigError("an API key is empty (--api-key, IMPASTO_API_KEY or VLLM_API_KEY)")
+    return keys

@@ -1,0 +1,79 @@
+"""The way in for requests that bring work: room first, then the body, then the route for as long as the client stays."""
+
+import asyncio
+from collections import deque
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from impasto.errors import ImpastoError, UnavailableError
+from impasto.server.connection import LEAST_PROGRESS
+from impasto.server.errors import response_for
+from impasto.server.lobby import Lobby, Place
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, lobby: Lobby, client_timeout: float) -> None:
+        self._app, self._lobby, self._client_timeout = app, lobby, client_timeout
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST" or not scope["path"].startswith("/v1/"):
+            return await self._app(scope, receive, send)
+        answer: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            """Sent afterwards: a cancellation cannot cut it in half, and a slow reader holds no place."""
+            answer.append(message)
+
+        try:
+            await asyncio.create_task(self._serve(scope, receive, keep))
+        except asyncio.CancelledError:  # by the shutdown; or the client has gone, and hears nothing
+            error = UnavailableError("the server stopped before the request finished")
+            await response_for(error)(scope, receive, send)
+        except (ImpastoError, HTTPException, ClientDisconnect) as error:
+            await response_for(error)(scope, receive, send)
+        else:
+            for message in answer:
+                await send(message)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._lobby.admit(int(Headers(scope=scope).get("content-length", 0))) as place:
+            scope["state"] = {**scope.get("state", {}), "place": place}
+            body = await self._read(receive, place)
+
+            async def replay() -> Message:
+                await asyncio.sleep(0)  # lets other requests in between the pieces of a large form
+                return body.popleft() if body else await receive()
+
+            watch = asyncio.create_task(_cancel_on_disconnection(receive, place))
+            try:
+                await self._app(scope, replay, send)
+            finally:
+                watch.cancel()
+
+    async def _read(self, receive: Receive, place: Place) -> deque[Message]:
+        body: deque[Message] = deque()
+        size = size_when_timed = 0
+        try:
+            async with asyncio.timeout(self._client_timeout) as limit:
+                while not body or body[-1].get("more_body"):
+                    if (message := await receive())["type"] == "http.disconnect":
+                        raise ClientDisconnect
+                    body.append(message)
+                    size += len(message.get("body", b""))
+                    self._lobby.grow(place, size)
+                    if size - size_when_timed >= LEAST_PROGRESS:
+                        size_when_timed = size
+                        limit.reschedule(asyncio.get_running_loop().time() + self._client_timeout)
+        except TimeoutError:
+            problem = f"the body came too slowly: under {LEAST_PROGRESS // 1024} KB in {self._client_timeout:g} s"
+            raise HTTPException(408, f"{problem} (--client-timeout)", {"Connection": "close"}) from None
+        return body
+
+
+async def _cancel_on_disconnection(receive: Receive, place: Place) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    place.task.cancel()
