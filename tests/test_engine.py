@@ -17,6 +17,7 @@ from impasto.errors import GenerationError, UnavailableError
 from impasto.messages import Admit, Drop, Step
 from impasto.request import Request
 from impasto.server.app import build_app
+from impasto.server.lobby import Lobby
 from impasto.server.service import Service
 from tests.support.server import is_gone, wait_until
 from tests.support.stock import assert_same_picture
@@ -114,7 +115,9 @@ def test_a_short_request_passes_a_long_one_and_an_abort_stays_on_its_replica(pai
 
 def test_a_client_that_disconnects_stops_its_work_within_a_step(pair, commands):
     http = uvicorn.Server(
-        uvicorn.Config(build_app(Service(pair, ["tiny"], frozenset(), None)), log_config=None, lifespan="off")
+        uvicorn.Config(
+            build_app(Service(pair, Lobby(pair), ["tiny"], frozenset(), None)), log_config=None, lifespan="off"
+        )
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=http.run, args=([listener],))

@@ -2,20 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.responses import JSONResponse
 
-from impasto.server import chat, images, videos
+from impasto.server import admin, chat, health, images, videos
 from impasto.server.errors import handle_errors
+from impasto.server.gate import Gate
+from impasto.server.keys import KeyCheck
 from impasto.server.service import Service
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: float = 60) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         upkeep = service.jobs and asyncio.create_task(service.jobs.maintain())
@@ -26,16 +27,11 @@ def build_app(service: Service) -> FastAPI:
     app = FastAPI(title="Impasto", version=version("impasto"), lifespan=lifespan)
     app.state.service = service
     handle_errors(app)
-    app.include_router(images.router)
-    app.include_router(chat.router)
-    app.include_router(videos.router)
+    app.add_middleware(Gate, lobby=service.lobby, client_timeout=client_timeout)
+    app.add_middleware(KeyCheck, keys=api_keys)  # outermost, so that a stranger takes no place
+    for routes in (health, images, chat, videos, admin):
+        app.include_router(routes.router)
     created = int(time.time())
-
-    @app.get("/health")
-    async def health() -> JSONResponse:
-        if trouble := service.engine.trouble():
-            return JSONResponse({"status": "unhealthy", "reason": trouble}, 503)
-        return JSONResponse({"status": "healthy"})
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:

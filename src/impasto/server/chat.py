@@ -43,7 +43,7 @@ class ChatCompletion(BaseModel):
 
 @router.post("/v1/chat/completions")
 async def complete_chat(body: ChatCompletion, http: HttpRequest, service: Served) -> Response:
-    service.check_ready(video=False)
+    service.check_kind(video=False)
     prompt, pictures = _contents(body.messages)
     fields = merge_settings(body.model_extra, body.extra_body, {"image": pictures or None})
     uploads = await take_uploads(fields, service.allowed_hosts)

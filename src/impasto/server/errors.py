@@ -8,9 +8,19 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from impasto.errors import GenerationError, ImpastoError, RequestError, StorageError, UnavailableError, describe_invalid
+from impasto.errors import (
+    GenerationError,
+    ImpastoError,
+    OverloadedError,
+    RequestError,
+    RequestTimeoutError,
+    StorageError,
+    UnavailableError,
+    describe_invalid,
+)
 
 CLIENT_GONE = 499  # nginx's code; only the access log sees it
+RETRY_LATER = {"Retry-After": "5"}
 
 
 def error_response(status: int, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
@@ -19,7 +29,7 @@ def error_response(status: int, message: str, headers: dict[str, str] | None = N
     return JSONResponse({"error": {"message": printable, "type": kind, "param": None, "code": status}}, status, headers)
 
 
-async def _handle(request: Request, error: Exception) -> JSONResponse:
+def response_for(error: Exception) -> JSONResponse:
     match error:
         case RequestValidationError():
             problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
@@ -33,7 +43,11 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
         case StorageError():
             return error_response(507, str(error))
         case UnavailableError():
-            return error_response(503, str(error), {"Retry-After": "5"})
+            return error_response(503, str(error), RETRY_LATER)
+        case OverloadedError():
+            return error_response(429, str(error), {"Retry-After": str(error.retry_after)})
+        case RequestTimeoutError():
+            return error_response(504, str(error))
         case HTTPException():
             return error_response(error.status_code, error.detail, dict(error.headers or {}))
         case ClientDisconnect():
@@ -42,5 +56,8 @@ async def _handle(request: Request, error: Exception) -> JSONResponse:
 
 
 def handle_errors(app: FastAPI) -> None:
+    async def handle(_: Request, error: Exception) -> JSONResponse:
+        return response_for(error)
+
     for kind in (RequestValidationError, ImpastoError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _handle)
+        app.add_exception_handler(kind, handle)

@@ -1,4 +1,4 @@
-"""The way in for requests that bring work: room first, then the body, then the route for as long as the client stays."""
+"""The way in for requests that bring work: room first, then the body, then the route while the client stays."""
 
 import asyncio
 from collections import deque
@@ -39,19 +39,19 @@ class Gate:
                 await send(message)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._lobby.admit(int(Headers(scope=scope).get("content-length", 0))) as place:
-            scope["state"] = {**scope.get("state", {}), "place": place}
-            body = await self._read(receive, place)
+        place = self._lobby.admit(int(Headers(scope=scope).get("content-length", 0)))
+        scope["state"] = {**scope.get("state", {}), "place": place}
+        body = await self._read(receive, place)
 
-            async def replay() -> Message:
-                await asyncio.sleep(0)  # lets other requests in between the pieces of a large form
-                return body.popleft() if body else await receive()
+        async def replay() -> Message:
+            await asyncio.sleep(0)  # lets other requests in between the pieces of a large form
+            return body.popleft() if body else await receive()
 
-            watch = asyncio.create_task(_cancel_on_disconnection(receive, place))
-            try:
-                await self._app(scope, replay, send)
-            finally:
-                watch.cancel()
+        watch = asyncio.create_task(_cancel_on_disconnection(receive, place))
+        try:
+            await self._app(scope, replay, send)
+        finally:
+            watch.cancel()
 
     async def _read(self, receive: Receive, place: Place) -> deque[Message]:
         body: deque[Message] = deque()

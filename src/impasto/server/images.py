@@ -40,14 +40,14 @@ class ImageGeneration(Sampling):
 
 @router.post("/v1/images/generations")
 async def generate_images(body: ImageGeneration, http: HttpRequest, service: Served) -> Response:
-    service.check_ready(video=False)
+    service.check_kind(video=False)
     return await _answer(body, await take_uploads(body.model_extra or {}, service.allowed_hosts), http, service)
 
 
 @router.post("/v1/images/edits")
 async def edit_images(http: HttpRequest, service: Served) -> Response:
     """A form, or JSON, with the fields of a generation and one or more pictures."""
-    service.check_ready(video=False)
+    service.check_kind(video=False)
     fields = await read_fields(http)
     uploads = await take_uploads(fields, service.allowed_hosts)
     if not uploads.pictures:

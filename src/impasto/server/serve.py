@@ -1,14 +1,19 @@
 """Runs the server until it is told to stop, or until its model turns out not to load."""
 
+import asyncio
 import logging
+import math
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -16,24 +21,15 @@ from impasto.config.engine import EngineConfig
 from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, UnavailableError
 from impasto.server.app import build_app
+from impasto.server.connection import Connection
 from impasto.server.job_store import JobStore
+from impasto.server.lobby import Lobby
 from impasto.server.service import Service
 from impasto.server.video_jobs import VideoJobs
 
 logger = logging.getLogger(__name__)
 
-
-class _Server(uvicorn.Server):
-    """SIGTERM lets open requests finish. Ctrl-C answers them with an error at once."""
-
-    def __init__(self, service: Service) -> None:
-        super().__init__(uvicorn.Config(build_app(service), log_config=None, timeout_keep_alive=75))
-        self._engine = service.engine
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.should_exit = True
-        if sig == signal.SIGINT:
-            threading.Thread(target=self._engine.close).start()  # not here: this thread may hold the engine's lock
+_LAST_WORDS_SECONDS = 0.5  # for clients to read their 503
 
 
 @dataclass(frozen=True)
@@ -44,19 +40,59 @@ class ServerOptions:
     allowed_hosts: list[str]
     video_store: Path
     video_ttl: float
+    api_keys: list[str] = field(repr=False)
+    client_timeout: float
+    shutdown_timeout: float
+
+
+class _Server(uvicorn.Server):
+    """SIGTERM lets accepted work finish, and the port answers meanwhile. Ctrl-C is the same with no time allowed."""
+
+    def __init__(self, service: Service, options: ServerOptions) -> None:
+        app = build_app(service, options.api_keys, options.client_timeout)
+        connection: Any = partial(Connection, client_timeout=options.client_timeout)
+        super().__init__(uvicorn.Config(app, http=connection, ws="none", log_config=None, timeout_keep_alive=75))
+        self._engine, self._lobby = service.engine, service.lobby
+        self._shutdown_timeout = options.shutdown_timeout
+        self._deadline = math.inf
+
+    def stop_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        self._lobby.draining = True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.stop_within(0 if sig == signal.SIGINT else self._shutdown_timeout)
+
+    async def on_tick(self, counter: int) -> bool:
+        drained = self._lobby.draining and self._lobby.empty
+        return await super().on_tick(counter) or drained or time.monotonic() >= self._deadline
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._lobby.dismiss()
+        threading.Thread(target=self._engine.close).start()  # frees the devices while slow clients still read
+        dropping = asyncio.create_task(self._drop_clients_at_deadline())
+        await super().shutdown(sockets)
+        dropping.cancel()
+
+    async def _drop_clients_at_deadline(self) -> None:
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        while time.monotonic() < self._deadline:  # which a Ctrl-C may still bring forward
+            await asyncio.sleep(0.1)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
     host, names = options.host, options.names or [config.model]
     with _bind(host, options.port) as listener, closing(Engine(config)) as engine:
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        jobs = None
+        lobby, jobs = Lobby(engine), None
         if engine.makes_video:
             folder = Path(config.model).expanduser()
             store = JobStore(options.video_store, str(folder.resolve()) if folder.is_dir() else config.model, address)
-            jobs = VideoJobs(engine, store, names[0], options.video_ttl)
-        service = Service(engine, names, frozenset(each.lower() for each in options.allowed_hosts), jobs)
-        server = _Server(service)
+            jobs = VideoJobs(engine, lobby, store, names[0], options.video_ttl)
+        service = Service(engine, lobby, names, frozenset(each.lower() for each in options.allowed_hosts), jobs)
+        server = _Server(service, options)
         defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True)
         logger.info(
             "Loading %s (%s) with %s", config.model, engine.model.family.name, config.parallel_config.describe()
@@ -65,7 +101,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
 
         def announce(started: Future[None]) -> None:
             if started.exception():
-                server.should_exit = True
+                server.stop_within(0)
             else:
                 logger.info("Serving %s at http://%s", names[0], address)
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 from fastapi import Depends
 from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.requests import ClientDisconnect
 
 from impasto.engine.engine import Engine
-from impasto.errors import RequestError, UnavailableError, describe_invalid
+from impasto.errors import RequestError, describe_invalid
 from impasto.request import Request, Result, merge_settings, parse_size
+from impasto.server.lobby import Lobby
 from impasto.server.uploads import Uploads
 from impasto.server.video_jobs import VideoJobs
 
@@ -65,6 +65,7 @@ def build_request(prompt: str, fields: dict[str, Any]) -> Request:
 @dataclass(frozen=True)
 class Service:
     engine: Engine
+    lobby: Lobby
     names: list[str]  # of the model; the first is the one that answers carry
     allowed_hosts: frozenset[str]  # that input pictures may be fetched from
     jobs: VideoJobs | None  # for a model that makes video
@@ -73,42 +74,24 @@ class Service:
         if name is not None and name not in self.names:
             raise RequestError(f"the model {name!r:.80} is not served here; this server has {self.names[0]!r}")
 
-    def check_ready(self, video: bool) -> None:
-        self._check_kind(video)
-        if not self.engine.started.done():
-            raise UnavailableError("the model is loading")
-
     def video_jobs(self) -> VideoJobs:
-        self._check_kind(video=True)
+        self.check_kind(video=True)
         assert self.jobs is not None
         return self.jobs
 
-    def _check_kind(self, video: bool) -> None:
+    def check_kind(self, video: bool) -> None:
         if video != self.engine.makes_video:
             made, route = ("pictures", "/v1/images/generations") if video else ("video", "/v1/videos")
             raise RequestError(f"{self.names[0]!r} makes {made}; use {route}")
 
     async def run(self, request: Request, uploads: Uploads, http: HttpRequest) -> tuple[str, Result]:
-        """The request's id and result. If the client goes away first, the work stops."""
+        """The request's id and result. If the client goes away, the gate cancels this, and the work stops."""
         if uploads == Uploads():
             ticket = self.engine.submit(request)
         else:
             ticket = self.engine.submit(await asyncio.to_thread(lambda: self.engine.prepare(uploads.added_to(request))))
-        answer, gone = asyncio.wrap_future(ticket), asyncio.ensure_future(_disconnection(http))
-        try:
-            either: list[asyncio.Future[Any]] = [answer, gone]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not answer.done():
-                raise ClientDisconnect
-            return ticket.id, answer.result()
-        finally:
-            gone.cancel()
-            answer.cancel()
-
-
-async def _disconnection(http: HttpRequest) -> None:
-    while (await http.receive())["type"] != "http.disconnect":
-        pass
+        http.state.place.submitted = True
+        return ticket.id, await asyncio.wrap_future(ticket)
 
 
 async def _service(http: HttpRequest) -> Service:

@@ -33,6 +33,10 @@ class Uploads:
     mask: bytes | None = None
     voices: list[bytes] = field(default_factory=list)
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, [*self.pictures, self.mask or b"", *self.voices]))
+
     def added_to(self, request: Request) -> Request:
         """Slow, since it decodes them."""
         several = len(self.pictures) > 1

@@ -9,10 +9,11 @@ from typing import Any
 
 from impasto.catalog.settings import ClipSettings
 from impasto.engine.engine import Engine
-from impasto.errors import ImpastoError, RequestError, StorageError, UnavailableError, one_line
+from impasto.errors import ImpastoError, RequestError, RequestTimeoutError, StorageError, UnavailableError, one_line
 from impasto.media.videos import encode_video
 from impasto.request import Request, Result
 from impasto.server.job_store import JobStore, Record
+from impasto.server.lobby import Lobby, Place
 from impasto.server.uploads import Uploads
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ ID_PREFIX = "video_gen_"
 _SAVE_SECONDS = 1.0  # between saves of a job's progress, which also notice that another server deleted it
 _CODES: dict[type, str] = {
     RequestError: "invalid_request",
+    RequestTimeoutError: "timeout",
     StorageError: "storage_failed",
     UnavailableError: "unavailable",
 }
@@ -29,11 +31,11 @@ _CODES: dict[type, str] = {
 class VideoJobs:
     """Its methods run on the server's event loop."""
 
-    def __init__(self, engine: Engine, store: JobStore, model_name: str, lifetime: float) -> None:
-        self.store = store
+    def __init__(self, engine: Engine, lobby: Lobby, store: JobStore, model_name: str, lifetime: float) -> None:
+        self.store, self._lobby = store, lobby
         self._engine, self._model_name, self._lifetime = engine, model_name, lifetime
         self._live: dict[str, Record] = {}  # fresher than the store; and all there is to go by while the disk is full
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._places: dict[str, Place] = {}  # of the jobs that run
         self._finished = asyncio.Event()
         self._submitting = asyncio.Lock()
 
@@ -49,11 +51,11 @@ class VideoJobs:
             following = None
             try:
                 following = await asyncio.to_thread(self.store.delete_expired)
-                for job_id in self._live.keys() - self._tasks.keys():
+                for job_id in self._live.keys() - self._places.keys():
                     await self._save_end(self._live[job_id])
             except (StorageError, OSError) as error:
                 logger.error("Cannot tidy the video jobs: %s", one_line(error))
-            pause = 10.0 if self._live.keys() - self._tasks.keys() else 3600.0
+            pause = 10.0 if self._live.keys() - self._places.keys() else 3600.0
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._finished.wait(), min(pause, (following or 2**40) - time.time()))
 
@@ -85,8 +87,14 @@ class VideoJobs:
             "peak_memory_mb": 0.0,
         }
         stored = dict(prompt=request.prompt, settings=request.settings, generator_device=request.generator_device)
-        await asyncio.to_thread(self.store.add, record, stored, uploads)
-        self._begin(dict(record), stored)
+        adding = asyncio.ensure_future(asyncio.to_thread(self.store.add, record, stored, uploads))
+        try:
+            await asyncio.shield(adding)
+        except asyncio.CancelledError:  # the client will never learn the id
+            await adding
+            await asyncio.to_thread(self.store.delete, record["id"])
+            raise
+        self._begin(dict(record), stored, uploads.size)
         return record
 
     async def get(self, job_id: str) -> Record | None:
@@ -99,15 +107,16 @@ class VideoJobs:
     async def delete(self, job_id: str) -> None:
         await asyncio.to_thread(self.store.delete, job_id)
         self._live.pop(job_id, None)
-        if task := self._tasks.get(job_id):
-            task.cancel()
+        if place := self._places.get(job_id):
+            place.task.cancel()
 
-    def _begin(self, record: Record, stored: dict[str, Any]) -> None:
+    def _begin(self, record: Record, stored: dict[str, Any], size: int = 0) -> None:
         job_id = record["id"]
         self._live[job_id] = record
         request = Request(**stored, count=1, seed=record["seed"])
-        self._tasks[job_id] = asyncio.create_task(self._run(record, request))
-        self._tasks[job_id].add_done_callback(lambda _: self._tasks.pop(job_id))
+        task = asyncio.create_task(self._run(record, request))
+        self._places[job_id] = self._lobby.enter(task, size)
+        task.add_done_callback(lambda _: self._places.pop(job_id))
 
     async def _run(self, record: Record, request: Request) -> None:
         """If the server stops, this is cancelled, and the job stays unfinished in the store."""
@@ -135,7 +144,9 @@ class VideoJobs:
 
         async with self._submitting:  # in the order of arrival
             request = await asyncio.to_thread(lambda: self.store.uploads(record["id"]).added_to(request))
-            ticket = self._engine.submit(await asyncio.to_thread(self._engine.prepare, request), on_progress)
+            prepared = await asyncio.to_thread(self._engine.prepare, request)
+            ticket = self._engine.submit(prepared, on_progress, patient=True)  # it has been accepted already
+        self._places[record["id"]].submitted = True
         try:
             answer, saved = asyncio.wrap_future(ticket), dict(record)
             while not (await asyncio.wait([answer], timeout=_SAVE_SECONDS))[0]:

@@ -104,7 +104,7 @@ async def _find(video_id: str, service: Service) -> Record:
 
 
 async def _read(http: HttpRequest, service: Service) -> tuple[Request, Uploads]:
-    service.check_ready(video=True)
+    service.check_kind(video=True)
     fields = await read_fields(http)
     service.check_name(fields.pop("model", None))
     if not isinstance(prompt := fields.pop("prompt", None), str):

@@ -1,0 +1,28 @@
+"""`/admin/replicas`: the replicas in full, and their count. `KeyCheck` keeps these routes behind a key."""
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, StrictInt
+
+from impasto.server.service import Served
+
+router = APIRouter(prefix="/admin")
+
+
+class Resizing(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    num_replicas: StrictInt
+
+
+@router.get("/replicas")
+async def describe_replicas(service: Served) -> JSONResponse:
+    return JSONResponse(service.engine.status())
+
+
+@router.post("/replicas", status_code=202)
+async def resize(body: Resizing, service: Served) -> JSONResponse:
+    """Answers at once. A new replica then loads, and a leaving one first finishes its requests."""
+    service.lobby.check_open()
+    service.engine.resize(body.num_replicas)
+    return JSONResponse(service.engine.status(), 202)
