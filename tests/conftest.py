@@ -19,6 +19,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--ranks-per-gpu", type=int, default=1, help="lets NCCL ranks share a card, which is slow")
+
+
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # the ordinary suite means the same with or without a GPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -26,7 +30,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     """Keeps the GPU tests that this machine has the devices for."""
-    count = torch.cuda.device_count()
+    count = torch.cuda.device_count() * config.option.ranks_per_gpu
     beyond = [item for item in items if (mark := item.get_closest_marker("gpu")) and mark.args[0] > count]
     config.hook.pytest_deselected(items=beyond)
     items[:] = [item for item in items if item not in beyond]

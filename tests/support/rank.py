@@ -28,7 +28,7 @@ class Rank:
     def __init__(self, folder, compiled=False, device=None, **settings):
         if device is None:
             on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
-            device = torch.device("cuda", dist.get_rank()) if on_gpu else torch.device("cpu")
+            device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self.config = build_config(model=folder, **{"dtype": "float32"} | settings)
         self.model = open_model(self.config)
         self.mesh = mesh_for(

@@ -5,6 +5,7 @@ import shutil
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
 from impasto.catalog.dreamid_checkpoint import OTHER_SIZES
@@ -164,7 +165,7 @@ RELEASED = {
 
 
 def _shallow(config):
-    """Two of each kind of block: the others repeat their shapes, and fake tensors are slow."""
+    """Two of each kind of block: the others repeat their shapes."""
     depths = ("num_layers", "n_layers", "num_single_layers", "num_hidden_layers", "layers_per_block")
     cut = {key: 2 for key in depths if isinstance(config.get(key), int)}
     cut |= {"text_proj_in_factor": 3} if "text_proj_in_factor" in config else {}
@@ -206,6 +207,8 @@ class FakeCuda(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:  # choosing a kernel would ask the driver
             with self._fake:
                 return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+        if func is torch._fused_sdp_choice:
+            return SDPBackend.FLASH_ATTENTION.value
         if any(isinstance(arg, torch.device) and arg.type == "cuda" for arg in (*args, *kwargs.values())):
             with self._fake:
                 return func(*args, **kwargs)

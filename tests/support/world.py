@@ -21,7 +21,9 @@ def _serve(connection, rank, size, backend, store):
     if hasattr(os, "SCHED_BATCH"):  # as in the workers: it shortens small collectives several times over
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if size > torch.cuda.device_count():  # NCCL lets ranks share a card only if it takes them for other hosts'
+            os.environ["NCCL_HOSTID"] = f"rank-{rank}"
         torch.backends.cudnn.allow_tf32 = False  # the tolerances are for true float32
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
     while True:

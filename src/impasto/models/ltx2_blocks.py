@@ -15,7 +15,7 @@ from impasto.models.layers import SpanningInputs, gelu_mlp, layer_norm, modulate
 from impasto.models.loader import Loader
 from impasto.models.tokens import Tokens
 from impasto.parallel.attention import cross_attention, self_attention, spread_attention
-from impasto.parallel.group import SequenceGroup, to_device
+from impasto.parallel.group import SequenceGroup, constant
 from impasto.parallel.tensor import TensorSplit
 
 
@@ -211,8 +211,8 @@ class Denoiser(nn.Module):
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         conditions = [branch.condition for branch in branches if isinstance(branch.condition, LtxCondition)]
         time, width = times_of(branches), branches[0].tokens.shape[1]
-        gates = [[[True]] * 4 + [[not each.isolated]] for each in (*conditions, conditions[0])]
-        open_gates = to_device(torch.tensor(gates), time.device)
+        joined = constant([not each.isolated for each in (*conditions, conditions[0])], time.device)
+        open_gates = F.pad(joined[:, None], (4, 0), value=True)[..., None]
         parts = [
             branch.tokens.split([len(track.rope) for track in condition.tracks])
             for branch, condition in zip(branches, conditions, strict=True)
@@ -224,7 +224,7 @@ class Denoiser(nn.Module):
         tracks, contexts = [each[0] for each in begun], [each[1] for each in begun]
         for index, block in enumerate(self.blocks):
             flags = [index in condition.perturbed for condition in conditions]
-            tracks = block(tracks, contexts, to_device(torch.tensor(flags), time.device) if any(flags) else None)
+            tracks = block(tracks, contexts, constant(flags, time.device) if any(flags) else None)
         videos, sounds = (
             self.video.finish(tracks[0], begun[0][2], width),
             self.sound.finish(tracks[1], begun[1][2], width),

@@ -21,7 +21,7 @@ from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import even_sigmas, flow_scheduler, initial_latents, pixels_of
 from impasto.models.tokens import Tokens
 from impasto.models.vae import ImageVae
-from impasto.parallel.group import Group, SequenceGroup, to_device
+from impasto.parallel.group import Group, SequenceGroup, constant
 from impasto.parallel.tensor import TensorSplit
 from impasto.request import Noise
 
@@ -89,7 +89,7 @@ class Denoiser(nn.Module):
         ] or [(0, branches[0].condition.text[:0], branches[0].condition.image_rope[:0])]
         owners, values, ropes = zip(*found, strict=True)
         tokens = Tokens.of(list(values), list(ropes), group)
-        tokens = replace(tokens, rows=to_device(torch.tensor(owners), time.device)[tokens.rows])
+        tokens = replace(tokens, rows=constant(owners, time.device)[tokens.rows])
         for block in self.reference_refiner:
             tokens = block(tokens, time)
         return replace(tokens, layout=replace(tokens.layout, rows=owners))

@@ -20,7 +20,7 @@ from impasto.models.sampling import flow_scheduler, initial_latents
 from impasto.models.tokens import Tokens
 from impasto.models.vae import ImageVae
 from impasto.parallel.attention import self_attention
-from impasto.parallel.group import SequenceGroup, to_device
+from impasto.parallel.group import SequenceGroup, constant
 from impasto.request import Noise
 
 
@@ -69,9 +69,9 @@ class Denoiser(JointDenoiser):
 
     def through_blocks(self, image: Tokens, text: Tokens, time: Tensor, branches: list[Branch]) -> Tensor:
         skipped = [*(getattr(branch.condition, "blocks", ()) for branch in branches), ()]
-        flags = torch.tensor([[[index not in each] for each in skipped] for index in range(len(self.blocks))])
-        for block, active in zip(self.blocks, to_device(flags, time.device), strict=True):
-            image, text = block(image, text, time, active)
+        for index, block in enumerate(self.blocks):
+            active = constant([index not in each for each in skipped], time.device)
+            image, text = block(image, text, time, active[:, None])
         return image.values
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from impasto.models.family import Branch
-from impasto.parallel.group import SequenceGroup, to_device
+from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tokens import TokenLayout
 
 
@@ -29,10 +29,10 @@ class Tokens:
         tokens = cls.of([each.tokens for each in branches], [each.condition.image_rope for each in branches], group)
         if not any(branch.condition.clean for branch in branches):
             return tokens
-        rows = [torch.full((len(branch.tokens),), row) for row, branch in enumerate(branches)]
+        rows = [tokens.rows.new_full((len(branch.tokens),), row) for row, branch in enumerate(branches)]
         for own, branch in zip(rows, branches, strict=True):
-            own[branch.condition.clean.start : branch.condition.clean.stop] = len(branches)
-        return replace(tokens, rows=to_device(tokens.layout.take(rows), tokens.values.device))
+            own[branch.condition.clean.start : branch.condition.clean.stop].fill_(len(branches))
+        return replace(tokens, rows=tokens.layout.take(rows))
 
     @classmethod
     def of_texts(cls, branches: list[Branch], group: SequenceGroup) -> Self:

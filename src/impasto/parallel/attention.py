@@ -100,6 +100,8 @@ def _attend_by_row(pieces: list[Tensor], layout: TokenLayout, prefixes: Sequence
 
 def _join_by_head(parts: list[Tensor]) -> Tensor:
     """A copy keeps each head's tokens together in memory, which makes a CPU's attention up to a quarter faster."""
+    if parts[0].device.type != "cpu":
+        return join(parts)
     return join([part.movedim(0, 2) for part in parts], dim=2).movedim(2, 0)
 
 

@@ -115,6 +115,11 @@ class SequenceGroup:
     ulysses: Group = Group()
 
 
+def constant(values: Sequence[int], device: torch.device) -> Tensor:
+    """A few numbers or flags, written by the device itself: a CUDA graph cannot replay a copy from the host."""
+    return torch.stack([torch.full((), value, device=device) for value in values])
+
+
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """A small host tensor, copied without waiting for the device's queue."""
     return values.to(device, non_blocking=True)

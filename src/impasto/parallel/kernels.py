@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
@@ -21,11 +22,13 @@ def attend_with_lse(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
     inputs = _heads_first(query, key, value)
     if query.device.type == "cpu":
         output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs)
-    elif query.dtype == torch.float32:
-        output, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*inputs, None, True)
-    else:
+    elif (backend := SDPBackend(torch._fused_sdp_choice(*inputs))) == SDPBackend.CUDNN_ATTENTION:
+        output, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*inputs, None, True)
+    elif backend == SDPBackend.FLASH_ATTENTION:
         output, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*inputs)
-    return output[0].transpose(0, 1), lse[0, :, : len(query)].T[..., None]  # some kernels pad the log-sum-exp
+    else:
+        output, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*inputs, None, True)
+    return output[0].transpose(0, 1), lse[0].flatten(1)[:, : len(query)].T[..., None]  # some kernels pad it
 
 
 def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from impasto.parallel.group import SequenceGroup, even_split, to_device
+from impasto.parallel.group import SequenceGroup, even_split
 
 
 def join(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -56,5 +56,5 @@ class TokenLayout:
 
     def row_index(self, device: torch.device) -> Tensor:
         """The row of each local token."""
-        rows = [torch.full((count,), row) for row, count in zip(self.rows, self.local_counts, strict=True)]
-        return to_device(torch.cat(rows), device)
+        owned = zip(self.rows, self.local_counts, strict=True)
+        return join([torch.full((count,), row, device=device) for row, count in owned])

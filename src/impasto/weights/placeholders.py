@@ -15,7 +15,12 @@ from torch import Tensor, nn
 class Piece:
     file: Path | None  # None draws random values
     key: str
+    shape: tuple[int, ...]  # of the stored tensor
     index: tuple[range, ...]  # one for each dimension
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(kept.start, kept.stop) for kept in self.index)
 
     def narrow(self, dim: int, start: int, stop: int) -> "Piece":
         kept = self.index[dim][max(start, 0) : max(stop, 0)]

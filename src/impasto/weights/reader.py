@@ -50,7 +50,7 @@ def attach(
                 f"{key!r} in {source} has shape {shape}, but its config calls for {list(weight.shape)}"
             )
         owner, _, leaf = name.rpartition(".")
-        piece = Piece(source, key, tuple(map(range, shape)))
+        piece = Piece(source, key, tuple(shape), tuple(map(range, shape)))
         setattr(model.get_submodule(owner), leaf, placeholder([piece], dtype_of(name)))
 
 
@@ -80,15 +80,16 @@ def fill(model: nn.Module, device: torch.device) -> None:
             continue
         with open_weights(path) as file:
             for piece, target in group:
-                target.copy_(file[piece.key][tuple(slice(kept.start, kept.stop) for kept in piece.index)])
+                target.copy_(file[piece.key][piece.slices])
 
 
 def _randomise(target: Tensor, piece: Piece) -> None:
-    """Values that keep activations finite, and are equal on the ranks that hold the same piece."""
-    torch.manual_seed(zlib.crc32(f"{piece.key}{piece.index}".encode()))
+    """Values that keep activations finite, and depend on the key alone: every layout gets the same model."""
+    torch.manual_seed(zlib.crc32(piece.key.encode()))
     if piece.key.endswith("bias"):
         target.zero_()
-    elif prod(target.shape[1:]) == 1:  # a norm's scale
+    elif prod(piece.shape[1:]) == 1:  # a norm's scale
         target.fill_(1)
     else:
-        target.normal_(0, 0.5 * prod(target.shape[1:]) ** -0.5)
+        whole = target.new_empty(piece.shape, dtype=torch.float32).normal_(0, 0.5 * prod(piece.shape[1:]) ** -0.5)
+        target.copy_(whole[piece.slices])

@@ -1,0 +1,42 @@
+"""A stock pipeline with the weights that `--diffusion-load-format dummy` draws, so that pictures can be compared."""
+
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+
+from impasto.weights.reader import attach, fill
+
+
+def _model(kind: Any, folder: Path, dtype: torch.dtype, device: torch.device) -> torch.nn.Module:
+    with init_empty_weights(include_buffers=False):
+        if issubclass(kind, diffusers.ModelMixin):
+            model = kind.from_config(kind.load_config(folder))
+        else:
+            model = kind(transformers.AutoConfig.from_pretrained(folder))
+    exact = set(model._keep_in_fp32_modules or ()) if isinstance(model, diffusers.ModelMixin) else set()
+    # The keys are relative to the part of a text encoder that Impasto loads.
+    inner = getattr(model, "model", model)
+    read = getattr(inner, "language_model", None) or getattr(inner, "encoder", inner)
+    for part in (model, read) if isinstance(model, transformers.PreTrainedModel) else (model,):
+        attach(part, [], lambda name: torch.float32 if exact & set(name.split(".")) else dtype, lambda _: [])
+    fill(model, device)
+    return model.eval()
+
+
+def random_pipeline(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
+    parts = {}
+    for name, entry in diffusers.DiffusionPipeline.load_config(folder).items():
+        if entry == [None, None]:
+            parts[name] = None
+        elif isinstance(entry, list):
+            kind = getattr(transformers if entry[0] == "transformers" else diffusers, entry[1])
+            if issubclass(kind, torch.nn.Module):
+                own = torch.float32 if kind is diffusers.AutoencoderKLWan else dtype  # as Wan's model cards load it
+                parts[name] = _model(kind, folder / name, own, device)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **parts)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline

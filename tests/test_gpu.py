@@ -1,0 +1,95 @@
+"""One CUDA device: `pytest -m gpu`. The layouts over NCCL are in the parallel matrix."""
+
+import numpy as np
+import pytest
+import torch
+
+from impasto.accel.graphs import Graphs
+from impasto.worker.startup import warm_up
+from tests.support.checkpoints import MATRIX, NATIVE, VARIANTS
+from tests.support.rank import Rank
+from tests.support.requests import mixed_requests, plain_request
+from tests.support.server import Server
+from tests.support.stock import Stock, assert_same_picture, decode_picture
+
+pytestmark = pytest.mark.gpu(1)
+
+CUDA = torch.device("cuda", 0)
+STEADY = [family for family in MATRIX | NATIVE if family != "hunyuan-instruct"]  # it counts each expert's tokens
+
+
+@pytest.fixture(autouse=True)
+def _true_float32():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def stock_on_gpu(folder, dtype):
+    stock = Stock(folder, dtype)
+    stock.pipe.to(CUDA)
+    return stock
+
+
+@pytest.mark.parametrize("family", MATRIX | VARIANTS)
+def test_float32_gives_stocks_picture(family, checkpoint):
+    requests, stock = mixed_requests(family), stock_on_gpu(checkpoint(family), torch.float32)
+    for request, picture in zip(requests, Rank(checkpoint(family), device=CUDA).run(requests), strict=True):
+        assert_same_picture(picture, stock.pixels(**request))
+
+
+@pytest.mark.parametrize("family", NATIVE)
+def test_the_families_that_diffusers_lacks_give_the_cpus_picture(family, checkpoint):
+    request = mixed_requests(family)[1]
+    assert_same_picture(*(Rank(checkpoint(family), device=device).one(**request) for device in (CUDA, None)))
+
+
+@pytest.mark.parametrize("family", MATRIX)
+def test_bfloat16_is_near_stocks_bfloat16(family, checkpoint):
+    request, stock = plain_request(family), stock_on_gpu(checkpoint(family), torch.bfloat16)
+    ours, expected = Rank(checkpoint(family), device=CUDA, dtype="bfloat16").one(**request), stock.pixels(**request)
+    another = stock.pixels(**request | dict(seed=1))
+    assert np.abs(ours.astype(int) - expected).mean() < 0.2 * np.abs(another.astype(int) - expected).mean()
+
+
+@pytest.mark.parametrize("family", STEADY)
+def test_a_step_never_waits_for_the_device(family, checkpoint):
+    rank = Rank(checkpoint(family), device=CUDA, dtype="bfloat16")
+    state = rank.state(**plain_request(family))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(4):
+            rank.family.advance(state, *rank.runner._predict([state]))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert state.latents.isfinite().all()
+
+
+@pytest.mark.parametrize("family", STEADY)
+def test_graphs_change_no_pixel(family, checkpoint):
+    rank, requests = Rank(checkpoint(family), device=CUDA, dtype="bfloat16"), mixed_requests(family)
+    expected = rank.run(requests)
+    rank.runner.forward = graphs = Graphs(rank.family, most_tokens=10**6)
+    for _ in range(2):
+        for picture, reference in zip(rank.run(requests), expected, strict=True):
+            np.testing.assert_array_equal(picture, reference)
+    assert graphs.replays >= 5
+
+
+@pytest.mark.parametrize("family", ["qwen-image", "flux1", "z-image", "wan21"])
+def test_the_warm_up_compiles_for_every_shape(family, checkpoint):
+    torch.compiler.reset()
+    rank, stock = Rank(checkpoint(family), True, CUDA), stock_on_gpu(checkpoint(family), torch.float32)
+    warm_up(rank.runner, rank.model)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for request in mixed_requests(family):
+            assert_same_picture(rank.one(**request), stock.pixels(**request))
+    assert rank.compiler.enabled
+
+
+def test_the_server_gives_stocks_picture(checkpoint):
+    folder, request = checkpoint("qwen-image"), plain_request("qwen-image")
+    with Server(folder, "--dtype=float32", "--enforce-eager", env={"NVIDIA_TF32_OVERRIDE": "0"}) as server:
+        answer = server.generate(**request).raise_for_status().json()
+        assert "cuda" in server.log
+    expected = stock_on_gpu(folder, torch.float32).pixels(**request)
+    assert_same_picture(decode_picture(answer["data"][0]["b64_json"]), expected)
