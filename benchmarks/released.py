@@ -84,7 +84,10 @@ def report(family: str, bodies: list[Body], figures: dict[str, list[Figure]]) ->
         print(f"\n{family}, {body['width']}x{body['height']}, {body['num_inference_steps']} steps")
         for name, figure in zip(figures, row, strict=True):
             ratio, closeness = row[0].seconds / figure.seconds, psnr(figure.pixels, row[0].pixels)
-            print(f"  {figure.seconds:7.3f} s{ratio:6.2f}x{closeness:6.1f} dB{figure.peak_gib:6.1f} GiB  {name}", flush=True)
+            print(
+                f"  {figure.seconds:7.3f} s{ratio:6.2f}x{closeness:6.1f} dB{figure.peak_gib:6.1f} GiB  {name}",
+                flush=True,
+            )
 
 
 def main() -> None:

@@ -68,7 +68,7 @@ class EngineConfig(BaseModel):
     omni_lb_policy: Policy = Field(default="least-work", description="how a request is given to a replica")
     max_num_seqs: PositiveInt = Field(default=64, description="most pictures in one step")
     max_num_batched_tokens: PositiveInt | None = Field(
-        default=None, description="most image tokens in one step; by default 32768 per GPU, 8192 per CPU worker"
+        default=None, description="most image tokens in one step; by default what memory holds, up to 32768 per GPU"
     )
     max_queued_requests: PositiveInt = Field(default=1024, description="most open requests, waiting or running")
     max_queued_bytes: ByteSize = Field(
@@ -84,7 +84,13 @@ class EngineConfig(BaseModel):
         description="seconds that a step may overrun before its workers are restarted; 0 is never",
     )
     startup_timeout: Seconds = Field(default=3600, description="seconds that a replica may take to load and compile")
-    enforce_eager: bool = Field(default=False, description="do not compile")
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="share of a GPU's memory that weights and a batch may fill"
+    )
+    enforce_eager: bool = Field(default=False, description="do not compile, and capture no CUDA graphs")
+    diffusion_attention_backend: Literal["auto", "TORCH_SDPA", "CUDNN_ATTN", "FLASH_ATTN", "EFFICIENT_ATTN"] = Field(
+        default="auto", description="which of PyTorch's attention kernels a GPU prefers; auto takes the fastest"
+    )
     enable_prompt_embed_cache: bool = Field(default=True, description="keep the embeddings of recent prompts")
     vae_use_tiling: bool = Field(default=False, description="decode a large picture in blended tiles, to save memory")
     max_generated_image_size: PositiveInt = Field(

@@ -10,9 +10,17 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend
 
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError
+
+_ATTENTION_KERNELS = {
+    "CUDNN_ATTN": SDPBackend.CUDNN_ATTENTION,
+    "FLASH_ATTN": SDPBackend.FLASH_ATTENTION,
+    "EFFICIENT_ATTN": SDPBackend.EFFICIENT_ATTENTION,
+}
+_FALLBACK_KERNELS = (*_ATTENTION_KERNELS.values(), SDPBackend.MATH, SDPBackend.OVERRIDEABLE)
 
 
 def claim_device(config: EngineConfig, replica: int, rank: int) -> torch.device:
@@ -27,6 +35,9 @@ def claim_device(config: EngineConfig, replica: int, rank: int) -> torch.device:
         raise ConfigError(f"the layout uses device {max(ids)}, but only {count} {accelerator.type} devices are visible")
     torch.accelerator.set_device_index(ids[position])
     torch.set_num_threads(max(1, torch.get_num_threads() // len(ids)))
+    if kernel := _ATTENTION_KERNELS.get(config.diffusion_attention_backend):
+        # The others stay, for what this one cannot do, such as a VAE's one wide head.
+        torch._C._set_sdp_priority_order([each.value for each in dict.fromkeys([kernel, *_FALLBACK_KERNELS])])
     return torch.device(accelerator.type, ids[position])
 
 

@@ -1,7 +1,7 @@
 """The one denoising loop: carries out the engine's commands on this rank. It decides nothing by itself."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 class Runner:
     def __init__(self, family: Family[Any], mesh: Mesh) -> None:
         self.family = family
+        self.forward: Callable[..., list[Tensor]] = family  # or something faster that stands in for it
         self.mesh = mesh
         self.jobs: dict[str, tuple[Job, State[Any]]] = {}
         self.preparing: dict[str, tuple[Job, Preparation[Any]]] = {}
@@ -94,7 +95,7 @@ class Runner:
             for branch in own:
                 by_network.setdefault(branch.network, []).append(branch)
         results = {
-            network: iter(run_rows(self.family, rows, [len(row.tokens) for row in rows], self.mesh))
+            network: iter(run_rows(self.forward, rows, [len(row.tokens) for row in rows], self.mesh))
             for network, rows in by_network.items()
         }
         return [[next(results[branch.network]) for branch in own] for own in branches]
