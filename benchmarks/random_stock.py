@@ -20,7 +20,7 @@ def _model(kind: Any, folder: Path, dtype: torch.dtype, device: torch.device) ->
     exact = set(model._keep_in_fp32_modules or ()) if isinstance(model, diffusers.ModelMixin) else set()
     # The keys are relative to the part of a text encoder that Impasto loads.
     inner = getattr(model, "model", model)
-    read = getattr(inner, "language_model", None) or getattr(inner, "encoder", inner)
+    read = inner.encoder if hasattr(inner, "shared") else getattr(inner, "language_model", inner)
     for part in (model, read) if isinstance(model, transformers.PreTrainedModel) else (model,):
         attach(part, [], lambda name: torch.float32 if exact & set(name.split(".")) else dtype, lambda _: [])
     fill(model, device)
@@ -28,8 +28,8 @@ def _model(kind: Any, folder: Path, dtype: torch.dtype, device: torch.device) ->
 
 
 def random_pipeline(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
-    parts = {}
-    for name, entry in diffusers.DiffusionPipeline.load_config(folder).items():
+    index, parts = diffusers.DiffusionPipeline.load_config(folder), {}
+    for name, entry in index.items():
         if entry == [None, None]:
             parts[name] = None
         elif isinstance(entry, list):
@@ -37,6 +37,8 @@ def random_pipeline(folder: Path, dtype: torch.dtype, device: torch.device) -> A
             if issubclass(kind, torch.nn.Module):
                 own = torch.float32 if kind is diffusers.AutoencoderKLWan else dtype  # as Wan's model cards load it
                 parts[name] = _model(kind, folder / name, own, device)
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **parts)
+            else:
+                parts[name] = kind.from_pretrained(folder / name)
+    pipeline = getattr(diffusers, index["_class_name"])(**parts)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

@@ -9,9 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from benchmarks.random_stock import random_pipeline
+from benchmarks.released import REQUESTS
 from tests.support.rank import Rank
 from tests.support.released import RELEASED, FakeCuda, silence_streams, write_released
 from tests.support.requests import plain_request
+from tests.support.stock import Stock
 from tests.support.world import World
 
 LAYOUTS = {
@@ -97,3 +100,11 @@ def test_hunyuans_eighty_billion_weights_fit_eight_cards_by_their_experts(axis, 
     (held,) = process.run(weight_bytes, released("hunyuan", False), {axis: 8, "enable_expert_parallel": True})
     experts = 32 * 64 * 3 * 4096 * 3072 * 2
     assert experts / 8 < held < experts / 8 + 15e9
+
+
+@pytest.mark.parametrize("family", REQUESTS)
+def test_the_benchmarks_stock_pipeline_has_our_random_weights(family, checkpoint):
+    request, stock = plain_request(family), Stock(checkpoint(family))
+    stock.pipe = random_pipeline(checkpoint(family), torch.float32, torch.device("cpu"))
+    ours = Rank(checkpoint(family), diffusion_load_format="dummy").one(**request, decode=False)
+    torch.testing.assert_close(ours, stock.latents(**request), atol=1e-4, rtol=0)

@@ -73,6 +73,7 @@ def guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
 
 class Family(nn.Module, ABC, Generic[S]):
     denoisers: nn.ModuleList
+    can_replay = True  # which kernels a forward launches depends on no tensor's values
 
     def __init__(self, loader: Loader, tokenizer: str = "tokenizer") -> None:
         super().__init__()

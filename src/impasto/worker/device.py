@@ -5,6 +5,7 @@ import os
 import platform
 import resource
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -59,6 +60,24 @@ def peak_memory_mb(device: torch.device) -> float:
     if device.type != "cpu":
         return torch.accelerator.max_memory_allocated(device) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def peak_bytes_of(work: Callable[[], None], device: torch.device) -> int:
+    """The most that the work adds to an accelerator's memory; on a CPU, zero."""
+    if device.type == "cpu":
+        work()
+        return 0
+    torch.accelerator.reset_peak_memory_stats(device)
+    before = torch.accelerator.memory_allocated(device)
+    work()
+    return torch.accelerator.max_memory_allocated(device) - before
+
+
+def spare_bytes(device: torch.device, utilization: float) -> int:
+    """What is free within this worker's share of the accelerator."""
+    torch.accelerator.empty_cache()
+    free, total = torch.accelerator.get_memory_info(device)
+    return min(free, int(utilization * total) - torch.accelerator.memory_reserved(device))
 
 
 def _claim_cores(position: int, workers: int) -> None:

@@ -11,15 +11,16 @@ import torch.distributed as dist
 from PIL import Image
 
 from impasto.accel.compiler import Compiler
+from impasto.accel.graphs import Graphs
 from impasto.catalog.families import DEMO
 from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
-from impasto.messages import Admit, Decode, Job, Launch, Ready, Step
+from impasto.messages import Admit, Command, Decode, Job, Launch, Ready, Step
 from impasto.models.loader import Loader
 from impasto.parallel.mesh import Mesh, build_mesh
 from impasto.request import VOICE_RATE, Noise, Sound
-from impasto.worker.device import choose_dtype, claim_device
+from impasto.worker.device import choose_dtype, claim_device, peak_bytes_of, spare_bytes
 from impasto.worker.pipeline_runner import PipelineRunner
 from impasto.worker.runner import Runner
 
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 # Image tokens per device in one step. Beyond these a batch gains nothing, and only delays its members.
 _CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 8192, 32768
+_MOST_GRAPHED_TOKENS = 4096  # a larger step outlasts the launching of its kernels
 
 
 def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
@@ -53,17 +55,22 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     runner = load_runner(launch.model, config, device, build_mesh(config.parallel_config, device.type), compiler)
     if compiler.enabled and launch.replica == launch.rank == 0:
         logger.info("Compiling and warming up; a later start finds the result in the cache")
-    warm_up(runner, launch.model)
+    bytes_per_token = warm_up(runner, launch.model)
+    if device.type == "cuda" and world_size == 1 and runner.family.can_replay and not config.enforce_eager:
+        runner.forward = Graphs(runner.family, _MOST_GRAPHED_TOKENS)
     if compiler.enabled:
         torch.compiler.set_stance("eager_on_recompile")  # whatever the warm-up missed, no request waits for a compiler
     gc.collect()
     gc.freeze()  # a full collection over the libraries' objects would pause a step
-    budget = _CPU_TOKEN_BUDGET if device.type == "cpu" else _GPU_TOKEN_BUDGET
+    budget = _CPU_TOKEN_BUDGET * world_size // config.parallel_config.tensor_parallel_size
+    if device.type != "cpu":
+        fitting = spare_bytes(device, config.gpu_memory_utilization) // bytes_per_token
+        budget = max(1, min(fitting, budget * _GPU_TOKEN_BUDGET // _CPU_TOKEN_BUDGET))
     return runner, Ready(
         device=device.type,
         dtype=_name(runner.family.dtype),
         compiled=compiler.enabled,
-        token_budget=budget * world_size // config.parallel_config.tensor_parallel_size,
+        token_budget=budget,
         weight_bytes=runner.weight_bytes(),
     )
 
@@ -82,8 +89,8 @@ def load_runner(model: Model, config: EngineConfig, device: torch.device, mesh: 
     return Runner(_family_class(model)(loader), mesh)
 
 
-def warm_up(runner: Runner, model: Model) -> None:
-    """Runs one request, which compiles the blocks and opens the communicators."""
+def warm_up(runner: Runner, model: Model) -> int:
+    """Runs one request, which compiles the blocks and opens the communicators. Gives a step's bytes per token."""
     # The compiler tunes its kernels for the first size that it sees, so on a GPU that is a realistic one.
     side = model.token_side * (16 if runner.family.device.type == "cpu" else 64)
     prompt = "a warm-up prompt that is long enough to give every rank some of its tokens " * 2
@@ -96,6 +103,13 @@ def warm_up(runner: Runner, model: Model) -> None:
     settings.fit(given)
     settings.take_pictures(given)
     ids = ["warm-up"]
-    for command in (Admit([Job(ids[0], settings, Noise(seed=0), tokens=0)]), Step(ids), Step(ids), Decode(ids)):
+
+    def run(command: Command) -> None:
         for error in runner.execute(command).failures.values():
             raise error
+
+    run(Admit([Job(ids[0], settings, Noise(seed=0), tokens=0)]))
+    run(Step(ids))
+    step_bytes = peak_bytes_of(lambda: run(Step(ids)), runner.family.device)
+    run(Decode(ids))
+    return 1 + step_bytes // settings.tokens(model.token_side)

@@ -37,6 +37,8 @@ class HunyuanCondition(Condition):
 
 
 class Hunyuan(Family[HunyuanSettings]):
+    can_replay = False  # its router counts the tokens for each expert
+
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         checkpoint = loader.checkpoint
