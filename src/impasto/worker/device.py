@@ -42,6 +42,18 @@ def claim_device(config: EngineConfig, replica: int, rank: int) -> torch.device:
     return torch.device(accelerator.type, ids[position])
 
 
+def claim_assigned_device(index: int | None) -> torch.device:
+    """On a cluster, where Ray shares out the GPUs and sets the number of threads."""
+    if index is None:
+        _keep_freed_memory()
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or index >= torch.accelerator.device_count():
+        raise ConfigError(f"Ray assigned a GPU on {platform.node()} that PyTorch cannot use there")
+    torch.accelerator.set_device_index(index)
+    return torch.device(accelerator.type, index)
+
+
 def choose_dtype(config: EngineConfig, device: torch.device, parameters: int) -> torch.dtype:
     """Depends on nothing that changes, so that all ranks choose alike."""
     if config.dtype != "auto":

@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import socket
+from datetime import timedelta
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,11 +18,12 @@ from impasto.catalog.families import DEMO
 from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
+from impasto.executors.ray_placement import ClusterLaunch
 from impasto.messages import Admit, Command, Decode, Job, Launch, Ready, Step
 from impasto.models.loader import Loader
 from impasto.parallel.mesh import Mesh, build_mesh
 from impasto.request import VOICE_RATE, Noise, Sound
-from impasto.worker.device import choose_dtype, claim_device, peak_bytes_of, spare_bytes
+from impasto.worker.device import choose_dtype, claim_assigned_device, claim_device, peak_bytes_of, spare_bytes
 from impasto.worker.pipeline_runner import PipelineRunner
 from impasto.worker.runner import Runner
 
@@ -37,7 +40,10 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
         _family_class(launch.model)
     gc.freeze()
     gc.enable()
-    device = claim_device(config, launch.replica, launch.rank)
+    if isinstance(launch, ClusterLaunch):
+        device = claim_assigned_device(launch.device)
+    else:
+        device = claim_device(config, launch.replica, launch.rank)
     if not launch.model.has_family:
         dtype = choose_dtype(config, device, launch.model.parameters)
         stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
@@ -45,7 +51,7 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     if world_size > 1:
         dist.init_process_group(
             dist.get_default_backend_for_device(device),
-            init_method=f"file://{launch.rendezvous}/store",  # a TCP store would listen on every interface
+            store=_store(launch, world_size),
             rank=launch.rank,
             world_size=world_size,
             device_id=None if device.type == "cpu" else device,
@@ -73,6 +79,21 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
         token_budget=budget,
         weight_bytes=runner.weight_bytes(),
     )
+
+
+def _store(launch: Launch, world_size: int) -> dist.Store:
+    """Where the ranks meet. Left to itself, a TCP store would listen on every interface."""
+    patience = timedelta(seconds=launch.config.startup_timeout)
+    if not isinstance(launch, ClusterLaunch):
+        store = dist.FileStore(f"{launch.rendezvous}/store", world_size)
+        store.set_timeout(patience)
+        return store
+    host, port = launch.store
+    if launch.rank > 0:
+        return dist.TCPStore(host, port, world_size, timeout=patience)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server(launch.store, family=family, reuse_port=True)
+    return dist.TCPStore(host, port, world_size, is_master=True, timeout=patience, master_listen_fd=listener.detach())
 
 
 def _family_class(model: Model) -> Any:

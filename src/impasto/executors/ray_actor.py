@@ -1,0 +1,109 @@
+"""One rank's actor. It runs the same worker process as on a single machine, and relays its messages."""
+
+import asyncio
+import os
+import pickle
+import socket
+from dataclasses import replace
+from importlib.metadata import version
+
+import psutil
+import ray
+
+from impasto.catalog.families import DEMO
+from impasto.catalog.model import Model, open_model
+from impasto.errors import CheckpointError, ConfigError, ImpastoError
+from impasto.executors.local import LocalGroup
+from impasto.executors.ray_placement import ClusterLaunch, Seat
+from impasto.messages import Fatal, frame
+
+
+class _OneRank(LocalGroup):
+    """The share of a group that one actor runs."""
+
+    async def launch(self, launch: ClusterLaunch) -> None:
+        worker = await self._spawn()
+        self._workers.append(worker)
+        self._listeners.append(asyncio.create_task(self._listen(launch.rank, worker)))
+        self.relay(frame(launch))
+
+    def relay(self, message: bytes) -> None:
+        self._workers[0].writer.write(message)
+
+
+class RankActor:
+    """Messages cross as bytes, because Ray would hand over their arrays read-only. The worker ends with the actor."""
+
+    _worker: _OneRank | None = None
+
+    async def seat(self) -> Seat:
+        context = ray.get_runtime_context()
+        gpus = context.get_accelerator_ids().get("GPU") or [None]
+        return Seat(context.get_node_id(), ray.util.get_node_ip_address(), gpus[0])
+
+    async def reserve_port(self, host: str) -> int:
+        """A free port, held without listening, so that only the worker can take it."""
+        self._reserved = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        self._reserved.bind((host, 0))
+        return self._reserved.getsockname()[1]
+
+    async def launch(self, launch: ClusterLaunch, engine_version: str) -> int | Fatal:
+        """The worker's process id."""
+        host = ray.util.get_node_ip_address()
+        try:
+            if (here := version("impasto")) != engine_version:
+                raise ConfigError(f"the node {host} has Impasto {here}, and the server has {engine_version}")
+            model = await asyncio.to_thread(_find_model, launch, host)
+        except ImpastoError as error:
+            return Fatal(error)
+        config = launch.config.model_copy(update={"env": _environment(launch, host)})
+        self._worker = _OneRank(config, model, launch.replica)
+        await self._worker.launch(replace(launch, model=model))
+        return self._worker.pids[0]
+
+    async def send(self, message: bytes) -> None:
+        assert self._worker is not None
+        self._worker.relay(message)
+
+    async def receive(self) -> bytes:
+        assert self._worker is not None
+        try:
+            (answer,) = await self._worker.receive()
+        except ImpastoError as error:
+            return pickle.dumps(Fatal(error))
+        return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
+
+    async def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            await worker.close()
+
+
+def _find_model(launch: ClusterLaunch, host: str) -> Model:
+    """A hub model goes into this node's own cache, at the commit that the server found."""
+    config, checkpoint = launch.config, launch.model.checkpoint
+    if checkpoint.repo is not None:
+        config = config.model_copy(update={"revision": checkpoint.folder.name})
+    elif checkpoint.folder.is_dir():
+        return launch.model
+    elif config.model != DEMO:
+        raise CheckpointError(
+            f"the node {host} has no folder {checkpoint.folder}; mount the model at that path on every node,"
+            " or serve it by its hub id"
+        )
+    try:
+        return open_model(config)
+    except CheckpointError as error:
+        raise CheckpointError(f"on the node {host}, {error}") from None
+
+
+def _environment(launch: ClusterLaunch, host: str) -> dict[str, str]:
+    """Collectives use the interface that Ray uses, unless the operator names another."""
+    chosen = {}
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            chosen = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    defaults = {name: value for name, value in chosen.items() if name not in os.environ}
+    names = {"CUDA_VISIBLE_DEVICES"} | os.environ.keys() & {"HIP_VISIBLE_DEVICES"}
+    return defaults | launch.config.env | dict.fromkeys(names, ",".join(launch.gpus))
