@@ -151,6 +151,8 @@ class EngineConfig(BaseModel):
             )
         if self.ray_address and self.distributed_executor_backend != "ray":
             raise ValueError("ray_address needs distributed_executor_backend ray")
+        if self.devices is not None and self.distributed_executor_backend == "ray":
+            raise ValueError("devices cannot apply on Ray, which assigns them; leave it out")
         return self
 
     @property

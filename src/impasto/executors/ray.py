@@ -12,7 +12,7 @@ from typing import Any
 
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
-from impasto.errors import ConfigError, ImpastoError, WorkerLostError
+from impasto.errors import ImpastoError, WorkerLostError
 from impasto.executors.ray_connection import join_cluster
 from impasto.executors.ray_placement import ClusterLaunch, Seat, rank_order, ranks_per_bundle, visible_gpus
 from impasto.messages import Command, Done, Fatal, Ready, frame
@@ -41,8 +41,6 @@ class RayGroup:
         self._news = asyncio.Event()
 
     async def start(self) -> Ready:
-        if self._config.devices is not None:
-            raise ConfigError("devices cannot apply on Ray, which assigns them; leave it out")
         resource = await join_cluster(self._config.ray_address)
         from ray.exceptions import RayError
 
@@ -78,10 +76,15 @@ class RayGroup:
         if not self._is_placed():
             return
         import ray
+        from ray.exceptions import RayError
 
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.gather(*self._end_workers(), return_exceptions=True), _CLOSE_SECONDS)
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                for ended in self._end_workers():
+                    with suppress(RayError):
+                        await ended
+        except TimeoutError:
+            logger.warning("A node of replica %d did not confirm that its worker ended", self._replica)
         finally:
             ray.util.remove_placement_group(self._placement)  # and with it the actors
             self._placement, self._actors, self.pids = None, [], []
