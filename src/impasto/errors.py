@@ -25,6 +25,14 @@ class GenerationError(ImpastoError, RuntimeError):
     """A valid request failed while it ran."""
 
 
+class NotFiniteError(GenerationError):
+    """The model gave NaN or infinity, as it would again."""
+
+
+class OutOfMemoryError(GenerationError):
+    """A device ran out of memory."""
+
+
 class WorkerLostError(GenerationError):
     """A worker ended or went silent, and did not say why."""
 
@@ -52,6 +60,15 @@ class StorageError(ImpastoError):
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())[:500]
     return text if isinstance(error, ImpastoError) else f"{type(error).__name__}: {text}"
+
+
+def as_failure(error: Exception) -> ImpastoError:
+    """What a worker tells the engine, which cannot import torch's own errors."""
+    if isinstance(error, ImpastoError):
+        return error
+    text = one_line(error)
+    exhausted = isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
+    return OutOfMemoryError(text) if exhausted else GenerationError(text)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

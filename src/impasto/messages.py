@@ -57,6 +57,10 @@ class Ready:
 class Admit:
     jobs: list[Job]
 
+    @property
+    def ids(self) -> list[str]:
+        return [job.id for job in self.jobs]
+
 
 @dataclass(frozen=True)
 class Step:

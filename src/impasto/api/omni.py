@@ -97,7 +97,9 @@ class Omni(_Face):
         try:
             with StepBar(show) as bar:
                 for index, prompt in enumerate(prompts):
-                    ticket = self._engine.submit(build_request(prompt, options), partial(bar.update, index))
+                    ticket = self._engine.submit(
+                        build_request(prompt, options), partial(bar.update, index), patient=True
+                    )
                     tickets[ticket] = index, self._track(ticket, f"{index}_{ticket.id}")
                 for finished in as_completed(tickets):
                     index, request_id = tickets[finished]
@@ -132,10 +134,10 @@ class AsyncOmni(_Face):
             request_id, sampling_params = sampling_params, request_id or None
         options = gather_options(sampling_params or sampling_params_list, settings)
         if isinstance(prompt, str) and not options.keys() & {"image", "last_image"}:
-            ticket = self._engine.submit(build_request(prompt, options))
+            ticket = self._engine.submit(build_request(prompt, options), patient=True)
         else:  # decoding and scaling pictures would hold up the caller's event loop
             ticket = self._engine.submit(
-                await asyncio.to_thread(lambda: self._engine.prepare(build_request(prompt, options)))
+                await asyncio.to_thread(lambda: self._engine.prepare(build_request(prompt, options))), patient=True
             )
         request_id = self._track(ticket, request_id or ticket.id)
         try:

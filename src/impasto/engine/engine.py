@@ -1,27 +1,28 @@
 """The engine behind the server, the command line and the Python API. Its methods may be called from any thread."""
 
-import asyncio
 import atexit
-import logging
 import threading
+import time
 import uuid
-from concurrent.futures import Future, wait
-from contextlib import suppress
+from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 from impasto.catalog.model import open_model
 from impasto.catalog.settings import ClipSettings
 from impasto.config.engine import EngineConfig
+from impasto.engine.dispatcher import Dispatcher
+from impasto.engine.driver import Driver
 from impasto.engine.intake import Intake
-from impasto.engine.ledger import Entry, Ledger, Progress, Ticket
-from impasto.engine.replica import Replica
-from impasto.engine.router import Router
-from impasto.engine.status import ReplicaStatus, Status
-from impasto.errors import GenerationError, ImpastoError, OverloadedError, RequestError, UnavailableError, one_line
+from impasto.engine.ledger import Entry, Progress, Ticket
+from impasto.engine.room import Room, held_bytes
+from impasto.engine.status import Status
+from impasto.errors import UnavailableError
+from impasto.executors.group import make_group
 from impasto.messages import Job
-from impasto.request import Request
+from impasto.request import Request, Result
 
-logger = logging.getLogger(__name__)
+_CLOSED = "the engine is closed"
 
 
 class Prepared(NamedTuple):
@@ -30,7 +31,7 @@ class Prepared(NamedTuple):
 
 
 class Engine:
-    """Its own thread runs an event loop, which alone touches the ledger and the replicas."""
+    """Its own thread runs the driver, which alone changes the queues."""
 
     def __init__(self, config: EngineConfig) -> None:
         """Finds and checks the model, then starts the workers without waiting for them: see `started`."""
@@ -38,17 +39,13 @@ class Engine:
         self.model = open_model(config)
         self.intake = Intake(self.model, config)
         self.makes_video = issubclass(self.model.family.settings, ClipSettings)
-        self.started: Future[None] = Future()  # done when every replica is warm, or when one could not start
-        self.started.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
-        self.ledger = Ledger()
-        self.replicas = [Replica(index, config, self.model, self.ledger) for index in range(config.num_replicas)]
-        self._router = Router(config.omni_lb_policy)
         self.closed = False
-        self.draining = False
-        self._closing = threading.Lock()
-        self._stop = asyncio.Event()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._run, name="impasto-engine", daemon=True)
+        self._room = Room(config)
+        self._dispatcher = Dispatcher(config, time.monotonic, self.model.parameters, batches=self.model.has_family)
+        self._driver = Driver(self._dispatcher, partial(make_group, config, self.model))
+        self.ledger = self._dispatcher.ledger
+        self.started = self._driver.started  # done when every replica is warm, or when one could not start
+        self._thread = threading.Thread(target=self._driver.run, args=[self._shut], name="impasto-engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
@@ -61,160 +58,83 @@ class Engine:
 
         A patient request is never refused for a full queue or a drain: it waits its turn.
         """
-        if not patient:
-            self.check_room()
         prepared = self.prepare(request) if isinstance(request, Request) else request
-        ticket = Ticket(prepared.id)
-        entry = Entry(ticket, prepared.jobs, on_progress)
-        with self._closing:
+        entry, size = Entry(Ticket(prepared.id), prepared.jobs, on_progress), held_bytes(prepared.jobs)
+        if not patient:
+            self.check_room(size)
+        with self._room.lock:
             if self.closed:
-                raise UnavailableError("the engine is closed")
-            self._loop.call_soon_threadsafe(self._accept, entry)
-        return ticket
+                raise UnavailableError(_CLOSED)
+            if not patient:
+                self._room.check(size)  # another thread may have taken the last place
+            self._room.take(size)
+            entry.ticket.add_done_callback(partial(self._release, prepared.id, size))
+            self._driver.post(self._dispatcher.accept, entry)
+        return entry.ticket
 
     def check_room(self, size: int = 0) -> None:
-        """Raises OverloadedError or UnavailableError if a request with `size` bytes of inputs would be refused now."""
-        if self.closed or self.draining:
-            raise UnavailableError("the engine is closed" if self.closed else "the engine is shutting down")
-        if len(self.ledger.entries) >= self.config.max_queued_requests or size > self.config.max_queued_bytes:
-            raise OverloadedError("the queue is full")
+        """Raises what `submit` would raise now for a request with `size` bytes of inputs."""
+        self._room.check(size)
+        if reason := self._hopeless():
+            raise UnavailableError(reason)
 
     @property
     def alive(self) -> bool:
-        """False once only a new process can help."""
-        return self._thread.is_alive() and not self.closed
-
-    def status(self) -> Status:
-        replicas = [
-            ReplicaStatus(
-                index=each.index,
-                state=each.state,
-                place=each.workers.description,
-                pids=each.workers.pids,
-                restarts=max(0, each.restarts),
-                waiting=len(each.scheduler.waiting),
-                running=len(each.scheduler.running),
-                last_error=each.last_error,
-            )
-            for each in self.replicas
-        ]
-        waiting, running = sum(each["waiting"] for each in replicas), sum(each["running"] for each in replicas)
-        return Status(
-            waiting=waiting, running=running, queued_bytes=0, wanted_replicas=len(replicas), replicas=replicas
-        )
-
-    def resize(self, count: int) -> None:
-        """Returns at once; `status` shows the change. Raises RequestError outside min_replicas to max_replicas."""
-        if count != len(self.replicas):
-            raise RequestError(f"the replica count must be {len(self.replicas)}")
-
-    def drain(self) -> Future[None]:
-        """Refuses new requests from now on. The future is done when no request is open."""
-        self.draining = True
-        drained: Future[None] = Future()
-        drained.set_running_or_notify_cancel()
-        tickets = [entry.ticket for entry in list(self.ledger.entries.values())]
-        threading.Thread(target=lambda: (wait(tickets), drained.set_result(None)), daemon=True).start()
-        return drained
+        """False when it is closed, or when every replica has failed to start several times in a row."""
+        return self._thread.is_alive() and not self.closed and not self._hopeless()
 
     def trouble(self) -> str | None:
         """Why a request cannot run right now, or None if it can."""
-        states = {replica.state for replica in self.replicas}
-        if self.closed:
-            return "the engine is closed"
+        if self._room.refusal:
+            return self._room.refusal
         if not self.started.done():
             return "the model is loading"
-        if "ready" in states:
-            return None
-        return "the workers are restarting" if "starting" in states else "the workers could not be restarted"
+        with self._driver.lock:
+            if any(replica.state == "ready" for replica in self._dispatcher.replicas.values()):
+                return None
+            return self._dispatcher.hopeless or "the workers are restarting"
+
+    def status(self) -> Status:
+        with self._driver.lock:
+            replicas = self._driver.describe()
+            running = sum(replica["running"] for replica in replicas)
+            return Status(
+                waiting=len(self.ledger.entries) - running,
+                running=running,
+                queued_bytes=self._room.bytes,
+                wanted_replicas=self._dispatcher.scaler.wanted,
+                replicas=replicas,
+            )
+
+    def resize(self, count: int) -> None:
+        """Returns at once; `status` shows the change. Raises RequestError outside min_replicas to max_replicas."""
+        with self._driver.lock:
+            self._dispatcher.scaler.resize(count)
+        self._driver.wake()
+
+    def drain(self) -> Future[None]:
+        """Refuses new requests from now on. The future is done when no request is open."""
+        return self._room.shut(_CLOSED if self.closed else "the engine is shutting down")
 
     def close(self) -> None:
         """Fails what is still open, and ends the workers."""
-        with self._closing:
-            if not self.closed:
-                self.closed = True
-                self._loop.call_soon_threadsafe(self._stop.set)
+        self._shut()
+        self._driver.close()
         atexit.unregister(self.close)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _run(self) -> None:
-        self._loop.run_until_complete(self._supervise_all())
-        self._loop.close()
+    def _shut(self) -> None:
+        with self._room.lock:
+            self.closed = True
+            self._room.shut(_CLOSED)
 
-    async def _supervise_all(self) -> None:
-        supervisors = [asyncio.create_task(self._supervise(replica)) for replica in self.replicas]
-        await self._stop.wait()
-        for supervisor in supervisors:
-            supervisor.cancel()
-        await asyncio.gather(*supervisors, return_exceptions=True)
-        for entry in list(self.ledger.entries.values()):
-            entry.fail(UnavailableError("the engine was closed before the request finished"))
-        if not self.started.done():
-            self.started.set_exception(UnavailableError("the engine was closed while it started"))
+    def _hopeless(self) -> str | None:
+        with self._driver.lock:
+            return self._dispatcher.hopeless
 
-    async def _supervise(self, replica: Replica) -> None:
-        """A replica that is lost while serving starts again. One that cannot start stays down."""
-        while replica.state == "starting":
-            try:
-                await self._start(replica)
-                await replica.serve()
-            except Exception as error:
-                self._recover(replica, error)
-            finally:
-                await replica.workers.close()
-
-    async def _start(self, replica: Replica) -> None:
-        ready = await replica.start()
-        logger.info(
-            "Replica %d is ready on %s %s: %s, %s, %.2f GB of weights per device",
-            replica.index,
-            ready.device,
-            ",".join(map(str, self.config.replica_devices[replica.index])),
-            ready.dtype,
-            "compiled" if ready.compiled else "eager",
-            ready.weight_bytes / 1e9,
-        )
-        if not self.started.done() and all(other.state == "ready" for other in self.replicas):
-            self.started.set_result(None)
-
-    def _recover(self, replica: Replica, error: Exception) -> None:
-        expected = isinstance(error, ImpastoError)
-        if not self.started.done():
-            self.started.set_exception(error)
-            self.close()
-        elif not self.closed:
-            logger.error("Replica %d is down: %s", replica.index, one_line(error), exc_info=not expected)
-        replica.reset("starting" if replica.state == "ready" and not self.closed else "down")
-        replica.last_error = one_line(error)
-        for entry in list(self.ledger.entries.values()):
-            if entry.replica != replica.index or entry.ticket.done():
-                continue
-            if entry.started:
-                entry.fail(GenerationError(one_line(error)))
-            else:
-                self._route(entry)
-
-    def _accept(self, entry: Entry) -> None:
-        self.ledger.open(entry)
-        self._route(entry)
-        entry.ticket.add_done_callback(lambda _: self._release_soon(entry))
-
-    def _route(self, entry: Entry) -> None:
-        for state in ("ready", "starting"):
-            if candidates := {each.index: each.scheduler for each in self.replicas if each.state == state}:
-                entry.replica = self._router.choose(candidates)
-                self.replicas[entry.replica].add(entry.jobs)
-                return
-        entry.fail(UnavailableError("the workers could not be restarted"))
-
-    def _release_soon(self, entry: Entry) -> None:
-        with suppress(RuntimeError):  # the loop is closed, and nothing is left to release
-            self._loop.call_soon_threadsafe(self._release, entry)
-
-    def _release(self, entry: Entry) -> None:
-        """The one way out of the ledger, however the ticket was settled."""
-        if entry.ticket.cancelled():
-            entry.ticket.set_running_or_notify_cancel()  # or `concurrent.futures.wait` would never hear of it
-        self.ledger.close(entry)
-        self.replicas[entry.replica].cancel(entry.jobs)
+    def _release(self, request_id: str, size: int, ticket: Future[Result]) -> None:
+        self._room.release(size)
+        if ticket.cancelled():
+            ticket.set_running_or_notify_cancel()  # or `concurrent.futures.wait` would never hear of it
+            self._driver.post(self._dispatcher.withdraw, request_id)

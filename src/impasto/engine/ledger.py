@@ -1,15 +1,15 @@
 """The record of open requests. A request leaves it exactly once: with a result, an error or a cancellation."""
 
-import time
-from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+import logging
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from impasto.errors import ImpastoError
-from impasto.messages import Admit, Command, Decode, Done, Job, Step
+from impasto.messages import Admit, Command, Decode, Job, Step
 from impasto.request import Output, Result
+
+logger = logging.getLogger(__name__)
 
 Progress = Callable[[int, int], None]  # steps done, steps in all; first called as the request leaves the queue
 _PHASES = {Admit: "text_encode", Step: "denoise", Decode: "vae_decode"}
@@ -23,74 +23,68 @@ class Ticket(Future[Result]):
         self.id = request_id
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     ticket: Ticket
     jobs: list[Job]
     on_progress: Progress | None = None
-    replica: int = -1
-    submitted: float = field(default_factory=time.perf_counter)
+    replica: int | None = None  # None while no replica is ready
+    submitted: float = 0.0
+    suspect: bool = False  # it was there when something failed, so from now on its jobs run alone
+    strikes: int = 0
     steps_done: int = 0
     durations: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     outputs: dict[str, Output] = field(default_factory=dict)
 
     @property
-    def started(self) -> bool:
-        return bool(self.durations)
+    def unfinished(self) -> list[Job]:
+        return [job for job in self.jobs if job.id not in self.outputs]
 
     def report_progress(self) -> None:
-        if self.on_progress:
-            self.on_progress(self.steps_done, len(self.jobs) * self.jobs[0].settings.num_inference_steps)
-
-    def fail(self, error: ImpastoError) -> None:
-        with suppress(InvalidStateError):  # already settled, or cancelled from another thread
-            self.ticket.set_exception(error)
-
-    def deliver(self, job_id: str, output: Output, peak_memory_mb: float) -> None:
-        self.outputs[job_id] = output
-        if len(self.outputs) == len(self.jobs):
-            outputs = [self.outputs[job.id] for job in self.jobs]
-            with suppress(InvalidStateError):
-                self.ticket.set_result(Result(outputs, self.replica, dict(self.durations), peak_memory_mb))
+        try:
+            if self.on_progress:
+                self.on_progress(self.steps_done, len(self.jobs) * self.jobs[0].settings.num_inference_steps)
+        except Exception:  # the caller's code, which must not take a replica down
+            logger.exception("A progress callback failed, and is not called again")
+            self.on_progress = None
 
 
 class Ledger:
+    """Its tables are OrderedDicts, whose first item is found at once however many have left before it."""
+
     def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
-        self._by_job: dict[str, Entry] = {}
+        self.entries: OrderedDict[str, Entry] = OrderedDict()  # by arrival
+        self.unstarted: OrderedDict[str, Entry] = OrderedDict()
+        self.by_job: dict[str, Entry] = {}
 
     def open(self, entry: Entry) -> None:
-        self.entries[entry.ticket.id] = entry
-        self._by_job.update(dict.fromkeys((job.id for job in entry.jobs), entry))
+        self.entries[entry.ticket.id] = self.unstarted[entry.ticket.id] = entry
+        self.by_job.update(dict.fromkeys((job.id for job in entry.jobs), entry))
 
     def close(self, entry: Entry) -> None:
         del self.entries[entry.ticket.id]
+        self.unstarted.pop(entry.ticket.id, None)
         for job in entry.jobs:
-            del self._by_job[job.id]
+            del self.by_job[job.id]
 
-    def begin(self, command: Command) -> None:
+    def begin(self, command: Command, now: float) -> None:
         if isinstance(command, Admit):
-            for entry in self._entries_of([job.id for job in command.jobs]):
-                entry.durations.setdefault("queue", time.perf_counter() - entry.submitted)
+            for entry in self.entries_of(command.ids):
+                self.unstarted.pop(entry.ticket.id, None)
+                entry.durations.setdefault("queue", now - entry.submitted)
                 entry.report_progress()
 
-    def record(self, command: Command, seconds: float, answers: list[Done]) -> None:
+    def record(self, command: Command, seconds: float, unready: list[str]) -> None:
         """Books a command that every rank has answered."""
+        if isinstance(command, Step):
+            for job_id in command.without(unready).ids:
+                if entry := self.by_job.get(job_id):
+                    entry.steps_done += 1
         if phase := _PHASES.get(type(command)):
-            ids = [job.id for job in command.jobs] if isinstance(command, Admit) else command.ids
-            for entry in self._entries_of(ids):
+            for entry in self.entries_of(command.ids):
                 entry.durations[phase] += seconds
                 if isinstance(command, Step):
-                    entry.steps_done += sum(job.id in ids and job.id not in answers[0].unready for job in entry.jobs)
                     entry.report_progress()
-        peak_memory_mb = max(answer.peak_memory_mb for answer in answers)
-        for answer in answers:
-            for job_id in answer.failures.keys() & self._by_job.keys():
-                self._by_job[job_id].fail(answer.failures[job_id])
-        for answer in answers:
-            for job_id in answer.outputs.keys() & self._by_job.keys():
-                self._by_job[job_id].deliver(job_id, answer.outputs[job_id], peak_memory_mb)
 
-    def _entries_of(self, job_ids: list[str]) -> list[Entry]:
-        entries = [self._by_job[job_id] for job_id in job_ids if job_id in self._by_job]
-        return list({entry.ticket.id: entry for entry in entries}.values())
+    def entries_of(self, job_ids: Iterable[str]) -> list[Entry]:
+        return list(dict.fromkeys(self.by_job[job_id] for job_id in job_ids if job_id in self.by_job))

@@ -1,4 +1,4 @@
-"""Chooses the replica for a new request. The request then stays there."""
+"""Chooses the replica for a new request."""
 
 import random
 from collections.abc import Mapping

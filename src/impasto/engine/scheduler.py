@@ -1,5 +1,6 @@
 """Decides what one replica does next. Plain queue handling: no tensors, no clock, no I/O."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from impasto.messages import Admit, Command, Decode, Drop, Job, Step
@@ -18,27 +19,34 @@ class Scheduler:
         self.max_jobs = max_jobs
         self.token_budget = token_budget
         self.decodes_at_once = decodes_at_once
-        self.waiting: dict[str, Job] = {}
+        self.waiting: OrderedDict[str, Job] = OrderedDict()  # a dict would be slow to find its first item
         self.running: dict[str, _Running] = {}
         self._abandoned: list[str] = []  # the workers still hold their state
+        self._loners: set[str] = set()
+        self._waiting_work = 0
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job, alone: bool = False) -> None:
         self.waiting[job.id] = job
+        self._waiting_work += _work(job)
+        if alone:
+            self._loners.add(job.id)
 
     def forget(self, job_id: str) -> None:
         """The workers are done with this job."""
         self.running.pop(job_id, None)
+        self._loners.discard(job_id)
 
     def cancel(self, job_id: str) -> None:
-        self.waiting.pop(job_id, None)
+        self._loners.discard(job_id)
+        if job := self.waiting.pop(job_id, None):
+            self._waiting_work -= _work(job)
         if self.running.pop(job_id, None):
             self._abandoned.append(job_id)
 
     @property
     def work_left(self) -> int:
         """In tokens times steps."""
-        waiting = sum(job.tokens * job.settings.num_inference_steps for job in self.waiting.values())
-        return waiting + sum(entry.job.tokens * entry.steps_left for entry in self.running.values())
+        return self._waiting_work + sum(entry.job.tokens * entry.steps_left for entry in self.running.values())
 
     def next_command(self) -> Command | None:
         if self._abandoned:
@@ -61,10 +69,18 @@ class Scheduler:
         admitted = []
         for job in self.waiting.values():
             tokens += job.tokens
-            if self.running and (tokens > self.token_budget or len(self.running) == self.max_jobs):
+            if self.running and (tokens > self.token_budget or not self._may_join(job)):
                 break  # nothing overtakes it, so a large job cannot starve
             self.running[job.id] = _Running(job, job.settings.num_inference_steps)
             admitted.append(job)
         for job in admitted:
             del self.waiting[job.id]
+            self._waiting_work -= _work(job)
         return admitted
+
+    def _may_join(self, job: Job) -> bool:
+        return len(self.running) < self.max_jobs and self._loners.isdisjoint([job.id, next(iter(self.running))])
+
+
+def _work(job: Job) -> int:
+    return job.tokens * job.settings.num_inference_steps

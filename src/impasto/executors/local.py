@@ -21,6 +21,13 @@ from impasto.messages import HEADER, Command, Done, Fatal, Launch, Ready, frame
 
 T = TypeVar("T")
 
+# Reads process groups until this process ends, however it ends. A worker cannot clean up if it is stopped, or stuck.
+_JANITOR = """
+while read -r pid; do groups="$groups -$pid"; done
+kill -s KILL -- $groups
+rm -rf -- "$1"
+"""
+
 
 @dataclass
 class _Worker:
@@ -40,6 +47,7 @@ class LocalGroup:
         self._workers: list[_Worker] = []
         self._listeners: list[asyncio.Task[ImpastoError]] = []
         self._rendezvous = ""
+        self._janitor: subprocess.Popen[bytes] | None = None
 
     @property
     def pids(self) -> list[int]:
@@ -51,9 +59,20 @@ class LocalGroup:
 
     async def start(self) -> Ready:
         self._rendezvous = tempfile.mkdtemp(prefix="impasto-")
+        self._janitor = subprocess.Popen(
+            ["/bin/sh", "-c", _JANITOR, "impasto-janitor", self._rendezvous],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.defpath},
+            start_new_session=True,
+        )
+        assert self._janitor.stdin is not None
         for rank in range(self._config.parallel_config.world_size):
             worker = await self._spawn()
             self._workers.append(worker)
+            self._janitor.stdin.write(b"%d\n" % worker.process.pid)
             self._listeners.append(asyncio.create_task(self._listen(rank, worker)))
             worker.writer.write(frame(Launch(self._config, self._model, self._replica, rank, self._rendezvous)))
         return max(await self._unless_lost(self._answers()), key=lambda ready: ready.weight_bytes)
@@ -72,6 +91,9 @@ class LocalGroup:
             await asyncio.wait([task, *self._listeners], return_when=asyncio.FIRST_COMPLETED)
             if task.done():
                 return task.result()
+            for worker, listener in zip(self._workers, self._listeners, strict=True):
+                if worker.reader.at_eof():  # the cause, where other ranks report that they lost this one
+                    raise await listener
             raise next(listener.result() for listener in self._listeners if listener.done())
         finally:
             task.cancel()
@@ -79,9 +101,8 @@ class LocalGroup:
     def kill(self) -> None:
         """Workers hold nothing that needs saving, so they are killed, each with any compiler that it started."""
         for worker in self._workers:
-            if worker.process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(worker.process.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a zombie
+                os.killpg(worker.process.pid, signal.SIGKILL)
 
     async def close(self) -> None:
         self.kill()
@@ -90,9 +111,12 @@ class LocalGroup:
             listener.cancel()
         for worker in workers:
             worker.writer.transport.abort()
-        shutil.rmtree(self._rendezvous, ignore_errors=True)
         for worker in workers:
             await _exit_status(worker.process)
+        shutil.rmtree(self._rendezvous, ignore_errors=True)
+        if self._janitor:
+            with self._janitor:
+                self._janitor.kill()
 
     async def _spawn(self) -> _Worker:
         ours, theirs = socket.socketpair()

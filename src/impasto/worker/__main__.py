@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from impasto.errors import GenerationError, ImpastoError, one_line
+from impasto.errors import ImpastoError, as_failure
 from impasto.logs import configure_logging
 from impasto.messages import Fatal
 from impasto.worker.channel import Channel
@@ -47,7 +47,7 @@ def main() -> None:
         channel.send(Fatal(error))
     except Exception as error:
         logger.exception("A worker failed")
-        channel.send(Fatal(GenerationError(one_line(error))))
+        channel.send(Fatal(as_failure(error)))
     channel.wait_for_end()  # leaving now would fail the other ranks too, and hide the cause among their errors
 
 

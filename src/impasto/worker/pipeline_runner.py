@@ -16,7 +16,7 @@ import torch
 
 from impasto.catalog.model import Model
 from impasto.catalog.pipeline import PipelineSettings
-from impasto.errors import CheckpointError, GenerationError, RequestError, one_line
+from impasto.errors import CheckpointError, GenerationError, NotFiniteError, RequestError, one_line
 from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
 from impasto.models.sampling import generator_of
 from impasto.request import Output
@@ -137,5 +137,5 @@ class PipelineRunner:
         result = self._pipeline(**arguments)[0]
         data = np.asarray(result[0], np.float32) if job.decode else result.float().cpu().numpy()
         if not np.isfinite(data).all():
-            raise GenerationError("the model's output is not finite")
+            raise NotFiniteError("the model's output is not finite")
         return Output((data * 255).round().astype(np.uint8) if job.decode else data, noise.seed, settings.frame_rate)

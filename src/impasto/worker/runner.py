@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from impasto.errors import GenerationError, RequestError, one_line
+from impasto.errors import NotFiniteError, RequestError, as_failure, one_line
 from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
 from impasto.models.family import Branch, Family, Preparation, State
 from impasto.parallel.branches import run_rows
@@ -109,9 +109,9 @@ class Runner:
         result = self.family.decode(state) if job.decode else self.family.final_latents(state)
         if vae.index > 0:
             return
-        if not result.isfinite().all():
+        if not (state.latents.isfinite().all() and result.isfinite().all()):  # a VAE may clamp the damage away
             hint = "; float16 often overflows, so try bfloat16" if self.family.dtype == torch.float16 else ""
-            done.failures[job_id] = GenerationError(f"the model's output is not finite{hint}")
+            done.failures[job_id] = NotFiniteError(f"the model's output is not finite{hint}")
             return
         data = _to_bytes(result) if job.decode else result.float().cpu().numpy()
         sound = self.family.decode_sound(state) if job.decode else None
@@ -134,7 +134,7 @@ class Runner:
         except Exception as error:
             self._unless_alone(error)
             logger.exception("Job %s failed", job_id)
-            done.failures[job_id] = GenerationError(one_line(error))
+            done.failures[job_id] = as_failure(error)
         if job_id in done.failures:
             self.jobs.pop(job_id, None)
 

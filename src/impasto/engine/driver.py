@@ -1,0 +1,159 @@
+"""Connects the dispatcher to real workers and to time, on the engine's event loop. It decides nothing."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+from impasto.engine.dispatcher import Dispatcher, Send, Start, Stop
+from impasto.engine.status import ReplicaStatus
+from impasto.errors import GenerationError, ImpastoError, UnavailableError, one_line
+from impasto.executors.group import WorkerGroup
+
+logger = logging.getLogger(__name__)
+
+
+class Driver:
+    def __init__(self, dispatcher: Dispatcher, make_group: Callable[[int], WorkerGroup]) -> None:
+        self.dispatcher = dispatcher
+        self.lock = threading.RLock()  # held while the dispatcher changes, so that other threads can read it
+        self.groups: dict[int, WorkerGroup] = {}
+        self.started: Future[None] = Future()
+        self.started.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
+        self._make_group = make_group
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._stops: dict[int, asyncio.Event] = {}
+        self._lives: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def post(self, event: Callable[..., None], *arguments: Any) -> None:
+        """From any thread."""
+        with suppress(RuntimeError):  # the loop is closed, and every request is settled
+            self._loop.call_soon_threadsafe(self._tell, event, *arguments)
+
+    def wake(self) -> None:
+        self.post(lambda: None)
+
+    def close(self) -> None:
+        self.post(self._closing.set)
+
+    def run(self, on_closing: Callable[[], object]) -> None:
+        """Until it is closed, or the first start fails. After `on_closing`, no request may be posted."""
+        try:
+            self._loop.run_until_complete(self._run(on_closing))
+        finally:
+            self._loop.close()
+
+    def describe(self) -> list[ReplicaStatus]:
+        described = []
+        for index, replica in sorted(self.dispatcher.replicas.items()):
+            group = self.groups.get(index)
+            running = len(self.dispatcher.ledger.entries_of(replica.scheduler.running))
+            described.append(
+                ReplicaStatus(
+                    index=index,
+                    state=replica.state,
+                    place=group.description if group else "",
+                    pids=group.pids if group else [],
+                    restarts=replica.restarts,
+                    waiting=len(replica.requests) - running,
+                    running=running,
+                    last_error=replica.last_error,
+                )
+            )
+        return described
+
+    async def _run(self, on_closing: Callable[[], object]) -> None:
+        self._advance()
+        await self._closing.wait()
+        on_closing()
+        await asyncio.sleep(0)  # for the requests that were posted before that
+        for stop in self._stops.values():
+            stop.set()
+        with self.lock:
+            self.dispatcher.fail_all("the engine was closed before the request finished")
+        await asyncio.gather(*self._lives)
+        if not self.started.done():
+            self.started.set_exception(UnavailableError("the engine was closed while it started"))
+
+    def _tell(self, event: Callable[..., None], *arguments: Any) -> None:
+        with self.lock:
+            event(*arguments)
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._closing.is_set():
+            return
+        with self.lock:
+            actions, deadline = self.dispatcher.poll(), self.dispatcher.deadline
+        if deadline < inf:
+            self._timer = self._loop.call_at(deadline, self._advance)
+        for action in actions:
+            match action:
+                case Start(index):
+                    self._stops[index] = asyncio.Event()
+                    self._lives.add(life := self._loop.create_task(self._live(index)))
+                    life.add_done_callback(self._lives.discard)
+                case Send(index, command):
+                    try:
+                        self.groups[index].send(command)
+                    except Exception as error:
+                        self.post(self.dispatcher.lost, index, _as_ours(error))
+                case Stop(index, cause):
+                    self._stop(index, cause)
+        if not self.started.done() and all(each.state == "ready" for each in self.dispatcher.replicas.values()):
+            self.started.set_result(None)
+
+    def _stop(self, index: int, cause: ImpastoError | None) -> None:
+        self._stops[index].set()
+        if cause is None:
+            logger.info("Replica %d leaves", index)
+        elif self.started.done():
+            logger.error("Replica %d is down: %s", index, one_line(cause))
+        else:
+            self._closing.set()
+            self.started.set_exception(cause)
+
+    async def _live(self, index: int) -> None:
+        """One group of workers, from its start until its devices are free."""
+        serving = asyncio.create_task(self._serve(index))
+        await self._stops[index].wait()
+        serving.cancel()
+        await asyncio.wait([serving])
+        try:
+            if group := self.groups.get(index):
+                await group.close()
+        except Exception:
+            logger.exception("Replica %d did not close cleanly", index)
+        self.groups.pop(index, None)
+        self._tell(self.dispatcher.stopped, index)
+
+    async def _serve(self, index: int) -> None:
+        try:
+            group = self.groups[index] = self._make_group(index)
+            ready = await group.start()
+            logger.info(
+                "Replica %d is ready on %s %s: %s, %s, %.2f GB of weights per device",
+                *(index, ready.device, group.description, ready.dtype),
+                "compiled" if ready.compiled else "eager",
+                ready.weight_bytes / 1e9,
+            )
+            self._tell(self.dispatcher.started, index, ready)
+            while True:
+                self._tell(self.dispatcher.answered, index, await group.receive())
+        except Exception as error:
+            self._tell(self.dispatcher.lost, index, _as_ours(error))
+
+
+def _as_ours(error: Exception) -> ImpastoError:
+    if isinstance(error, ImpastoError):
+        return error
+    logger.error("A replica failed unexpectedly", exc_info=error)
+    return GenerationError(one_line(error))

@@ -1,0 +1,85 @@
+"""The bounds on open requests. Callers' threads use it directly, so a refusal never waits for the engine's."""
+
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from math import ceil
+
+from PIL import Image
+
+from impasto.config.engine import EngineConfig
+from impasto.errors import OverloadedError, RequestError, UnavailableError
+from impasto.messages import Job
+
+_LONGEST_RETRY = 60
+
+
+def held_bytes(jobs: list[Job]) -> int:
+    """What a request's inputs take in this process. Its jobs share their settings."""
+    settings, inputs = jobs[0].settings, jobs[0].settings.inputs
+    pictures = [each.image for each in (*inputs.references, *inputs.glimpses, inputs.canvas) if each]
+    return (
+        sum(len(prompt.encode()) for prompt in (settings.prompt, settings.negative_prompt or ""))
+        + sum(_image_bytes(image) for image in (*pictures, inputs.mask) if image is not None)
+        + sum(voice.samples.nbytes for voice in inputs.voices)
+        + sum(len(job.noise.state or b"") + getattr(job.noise.latents, "nbytes", 0) for job in jobs)
+    )
+
+
+def _image_bytes(image: Image.Image) -> int:
+    return image.width * image.height * (1 if image.mode == "L" else 4)  # Pillow pads RGB
+
+
+class Room:
+    def __init__(self, config: EngineConfig) -> None:
+        self.lock = threading.RLock()
+        self.requests = self.bytes = 0
+        self.refusal: str | None = None  # once set, nothing more is taken
+        self._config = config
+        self._departures: deque[float] = deque(maxlen=16)
+        self._emptied: Future[None] = Future()
+        self._emptied.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
+
+    def check(self, size: int) -> None:
+        most_requests, most_bytes = self._config.max_queued_requests, self._config.max_queued_bytes
+        with self.lock:
+            if self.refusal:
+                raise UnavailableError(self.refusal)
+            if size > most_bytes:
+                raise RequestError(f"the inputs take {size} bytes, over the limit of {most_bytes:d} (max_queued_bytes)")
+            if self.requests >= most_requests:
+                limit = f"{most_requests} requests (max_queued_requests)"
+            elif self.bytes + size > most_bytes:
+                limit = f"{most_bytes:d} bytes (max_queued_bytes)"
+            else:
+                return
+            raise OverloadedError(f"the queue is full: it holds at most {limit}", self._retry_after())
+
+    def take(self, size: int) -> None:
+        with self.lock:
+            self.requests += 1
+            self.bytes += size
+
+    def release(self, size: int) -> None:
+        with self.lock:
+            self.requests -= 1
+            self.bytes -= size
+            self._departures.append(time.monotonic())
+            if self.refusal:
+                self.shut(self.refusal)
+            elif not self.requests:
+                self._departures.clear()  # the idle time to come is no measure of speed
+
+    def shut(self, reason: str) -> Future[None]:
+        """The future is done when no request is open."""
+        with self.lock:
+            self.refusal = reason
+            if not self.requests and not self._emptied.done():
+                self._emptied.set_result(None)
+        return self._emptied
+
+    def _retry_after(self) -> int:
+        """The recent time between departures."""
+        gap = (time.monotonic() - self._departures[0]) / len(self._departures) if self._departures else 1
+        return min(_LONGEST_RETRY, max(1, ceil(gap)))
