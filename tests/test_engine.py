@@ -1,10 +1,13 @@
 """The engine with real workers: routing, cancelling, and what happens when things fail."""
 
 import json
-import signal
+import os
 import socket
+import subprocess
+import sys
 import threading
-from concurrent.futures import wait
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 
 import psutil
@@ -13,47 +16,45 @@ import uvicorn
 
 from impasto.config.engine import build_config
 from impasto.engine.engine import Engine
-from impasto.errors import GenerationError, UnavailableError
+from impasto.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 from impasto.messages import Admit, Drop, Step
 from impasto.request import Request
 from impasto.server.app import build_app
 from impasto.server.lobby import Lobby
 from impasto.server.service import Service
+from tests.support.faults import Faults
 from tests.support.server import is_gone, wait_until
 from tests.support.stock import assert_same_picture
 
 SMALL = dict(height=48, width=48, num_inference_steps=3)
 SLOW = dict(height=512, width=512, num_inference_steps=1000)
 
-# Workers import this at start. On the last rank, a forward that holds an 80-pixel square runs out of memory.
-FAULTY = """
-import sys
-if "impasto.worker" in sys.orig_argv:
-    from impasto.models.family import Family
-    def forward(self, branches, group, real=Family.forward):
-        if group.whole.index == group.whole.size - 1 and any(len(branch.tokens) == 25 for branch in branches):
-            raise MemoryError("out of memory")
-        return real(self, branches, group)
-    Family.forward = forward
-"""
-POISON = dict(SMALL, height=80, width=80)
-
 
 @contextmanager
-def started(folder, scratch, **settings):
-    (scratch / "sitecustomize.py").write_text(FAULTY)
-    config = build_config(
-        model=folder, dtype="float32", enforce_eager=True, env={"PYTHONPATH": str(scratch)}, **settings
-    )
+def started(folder, faults, **settings):
+    config = build_config(model=folder, dtype="float32", enforce_eager=True, env=faults.env, **settings)
     with closing(Engine(config)) as engine:
         engine.started.result()
         yield engine
 
 
 @pytest.fixture(scope="module")
-def pair(checkpoint, tmp_path_factory):
-    folder, scratch = checkpoint("z-image"), tmp_path_factory.mktemp("faulty")
-    with started(folder, scratch, num_replicas=2, omni_lb_policy="round-robin") as engine:
+def shared_faults(tmp_path_factory):
+    return Faults(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture
+def faults(shared_faults):
+    yield shared_faults
+    shared_faults.clear()
+
+
+@pytest.fixture(scope="module")
+def pair(checkpoint, shared_faults):
+    limits = dict(max_queued_requests=40, max_queued_bytes=20_000)
+    with started(
+        checkpoint("z-image"), shared_faults, num_replicas=2, omni_lb_policy="round-robin", **limits
+    ) as engine:
         yield engine
 
 
@@ -61,18 +62,30 @@ def pair(checkpoint, tmp_path_factory):
 def commands(pair, monkeypatch):
     """What each replica's workers are told."""
     logs = [[], []]
-    for replica, log in zip(pair.replicas, logs, strict=True):
+    for index, log in enumerate(logs):
+        group = pair._driver.groups[index]
         monkeypatch.setattr(
-            replica.workers,
-            "call",
-            lambda command, call=replica.workers.call, log=log: log.append(command) or call(command),
+            group, "send", lambda command, send=group.send, log=log: (log.append(command), send(command))
         )
     return logs
 
 
+def replicas(engine, key):
+    return [replica[key] for replica in engine.status()["replicas"]]
+
+
+def workers(engine):
+    return [psutil.Process(pid) for pids in replicas(engine, "pids") for pid in pids]
+
+
 def assert_empty(engine):
-    wait_until(lambda: not engine.ledger.entries)
-    assert [replica.scheduler.work_left for replica in engine.replicas] == [0] * len(engine.replicas)
+    wait_until(lambda: not engine.ledger.entries and not engine.status()["queued_bytes"])
+    wait_until(lambda: all(replica.idle for replica in engine._dispatcher.replicas.values()))
+    assert replicas(engine, "waiting") == replicas(engine, "running") == [0] * len(replicas(engine, "index"))
+
+
+def assert_stock(stock, ticket, prompt, seed, settings=SMALL):
+    assert_same_picture(ticket.result(180).outputs[0].data, stock("z-image").pixels(prompt, seed, **settings))
 
 
 def submit_running(engine, settings):
@@ -91,7 +104,7 @@ def test_round_robin_alternates_and_both_replicas_give_stock(pair, stock):
 
 
 def test_cpu_workers_are_pinned_to_separate_cores(pair):
-    first, second = (set(psutil.Process(replica.workers.pids[0]).cpu_affinity()) for replica in pair.replicas)
+    first, second = (set(worker.cpu_affinity()) for worker in workers(pair))
     assert not first & second or len(psutil.Process().cpu_affinity()) == 1
 
 
@@ -134,67 +147,184 @@ def test_a_client_that_disconnects_stops_its_work_within_a_step(pair, commands):
     assert_empty(pair)
 
 
-def test_a_request_that_fails_takes_none_of_its_batch_with_it(pair, commands, stock):
-    kinds = [dict(SMALL, num_inference_steps=30)] * 4 + [POISON] * 2
-    tickets = [pair.submit(Request("a cat", settings, seed=1)) for settings in kinds]
+def test_equal_requests_at_one_moment_each_get_their_own_answer(pair, stock):
+    barrier = threading.Barrier(32)
+
+    def call(seed):
+        barrier.wait()
+        return pair.submit(Request("a cat", SMALL, seed=seed))
+
+    with ThreadPoolExecutor(32) as pool:
+        tickets = list(pool.map(call, [0, 1, 2, 3] * 8))
+    assert len({ticket.id for ticket in tickets}) == 32
+    expected = [stock("z-image").pixels("a cat", seed, **SMALL) for seed in range(4)]
+    for ticket, pixels in zip(tickets, expected * 8, strict=True):
+        assert_same_picture(ticket.result(60).outputs[0].data, pixels)
+    assert_empty(pair)
+
+
+def test_the_queue_is_bounded_by_count_and_by_bytes_and_cancelling_empties_it(pair):
+    with pytest.raises(RequestError, match="max_queued_bytes"):
+        pair.submit(Request("a" * 20_001, SMALL))
+    tickets = [pair.submit(Request("a" * 15_000, SLOW))]
+    with pytest.raises(OverloadedError, match="20000 bytes"):
+        pair.submit(Request("a" * 15_000, SMALL))
+    tickets += [pair.submit(Request("slow", SLOW)) for _ in range(39)]
+    with pytest.raises(OverloadedError, match="40 requests") as refusal:
+        pair.submit(Request("a cat", SMALL))
+    assert refusal.value.retry_after >= 1
+    patient = pair.submit(Request("a cat", SMALL), patient=True)
+    wait_until(lambda: (status := pair.status())["running"] and status["waiting"] + status["running"] == 41)
+    for ticket in tickets:
+        ticket.cancel()
+    assert patient.result(60).outputs
+    assert_empty(pair)
+
+
+def test_a_request_that_fails_takes_none_of_its_batch_with_it(pair, faults, commands, stock):
+    faults.arm("oom", "poison")
+    longer = dict(SMALL, num_inference_steps=30)
+    tickets = [pair.submit(Request(prompt, longer, seed=1)) for prompt in ["a cat"] * 4 + ["poison"] * 2]
     for ticket in tickets[:4]:
-        assert_same_picture(ticket.result().outputs[0].data, stock("z-image").pixels("a cat", 1, **kinds[0]))
+        assert_stock(stock, ticket, "a cat", 1, longer)
     for ticket in tickets[4:]:
-        with pytest.raises(GenerationError, match="MemoryError: out of memory"):
+        with pytest.raises(GenerationError, match="failed twice: OutOfMemoryError: out of memory"):
             ticket.result()
     assert any(isinstance(command, Step) and len(command.ids) == 3 for command in commands[0])
+    assert replicas(pair, "restarts") == [0, 0]
     assert_empty(pair)
 
 
-def test_output_that_is_not_finite_is_an_error_and_not_a_black_picture(pair):
-    with pytest.raises(GenerationError, match="not finite"):
-        pair.submit(Request("a cat", dict(SMALL, guidance_scale=1e38))).result()
+@pytest.mark.parametrize(("kind", "at"), [("crowded", None), ("raise", 2), ("oom", "decode")])
+def test_a_fault_that_passes_costs_no_picture(pair, faults, stock, kind, at):
+    faults.arm(kind, at=at, times=1)
+    outputs = pair.submit(Request("a cat", SMALL, count=2, seed=0)).result(60).outputs
+    for seed, output in enumerate(outputs):
+        assert_same_picture(output.data, stock("z-image").pixels("a cat", seed, **SMALL))
+    assert not faults.armed
+    assert replicas(pair, "restarts") == [0, 0]
 
 
-def test_a_killed_worker_fails_its_running_request_and_comes_back(pair, stock):
-    running = submit_running(pair, dict(SLOW, height=1024, width=1024))  # fills its replica's token budget
-    replica = pair.replicas[pair.ledger.entries[running.id].replica]
-    others = [pair.submit(Request("a cat", SMALL, seed=2)) for _ in range(2)]
-    wait_until(lambda: replica.scheduler.waiting)
-    psutil.Process(replica.workers.pids[0]).send_signal(signal.SIGKILL)
-    with pytest.raises(GenerationError, match="ended by signal 9"):
-        running.result(30)
-    expected = stock("z-image").pixels("a cat", 2, **SMALL)
-    for ticket in others:
-        assert ticket.result(30).replica != replica.index
-        assert_same_picture(ticket.result().outputs[0].data, expected)
+def test_output_that_is_not_finite_is_an_error_for_that_request_only(pair, faults, stock):
+    faults.arm("nan", "poison", at=2)
+    tickets = [pair.submit(Request(prompt, SMALL, seed=1)) for prompt in ("a cat", "a cat", "poison")]
+    for spoilt in (tickets.pop(), pair.submit(Request("a cat", dict(SMALL, guidance_scale=1e38)))):
+        with pytest.raises(GenerationError, match="not finite"):
+            spoilt.result(60)
+    for ticket in tickets:
+        assert_stock(stock, ticket, "a cat", 1)
+
+
+def test_a_progress_callback_that_raises_harms_nothing(pair, stock):
+    assert_stock(stock, pair.submit(Request("a cat", SMALL, seed=1), lambda *_: 1 / 0), "a cat", 1)
+    assert replicas(pair, "restarts") == [0, 0]
+
+
+def test_an_idle_engine_does_not_wake(pair, monkeypatch):
+    wait_until(lambda: pair._dispatcher.deadline == float("inf"))
+    polls = []
+    monkeypatch.setattr(pair._dispatcher, "poll", lambda: polls.append(1) or [])
+    before = [sum(worker.cpu_times()[:2]) for worker in workers(pair)]
+    time.sleep(1)
+    assert not polls
+    assert [sum(worker.cpu_times()[:2]) for worker in workers(pair)] == pytest.approx(before, abs=0.05)
+
+
+def test_a_killed_worker_loses_no_request_and_comes_back(pair, stock):
+    victim, longer = workers(pair)[0], dict(SMALL, num_inference_steps=30)
+    victim.suspend()  # so that its share is still open at the kill
+    tickets = [pair.submit(Request("a cat", longer, seed=2)) for _ in range(10)]
+    wait_until(lambda: replicas(pair, "running")[0])
+    victim.kill()
+    expected = stock("z-image").pixels("a cat", 2, **longer)
+    for ticket in tickets:
+        assert_same_picture(ticket.result(60).outputs[0].data, expected)
     assert pair.trouble() is None
-    wait_until(lambda: replica.state == "ready", 120)
-    results = [pair.submit(Request("a cat", SMALL, seed=2)).result() for _ in range(2)]
-    assert_same_picture(next(each for each in results if each.replica == replica.index).outputs[0].data, expected)
+    wait_until(lambda: replicas(pair, "state") == ["ready", "ready"], 180)
+    assert replicas(pair, "restarts") == [1, 0]
+    assert "ended by signal 9" in replicas(pair, "last_error")[0]
+    results = [pair.submit(Request("a cat", longer, seed=2)).result() for _ in range(2)]
+    assert_same_picture(next(each for each in results if each.replica == 0).outputs[0].data, expected)
     assert_empty(pair)
 
 
-def test_a_failure_on_one_rank_is_an_error_and_the_group_starts_again(checkpoint, stock, tmp_path):
-    with started(checkpoint("z-image"), tmp_path, ulysses_degree=2) as engine:
-        first_workers = [psutil.Process(pid) for pid in engine.replicas[0].workers.pids]
+def test_a_leaving_replica_drains_first(pair, stock):
+    with pytest.raises(RequestError, match="from 1 to 2"):
+        pair.resize(3)
+    leaver = workers(pair)[1]
+    leaver.suspend()
+    tickets = [pair.submit(Request("a cat", SMALL, seed=2)) for _ in range(2)]
+    wait_until(lambda: replicas(pair, "running")[1])
+    pair.resize(1)
+    wait_until(lambda: replicas(pair, "state") == ["ready", "draining"])
+    assert {pair.submit(Request("a cat", SMALL)).result(60).replica for _ in range(2)} == {0}
+    leaver.resume()
+    assert {ticket.result(60).replica for ticket in tickets} == {0, 1}
+    wait_until(lambda: replicas(pair, "index") == [0])
+    assert is_gone(leaver)
+
+
+def test_draining_refuses_and_closing_answers_what_is_open_and_leaves_no_worker(pair):
+    ticket, processes = submit_running(pair, SLOW), workers(pair)
+    drained = pair.drain()
+    with pytest.raises(UnavailableError, match="shutting down"):
+        pair.submit(Request("a cat", SMALL))
+    assert (pair.alive, pair.trouble(), drained.done()) == (True, "the engine is shutting down", False)
+    pair.close()
+    assert isinstance(ticket.exception(0), UnavailableError)
+    assert (pair.alive, drained.done()) == (False, True)
+    assert all(map(is_gone, processes))
+    with pytest.raises(UnavailableError, match="closed"):
+        pair.submit(Request("a cat", SMALL), patient=True)
+
+
+def test_a_group_outlives_one_rank_out_of_memory_and_then_gives_up_restarting(checkpoint, stock, tmp_path):
+    faults = Faults(tmp_path)
+    with started(checkpoint("z-image"), faults, ulysses_degree=2) as engine:
+        first_workers = workers(engine)
         addresses = {each.laddr.ip for worker in first_workers for each in worker.net_connections()}
         assert addresses == {"127.0.0.1"}
-        with pytest.raises(GenerationError, match="MemoryError: out of memory"):
-            engine.submit(Request("a cat", POISON)).result(60)
-        assert engine.trouble() == "the workers are restarting"
-        result = engine.submit(Request("a cat", SMALL, seed=2)).result(120)
-        assert_same_picture(result.outputs[0].data, stock("z-image").pixels("a cat", 2, **SMALL))
+        faults.arm("oom", "poison", rank=1, at=2, times=1)
+        faults.arm("oom", "poison", rank=1, at="decode")  # while rank 0 makes the picture
+        with pytest.raises(GenerationError, match="failed twice: OutOfMemoryError: out of memory"):
+            engine.submit(Request("poison", SMALL)).result(180)
+        assert (engine.alive, engine.trouble(), faults.armed) == (True, "the workers are restarting", 1)
+        assert_stock(stock, engine.submit(Request("a cat", SMALL, seed=2)), "a cat", 2)
+        assert replicas(engine, "restarts") == [2]
         assert all(map(is_gone, first_workers))
 
-        # Now the restart fails too: whatever waits for it is answered.
+        # Now every restart fails: whatever waits for one is answered.
         (tmp_path / "sitecustomize.py").write_text("import os; os._exit(3)")
-        psutil.Process(engine.replicas[0].workers.pids[1]).kill()
-        wait_until(engine.trouble)
-        with pytest.raises(UnavailableError, match="could not be restarted"):
+        workers(engine)[1].kill()
+        with pytest.raises(UnavailableError, match=r"could not be restarted: .* exited with status 3"):
             engine.submit(Request("a cat", SMALL)).result(60)
+        assert not engine.alive
         assert_empty(engine)
 
 
-def test_closing_answers_what_is_open_and_leaves_no_worker(pair):
-    ticket, workers = submit_running(pair, SLOW), [psutil.Process(each.workers.pids[0]) for each in pair.replicas]
-    pair.close()
-    assert isinstance(ticket.exception(0), UnavailableError)
-    assert all(map(is_gone, workers))
-    with pytest.raises(UnavailableError, match="closed"):
-        pair.submit(Request("a cat", SMALL))
+def test_the_watchdog_ends_a_worker_that_hangs_and_the_request_waits_for_the_restart(checkpoint, faults, stock):
+    with started(checkpoint("z-image"), faults, watchdog_timeout=2) as engine:
+        (hung,) = workers(engine)
+        faults.arm("hang", at=2, times=1)
+        assert_stock(stock, engine.submit(Request("a cat", SMALL, seed=2)), "a cat", 2)
+        assert "watchdog_timeout" in replicas(engine, "last_error")[0]
+        assert is_gone(hung)
+
+
+def test_nothing_is_left_of_stopped_and_stuck_ranks_after_the_parent_is_killed(checkpoint, faults, tmp_path):
+    faults.arm("stop", rank=1, at=2)  # so rank 0 is stuck in a collective
+    script = f"""
+from impasto import Omni
+Omni({str(checkpoint("z-image"))!r}, ulysses_degree=2, enforce_eager=True).generate("a cat", **{SMALL})
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script], env=os.environ | faults.env | {"TMPDIR": str(tmp_path)}
+    ) as parent:
+        try:
+            family = psutil.Process(parent.pid).children
+            wait_until(lambda: any(child.status() == psutil.STATUS_STOPPED for child in family()), 180)
+            children = family(recursive=True)
+            assert list(tmp_path.glob("impasto-*"))
+        finally:
+            parent.kill()
+    wait_until(lambda: all(map(is_gone, children)) and not list(tmp_path.glob("impasto-*")), 10)

@@ -17,7 +17,7 @@ from impasto.engine.intake import Intake
 from impasto.engine.ledger import Entry, Progress, Ticket
 from impasto.engine.room import Room, held_bytes
 from impasto.engine.status import Status
-from impasto.errors import UnavailableError
+from impasto.errors import RequestError, UnavailableError
 from impasto.executors.group import make_group
 from impasto.messages import Job
 from impasto.request import Request, Result
@@ -61,6 +61,8 @@ class Engine:
         prepared = self.prepare(request) if isinstance(request, Request) else request
         entry, size = Entry(Ticket(prepared.id), prepared.jobs, on_progress), held_bytes(prepared.jobs)
         if not patient:
+            if size > (most := self.config.max_queued_bytes):  # so trying again would not help
+                raise RequestError(f"the inputs take {size} bytes, over the limit of {most:d} (max_queued_bytes)")
             self.check_room(size)
         with self._room.lock:
             if self.closed:
@@ -73,7 +75,7 @@ class Engine:
         return entry.ticket
 
     def check_room(self, size: int = 0) -> None:
-        """Raises what `submit` would raise now for a request with `size` bytes of inputs."""
+        """Raises OverloadedError or UnavailableError if a request with `size` bytes of inputs would be refused now."""
         self._room.check(size)
         if reason := self._hopeless():
             raise UnavailableError(reason)
@@ -127,7 +129,7 @@ class Engine:
     def _shut(self) -> None:
         with self._room.lock:
             self.closed = True
-            self._room.shut(_CLOSED)
+        self._room.shut(_CLOSED)
 
     def _hopeless(self) -> str | None:
         with self._driver.lock:

@@ -3,13 +3,14 @@
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from math import ceil
 
 from PIL import Image
 
 from impasto.config.engine import EngineConfig
-from impasto.errors import OverloadedError, RequestError, UnavailableError
+from impasto.errors import OverloadedError, UnavailableError
 from impasto.messages import Job
 
 _LONGEST_RETRY = 60
@@ -46,8 +47,6 @@ class Room:
         with self.lock:
             if self.refusal:
                 raise UnavailableError(self.refusal)
-            if size > most_bytes:
-                raise RequestError(f"the inputs take {size} bytes, over the limit of {most_bytes:d} (max_queued_bytes)")
             if self.requests >= most_requests:
                 limit = f"{most_requests} requests (max_queued_requests)"
             elif self.bytes + size > most_bytes:
@@ -66,18 +65,22 @@ class Room:
             self.requests -= 1
             self.bytes -= size
             self._departures.append(time.monotonic())
-            if self.refusal:
-                self.shut(self.refusal)
-            elif not self.requests:
+            if not self.requests:
                 self._departures.clear()  # the idle time to come is no measure of speed
+        self._tell_if_emptied()
 
     def shut(self, reason: str) -> Future[None]:
         """The future is done when no request is open."""
         with self.lock:
             self.refusal = reason
-            if not self.requests and not self._emptied.done():
-                self._emptied.set_result(None)
+        self._tell_if_emptied()
         return self._emptied
+
+    def _tell_if_emptied(self) -> None:
+        """Outside the lock, because it runs other people's callbacks."""
+        if self.refusal and not self.requests:
+            with suppress(InvalidStateError):
+                self._emptied.set_result(None)
 
     def _retry_after(self) -> int:
         """The recent time between departures."""

@@ -1,0 +1,86 @@
+"""The engine's own CPU time per step, against the length of its queue: `python -m benchmarks.engine_cost`.
+
+The real dispatcher and driver serve workers that answer at once. Each finished request is replaced, so the queue keeps
+its length, and the figure includes arrivals, routing and settling. It leaves out pickling and sockets, which do not
+depend on the queue. The exit status is 1 if 1,000 waiting requests cost more than twice as much as 100.
+"""
+
+import asyncio
+import itertools
+import statistics
+import sys
+import time
+
+import numpy as np
+
+from impasto.catalog.image_settings import ZImageSettings
+from impasto.config.engine import build_config
+from impasto.engine.dispatcher import Dispatcher
+from impasto.engine.driver import Driver
+from impasto.engine.ledger import Entry, Ticket
+from impasto.messages import Decode, Done, Job, Ready, Step
+from impasto.request import Noise, Output
+
+REPLICAS, BATCH, STEPS, ROUNDS = 2, 8, 10_000, 5
+
+
+class InstantGroup:
+    description = "nowhere"
+
+    def __init__(self, on_step):
+        self.pids = []
+        self._on_step = on_step
+        self._commands = asyncio.Queue()
+        self._output = Output(np.zeros((1, 1, 3), np.uint8), 0)
+        self.send = self._commands.put_nowait
+
+    async def start(self):
+        return Ready("cpu", "float32", False, token_budget=10**9, weight_bytes=0)
+
+    async def receive(self):
+        await asyncio.sleep(0)  # as a socket would, so that the other replica gets its turn
+        command = await self._commands.get()
+        if isinstance(command, Step):
+            self._on_step()
+        return [Done(dict.fromkeys(command.ids, self._output) if isinstance(command, Decode) else {})]
+
+    async def close(self):
+        self._commands = None
+
+
+def seconds_per_step(waiting):
+    config = build_config(num_replicas=REPLICAS, max_num_seqs=BATCH, request_timeout=3600)
+    dispatcher = Dispatcher(config, time.monotonic, parameters=10**9)
+    kinds = itertools.cycle([ZImageSettings(prompt="", num_inference_steps=steps) for steps in (4, 9, 20, 30)])
+    names, steps, marks = map(str, itertools.count()), itertools.count(), []
+
+    def submit():
+        name = next(names)
+        entry = Entry(Ticket(name), [Job(name, next(kinds), Noise(0), tokens=4096)], lambda *_: None)
+        entry.ticket.add_done_callback(lambda ticket: ticket.exception() or submit())
+        driver.post(dispatcher.accept, entry)
+
+    def on_step():
+        if next(steps) in (100, 100 + STEPS):
+            marks.append(time.process_time())
+            if len(marks) == 2:
+                driver.close()
+
+    driver = Driver(dispatcher, lambda _: InstantGroup(on_step))
+    for _ in range(waiting + REPLICAS * BATCH):
+        submit()
+    driver.run(lambda: None)
+    return (marks[1] - marks[0]) / STEPS
+
+
+def main():
+    lengths = (100, 1000, 10_000)
+    rounds = [[seconds_per_step(waiting) for waiting in lengths] for _ in range(ROUNDS)]
+    costs = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    for waiting, cost in zip(lengths, costs, strict=True):
+        print(f"{waiting:>6} waiting: {cost * 1e6:.0f} us of CPU per step, {cost / costs[0]:.2f}x")
+    sys.exit(costs[1] > 2 * costs[0])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,435 @@
+"""The engine's decisions, with pretended workers and a clock that the test moves."""
+
+from collections import Counter
+from math import inf
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from impasto.catalog.image_settings import ZImageSettings
+from impasto.config.engine import build_config
+from impasto.engine.dispatcher import Dispatcher, Send, Start, Stop
+from impasto.engine.ledger import Entry, Ticket
+from impasto.errors import (
+    ConfigError,
+    GenerationError,
+    OutOfMemoryError,
+    RequestError,
+    RequestTimeoutError,
+    UnavailableError,
+    WorkerLostError,
+)
+from impasto.messages import Admit, Decode, Done, Drop, Job, Ready, Step
+from impasto.request import Noise, Output
+
+KILLED = WorkerLostError("killed")
+
+
+class Workers:
+    """Their picture of a job is its id and the steps that they ran on it."""
+
+    def __init__(self):
+        self.phase, self.command, self.steps = "starting", None, {}
+
+    def execute(self):
+        command, self.command = self.command, None
+        match command:
+            case Admit(jobs):
+                assert self.steps.keys().isdisjoint(command.ids)
+                self.steps |= {job.id: 0 for job in jobs}
+            case Step(ids):
+                self.steps |= {name: self.steps[name] + 1 for name in ids}
+            case Decode(ids):
+                return Done({name: Output((name, self.steps.pop(name)), 0) for name in ids})
+            case Drop(ids):
+                self.steps = {name: steps for name, steps in self.steps.items() if name not in ids}
+        return Done()
+
+
+class Bench:
+    def __init__(self, parameters=1000, **flags):
+        self.now = 0.0
+        self.dispatcher = Dispatcher(build_config(**flags), lambda: self.now, parameters)
+        self.groups, self.entries, self.starts, self.batches = {}, {}, [], []
+        self.answers, self.losses = Counter(), 0
+        self.poisons = {}  # by request: the error that its step brings the workers down with
+        self.poll()
+
+    def poll(self):
+        for action in self.dispatcher.poll():
+            match action:
+                case Start(index):
+                    assert index not in self.groups  # its devices are free
+                    assert index < self.dispatcher._config.most_replicas
+                    self.groups[index] = Workers()
+                    self.starts.append(self.now)
+                case Send(index, command):
+                    assert (self.groups[index].phase, self.groups[index].command) == ("ready", None)
+                    self.groups[index].command = command
+                case Stop(index, error):
+                    assert error or self.groups[index].command is None
+                    self.groups[index].phase = "stopping"
+                    self.losses += error is not None
+
+    def submit(self, steps=2, count=1, tokens=10, poison=None):
+        name, kind = str(len(self.entries)), ZImageSettings(prompt="", num_inference_steps=steps)
+        entry = self.entries[name] = Entry(
+            Ticket(name), [Job(f"{name}/{n}", kind, Noise(0), tokens) for n in range(count)]
+        )
+        entry.ticket.add_done_callback(lambda _: self.answers.update([name]))
+        if poison:
+            self.poisons[name] = poison
+        self.dispatcher.accept(entry)
+        self.poll()
+        return entry.ticket
+
+    def cancel(self, ticket):
+        if ticket.cancel():
+            self.dispatcher.withdraw(ticket.id)
+        self.poll()
+
+    def lose(self, index, error=KILLED):
+        self.dispatcher.lost(index, error)
+        self.poll()
+
+    def resize(self, count):
+        self.dispatcher.scaler.resize(count)
+        self.poll()
+
+    def turn(self, index=0, second_rank=None):
+        """The workers do what they owe, if anything."""
+        group = self.groups.get(index)
+        if group is None or (group.phase == "ready" and group.command is None):
+            return False
+        if group.phase == "starting":
+            group.phase = "ready"
+            self.dispatcher.started(index, Ready("cpu", "float32", False, token_budget=100, weight_bytes=0))
+        elif group.phase == "stopping":
+            del self.groups[index]
+            self.dispatcher.stopped(index)
+        else:
+            ids = group.command.ids if isinstance(group.command, Step) else []
+            self.batches += [ids] if ids else []
+            if errors := [self.poisons[owner] for name in ids if (owner := name.split("/")[0]) in self.poisons]:
+                self.dispatcher.lost(index, errors[0])
+            else:
+                self.dispatcher.answered(index, [group.execute(), second_rank or Done()])
+        self.poll()
+        return True
+
+    def until(self, kind, index=0):
+        while (
+            index not in self.groups
+            or self.groups[index].phase != "ready"
+            or type(self.groups[index].command) is not kind
+        ):
+            if not self.turn(index):
+                self.wait(1)
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        while (deadline := self.dispatcher.deadline) <= end:
+            self.now = max(self.now, deadline)
+            self.poll()
+        self.now = end
+
+    def finish(self):
+        for _ in range(10_000):
+            if not sum(self.turn(index) for index in list(self.groups)):
+                if all(replica.state == "ready" for replica in self.dispatcher.replicas.values()):
+                    return
+                self.wait(1)
+        pytest.fail("the work never ends")
+
+    def is_right(self, ticket):
+        expected = [(job.id, job.settings.num_inference_steps) for job in self.entries[ticket.id].jobs]
+        return [output.data for output in ticket.result(0).outputs] == expected
+
+    @property
+    def states(self):
+        return [replica.state for _, replica in sorted(self.dispatcher.replicas.items())]
+
+
+@pytest.mark.parametrize(("error", "losses"), [(GenerationError("raised"), 2), (WorkerLostError("ended"), 3)])
+def test_a_request_that_keeps_killing_workers_fails_alone(error, losses):
+    bench = Bench()
+    first, poison, last = bench.submit(), bench.submit(poison=error), bench.submit(count=2)
+    bench.finish()
+    assert len(bench.batches[0]) == 4
+    assert str(poison.exception(0)) == f"the request failed twice: {error}"
+    assert bench.is_right(first)
+    assert bench.is_right(last)
+    assert bench.losses == losses
+
+
+def test_two_kills_from_outside_fail_nobody_in_the_batch_or_the_queue():
+    bench = Bench(max_num_seqs=2)
+    tickets = [bench.submit() for _ in range(4)]
+    for _ in range(2):
+        bench.until(Step)
+        bench.lose(0)
+    bench.finish()
+    assert all(map(bench.is_right, tickets))
+    assert bench.batches[-1] == ["2/0", "3/0"]  # those that only waited are no suspects
+
+
+def test_running_out_of_memory_splits_the_batch_and_later_ones():
+    bench = Bench()
+    ticket = bench.submit(count=8)
+    bench.until(Step)
+    bench.lose(0, OutOfMemoryError("out of memory"))
+    bench.finish()
+    assert bench.is_right(ticket)
+    assert {len(ids) for ids in bench.batches} == {1}
+    for pause, size in [(0, 4), (3600, 8)]:
+        bench.wait(pause)
+        bench.submit(count=8)
+        bench.finish()
+        assert len(bench.batches[-1]) == size
+
+
+def test_one_ranks_failure_is_not_hidden_by_anothers_picture():
+    bench = Bench()
+    ticket = bench.submit()
+    bench.until(Decode)
+    bench.turn(second_rank=Done(failures={"0/0": RequestError("refused")}))
+    assert isinstance(ticket.exception(0), RequestError)
+    assert bench.groups[0].command == Drop(["0/0"])
+
+
+def test_finished_pictures_are_kept_through_a_loss():
+    bench = Bench(max_num_seqs=1)
+    ticket = bench.submit(count=2)
+    bench.until(Decode)
+    bench.until(Step)
+    bench.lose(0)
+    bench.finish()
+    assert bench.is_right(ticket)
+    assert bench.batches.count(["0/0"]) == 2
+    assert bench.entries["0"].steps_done == 4
+
+
+def test_restarts_back_off_and_requests_stop_waiting_for_hopeless_ones():
+    bench = Bench()
+    ticket = bench.submit()
+    for attempt in range(9):
+        assert ticket.done() == (attempt >= 3)
+        bench.lose(0)
+        bench.turn()
+        while 0 not in bench.groups:
+            bench.wait(0.5)
+    pauses = [later - earlier for earlier, later in zip(bench.starts, bench.starts[1:], strict=False)]
+    assert pauses == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
+    assert isinstance(ticket.exception(0), UnavailableError)
+    bench.finish()
+    ticket = bench.submit()
+    bench.finish()
+    assert bench.is_right(ticket)
+    bench.lose(0)
+    bench.turn()
+    assert bench.states == ["starting"]
+
+
+@pytest.mark.parametrize("seconds", [0.25, 100])
+def test_the_watchdog_follows_the_time_of_a_step(seconds):
+    bench = Bench(parameters=10**11, watchdog_timeout=5)
+    ticket = bench.submit(steps=20)
+    bench.until(Step)
+    for _ in range(10):
+        bench.wait(seconds)
+        bench.turn()
+    bench.wait(4 + 20 * seconds)
+    assert bench.losses == 0
+    bench.wait(2)
+    assert bench.losses == 1
+    bench.finish()
+    assert bench.is_right(ticket)
+
+
+def test_the_watchdog_spares_a_first_step_a_suspended_engine_and_anything_when_off():
+    for timeout, pause in [(5, 14), (0, 10**6)]:
+        bench = Bench(watchdog_timeout=timeout)
+        bench.submit()
+        bench.until(Step)
+        bench.wait(pause)
+        bench.now += 1000
+        bench.poll()
+        bench.finish()
+        assert bench.losses == 0
+
+
+def test_a_start_that_hangs_is_given_up():
+    bench = Bench(startup_timeout=100)
+    bench.wait(100)
+    assert "startup_timeout" in bench.dispatcher.replicas[0].last_error
+
+
+def test_a_timeout_ends_running_and_waiting_requests():
+    bench = Bench(request_timeout=10, max_num_seqs=1)
+    late = [bench.submit(), bench.submit()]
+    bench.until(Step)
+    bench.wait(9)
+    fresh = bench.submit()
+    bench.wait(1)
+    assert all(isinstance(ticket.exception(0), RequestTimeoutError) for ticket in late)
+    bench.finish()
+    assert bench.is_right(fresh)
+    assert bench.dispatcher.deadline == inf
+
+
+def test_replicas_follow_the_queue_and_a_new_one_takes_waiting_work():
+    bench = Bench(min_replicas=1, max_replicas=3, max_num_seqs=1, scale_up_delay=5, scale_down_delay=100)
+    tickets = [bench.submit() for _ in range(6)]
+    bench.wait(50)  # loading is no reason to grow
+    bench.turn()
+    bench.wait(4)
+    assert bench.states == ["ready"]
+    bench.wait(20)
+    assert bench.states == ["ready", "starting"]
+    bench.turn(1)
+    bench.finish()
+    assert {ticket.result(0).replica for ticket in tickets} == {0, 1}
+    bench.wait(99)
+    assert bench.states == ["ready", "ready"]
+    bench.wait(1)
+    bench.finish()
+    assert bench.states == ["ready"]
+    assert bench.dispatcher.deadline == inf
+
+
+def test_a_leaving_replica_hands_over_its_queue_and_finishes_what_it_runs():
+    bench = Bench(num_replicas=2, max_num_seqs=1)
+    bench.finish()
+    tickets = [bench.submit() for _ in range(6)]
+    bench.resize(1)
+    assert bench.states == ["ready", "draining"]
+    bench.finish()
+    assert [ticket.result(0).replica for ticket in tickets] == [0, 1, 0, 0, 0, 0]
+    assert bench.states == ["ready"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (dict(min_replicas=2, max_replicas=1), "needs a max_replicas"),
+        (dict(num_replicas=3, max_replicas=2), "must lie between"),
+        (dict(max_replicas=2, devices="0"), "max_replicas 2 x 1 per replica needs exactly 2"),
+        (dict(ray_address="auto"), "needs distributed_executor_backend ray"),
+        (dict(request_timeout="nan"), "request_timeout"),
+        (dict(max_queued_bytes="lots"), "max_queued_bytes"),
+    ],
+)
+def test_limits_that_cannot_work_are_refused(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        build_config(**flags)
+
+
+indices = st.integers(0, 2)
+errors = st.sampled_from([KILLED, GenerationError("raised"), OutOfMemoryError("out of memory")])
+
+
+class AnyHistory(RuleBasedStateMachine):
+    bench = None
+
+    @initialize(
+        policy=st.sampled_from(["least-work", "round-robin", "least-queue-length"]),
+        least=st.sampled_from([None, 1]),
+        timeout=st.sampled_from([None, None, 300]),
+    )
+    def start(self, policy, least, timeout):
+        flags = dict(omni_lb_policy=policy, min_replicas=least, request_timeout=timeout)
+        self.bench = Bench(num_replicas=2, max_replicas=3, max_num_seqs=3, **flags)
+        self.bench.finish()
+        self.alone_at_faults, self.failed_starts = Counter(), 0
+
+    def witness(self, index):
+        """Counts, apart from the dispatcher, what could excuse a failure."""
+        group = self.bench.groups[index]
+        self.failed_starts += group.phase == "starting"
+        if group.phase == "ready" and isinstance(group.command, Admit | Step | Decode) and len(group.command.ids) == 1:
+            self.alone_at_faults[group.command.ids[0].split("/")[0]] += 1
+
+    @rule(steps=st.integers(1, 3), count=st.integers(1, 3), tokens=st.sampled_from([10, 40, 150]))
+    def arrive(self, steps, count, tokens):
+        self.bench.submit(steps, count, tokens)
+
+    @rule(error=errors)
+    def poison(self, error):
+        self.bench.submit(poison=error)
+
+    @precondition(lambda self: self.bench.dispatcher.ledger.entries)
+    @rule(data=st.data())
+    def cancel(self, data):
+        name = data.draw(st.sampled_from(list(self.bench.dispatcher.ledger.entries)))
+        self.bench.cancel(self.bench.entries[name].ticket)
+
+    @rule(index=indices, turns=st.integers(1, 5))
+    def work(self, index, turns):
+        for _ in range(turns):
+            self.bench.turn(index)
+
+    @rule(index=indices, error=errors)
+    def lose(self, index, error):
+        if index in self.bench.groups:
+            self.witness(index)
+            self.bench.lose(index, error)
+
+    @rule(index=indices)
+    def fail_one_job(self, index):
+        group = self.bench.groups.get(index)
+        if group and group.phase == "ready" and isinstance(group.command, Admit | Step | Decode):
+            name = group.command.ids[-1]
+            self.alone_at_faults[name.split("/")[0]] += 1
+            self.bench.turn(index, Done(failures={name: GenerationError("raised")}))
+
+    @rule(seconds=st.sampled_from([1, 10, 200]))
+    def wait(self, seconds):
+        for index in self.bench.groups:
+            if self.bench.dispatcher.replicas[index].deadline <= self.bench.now + seconds:
+                self.witness(index)
+        self.bench.wait(seconds)
+
+    @rule(count=st.integers(1, 3))
+    def resize(self, count):
+        self.bench.resize(count)
+
+    @invariant()
+    def every_request_is_open_or_answered_once_and_rightly(self):
+        bench = self.bench
+        for name, entry in bench.entries.items():
+            ticket = entry.ticket
+            assert bench.answers[name] == (name not in bench.dispatcher.ledger.entries)
+            if ticket.done() and not ticket.cancelled():
+                match ticket.exception():
+                    case None:
+                        assert bench.is_right(ticket)
+                    case RequestTimeoutError():
+                        assert bench.now >= entry.submitted + 300
+                    case UnavailableError():
+                        assert self.failed_starts >= 3
+                    case _:
+                        assert name in bench.poisons or self.alone_at_faults[name]
+
+    @invariant()
+    def every_open_job_is_queued_once_while_a_replica_is_ready(self):
+        schedulers = [replica.scheduler for replica in self.bench.dispatcher.replicas.values()]
+        queued = sorted(name for scheduler in schedulers for name in (*scheduler.waiting, *scheduler.running))
+        owed = sorted(job.id for entry in self.bench.dispatcher.ledger.entries.values() for job in entry.unfinished)
+        assert len(set(queued)) == len(queued)
+        assert queued == owed if "ready" in self.bench.states else set(queued) <= set(owed)
+
+    def teardown(self):
+        if bench := self.bench:
+            bench.finish()
+            self.every_request_is_open_or_answered_once_and_rightly()
+            assert not any(vars(bench.dispatcher.ledger).values())
+            assert len(bench.groups) == bench.dispatcher.scaler.wanted
+            for index, replica in bench.dispatcher.replicas.items():
+                assert not (bench.groups[index].steps or replica.requests or replica.scheduler._loners)
+                assert replica.scheduler.work_left == 0
+
+
+TestAnyHistory = AnyHistory.TestCase
+TestAnyHistory.settings = settings(max_examples=200, stateful_step_count=60)
