@@ -1,5 +1,7 @@
 """The real command, in a process of its own."""
 
+import http.client
+import json
 import os
 import signal
 import socket
@@ -7,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -36,8 +39,15 @@ def is_gone(process):
         return True
 
 
+def read_answer(client):
+    """From a socket: the status, the headers and the JSON body."""
+    with http.client.HTTPResponse(client) as response:
+        response.begin()
+        return response.status, response.headers, json.loads(response.read())
+
+
 class Server:
-    def __init__(self, *words, env=None, cores=None, wait=True):
+    def __init__(self, *words, env=None, cores=None, wait=True, key=None, cwd=None, command=COMMAND):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.model = words[0] if words else "demo"
@@ -46,14 +56,17 @@ class Server:
         self._log = Path(self._folder.name) / "log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "serve", *map(str, words), "--port", str(self.port)],
+                [*command, "serve", *map(str, words), "--port", str(self.port), *(["--api-key", key] if key else [])],
+                cwd=cwd,
                 stdout=log,
                 stderr=log,
                 env=os.environ | (env or {}),
                 preexec_fn=None if cores is None else lambda: os.sched_setaffinity(0, cores),
             )
-        self.http = httpx.Client(base_url=self.url, timeout=300, limits=httpx.Limits(max_connections=None))
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(base_url=self.url, headers=self.headers, timeout=300, limits=limits)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
         self._wait = wait
 
     def __enter__(self):
@@ -95,3 +108,53 @@ class Server:
 
     def generate(self, **body):
         return self.http.post("/v1/images/generations", json=body)
+
+    def head(self, path, length, **headers):
+        """Of a POST, for clients that misbehave. With no length, the body is chunked."""
+        framing = {"Transfer-Encoding": "chunked"} if length is None else {"Content-Length": length}
+        fields = {"Host": "test", "Content-Type": "application/json"} | framing | self.headers | headers
+        lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
+        return "\r\n".join([*lines, "", ""]).encode()
+
+    def connect(self, data=b""):
+        client = socket.create_connection(("127.0.0.1", self.port), timeout=120)
+        client.sendall(data)
+        return client
+
+    def begin(self, path="/v1/images/generations", **body):
+        """A socket with a whole request sent."""
+        content = json.dumps(body).encode()
+        return self.connect(self.head(path, len(content)) + content)
+
+    def begin_upload(self, length, path="/v1/images/generations"):
+        """A socket whose request has been admitted, with none of its body sent."""
+        client = self.connect(self.head(path, length, Expect="100-continue"))
+        assert client.recv(4096).startswith(b"HTTP/1.1 100")
+        return client
+
+    def readiness(self):
+        return self.http.get("/health/ready").json()
+
+    def open_requests(self):
+        """In the engine."""
+        readiness = self.readiness()
+        return readiness["waiting"] + readiness["running"]
+
+    def wait_for_replicas(self, count):
+        wait_until(
+            lambda: [each["state"] for each in self.readiness()["replicas"]] == ["ready"] * count or time.sleep(0.1),
+            300,
+        )
+
+    @contextmanager
+    def paused(self):
+        """Nothing finishes meanwhile, however fast the machine is."""
+        workers = self.workers()
+        for worker in workers:
+            worker.suspend()
+        try:
+            yield workers
+        finally:
+            for worker in workers:
+                with suppress(psutil.NoSuchProcess):
+                    worker.resume()
