@@ -27,7 +27,7 @@ from tests.support.faults import Faults
 from tests.support.server import Server
 
 FAMILY = "flux2-klein"  # which both draws and edits
-FLAGS = ("--dtype=float32", "--enforce-eager", "--num-replicas=2", "--watchdog-timeout=3")
+FLAGS = ("--dtype=float32", "--enforce-eager", "--num-replicas=2", "--watchdog-timeout=2")
 KINDS = (
     "kill",
     "stop",
