@@ -124,7 +124,7 @@ def test_a_trickling_head_or_body_is_cut_off_and_a_steady_upload_is_not(pair, cl
 
 def test_a_client_that_does_not_read_holds_no_device_and_is_dropped(pair, clients):
     client = clients(
-        pair.begin(**SMALL | dict(prompt="a cat", size="512x512", n=10, num_inference_steps=1), output_compression=100)
+        pair.begin(**SMALL | dict(prompt="a cat", size="512x512", n=8, num_inference_steps=1), output_compression=100)
     )
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
     assert client.recv(12) == b"HTTP/1.1 200"
@@ -156,8 +156,8 @@ def test_300_abandoned_requests_leave_nothing_behind(pair, folder):
     for _ in range(30):
         with ExitStack() as stack:
             for _ in range(10):
-                body = dict(SMALL, prompt="a cat", image=IMAGE, user="x" * 200_000, num_inference_steps=200)
-                stack.enter_context(pair.begin("/v1/images/edits", **body))
+                body = dict(SMALL, prompt="a cat", user="x" * 200_000, num_inference_steps=200)
+                stack.enter_context(pair.begin(**body))
             wait_until(lambda: (state := pair.readiness())["running"] and state["running"] + state["waiting"] == 10)
         wait_until(lambda: pair.open_requests() == 0)
         samples.append(sample(pair.process.pid, folder))

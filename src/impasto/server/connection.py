@@ -1,6 +1,7 @@
 """An HTTP connection that ends when its client stalls. uvicorn's own waits for ever."""
 
 import asyncio
+import socket
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -18,6 +19,8 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        # asyncio leaves this out for a listener that we made, and an answer's body then waits 40 ms behind its head.
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         transport.set_write_buffer_limits(0)  # so that `pause_writing` hears of any byte that cannot be sent
         self._time_head()
 
