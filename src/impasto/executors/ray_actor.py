@@ -38,8 +38,8 @@ class RankActor:
 
     async def seat(self) -> Seat:
         context = ray.get_runtime_context()
-        gpus = context.get_accelerator_ids().get("GPU") or [None]
-        return Seat(context.get_node_id(), ray.util.get_node_ip_address(), gpus[0])
+        gpus = context.get_accelerator_ids().get("GPU")
+        return Seat(context.get_node_id(), ray.util.get_node_ip_address(), gpus[0] if gpus else None)
 
     async def reserve_port(self, host: str) -> int:
         """A free port, held without listening, so that only the worker can take it."""

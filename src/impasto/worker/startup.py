@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from PIL import Image
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from impasto.accel.compiler import Compiler
 from impasto.accel.graphs import Graphs
@@ -81,19 +82,19 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     )
 
 
-def _store(launch: Launch, world_size: int) -> dist.Store:
+def _store(launch: Launch, world_size: int) -> Store:
     """Where the ranks meet. Left to itself, a TCP store would listen on every interface."""
     patience = timedelta(seconds=launch.config.startup_timeout)
     if not isinstance(launch, ClusterLaunch):
-        store = dist.FileStore(f"{launch.rendezvous}/store", world_size)
+        store = FileStore(f"{launch.rendezvous}/store", world_size)
         store.set_timeout(patience)
         return store
     host, port = launch.store
     if launch.rank > 0:
-        return dist.TCPStore(host, port, world_size, timeout=patience)
+        return TCPStore(host, port, world_size, timeout=patience)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server(launch.store, family=family, reuse_port=True)
-    return dist.TCPStore(host, port, world_size, is_master=True, timeout=patience, master_listen_fd=listener.detach())
+    return TCPStore(host, port, world_size, is_master=True, timeout=patience, master_listen_fd=listener.detach())
 
 
 def _family_class(model: Model) -> Any:

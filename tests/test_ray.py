@@ -1,0 +1,152 @@
+"""The real command on a real Ray cluster, whose nodes share this machine's loopback."""
+
+import ipaddress
+import os
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.ray_cluster import RayCluster
+from tests.support.server import Server, impasto, is_gone, wait_until
+from tests.support.stock import assert_same_picture, decode_picture
+
+RAY = ("--distributed-executor-backend", "ray")
+SETTINGS = dict(negative_prompt="blurry", true_cfg_scale=3.0, width=64, height=48)
+WORKER, ACTOR = "impasto.worker", "RankActor"
+
+
+@pytest.fixture(scope="module")
+def head():
+    with RayCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(head):
+    """Each test adds its own nodes."""
+    yield head
+    for node in list(head.nodes)[1:]:
+        head.remove_node(node)
+
+
+def serve(cluster, model, *flags, wait=True):
+    flags = (*RAY, "--ray-address", cluster.address, "--enforce-eager", "--api-key", "key", *flags)
+    server = Server(model, *flags, env=cluster.env, wait=wait)
+    server.http.headers["Authorization"] = "Bearer key"
+    return server
+
+
+def picture(server, seed, steps):
+    response = server.generate(prompt="a cat", seed=seed, num_inference_steps=steps, **SETTINGS)
+    assert response.status_code == 200, response.text
+    return decode_picture(response.json()["data"][0]["b64_json"])
+
+
+def expected(stock, seed, steps):
+    return stock("qwen-image").pixels("a cat", seed, num_inference_steps=steps, **SETTINGS)
+
+
+def replicas(server):
+    return server.http.get("/admin/replicas").json()["replicas"]
+
+
+def test_a_replica_across_two_nodes_gives_the_stock_picture_and_ends_with_its_server(cluster, checkpoint, stock):
+    nodes = [cluster.add_node(), cluster.add_node()]
+    with serve(cluster, checkpoint("qwen-image"), "--ring-degree", 2, "--vae-patch-parallel-size", 2) as server:
+        assert [len(cluster.running(WORKER, node)) for node in nodes] == [1, 1]
+        assert_same_picture(picture(server, 1, steps=3), expected(stock, 1, steps=3))
+
+        for process in [psutil.Process(server.process.pid), *cluster.processes()]:
+            for connection in [] if is_gone(process) else process.net_connections():
+                for end in filter(None, (connection.laddr, connection.raddr)):
+                    assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, (process, connection)
+
+        ours = cluster.running(WORKER) + cluster.running(ACTOR)
+        assert len(ours) == 4
+        server.process.kill()
+        wait_until(lambda: all(map(is_gone, ours)))
+
+    # Its room is free again.
+    with serve(cluster, checkpoint("qwen-image"), "--ring-degree", 2, wait=False):
+        wait_until(lambda: len(cluster.running(WORKER)) == 2, 120)
+
+
+def test_a_lost_node_loses_no_request_and_its_replica_returns_on_a_new_one(cluster, checkpoint, stock):
+    doomed, survivor = cluster.add_node(), cluster.add_node()
+    flags = ("--num-replicas", 2, "--omni-lb-policy", "round-robin")
+    with serve(cluster, checkpoint("qwen-image"), *flags) as server, ThreadPoolExecutor(8) as pool:
+        wait_until(lambda: [each["state"] for each in replicas(server)] == ["ready"] * 2, 300)
+        (lost,) = [each["index"] for each in replicas(server) if doomed[:8] in each["place"]]
+        (worker,) = cluster.running(WORKER, doomed)
+        pictures = [pool.submit(picture, server, seed % 2, steps=60) for seed in range(8)]
+        wait_until(lambda: replicas(server)[lost]["running"])
+        worker.suspend()  # so that it cannot finish before its node goes
+        assert replicas(server)[lost]["running"]
+        cluster.remove_node(doomed)
+
+        references = [expected(stock, seed, steps=60) for seed in range(2)]
+        for seed, made in enumerate(pictures):
+            assert_same_picture(made.result(), references[seed % 2])
+        wait_until(lambda: "waiting for room" in replicas(server)[lost]["place"], 120)
+        assert server.health() == 200
+
+        newcomer = cluster.add_node()
+        wait_until(lambda: replicas(server)[lost]["state"] == "ready", 300)
+        assert newcomer[:8] in replicas(server)[lost]["place"]
+        cluster.remove_node(survivor)
+        assert_same_picture(picture(server, 0, steps=60), references[0])
+
+        (worker,) = cluster.running(WORKER)
+        server.process.terminate()
+        server.process.wait(60)
+        assert is_gone(worker)
+        assert "Traceback" not in server.log and "SIGTERM received" not in server.log
+
+
+def test_tensor_parallelism_waits_for_one_node_and_a_node_without_the_model_is_named(cluster, checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint("qwen-image"), tmp_path / "model")
+    cluster.add_node(), cluster.add_node()
+    with serve(cluster, model, "--tensor-parallel-size", 2, wait=False) as server:
+        wait_until(lambda: "waiting for room on Ray: 2 CPU, 2 together on a node" in server.log, 120)
+        assert not cluster.running(ACTOR)
+        shutil.rmtree(model)
+        cluster.add_node(cpus=2)
+        assert server.process.wait(120) != 0
+        assert f"the node 127.0.0.1 has no folder {model}" in server.log
+
+
+def test_ranks_see_their_replicas_gpus_and_never_settle_for_the_cpu(cluster, checkpoint):
+    cluster.add_node(cpus=2, gpus=2, env={"CUDA_VISIBLE_DEVICES": "98,99"})  # Ray believes in them; torch does not
+    with serve(cluster, checkpoint("qwen-image"), "--cfg-parallel-size", 2, wait=False) as server:
+        workers = wait_until(lambda: len(found := cluster.running(WORKER)) == 2 and found, 120)
+        first, second = (worker.environ()["CUDA_VISIBLE_DEVICES"] for worker in workers)
+        assert first == second and sorted(first.split(",")) == ["98", "99"]
+        assert server.process.wait(300) != 0
+        assert "Ray assigned a GPU" in server.log
+
+
+def refusal(cluster, *flags, env=None):
+    result = impasto("generate", "a cat", *RAY, *flags, env=cluster.env | (env or {}), timeout=120)
+    assert result.returncode != 0 and "Traceback" not in result.stderr
+    return result.stderr
+
+
+def test_a_wrong_address_is_named(head):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        assert f"no Ray cluster answers at '{address}'" in refusal(head, "--ray-address", address)
+    assert "must be auto or the head node's HOST:PORT" in refusal(head, "--ray-address", f"ray://{head.address}")
+
+
+def test_devices_are_refused(head):
+    assert "devices cannot apply on Ray" in refusal(head, "--ray-address", head.address, "--devices", 0)
+
+
+def test_without_ray_the_extra_is_named(head, tmp_path):
+    (tmp_path / "ray.py").write_text("raise ModuleNotFoundError(\"No module named 'ray'\")")
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    assert "impasto[ray]" in refusal(head, "--ray-address", head.address, env={"PYTHONPATH": path})
