@@ -4,11 +4,15 @@ import ipaddress
 import os
 import shutil
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
 
+from tests.support.mock_hub import MockHub
 from tests.support.ray_cluster import RayCluster
 from tests.support.server import Server, impasto, is_gone, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
@@ -16,6 +20,20 @@ from tests.support.stock import assert_same_picture, decode_picture
 RAY = ("--distributed-executor-backend", "ray")
 SETTINGS = dict(negative_prompt="blurry", true_cfg_scale=3.0, width=64, height=48)
 WORKER, ACTOR = "impasto.worker", "RankActor"
+LEAVES_MID_REQUEST = """
+import sys, threading, time
+from contextlib import suppress
+from impasto import ImpastoError, Omni
+
+def work():
+    with suppress(ImpastoError):
+        omni.generate("a cat", width=64, height=64, num_inference_steps=200)
+
+omni = Omni(sys.argv[1], distributed_executor_backend="ray", ray_address=sys.argv[2], enforce_eager=True)
+omni.generate("a cat", width=32, height=32, num_inference_steps=2)
+threading.Thread(target=work, daemon=True).start()
+time.sleep(0.2)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +50,9 @@ def cluster(head):
         head.remove_node(node)
 
 
-def serve(cluster, model, *flags, wait=True):
+def serve(cluster, model, *flags, wait=True, env=None):
     flags = (*RAY, "--ray-address", cluster.address, "--enforce-eager", "--api-key", "key", *flags)
-    server = Server(model, *flags, env=cluster.env, wait=wait)
+    server = Server(model, *flags, env=cluster.env | (env or {}), wait=wait)
     server.http.headers["Authorization"] = "Bearer key"
     return server
 
@@ -53,9 +71,12 @@ def replicas(server):
     return server.http.get("/admin/replicas").json()["replicas"]
 
 
-def test_a_replica_across_two_nodes_gives_the_stock_picture_and_ends_with_its_server(cluster, checkpoint, stock):
-    nodes = [cluster.add_node(), cluster.add_node()]
-    with serve(cluster, checkpoint("qwen-image"), "--ring-degree", 2, "--vae-patch-parallel-size", 2) as server:
+def test_a_replica_across_two_nodes_is_stock_and_ends_with_its_driver(cluster, checkpoint, stock, tmp_path):
+    hub = MockHub({"acme/painter": {"main": checkpoint("qwen-image")}})
+    nodes = [cluster.add_node(env=hub.environment(tmp_path / name)) for name in "ab"]
+    flags = ("--ring-degree", 2, "--vae-patch-parallel-size", 2)
+    with closing(hub), serve(cluster, "acme/painter", *flags, env=hub.environment(tmp_path / "head")) as server:
+        assert all(any((tmp_path / name).rglob("*.safetensors")) for name in "ab")
         assert [len(cluster.running(WORKER, node)) for node in nodes] == [1, 1]
         assert_same_picture(picture(server, 1, steps=3), expected(stock, 1, steps=3))
 
@@ -66,12 +87,15 @@ def test_a_replica_across_two_nodes_gives_the_stock_picture_and_ends_with_its_se
 
         ours = cluster.running(WORKER) + cluster.running(ACTOR)
         assert len(ours) == 4
+        ours[0].suspend()  # so that it cannot end by itself
         server.process.kill()
         wait_until(lambda: all(map(is_gone, ours)))
 
-    # Its room is free again.
-    with serve(cluster, checkpoint("qwen-image"), "--ring-degree", 2, wait=False):
-        wait_until(lambda: len(cluster.running(WORKER)) == 2, 120)
+    # Its room is free again, here for a script that never closes its engine.
+    command = [sys.executable, "-c", LEAVES_MID_REQUEST, checkpoint("qwen-image"), cluster.address]
+    script = subprocess.run(command, env=os.environ | cluster.env, capture_output=True, text=True, timeout=300)
+    assert script.returncode == 0 and "Traceback" not in script.stderr, script.stderr
+    wait_until(lambda: not cluster.running(WORKER) + cluster.running(ACTOR))
 
 
 def test_a_lost_node_loses_no_request_and_its_replica_returns_on_a_new_one(cluster, checkpoint, stock):

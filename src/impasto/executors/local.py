@@ -59,6 +59,12 @@ class LocalGroup:
 
     async def start(self) -> Ready:
         self._rendezvous = tempfile.mkdtemp(prefix="impasto-")
+        ranks = range(self._config.parallel_config.world_size)
+        await self.launch([Launch(self._config, self._model, self._replica, rank, self._rendezvous) for rank in ranks])
+        return max(await self._unless_lost(self._answers()), key=lambda ready: ready.weight_bytes)
+
+    async def launch(self, launches: list[Launch]) -> None:
+        """On a cluster, each actor launches one rank."""
         self._janitor = subprocess.Popen(
             ["/bin/sh", "-c", _JANITOR, "impasto-janitor", self._rendezvous],
             bufsize=0,
@@ -69,13 +75,12 @@ class LocalGroup:
             start_new_session=True,
         )
         assert self._janitor.stdin is not None
-        for rank in range(self._config.parallel_config.world_size):
+        for launch in launches:
             worker = await self._spawn()
             self._workers.append(worker)
             self._janitor.stdin.write(b"%d\n" % worker.process.pid)
-            self._listeners.append(asyncio.create_task(self._listen(rank, worker)))
-            worker.writer.write(frame(Launch(self._config, self._model, self._replica, rank, self._rendezvous)))
-        return max(await self._unless_lost(self._answers()), key=lambda ready: ready.weight_bytes)
+            self._listeners.append(asyncio.create_task(self._listen(launch.rank, worker)))
+            worker.writer.write(frame(launch))
 
     def send(self, command: Command) -> None:
         message = frame(command)

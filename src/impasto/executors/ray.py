@@ -15,7 +15,7 @@ from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError, WorkerLostError
 from impasto.executors.ray_connection import join_cluster
 from impasto.executors.ray_placement import ClusterLaunch, Seat, rank_order, ranks_per_bundle, visible_gpus
-from impasto.messages import Command, Done, Fatal, Ready, frame
+from impasto.messages import Command, Done, Fatal, Ready
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class RayGroup:
         return max(readies, key=lambda ready: ready.weight_bytes)
 
     def send(self, command: Command) -> None:
-        message = frame(command)
+        message = pickle.dumps(command, pickle.HIGHEST_PROTOCOL)
         for actor in self._actors:
             actor.send.remote(message)
 
@@ -94,7 +94,7 @@ class RayGroup:
             return False
         import ray
 
-        return ray.is_initialized()  # after Ray's own exit handler, any call would start a new cluster
+        return ray.is_initialized()  # Ray's exit handler may run before the engine's
 
     def _end_workers(self) -> list[Any]:
         self._ending = self._ending or [actor.close.remote() for actor in self._actors]

@@ -15,26 +15,13 @@ from impasto.catalog.model import Model, open_model
 from impasto.errors import CheckpointError, ConfigError, ImpastoError
 from impasto.executors.local import LocalGroup
 from impasto.executors.ray_placement import ClusterLaunch, Seat
-from impasto.messages import Fatal, frame
-
-
-class _OneRank(LocalGroup):
-    """The share of a group that one actor runs."""
-
-    async def launch(self, launch: ClusterLaunch) -> None:
-        worker = await self._spawn()
-        self._workers.append(worker)
-        self._listeners.append(asyncio.create_task(self._listen(launch.rank, worker)))
-        self.relay(frame(launch))
-
-    def relay(self, message: bytes) -> None:
-        self._workers[0].writer.write(message)
+from impasto.messages import Fatal
 
 
 class RankActor:
     """Messages cross as bytes, because Ray would hand over their arrays read-only. The worker ends with the actor."""
 
-    _worker: _OneRank | None = None
+    _worker: LocalGroup | None = None
 
     async def seat(self) -> Seat:
         context = ray.get_runtime_context()
@@ -58,13 +45,13 @@ class RankActor:
         except ImpastoError as error:
             return Fatal(error)
         config = launch.config.model_copy(update={"env": _environment(launch, host)})
-        self._worker = _OneRank(config, model, launch.replica)
-        await self._worker.launch(replace(launch, model=model))
+        self._worker = LocalGroup(config, model, launch.replica)
+        await self._worker.launch([replace(launch, model=model)])
         return self._worker.pids[0]
 
     async def send(self, message: bytes) -> None:
         assert self._worker is not None
-        self._worker.relay(message)
+        self._worker.send(pickle.loads(message))
 
     async def receive(self) -> bytes:
         assert self._worker is not None

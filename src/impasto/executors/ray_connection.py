@@ -38,9 +38,9 @@ async def join_cluster(address: str | None) -> str:
 
 @cache  # a replica that has lost every GPU node must wait for another, and not settle for CPUs
 def _join(address: str) -> str:
-    # Ray reads these as it is imported. Its signal handler would print a stack trace for an orderly SIGTERM.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it prints a stack trace for an orderly SIGTERM
+    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # or a call after Ray's exit handler would start a cluster
     try:
         import ray
     except ImportError as error:
