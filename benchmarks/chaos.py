@@ -74,9 +74,9 @@ class Chaos:
 
     async def run(self) -> None:
         requests, rounds, started = self._options.requests, self._options.faults, time.monotonic()
+        kinds = [kind for _ in range(0, rounds, len(KINDS)) for kind in self._dice.sample(KINDS, len(KINDS))]
         variants = self._references(min(_MOST_VARIANTS, max(4, requests // 8)))
         calls = [draw_call(variants, self._dice) for _ in range(requests)]
-        kinds = [kind for _ in range(0, rounds, len(KINDS)) for kind in self._dice.sample(KINDS, len(KINDS))]
         self._faults.arm("nan", POISON)
         gc.freeze()  # a collection of this process's libraries would count as a slow health check
         print(f"{'seconds':>8}{'requests':>10}{'fault':>9}", *(f"{name:>12}" for name in Sample._fields), sep="")

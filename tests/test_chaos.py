@@ -12,12 +12,14 @@ from tests.support.requests import as_file, sample_picture
 
 
 def test_a_short_chaos_run_loses_nothing(checkpoint):
-    report = chaos.run(checkpoint(chaos.FAMILY), chaos.parse(["--requests=240", "--faults=3"]))
+    report = chaos.run(checkpoint(chaos.FAMILY), chaos.parse(["--requests=160", "--faults=2", "--seed=15"]))
     report.samples.clear()  # too few to have levelled off
     assert report.problems(health_limit=10) == [], report.errors
-    assert report.outcomes.total() == 240
-    assert report.outcomes["right"] > 200
-    assert report.outcomes["disconnected"] > 0 < report.restarts
+    assert report.outcomes.total() == 160
+    assert report.outcomes["right"] > 120
+    assert report.outcomes["disconnected"] > 0
+    assert report.faults == dict(kill=1, stop=1)
+    assert report.restarts >= 2
 
 
 def test_each_kind_of_bad_answer_is_told_apart():

@@ -1,7 +1,9 @@
 """One server with two replicas and small bounds: keys, overload, clients that stall or leave, kills and resizing."""
 
+import asyncio
 import base64
 import json
+import random
 import re
 import select
 import socket
@@ -13,6 +15,7 @@ import psutil
 import pytest
 
 from benchmarks.chaos_gauges import sample, still_growing
+from impasto.server.uploads import take_uploads
 from tests.support.requests import as_file, sample_picture
 from tests.support.server import Server, impasto, is_gone, read_answer, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
@@ -207,3 +210,13 @@ def test_a_leaving_replica_finishes_its_requests_and_can_be_called_back(pair, cl
     pair.wait_for_replicas(2)
     status = pair.http.get("/admin/replicas").json()
     assert {pid for each in status["replicas"] for pid in each["pids"]} == {each.pid for each in pair.workers()}
+
+
+@pytest.mark.parametrize("size", [3 * 2**18, 3 * 2**18 + 1, 2**21])
+def test_base64_is_the_same_across_the_pieces_that_spare_the_event_loop(size):
+    data = random.Random(size).randbytes(size)
+    texts = [
+        f"data:image/png;base64,{base64.encodebytes(data).decode()}",
+        base64.urlsafe_b64encode(data).decode().rstrip("="),
+    ]
+    assert asyncio.run(take_uploads({"image": texts}, ())).pictures == [data, data]

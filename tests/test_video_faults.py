@@ -90,12 +90,12 @@ def test_every_route_answers_while_the_encoder_is_blocked(path, wan, folder):
     (folder / "hold.reached").unlink()
 
 
-@pytest.mark.parametrize("at", [2, "decode"])
-def test_out_of_memory_on_one_rank_fails_that_job_and_no_later_one(at, wan, faults):
+def test_out_of_memory_on_one_rank_fails_that_job_and_no_later_one(wan, faults):
     fresh = wan.http.post("/v1/videos/sync", json=CLIP).raise_for_status().content
-    faults.arm("oom", "too large", rank=1, at=at)
+    for at in (2, "decode"):  # the second strikes the retry
+        faults.arm("oom", "too large", rank=1, at=at, times=1)
     failed = ended(wan, create(wan, CLIP | dict(prompt="too large")))
-    faults.clear()
+    assert faults.armed == 0
     assert (failed["status"], failed["error"]["code"]) == ("failed", "generation_failed")
     assert "out of memory" in failed["error"]["message"]
     assert wan.http.post("/v1/videos/sync", json=CLIP).content == fresh
@@ -114,7 +114,6 @@ def test_a_sigkill_leaves_no_worker_socket_folder_or_shared_memory(wan, folder):
     assert len(family) >= 3
     assert list((folder / "tmp").iterdir())
     wan.process.kill()
-    wait_until(lambda: all(map(is_gone, family)), 10)
-    assert not listening & sockets(psutil.net_connections())
+    wait_until(lambda: all(map(is_gone, family)) and not listening & sockets(psutil.net_connections()), 10)
     assert not [path for path in shared if Path(path).exists()]
     assert not list((folder / "tmp").iterdir())

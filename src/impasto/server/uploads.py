@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import binascii
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ _VOICE_FIELDS = ("audio", "audio_reference")
 UPLOAD_FIELDS = (*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS, *_VOICE_FIELDS)
 _FETCH_SECONDS = 30
 _MAX_REDIRECTS = 5
+_PIECE = 2**20  # characters of base64; a multiple of 4
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,18 @@ async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str]) -> b
 
 
 def _from_base64(name: str, text: str) -> bytes:
-    digits = "".join((text.partition(",")[2] if text[:5].lower() == "data:" else text).split())
+    """In pieces, because each call keeps the interpreter's lock, and with it the event loop, until it returns."""
+    pieces = _pieces(text.partition(",")[2] if text[:5].lower() == "data:" else text)
+    digits = "".join("".join(piece.split()) for piece in pieces)
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+        padded = (piece + "=" * (-len(piece) % 4) for piece in _pieces(digits))
+        return b"".join(base64.b64decode(piece, altchars=b"-_", validate=True) for piece in padded)
     except (binascii.Error, ValueError):
         raise RequestError(f"{name} is neither a data URL, base64 nor an http URL") from None
+
+
+def _pieces(text: str) -> Iterator[str]:
+    return (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
 
 
 def _within_limit(name: str, data: bytes | bytearray) -> bytes:
