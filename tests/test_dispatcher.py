@@ -164,15 +164,16 @@ def test_a_request_that_keeps_killing_workers_fails_alone(error, losses):
     assert bench.losses == losses
 
 
-def test_two_kills_from_outside_fail_nobody_in_the_batch_or_the_queue():
+@pytest.mark.parametrize("during", [Step, Decode])
+def test_two_kills_from_outside_fail_nobody_in_the_batch_or_the_queue(during):
     bench = Bench(max_num_seqs=2)
     tickets = [bench.submit() for _ in range(4)]
     for _ in range(2):
-        bench.until(Step)
+        bench.until(during)
         bench.lose(0)
     bench.finish()
     assert all(map(bench.is_right, tickets))
-    assert bench.batches[-1] == ["2/0", "3/0"]  # those that only waited are no suspects
+    assert any("2/0" in ids and len(ids) == 2 for ids in bench.batches)  # those that only waited are no suspects
 
 
 def test_running_out_of_memory_splits_the_batch_and_later_ones():

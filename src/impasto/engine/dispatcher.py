@@ -133,8 +133,9 @@ class Dispatcher:
         if replica.phase not in ("starting", "ready"):
             return
         command = replica.flight.command if replica.flight else Drop([])
+        alone = len({*command.ids, *replica.scheduler.running}) == 1
         for entry in [] if isinstance(command, Drop) else self.ledger.entries_of(command.ids):
-            self._blame(entry, error, alone=len(command.ids) == 1)
+            self._blame(entry, error, alone)
         for request_id in list(replica.requests):
             self._requeue(self.ledger.entries[request_id])
         self._stop(replica, error)
