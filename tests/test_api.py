@@ -20,7 +20,11 @@ SLOW = OmniDiffusionSamplingParams(num_inference_steps=1000, width=512, height=5
 def omni(checkpoint):
     layout = DiffusionParallelConfig(ulysses_degree=2)
     with Omni(
-        model=checkpoint("qwen-image"), parallel_config=layout, dtype=torch.float32, enforce_eager=True
+        model=checkpoint("qwen-image"),
+        parallel_config=layout,
+        dtype=torch.float32,
+        enforce_eager=True,
+        max_queued_requests=2,
     ) as loaded:
         yield loaded
 
@@ -91,6 +95,14 @@ def test_a_bad_call_is_refused_by_name_and_leaves_the_engine_usable(prompt, opti
     wait_until(lambda: not omni._engine.ledger.entries)
     omni.check_health()
     assert omni.generate("a cat", **SMALL)[0].images[0].size == (64, 48)
+
+
+def test_a_call_may_outnumber_the_queue_and_follow_one_that_failed(omni, stock):
+    with pytest.raises(ImpastoError, match="not finite"):
+        omni.generate(["a cat"] * 3, latents=torch.full((1, 12, 64), 3e38), **SMALL)
+    outputs = omni.generate(["a cat"] * 5, seed=1, **SMALL)
+    assert len(outputs) == 5
+    assert_same_picture(outputs[-1].images[0], stock("qwen-image").pixels("a cat", 1, **SMALL))
 
 
 def test_async_requests_share_the_engine_and_can_be_aborted(checkpoint, stock):
