@@ -63,7 +63,7 @@ def choose_dtype(config: EngineConfig, device: torch.device, parameters: int) ->
     layout = config.parallel_config
     shards = layout.hsdp_shard_size if layout.use_hsdp else layout.tensor_parallel_size
     shards = layout.world_size if layout.enable_expert_parallel else shards  # experts are nearly all of such a model
-    needed = 4 * parameters * config.num_replicas * layout.world_size // shards
+    needed = 4 * parameters * config.most_replicas * layout.world_size // shards
     return torch.float32 if needed < 0.8 * psutil.virtual_memory().total else torch.bfloat16
 
 
