@@ -80,10 +80,9 @@ def test_a_replica_across_two_nodes_is_stock_and_ends_with_its_driver(cluster, c
         assert [len(cluster.running(WORKER, node)) for node in nodes] == [1, 1]
         assert_same_picture(picture(server, 1, steps=3), expected(stock, 1, steps=3))
 
-        for process in [psutil.Process(server.process.pid), *cluster.processes()]:
-            for connection in [] if is_gone(process) else process.net_connections():
-                for end in filter(None, (connection.laddr, connection.raddr)):
-                    assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, (process, connection)
+        pids = {server.process.pid, *(process.pid for process in cluster.processes())}
+        ends = [end for each in psutil.net_connections() if each.pid in pids for end in (each.laddr, each.raddr) if end]
+        assert ends and all(ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback for end in ends), ends
 
         ours = cluster.running(WORKER) + cluster.running(ACTOR)
         assert len(ours) == 4
