@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from torch.profiler import ProfilerActivity, profile
 
+from impasto.accel.parking import held_bytes
 from tests.support.rank import Rank
 
 
@@ -20,7 +21,7 @@ class Load:
 
 
 def _bytes(module):
-    return sum(getattr(weight, "_local_tensor", weight).nbytes for weight in module.parameters())
+    return held_bytes(module.parameters())
 
 
 def _levels(profiler, folder):

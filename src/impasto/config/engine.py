@@ -92,6 +92,16 @@ class EngineConfig(BaseModel):
         default="auto", description="which of PyTorch's attention kernels a GPU prefers; auto takes the fastest"
     )
     enable_prompt_embed_cache: bool = Field(default=True, description="keep the embeddings of recent prompts")
+    quantization: Literal["int8", "fp8"] | None = Field(
+        default=None, description="run the denoiser's blocks in eight bits, which changes the picture a little"
+    )
+    enable_cpu_offload: bool = Field(
+        default=False, description="keep on the GPU only the component that is running: a text encoder or a denoiser"
+    )
+    enable_layerwise_offload: bool = Field(
+        default=False, description="keep on the GPU only the layer that is running, and the next"
+    )
+    enable_sleep_mode: bool = Field(default=False, description="allow the weights to leave the GPU while idle")
     vae_use_tiling: bool = Field(default=False, description="decode a large picture in blended tiles, to save memory")
     max_generated_image_size: PositiveInt = Field(
         default=7680 * 4320, description="most pixels in one picture or frame"
@@ -158,6 +168,19 @@ class EngineConfig(BaseModel):
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or self.num_replicas
+
+    @model_validator(mode="after")
+    def _refuse_pairs(self) -> "EngineConfig":
+        if self.parallel_config.use_hsdp and (self.quantization or self.offloads):
+            raise ValueError(
+                f"{'quantization' if self.quantization else 'offload'} does not work with use_hsdp;"
+                " tensor_parallel_size also shares out the weights, and does"
+            )
+        return self
+
+    @property
+    def offloads(self) -> bool:
+        return self.enable_cpu_offload or self.enable_layerwise_offload
 
     @property
     def replica_devices(self) -> list[tuple[int, ...]]:

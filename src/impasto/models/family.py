@@ -80,6 +80,7 @@ class Family(nn.Module, ABC, Generic[S]):
         self.device, self.dtype, self.token_side = loader.device, loader.dtype, loader.token_side
         self.tokenizer = loader.tokenizer(tokenizer)
         self.scheduler = loader.scheduler()  # a pattern: each request gets its own
+        self.offload = loader.offload
         self.cached = PromptCache(DEFAULT_BYTES * loader.config.enable_prompt_embed_cache)
 
     @abstractmethod

@@ -13,6 +13,10 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from impasto.accel.compiler import Compiler
+from impasto.accel.linear import use_own_linears
+from impasto.accel.offload import Offload
+from impasto.accel.parking import Parked
+from impasto.accel.quantization import quantize
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, one_line
@@ -29,6 +33,13 @@ _NONE: Mapping[str, str] = {}
 def _without_weights() -> Iterator[None]:
     with init_empty_weights(include_buffers=False), no_init_weights():
         yield
+
+
+def _layers_of(module: nn.Module) -> list[nn.Module]:
+    """The members of its outermost lists."""
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    return [layer for child in module.children() for layer in _layers_of(child)]
 
 
 class Loader:
@@ -51,6 +62,7 @@ class Loader:
         self.mesh = mesh
         self.compiler = compiler
         self.split = TensorSplit(mesh.tensor)
+        self.offload = Offload(device, config.enable_layerwise_offload) if config.offloads else None
 
     def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
         config = self.checkpoint.config(component)
@@ -104,14 +116,29 @@ class Loader:
 
     def load_text_side(self, module: nn.Module) -> Any:
         """For what runs once per prompt, on every rank alike."""
-        return self.load_whole(TensorSplit(self.mesh.text).gathered(module))
+        return self._load_layers(TensorSplit(self.mesh.text).gathered(module), self.load_whole)
 
     def load_denoiser(self, network: Module) -> Module:
         """For what runs in every step. Its blocks are in lists among its children."""
         if self.mesh.hsdp is None:
-            return self.load_whole(network)
-        load_sharded(network, lambda unit: fill(unit, self.device), self.mesh.hsdp)
+            return self._load_layers(network, self._load_block)
+        load_sharded(network, self._load_block, self.mesh.hsdp)
         return network.eval()
+
+    def _load_layers(self, module: Module, load: Callable[[nn.Module], object]) -> Module:
+        """One at a time, so that the device never holds more than it will keep and one layer."""
+        parked: list[Parked] = []
+        for layer in _layers_of(module):
+            load(layer)
+            if self.offload is not None:
+                self.offload.add(layer, parked)
+        return self.load_whole(module)
+
+    def _load_block(self, block: nn.Module) -> None:
+        fill(block, self.device)
+        if self.config.quantization:
+            quantize(block, self.config.quantization, self.device, self.dtype)
+        use_own_linears(block, pack=not (self.offload or self.mesh.hsdp or self.config.enable_sleep_mode))
 
     def _attach(
         self,

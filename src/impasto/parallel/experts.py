@@ -45,7 +45,7 @@ class Experts(nn.Module):
         split = TensorSplit(mesh.tensor if self.group.size == 1 else Group())
         kept = experts[self.own.start : self.own.stop] or experts[:1]  # a rank with none still needs the widths
         inputs: list[Any] = [split.columns(gate, value).weight for gate, value, _ in kept]
-        outputs: list[Any] = [split.rows(output).weight for _, _, output in kept]
+        outputs: list[Any] = [split.row_weight(output) for _, _, output in kept]
         self.shapes = [(len(self.own), *weights[0].shape) for weights in (inputs, outputs)]
         self.inputs, self.outputs = (
             narrow(concatenate(weights), 0, range(len(self.own) * len(weights[0]))) for weights in (inputs, outputs)

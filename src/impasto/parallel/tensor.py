@@ -9,7 +9,6 @@ from itertools import accumulate, pairwise
 from math import gcd
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from impasto.parallel.group import Group
@@ -18,15 +17,21 @@ from impasto.weights.placeholders import concatenate, narrow
 _ALIGNMENT = 8  # tensor cores want widths in multiples of this
 
 
+def _linear(weight: nn.Parameter) -> nn.Linear:
+    layer = nn.Linear(1, 1, bias=False, device="meta")
+    layer.weight, (layer.out_features, layer.in_features) = weight, weight.shape
+    return layer
+
+
 class RowLinear(nn.Module):
     """Takes this rank's input features, and sums the outputs of all ranks."""
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, group: Group) -> None:
         super().__init__()
-        self.weight, self.bias, self.group = weight, bias, group
+        self.part, self.bias, self.group = _linear(weight), bias, group
 
     def forward(self, features: Tensor) -> Tensor:
-        output = self.group.sum(F.linear(features, self.weight))
+        output = self.group.sum(self.part(features))
         return output if self.bias is None else output + self.bias
 
 
@@ -35,10 +40,10 @@ class PairLinear(nn.Module):
 
     def __init__(self, first: nn.Parameter, second: nn.Parameter, bias: nn.Parameter | None, group: Group) -> None:
         super().__init__()
-        self.first, self.second, self.bias, self.group = first, second, bias, group
+        self.first, self.second, self.bias, self.group = _linear(first), _linear(second), bias, group
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        output = self.group.sum(torch.addmm(F.linear(first, self.first), second, self.second.T))
+        output = self.group.sum(self.first(first) + self.second(second))
         return output if self.bias is None else output + self.bias
 
 
@@ -72,11 +77,9 @@ class SpanningNorm(nn.Module):
 
 def fuse(shares: Sequence[tuple[nn.Linear, range]]) -> nn.Linear:
     """One layer that gives these outputs of each, in turn."""
-    fused = nn.Linear(1, 1, bias=False, device="meta")
-    fused.weight = concatenate([narrow(layer.weight, 0, share) for layer, share in shares])
+    fused = _linear(concatenate([narrow(layer.weight, 0, share) for layer, share in shares]))
     if shares[0][0].bias is not None:
         fused.bias = concatenate([narrow(layer.bias, 0, share) for layer, share in shares])
-    fused.out_features, fused.in_features = fused.weight.shape
     return fused
 
 
@@ -113,9 +116,10 @@ class TensorSplit:
 
     def rows(self, layer: nn.Linear, unit: int | None = None) -> nn.Module:
         """The layer that follows `columns`."""
-        if self.group.size == 1:
-            return layer
-        return RowLinear(narrow(layer.weight, 1, self._share(layer.weight.shape[1], unit)), layer.bias, self.group)
+        return layer if self.group.size == 1 else RowLinear(self.row_weight(layer, unit), layer.bias, self.group)
+
+    def row_weight(self, layer: nn.Linear, unit: int | None = None) -> nn.Parameter:
+        return narrow(layer.weight, 1, self._share(layer.weight.shape[1], unit))
 
     def paired_rows(self, layer: nn.Linear, width: int, unit: int) -> PairLinear:
         """For an input that is `width` features from one `columns`, in units, and then the rest from another."""

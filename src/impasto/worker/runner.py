@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from impasto.accel.parking import held_bytes
 from impasto.errors import NotFiniteError, RequestError, as_failure, one_line
 from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
 from impasto.models.family import Branch, Family, Preparation, State
@@ -57,7 +58,7 @@ class Runner:
 
     def weight_bytes(self) -> int:
         """What this rank holds between steps."""
-        return sum(getattr(weight, "_local_tensor", weight).nbytes for weight in self.family.parameters())
+        return held_bytes(self.family.parameters())
 
     def _prepare(self, job_id: str, done: Done) -> None:
         job, preparation = self.preparing.pop(job_id)

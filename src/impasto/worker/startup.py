@@ -63,7 +63,8 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     if compiler.enabled and launch.replica == launch.rank == 0:
         logger.info("Compiling and warming up; a later start finds the result in the cache")
     bytes_per_token = warm_up(runner, launch.model)
-    if device.type == "cuda" and world_size == 1 and runner.family.can_replay and not config.enforce_eager:
+    unsteady = config.enforce_eager or config.offloads  # a graph needs its weights to stay where they are
+    if device.type == "cuda" and world_size == 1 and runner.family.can_replay and not unsteady:
         runner.forward = Graphs(runner.family, _MOST_GRAPHED_TOKENS)
     if compiler.enabled:
         torch.compiler.set_stance("eager_on_recompile")  # whatever the warm-up missed, no request waits for a compiler

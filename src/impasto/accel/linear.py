@@ -1,0 +1,44 @@
+"""The blocks' linear layers. On a CPU they run through oneDNN, which on AMD's cores is twice as fast as MKL."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_FEWEST_WEIGHTS = 2**16  # below this, oneDNN's set-up costs more than it saves
+
+
+def _onednn_linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(features, weight, bias, "none", [], "")
+
+
+# As an operator of its own, since the compiler lowers oneDNN's only for weights that it has frozen.
+_OPERATORS = torch.library.Library("impasto", "FRAGMENT")
+_OPERATORS.define("linear(Tensor features, Tensor weight, Tensor? bias) -> Tensor")
+_OPERATORS.impl("linear", _onednn_linear, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "impasto::linear", lambda features, weight, _: features.new_empty(*features.shape[:-1], weight.shape[0])
+)
+
+
+class Linear(nn.Linear):
+    uses_onednn = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.uses_onednn and input.numel():
+            return torch.ops.impasto.linear(input, self.weight, self.bias)
+        if self.uses_onednn:
+            return input.new_empty(*input.shape[:-1], self.weight.shape[0])
+        return F.linear(input, self.weight, self.bias)
+
+
+def use_own_linears(module: nn.Module, pack: bool) -> None:
+    """With `pack`, weights take oneDNN's own layout, after which nothing else can read, shard or move them."""
+    for layer in module.modules():
+        if type(layer) is not nn.Linear:
+            continue
+        layer.__class__, weight = Linear, layer.weight
+        plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+        if plain and weight.numel() >= _FEWEST_WEIGHTS and torch.backends.mkldnn.is_available():
+            vars(layer)["uses_onednn"] = True
+            if pack:
+                layer.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(weight), requires_grad=False)

@@ -1,0 +1,70 @@
+"""Offload changes where weights wait, and no pixel. On a CPU the same code moves them within one memory."""
+
+import numpy as np
+import pytest
+import torch
+
+from impasto.accel.parking import Parked, held_bytes
+from impasto.config.engine import build_config
+from impasto.errors import ConfigError
+from tests.support.checkpoints import MATRIX, NATIVE
+from tests.support.rank import Rank
+from tests.support.released import write_released
+from tests.support.requests import mixed_requests, plain_request
+
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu(1))]
+MODES = ["enable_cpu_offload", "enable_layerwise_offload"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", MATRIX | NATIVE)
+def test_offload_changes_no_pixel(family, device, checkpoint):
+    def run(**settings):
+        return Rank(checkpoint(family), device=torch.device(device), **settings).run(requests, join_at=(0, 1))
+
+    requests = mixed_requests(family)[:2]
+    expected = run()
+    for mode in MODES:
+        for picture, reference in zip(run(**{mode: True}), expected, strict=True):
+            np.testing.assert_array_equal(picture, reference)
+
+
+@pytest.mark.parametrize(("mode", "blocks_held"), [(MODES[0], 12), (MODES[1], 2)])
+def test_the_device_holds_one_component_or_two_layers(mode, blocks_held, checkpoint):
+    rank, held = Rank(checkpoint("qwen-image-memory"), **{mode: True}), set()
+    blocks, text_layers = rank.family.denoisers[0].blocks, rank.family.text_encoder.stock.model.language_model.layers
+
+    def count(*_):
+        held.add(tuple(sum(held_bytes(each.parameters()) > 0 for each in layers) for layers in (blocks, text_layers)))
+
+    for block in blocks:
+        block.register_forward_hook(count)
+    rank.one(**plain_request("qwen-image", num_inference_steps=2))
+    assert held == {(blocks_held, 0)}
+
+
+def test_by_layer_the_released_qwen_image_leaves_most_of_a_24_gb_card_free(checkpoint, tmp_path):
+    folder = write_released("qwen-image", checkpoint("qwen-image"), tmp_path / "full", shallow=False)
+    family = Rank(folder, device=torch.device("meta"), dtype="bfloat16", diffusion_load_format="dummy").family
+    layers = [*family.denoisers[0].blocks, *family.text_encoder.stock.model.language_model.layers]
+    sizes = sorted(held_bytes(layer.parameters()) for layer in layers)
+    whole = held_bytes(family.parameters())
+    assert whole > 54e9
+    assert whole - sum(sizes[:-2]) < 3e9
+
+
+@pytest.mark.parametrize("setting", [dict(enable_cpu_offload=True), dict(quantization="int8")])
+def test_hsdp_refuses_what_would_change_its_weights(setting):
+    with pytest.raises(ConfigError, match="does not work with use_hsdp"):
+        build_config(use_hsdp=True, hsdp_shard_size=2, **setting)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("settings", [{}, dict(quantization="int8"), dict(enable_cpu_offload=True)], ids=str)
+def test_parked_weights_come_back_whole(settings, device, checkpoint):
+    rank = Rank(checkpoint("qwen-image"), device=torch.device(device), enable_sleep_mode=True, **settings)
+    expected = rank.one(**plain_request("qwen-image"))
+    parked = Parked(rank.family.parameters(), rank.family.device)
+    assert rank.runner.weight_bytes() == 0
+    parked.fetch()
+    np.testing.assert_array_equal(rank.one(**plain_request("qwen-image")), expected)

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import torch
+
+from impasto.accel.parking import held_bytes
+from impasto.worker.startup import warm_up
+from tests.support.rank import Rank
+from tests.support.requests import mixed_requests, plain_request
+
+DEVICES = [("cpu", "float32"), pytest.param("cuda:0", "bfloat16", marks=pytest.mark.gpu(1))]
+
+
+def distance(picture, reference):
+    return np.abs(picture.astype(int) - reference).mean()
+
+
+@pytest.mark.parametrize(("device", "dtype"), DEVICES)
+@pytest.mark.parametrize("method", ["int8", "fp8"])
+@pytest.mark.parametrize("family", ["qwen-image", "flux1", "z-image", "wan21", "ltx2", "dreamid"])
+def test_the_blocks_shrink_and_the_picture_stays_near(family, method, device, dtype, checkpoint):
+    whole, small = (
+        Rank(checkpoint(family), device=torch.device(device), dtype=dtype, quantization=each) for each in (None, method)
+    )
+    sizes = [held_bytes(rank.family.denoisers[0].blocks.parameters()) for rank in (whole, small)]
+    assert sizes[1] < 0.7 * sizes[0]
+    request = plain_request(family)
+    expected, another = whole.one(**request), whole.one(**request | dict(seed=1))
+    assert 0 < distance(small.one(**request), expected) < 0.4 * distance(another, expected)
+    assert len(small.run(mixed_requests(family))) == 4
+
+
+@pytest.mark.parametrize(("device", "dtype"), DEVICES)
+@pytest.mark.parametrize("method", ["int8", "fp8"])
+def test_quantized_blocks_compile_for_every_shape(method, device, dtype, checkpoint):
+    torch.compiler.reset()
+    settings = dict(device=torch.device(device), dtype=dtype, quantization=method)
+    eager = Rank(checkpoint("qwen-image"), **settings)
+    compiled = Rank(checkpoint("qwen-image"), compiled=True, enable_layerwise_offload=True, **settings)
+    warm_up(compiled.runner, compiled.model)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for request in mixed_requests("qwen-image"):
+            expected, another = eager.one(**request), eager.one(**request | dict(seed=1))
+            assert distance(compiled.one(**request), expected) < 0.4 * distance(another, expected)
+    assert compiled.compiler.enabled
