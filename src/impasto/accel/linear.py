@@ -7,14 +7,14 @@ from torch import Tensor, nn
 _FEWEST_WEIGHTS = 2**16  # below this, oneDNN's set-up costs more than it saves
 
 
-def _onednn_linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(features, weight, bias, "none", [], "")
 
 
 # As an operator of its own, since the compiler lowers oneDNN's only for weights that it has frozen.
 _OPERATORS = torch.library.Library("impasto", "FRAGMENT")
 _OPERATORS.define("linear(Tensor features, Tensor weight, Tensor? bias) -> Tensor")
-_OPERATORS.impl("linear", _onednn_linear, "CompositeExplicitAutograd")
+_OPERATORS.impl("linear", onednn_linear, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "impasto::linear", lambda features, weight, _: features.new_empty(*features.shape[:-1], weight.shape[0])
 )

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from impasto.accel import cpu_attention
+
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [tensor.transpose(0, 1)[None] for tensor in tensors]
@@ -13,12 +15,17 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     if not query.numel():
         return query
+    if mask is None and cpu_attention.is_faster(query, key):
+        return cpu_attention.attend_by_head(query, key, value)
     query, key, value = _heads_first(query, key, value)
     return F.scaled_dot_product_attention(query, key, value, attn_mask=mask)[0].transpose(0, 1)
 
 
 def attend_with_lse(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """Also the log-sum-exp of each query's scores, as float32 (tokens, heads, 1), for merging blocks of keys."""
+    if cpu_attention.is_faster(query, key):
+        lse = query.new_empty(*query.shape[:2], 1)
+        return cpu_attention.attend_by_head(query, key, value, lse), lse
     inputs = _heads_first(query, key, value)
     if query.device.type == "cpu":
         output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs)

@@ -1,0 +1,41 @@
+"""oneDNN's layers against PyTorch's own. The tiny checkpoints are too narrow to reach them."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from impasto.accel.cpu_attention import attend_by_head
+from impasto.accel.linear import use_own_linears
+from tests.support.rank import Rank
+from tests.support.requests import plain_request
+from tests.support.stock import assert_same_picture
+
+
+@given(st.integers(1, 1500), st.integers(1, 1500), st.integers(1, 2))
+def test_attention_by_head_is_attention(queries, keys, heads):
+    torch.manual_seed(queries)
+    query, (key, value) = 4 * torch.randn(queries, heads, 16), torch.randn(keys, 2, heads, 16).unbind(1)
+    scores, lse = torch.einsum("qhd,khd->qhk", query, key) / 4, torch.empty(queries, heads, 1)
+    expected = torch.einsum("qhk,khd->qhd", scores.softmax(-1), value)
+    torch.testing.assert_close(attend_by_head(query, key, value, lse), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(lse, scores.logsumexp(-1, keepdim=True))
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("tokens", [0, 1, 37])
+@torch.no_grad()
+def test_a_onednn_linear_is_a_linear(tokens, pack):
+    layer, features = nn.Linear(256, 300), torch.randn(tokens, 2, 256)[:, 0]
+    expected = layer(features)
+    use_own_linears(layer, pack)
+    assert layer.uses_onednn
+    torch.testing.assert_close(layer(features), expected)
+
+
+def test_a_wide_model_compiles_with_them_and_gives_stocks_picture(checkpoint, stock):
+    request = plain_request("qwen-image-bench", height=384, width=384, num_inference_steps=2)
+    rank = Rank(checkpoint("qwen-image-bench"), compiled=True)
+    assert_same_picture(rank.one(**request), stock("qwen-image-bench").pixels(**request))
+    assert rank.compiler.enabled
