@@ -31,6 +31,7 @@ class Job:
     noise: Noise
     tokens: int  # in one step, over all branches
     decode: bool = True
+    previews: tuple[int, ...] = ()  # the steps after which one is due
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,18 @@ class Decode:
 
 
 @dataclass(frozen=True)
+class Preview:
+    """Decodes what these jobs would give if they went straight on from their last step, and keeps them."""
+
+    ids: list[str]
+
+
+@dataclass(frozen=True)
 class Drop:
     ids: list[str]
 
 
-Command = Admit | Step | Decode | Drop
+Command = Admit | Step | Decode | Preview | Drop
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,7 @@ class Done:
 
     outputs: dict[str, Output] = field(default_factory=dict)
     failures: dict[str, ImpastoError] = field(default_factory=dict)
+    previews: dict[str, Output] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
     unready: list[str] = field(default_factory=list)  # of a Step: these went on preparing instead, and are kept
 

@@ -42,6 +42,7 @@ class Request:
     pictures: Sequence[Image.Image] = ()  # upright, and RGB or RGBA
     mask: Image.Image | None = None  # greyscale: white where the first picture may change
     voices: Sequence[Sound] = ()  # mono, at VOICE_RATE
+    previews: int = 0  # of each output, spread over its steps; there are fewer where the steps are too few
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _MOST_GRAPHS = 32
 
 
-def _signature(value: Any, tensors: list[Tensor]) -> Hashable:
+def _signature(value: Any, tensors: list[Tensor]) -> Any:
     """All that a graph depends on but the tensors' values. Those tensors are appended to the list."""
     if isinstance(value, Tensor):
         tensors.append(value)
@@ -62,7 +62,8 @@ class Graphs:
     def __call__(self, rows: list[Any], group: Any) -> list[Tensor]:
         if sum(len(row.tokens) for row in rows) > self._most_tokens:
             return self._forward(rows, group)
-        key = _signature(rows, tensors := []), group
+        tensors: list[Tensor] = []
+        key = _signature(rows, tensors), group
         if key not in self._seen:
             self._seen[key] = None
             while len(self._seen) > _MOST_GRAPHS:

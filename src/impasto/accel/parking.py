@@ -60,7 +60,7 @@ class Parked:
         with stream or nullcontext():
             for each, copy in zip(self._bytes, self._copies, strict=True):
                 each.copy_(copy, non_blocking=True)
-        self._arrival, self._is_here = stream and stream.record_event(), True
+        self._arrival, self._is_here = None if stream is None else stream.record_event(), True
 
     def wait(self) -> None:
         """Makes the device wait for the copy; the host goes on."""

@@ -65,6 +65,7 @@ class Dispatcher:
         self.ledger = Ledger()
         self.replicas: dict[int, Replica] = {}
         self.scaler = Scaler(config)
+        self.on_command_done: Callable[[int, Command, float], None] = lambda replica, command, seconds: None
         self._config = config
         self._clock = clock
         self._new_replica = lambda index: Replica(index, config, parameters, batches)
@@ -109,6 +110,10 @@ class Dispatcher:
             return
         flight = replica.answered(answers, now)
         self.ledger.record(flight.command, now - flight.sent, answers[0].unready)
+        self.on_command_done(index, flight.command, now - flight.sent)
+        for job_id, picture in (preview for answer in answers for preview in answer.previews.items()):
+            if running := replica.scheduler.running.get(job_id):
+                self.ledger.by_job[job_id].report_preview(job_id, running.steps_done, picture)
         failures = {job_id: error for answer in answers for job_id, error in answer.failures.items()}
         outputs = {job_id: output for answer in answers for job_id, output in answer.outputs.items()}
         for job_id in [each for each in outputs if each not in failures]:  # no rank's success hides another's failure

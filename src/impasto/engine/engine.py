@@ -14,7 +14,8 @@ from impasto.config.engine import EngineConfig
 from impasto.engine.dispatcher import Dispatcher
 from impasto.engine.driver import Driver
 from impasto.engine.intake import Intake
-from impasto.engine.ledger import Entry, Progress, Ticket
+from impasto.engine.ledger import Entry, OnPreview, Progress, Ticket
+from impasto.engine.metrics import Metrics
 from impasto.engine.room import Room, held_bytes
 from impasto.engine.status import Status
 from impasto.errors import RequestError, UnavailableError
@@ -43,6 +44,8 @@ class Engine:
         self._room = Room(config)
         self._dispatcher = Dispatcher(config, time.monotonic, self.model.parameters, batches=self.model.has_family)
         self._driver = Driver(self._dispatcher, partial(make_group, config, self.model))
+        self.metrics = Metrics(self.status)
+        self._dispatcher.on_command_done = self.metrics.command_done
         self.ledger = self._dispatcher.ledger
         self.started = self._driver.started  # done when every replica is warm, or when one could not start
         self._thread = threading.Thread(target=self._driver.run, args=[self._shut], name="impasto-engine", daemon=True)
@@ -53,13 +56,19 @@ class Engine:
         """The slow part of `submit` for a request with pictures, which an event loop leaves to a thread."""
         return Prepared(request_id := uuid.uuid4().hex, self.intake.jobs(request_id, request))
 
-    def submit(self, request: Request | Prepared, on_progress: Progress | None = None, patient: bool = False) -> Ticket:
-        """Raises at once for a bad request, and as `check_room` does. `on_progress` runs on the engine's thread.
+    def submit(
+        self,
+        request: Request | Prepared,
+        on_progress: Progress | None = None,
+        patient: bool = False,
+        on_preview: OnPreview | None = None,
+    ) -> Ticket:
+        """Raises at once for a bad request, and as `check_room` does. The callbacks run on the engine's thread.
 
         A patient request is never refused for a full queue or a drain: it waits its turn.
         """
         prepared = self.prepare(request) if isinstance(request, Request) else request
-        entry, size = Entry(Ticket(prepared.id), prepared.jobs, on_progress), held_bytes(prepared.jobs)
+        entry, size = Entry(Ticket(prepared.id), prepared.jobs, on_progress, on_preview), held_bytes(prepared.jobs)
         if not patient:
             if size > (most := self.config.max_queued_bytes):  # so trying again would not help
                 raise RequestError(f"the inputs take {size} bytes, over the limit of {most:d} (max_queued_bytes)")
@@ -71,6 +80,9 @@ class Engine:
                 self._room.check(size)  # another thread may have taken the last place
             self._room.take(size)
             entry.ticket.add_done_callback(partial(self._release, prepared.id, size))
+            entry.ticket.add_done_callback(
+                partial(self.metrics.request_done, prepared.id, prepared.jobs, time.monotonic())
+            )
             self._driver.post(self._dispatcher.accept, entry)
         return entry.ticket
 

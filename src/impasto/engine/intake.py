@@ -60,8 +60,10 @@ class Intake:
         draw = dict(num_outputs_per_prompt=request.count, seed=request.seed, generator_device=request.generator_device)
         noises = request.noise or self._validate(_Draw, self._draw_defaults | _present(draw)).noise()
         tokens = settings.tokens(self._model.token_side)
+        previews = _spread(request.previews if self._model.has_family else 0, settings.num_inference_steps)
         return [
-            Job(f"{request_id}/{index}", settings, noise, tokens, request.decode) for index, noise in enumerate(noises)
+            Job(f"{request_id}/{index}", settings, noise, tokens, request.decode, previews)
+            for index, noise in enumerate(noises)
         ]
 
     def _given(self, request: Request) -> Given:
@@ -87,6 +89,10 @@ class Intake:
         except ValidationError as error:
             problem = describe_invalid(error.errors(), kind.model_fields)
             raise RequestError(f"{self._model.family.name}: {problem}") from None
+
+
+def _spread(count: int, steps: int) -> tuple[int, ...]:
+    return tuple(sorted({steps * (index + 1) // (count + 1) for index in range(count)} - {0}))
 
 
 def _present(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,18 +1,19 @@
 """The record of open requests. A request leaves it exactly once: with a result, an error or a cancellation."""
 
 import logging
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from impasto.messages import Admit, Command, Decode, Job, Step
+from impasto.messages import Admit, Command, Decode, Job, Preview, Step
 from impasto.request import Output, Result
 
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[int, int], None]  # steps done, steps in all; first called as the request leaves the queue
-_PHASES = {Admit: "text_encode", Step: "denoise", Decode: "vae_decode"}
+OnPreview = Callable[[int, int, Output], None]  # which output, which of its previews, and the picture so far
+_PHASES = {Admit: "text_encode", Step: "denoise", Decode: "vae_decode", Preview: "preview"}
 
 
 class Ticket(Future[Result]):
@@ -28,6 +29,7 @@ class Entry:
     ticket: Ticket
     jobs: list[Job]
     on_progress: Progress | None = None
+    on_preview: OnPreview | None = None
     replica: int | None = None  # None while no replica is ready
     submitted: float = 0.0
     suspect: bool = False  # it was there when something failed, so from now on its jobs run alone
@@ -35,6 +37,7 @@ class Entry:
     steps_done: int = 0
     durations: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     outputs: dict[str, Output] = field(default_factory=dict)
+    previews_sent: Counter[str] = field(default_factory=Counter)
 
     @property
     def unfinished(self) -> list[Job]:
@@ -47,6 +50,17 @@ class Entry:
         except Exception:  # the caller's code, which must not take a replica down
             logger.exception("A progress callback failed, and is not called again")
             self.on_progress = None
+
+    def report_preview(self, job_id: str, step: int, picture: Output) -> None:
+        """A job that runs again after a failure repeats none."""
+        index, job = next((index, job) for index, job in enumerate(self.jobs) if job.id == job_id)
+        if self.on_preview and (number := job.previews.index(step)) >= self.previews_sent[job_id]:
+            self.previews_sent[job_id] = number + 1
+            try:
+                self.on_preview(index, number, picture)
+            except Exception:
+                logger.exception("A preview callback failed, and is not called again")
+                self.on_preview = None
 
 
 class Ledger:

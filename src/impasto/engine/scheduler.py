@@ -3,13 +3,18 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from impasto.messages import Admit, Command, Decode, Drop, Job, Step
+from impasto.messages import Admit, Command, Decode, Drop, Job, Preview, Step
 
 
 @dataclass
 class _Running:
     job: Job
     steps_left: int
+    owes_preview: bool = False
+
+    @property
+    def steps_done(self) -> int:
+        return self.job.settings.num_inference_steps - self.steps_left
 
 
 class Scheduler:
@@ -54,15 +59,17 @@ class Scheduler:
             return Drop(abandoned)
         if finished := [job_id for job_id, entry in self.running.items() if entry.steps_left == 0]:
             return Decode(finished[: self.decodes_at_once])
+        if due := [job_id for job_id, entry in self.running.items() if entry.owes_preview]:
+            return Preview(due[: self.decodes_at_once])
         if admitted := self._admit():
             return Admit(admitted)
         return Step(list(self.running)) if self.running else None
 
     def record(self, command: Command) -> None:
         """The workers have carried out this command. Its jobs may have been cancelled meanwhile."""
-        if isinstance(command, Step):
-            for job_id in self.running.keys() & command.ids:
-                self.running[job_id].steps_left -= 1
+        for entry in (self.running[job_id] for job_id in command.ids if job_id in self.running):
+            entry.steps_left -= isinstance(command, Step)
+            entry.owes_preview = isinstance(command, Step) and entry.steps_done in entry.job.previews
 
     def _admit(self) -> list[Job]:
         tokens = sum(entry.job.tokens for entry in self.running.values())

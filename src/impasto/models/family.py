@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,14 +39,25 @@ class State(Generic[S]):
     references: Tensor | None = None  # the latents of the input pictures
     kept: tuple[Tensor, Tensor, Tensor] | None = None  # under a mask: the canvas, the noise, and what may change
     revised_prompt: str | None = None
+    previous: Tensor | None = None  # the latents before the last step
 
     @property
     def timestep(self) -> Tensor:
         return self.scheduler.timesteps[self.step]
 
     def take_step(self, prediction: Tensor) -> None:
+        self.previous = self.latents
         self.latents = self.scheduler.step(prediction, self.timestep, self.latents, return_dict=False)[0]
         self.step += 1
+
+    def foreseen(self) -> Self:
+        """The picture so far: a flow is nearly straight, so this follows the last step's line down to no noise."""
+        assert self.previous is not None
+        before, now = map(float, self.scheduler.sigmas[self.step - 1 : self.step + 1])
+        stride = before / (before - now) if before > now else 1.0
+        return replace(
+            self, latents=torch.lerp(self.previous.float(), self.latents.float(), stride).type_as(self.latents)
+        )
 
 
 Preparation = Generator[None, None, State[S]]

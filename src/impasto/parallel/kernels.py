@@ -29,7 +29,9 @@ def attend_with_lse(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
     inputs = _heads_first(query, key, value)
     if query.device.type == "cpu":
         output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs)
-    elif (backend := SDPBackend(torch._fused_sdp_choice(*inputs))) == SDPBackend.CUDNN_ATTENTION:
+    elif (
+        backend := SDPBackend(torch._fused_sdp_choice(inputs[0], inputs[1], inputs[2]))
+    ) == SDPBackend.CUDNN_ATTENTION:
         output, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*inputs, None, True)
     elif backend == SDPBackend.FLASH_ATTENTION:
         output, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*inputs)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from impasto.accel.parking import held_bytes
 from impasto.errors import NotFiniteError, RequestError, as_failure, one_line
-from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
+from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Preview, Step
 from impasto.models.family import Branch, Family, Preparation, State
 from impasto.parallel.branches import run_rows
 from impasto.parallel.mesh import Mesh
@@ -50,6 +50,10 @@ class Runner:
                 for turn, job_id in enumerate(ids):
                     with self._blaming(job_id, done):
                         self._finish(job_id, turn, done)
+            case Preview(ids):
+                for turn, job_id in enumerate(ids):
+                    with self._blaming(job_id, done):
+                        self._preview(job_id, turn, done)
             case Drop(ids):
                 for job_id in ids:
                     self.jobs.pop(job_id, None)
@@ -102,13 +106,9 @@ class Runner:
         return [[next(results[branch.network]) for branch in own] for own in branches]
 
     def _finish(self, job_id: str, turn: int, done: Done) -> None:
-        """The VAE's ranks decode a job together; or, where there is no such group, the ranks take turns."""
         job, state = self.jobs.pop(job_id)
-        vae, world = self.mesh.vae, self.mesh.world
-        if vae is None or (vae.size == 1 and turn % world.size != world.index):
-            return
-        result = self.family.decode(state) if job.decode else self.family.final_latents(state)
-        if vae.index > 0:
+        result = self._in_turn(self.family.decode if job.decode else self.family.final_latents, state, turn)
+        if result is None:
             return
         if not (state.latents.isfinite().all() and result.isfinite().all()):  # a VAE may clamp the damage away
             hint = "; float16 often overflows, so try bfloat16" if self.family.dtype == torch.float16 else ""
@@ -117,6 +117,19 @@ class Runner:
         data = _to_bytes(result) if job.decode else result.float().cpu().numpy()
         sound = self.family.decode_sound(state) if job.decode else None
         done.outputs[job_id] = Output(data, job.noise.seed, job.settings.frame_rate, sound, state.revised_prompt)
+
+    def _preview(self, job_id: str, turn: int, done: Done) -> None:
+        job, state = self.jobs[job_id]
+        if (pixels := self._in_turn(self.family.decode, state.foreseen(), turn)) is not None:
+            done.previews[job_id] = Output(_to_bytes(pixels.nan_to_num()), job.noise.seed, job.settings.frame_rate)
+
+    def _in_turn(self, decode: Callable[[State[Any]], Tensor], state: State[Any], turn: int) -> Tensor | None:
+        """The result, on one rank. The VAE's ranks decode together; where there is no such group, ranks take turns."""
+        vae, world = self.mesh.vae, self.mesh.world
+        if vae is None or (vae.size == 1 and turn % world.size != world.index):
+            return None
+        result = decode(state)
+        return result if vae.index == 0 else None
 
     def _stay_one_step_ahead(self) -> None:
         """An accelerator still has this step queued while the engine chooses the next, but never more than this."""

@@ -1,0 +1,105 @@
+"""The engine's Prometheus metrics, and its one log line for each request."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from impasto.engine.status import Status
+from impasto.errors import one_line
+from impasto.messages import Command, Job, Step
+from impasto.request import Result
+
+logger = logging.getLogger(__name__)
+
+_SECONDS = tuple(step * 10.0**power for power in range(-2, 4) for step in (1, 2, 3, 5, 7.5))
+_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+# vLLM-Omni's names, by the phase that they time.
+_PHASES = {
+    "queue": ("request_queue_wait_s", "before its first work"),
+    "text_encode": ("diffusion_preprocess_s", "encoding its prompt and inputs"),
+    "denoise": ("diffusion_exec_s", "in its steps"),
+    "vae_decode": ("vae_decode_s", "decoding"),
+}
+
+
+class _Now:
+    """Read from the engine at each scrape, so these cannot drift from the truth."""
+
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        yield GaugeMetricFamily("vllm_omni:num_requests_waiting", "Accepted, and not under way", status["waiting"])
+        yield GaugeMetricFamily("vllm_omni:num_requests_running", "Under way", status["running"])
+        yield GaugeMetricFamily("impasto:queued_bytes", "Inputs of the open requests", status["queued_bytes"])
+        yield GaugeMetricFamily("impasto:replicas_wanted", "The count aimed at", status["wanted_replicas"])
+        ready = GaugeMetricFamily("impasto:replica_ready", "1 if it takes work", labels=["replica"])
+        waiting = GaugeMetricFamily("vllm_omni:stage_waiting_requests", "In its queue", labels=["replica"])
+        running = GaugeMetricFamily("impasto:replica_running_requests", "Under way on it", labels=["replica"])
+        restarts = CounterMetricFamily("impasto:replica_restarts", "After a failure", labels=["replica"])
+        for replica in status["replicas"]:
+            label = [str(replica["index"])]
+            ready.add_metric(label, replica["state"] == "ready")
+            waiting.add_metric(label, replica["waiting"])
+            running.add_metric(label, replica["running"])
+            restarts.add_metric(label, replica["restarts"])
+        yield from (ready, waiting, running, restarts)
+
+
+class Metrics:
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self.registry = registry = CollectorRegistry()
+        registry.register(_Now(status))
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+            return Histogram(name, meaning, ["replica"], buckets=buckets, registry=registry)
+
+        self._succeeded = Counter("vllm_omni:requests_success", "Answered with a result", registry=registry)
+        self._failed = Counter("vllm_omni:requests_failed", "Accepted, then failed", registry=registry)
+        self._cancelled = Counter("impasto:requests_cancelled", "Accepted, then given up", registry=registry)
+        self._outputs = Counter("vllm_omni:image_count", "Pictures and clips made", registry=registry)
+        self._busy = Counter("impasto:replica_busy_seconds", "With a command to do", ["replica"], registry=registry)
+        self._memory = Gauge("vllm_omni:peak_memory_mb", "Of its fullest rank", ["replica"], registry=registry)
+        self._latency = histogram("vllm_omni:e2e_request_latency_s", "From a request's acceptance to its result")
+        self._phases = {
+            phase: histogram(f"vllm_omni:{name}", f"A request's time {when}") for phase, (name, when) in _PHASES.items()
+        }
+        self._pixels = histogram("vllm_omni:image_pixels", "Of a picture or frame", tuple(4**n for n in range(6, 14)))
+        self._steps = histogram("vllm_omni:num_inference_steps", "Of a request", _COUNTS)
+        self._step_seconds = histogram("vllm_omni:denoise_step_latency_s", "One step of a batch")
+        self._batch_size = histogram("impasto:batch_size", "Pictures in one step", _COUNTS)
+
+    def command_done(self, replica: int, command: Command, seconds: float) -> None:
+        self._busy.labels(replica).inc(seconds)
+        if isinstance(command, Step):
+            self._step_seconds.labels(replica).observe(seconds)
+            self._batch_size.labels(replica).observe(len(command.ids))
+
+    def request_done(self, request_id: str, jobs: list[Job], accepted: float, ticket: Future[Result]) -> None:
+        """The line has no prompt: that is the user's."""
+        settings, seconds = jobs[0].settings, time.monotonic() - accepted
+        asked = f"{len(jobs)} of {settings.width}x{settings.height}, {settings.num_inference_steps} steps"
+        if ticket.cancelled():
+            self._cancelled.inc()
+            logger.info("Request %s (%s) was cancelled after %.2f s", request_id, asked, seconds)
+            return
+        if error := ticket.exception():
+            self._failed.inc()
+            logger.info("Request %s (%s) failed after %.2f s: %s", request_id, asked, seconds, one_line(error))
+            return
+        result = ticket.result()
+        self._succeeded.inc()
+        self._outputs.inc(len(jobs))
+        self._memory.labels(result.replica).set(result.peak_memory_mb)
+        self._latency.labels(result.replica).observe(seconds)
+        self._pixels.labels(result.replica).observe(settings.width * settings.height)
+        self._steps.labels(result.replica).observe(settings.num_inference_steps)
+        for phase, histogram in self._phases.items():
+            histogram.labels(result.replica).observe(result.stage_durations.get(phase, 0))
+        phases = ", ".join(f"{phase} {spent:.2f}" for phase, spent in result.stage_durations.items())
+        logger.info("Request %s (%s) took %.2f s on replica %d: %s", request_id, asked, seconds, result.replica, phases)

@@ -1,0 +1,44 @@
+"""`/metrics`, and the count and log line of each request that never reached the engine."""
+
+import logging
+import uuid
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, generate_latest
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from impasto.server.service import Served
+
+logger = logging.getLogger(__name__)
+router = APIRouter()
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def metrics(service: Served) -> Response:
+    """In Prometheus's text format."""
+    return Response(generate_latest(service.engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class RequestRecord:
+    """Tells the client the id that a route put in `state.request_id`, which the engine's log line has too."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self._app = app
+        self._refused = Counter("impasto:requests_refused", "Turned away unqueued", ["status"], registry=registry)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def noting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                request_id = state.get("request_id")
+                if request_id is None and message["status"] >= 400:
+                    request_id = uuid.uuid4().hex
+                    self._refused.labels(message["status"]).inc()
+                    logger.info(
+                        "Request %s to %.100r was refused with %d", request_id, scope["path"], message["status"]
+                    )
+                if request_id is not None:
+                    message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        state = scope.setdefault("state", {})
+        await self._app(scope, receive, noting if scope.get("method") == "POST" else send)
