@@ -176,6 +176,62 @@ def test_two_kills_from_outside_fail_nobody_in_the_batch_or_the_queue(during):
     assert any("2/0" in ids and len(ids) == 2 for ids in bench.batches)  # those that only waited are no suspects
 
 
+def test_replicas_that_die_together_count_once_against_a_request():
+    bench = Bench(num_replicas=3)
+    bench.finish()
+    ticket = bench.submit()
+    bench.until(Step)
+    for index in range(3):  # each is given the request before its own loss is noticed
+        bench.lose(index)
+    bench.finish()
+    assert bench.is_right(ticket)
+
+
+def test_a_broken_replica_does_not_get_the_second_try_for_having_the_least_work():
+    bench = Bench(num_replicas=2)
+    bench.finish()
+    long, ticket = bench.submit(steps=50), bench.submit()
+    while command := bench.groups[1].command:
+        failed = [] if isinstance(command, Drop) else command.ids
+        bench.turn(1, Done(failures=dict.fromkeys(failed, OutOfMemoryError("another program has the memory"))))
+    bench.finish()
+    assert bench.is_right(long)
+    assert bench.is_right(ticket)
+
+
+@pytest.mark.parametrize(("seconds", "succeeds"), [(600, True), (800, False)])
+def test_a_request_that_was_too_slow_gets_more_time_for_its_second_try(seconds, succeeds):
+    bench = Bench(parameters=0)  # as for a stock pipeline, whose times cannot be estimated
+    ticket = bench.submit()
+    for _ in range(2):
+        bench.until(Decode)
+        bench.wait(seconds)
+    bench.finish()
+    assert bench.is_right(ticket) if succeeds else "watchdog_timeout" in str(ticket.exception(0))
+
+
+def test_a_leaving_replica_stays_if_the_one_that_was_to_stay_fails():
+    bench = Bench(num_replicas=2, max_num_seqs=1)
+    bench.finish()
+    tickets = [bench.submit() for _ in range(4)]
+    bench.resize(1)
+    bench.lose(0)
+    bench.finish()
+    assert {ticket.result(0).replica for ticket in tickets} == {1}
+    assert len(bench.starts) == 2
+
+
+def test_a_replica_that_cannot_start_does_not_stop_the_growth():
+    bench = Bench(min_replicas=1, num_replicas=2, max_replicas=3, max_num_seqs=1, watchdog_timeout=0)
+    bench.turn(0)
+    bench.submit(), bench.submit()
+    for _ in range(3):
+        bench.lose(1)
+        bench.turn(1)
+        bench.wait(10)
+    assert bench.dispatcher.scaler.wanted == 3
+
+
 def test_running_out_of_memory_splits_the_batch_and_later_ones():
     bench = Bench()
     ticket = bench.submit(count=8)

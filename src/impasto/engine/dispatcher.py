@@ -30,6 +30,7 @@ from impasto.request import Result
 
 _STRIKES = 2
 _LATE_SECONDS = 1.0
+_SECOND_CHANCE = 4  # times the watchdog's allowance, for a request that may only have been slower than expected
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,8 @@ class Dispatcher:
                 replica.start(now)
                 self._actions.append(Start(replica.index))
             elif replica.phase == "ready" and replica.flight is None and (command := replica.next_command(now)):
+                if any(entry.overran for entry in self.ledger.entries_of(command.ids)):
+                    replica.deadline = now + _SECOND_CHANCE * (replica.deadline - now)
                 self.ledger.begin(command, now)
                 self._actions.append(Send(replica.index, command))
         if self.ledger.entries and (reason := self.hopeless):
@@ -181,6 +184,8 @@ class Dispatcher:
             replica.deadline = now + _LATE_SECONDS
             return
         if replica.flight:
+            for entry in self.ledger.entries_of(replica.flight.command.ids):
+                entry.overran = True
             silence = f"gave no answer for {now - replica.flight.sent:.0f} s (watchdog_timeout)"
         else:
             silence = f"did not start within {self._config.startup_timeout:g} s (startup_timeout)"
@@ -189,7 +194,8 @@ class Dispatcher:
     def _blame(self, entry: Entry, error: ImpastoError, alone: bool) -> None:
         """Only a failure that a request has to itself can end it. A silent loss in company may be anyone's doing."""
         entry.suspect = True
-        entry.strikes += alone or not isinstance(error, WorkerLostError)
+        if alone or not isinstance(error, WorkerLostError):
+            entry.strikes, entry.struck_on = entry.strikes + 1, entry.replica
         if alone and entry.strikes >= _STRIKES:
             self._settle(entry, GenerationError(f"the request failed twice: {one_line(error)}"))
         else:
@@ -198,7 +204,8 @@ class Dispatcher:
     def _resize(self) -> None:
         """Replicas that are not serving are the first to leave, and those that are leaving the first to be kept."""
         staying = [replica for replica in self.replicas.values() if not replica.leaving]
-        if len(staying) != self.scaler.wanted:
+        draining = any(replica.state == "draining" for replica in self.replicas.values())
+        if len(staying) != self.scaler.wanted or (draining and any(each.phase != "ready" for each in staying)):
             for _ in range(self.scaler.wanted - len(self.replicas)):
                 index = next(index for index in count() if index not in self.replicas)
                 self.replicas[index] = self._new_replica(index)
@@ -228,6 +235,8 @@ class Dispatcher:
 
     def _route(self, entry: Entry) -> None:
         if candidates := {index: each.scheduler for index, each in self.replicas.items() if each.state == "ready"}:
+            if entry.struck_on in candidates and len(candidates) > 1:  # a broken device always has the least work
+                del candidates[entry.struck_on]
             entry.replica = self._router.choose(candidates)
             self.replicas[entry.replica].requests.add(entry.ticket.id)
             for job in entry.unfinished:

@@ -34,6 +34,8 @@ class Entry:
     submitted: float = 0.0
     suspect: bool = False  # it was there when something failed, so from now on its jobs run alone
     strikes: int = 0
+    struck_on: int | None = None  # the replica of its last strike
+    overran: bool = False  # the watchdog has ended a command of its
     steps_done: int = 0
     durations: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     outputs: dict[str, Output] = field(default_factory=dict)

@@ -31,7 +31,7 @@ class Scaler:
         """A change is judged only by what happens after it is complete."""
         if self._config.min_replicas is None:
             return
-        steady = len(replicas) == self.wanted and all(replica.state == "ready" for replica in replicas)
+        steady = len(replicas) == self.wanted and all(each.state == "ready" or each.hopeless for each in replicas)
         spare = any(replica.state == "ready" and replica.idle for replica in replicas)
         self._steady_since = min(self._steady_since, now) if steady else inf
         self._spare_since = min(self._spare_since, now) if spare else inf

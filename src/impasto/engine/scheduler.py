@@ -29,12 +29,14 @@ class Scheduler:
         self._abandoned: list[str] = []  # the workers still hold their state
         self._loners: set[str] = set()
         self._waiting_work = 0
+        self._owes_sign_of_life = False
 
     def add(self, job: Job, alone: bool = False) -> None:
         self.waiting[job.id] = job
         self._waiting_work += _work(job)
         if alone:
             self._loners.add(job.id)
+            self._owes_sign_of_life |= not self.running  # idle workers may have died with the job's last ones
 
     def forget(self, job_id: str) -> None:
         """The workers are done with this job."""
@@ -54,8 +56,8 @@ class Scheduler:
         return self._waiting_work + sum(entry.job.tokens * entry.steps_left for entry in self.running.values())
 
     def next_command(self) -> Command | None:
-        if self._abandoned:
-            abandoned, self._abandoned = self._abandoned, []
+        if self._abandoned or self._owes_sign_of_life:  # a loss during a Drop is nobody's fault
+            abandoned, self._abandoned, self._owes_sign_of_life = self._abandoned, [], False
             return Drop(abandoned)
         if finished := [job_id for job_id, entry in self.running.items() if entry.steps_left == 0]:
             return Decode(finished[: self.decodes_at_once])
