@@ -264,18 +264,37 @@ def test_a_leaving_replica_drains_first(pair, stock):
     assert is_gone(leaver)
 
 
-def test_draining_refuses_and_closing_answers_what_is_open_and_leaves_no_worker(pair):
+def test_closing_answers_what_is_open_and_leaves_no_worker(pair):
     ticket, processes = submit_running(pair, SLOW), workers(pair)
-    drained = pair.drain()
-    with pytest.raises(UnavailableError, match="shutting down"):
-        pair.submit(Request("a cat", SMALL))
-    assert (pair.alive, pair.trouble(), drained.done()) == (True, "the engine is shutting down", False)
     pair.close()
     assert isinstance(ticket.exception(0), UnavailableError)
-    assert (pair.alive, drained.done()) == (False, True)
+    assert (pair.alive, pair.trouble()) == (False, "the engine is closed")
     assert all(map(is_gone, processes))
     with pytest.raises(UnavailableError, match="closed"):
         pair.submit(Request("a cat", SMALL), patient=True)
+
+
+def test_a_request_after_a_failed_start_is_told_the_cause():
+    with closing(Engine(build_config(startup_timeout=0.001))) as engine:
+        wait_until(lambda: engine.closed)
+        for patient in (False, True):
+            with pytest.raises(UnavailableError, match=r"could not start: .*\(startup_timeout\)"):
+                engine.submit(Request("a cat"), patient=patient)
+
+
+def test_a_worker_that_outlasts_its_kill_does_not_hold_up_the_close(monkeypatch, caplog):
+    monkeypatch.setattr("impasto.executors.local._EXIT_SECONDS", 0.1)
+    monkeypatch.setattr("impasto.executors.local.os.killpg", lambda *_: None)  # as when it is stuck in a GPU's driver
+    with closing(Engine(build_config())) as engine:
+        (stuck,) = wait_until(lambda: workers(engine))
+        stuck.suspend()
+        closer = threading.Thread(target=engine.close)
+        closer.start()
+        closer.join(30)
+        hung = closer.is_alive()
+        stuck.kill()
+    assert not hung
+    assert f"{stuck.pid}" in caplog.text
 
 
 def test_a_group_outlives_one_rank_out_of_memory_and_then_gives_up_restarting(checkpoint, stock, tmp_path):

@@ -23,8 +23,6 @@ from impasto.executors.group import make_group
 from impasto.messages import Job
 from impasto.request import Request, Result
 
-_CLOSED = "the engine is closed"
-
 
 class Prepared(NamedTuple):
     id: str
@@ -65,7 +63,7 @@ class Engine:
     ) -> Ticket:
         """Raises at once for a bad request, and as `check_room` does. The callbacks run on the engine's thread.
 
-        A patient request is never refused for a full queue or a drain: it waits its turn.
+        A patient request is never refused for a full queue: it waits its turn.
         """
         prepared = self.prepare(request) if isinstance(request, Request) else request
         entry, size = Entry(Ticket(prepared.id), prepared.jobs, on_progress, on_preview), held_bytes(prepared.jobs)
@@ -74,8 +72,8 @@ class Engine:
                 raise RequestError(f"the inputs take {size} bytes, over the limit of {most:d} (max_queued_bytes)")
             self.check_room(size)
         with self._room.lock:
-            if self.closed:
-                raise UnavailableError(_CLOSED)
+            if self._room.refusal:
+                raise UnavailableError(self._room.refusal)
             if not patient:
                 self._room.check(size)  # another thread may have taken the last place
             self._room.take(size)
@@ -126,10 +124,6 @@ class Engine:
             self._dispatcher.scaler.resize(count)
         self._driver.wake()
 
-    def drain(self) -> Future[None]:
-        """Refuses new requests from now on. The future is done when no request is open."""
-        return self._room.shut(_CLOSED if self.closed else "the engine is shutting down")
-
     def close(self) -> None:
         """Fails what is still open, and ends the workers."""
         self._shut()
@@ -139,9 +133,10 @@ class Engine:
             self._thread.join()
 
     def _shut(self) -> None:
+        failure = self.started.exception() if self.started.done() else None
         with self._room.lock:
             self.closed = True
-        self._room.shut(_CLOSED)
+            self._room.refusal = f"the engine could not start: {failure}" if failure else "the engine is closed"
 
     def _hopeless(self) -> str | None:
         with self._driver.lock:

@@ -3,8 +3,6 @@
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
 from math import ceil
 
 from PIL import Image
@@ -39,8 +37,6 @@ class Room:
         self.refusal: str | None = None  # once set, nothing more is taken
         self._config = config
         self._departures: deque[float] = deque(maxlen=16)
-        self._emptied: Future[None] = Future()
-        self._emptied.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
 
     def check(self, size: int) -> None:
         most_requests, most_bytes = self._config.max_queued_requests, self._config.max_queued_bytes
@@ -67,20 +63,6 @@ class Room:
             self._departures.append(time.monotonic())
             if not self.requests:
                 self._departures.clear()  # the idle time to come is no measure of speed
-        self._tell_if_emptied()
-
-    def shut(self, reason: str) -> Future[None]:
-        """The future is done when no request is open."""
-        with self.lock:
-            self.refusal = reason
-        self._tell_if_emptied()
-        return self._emptied
-
-    def _tell_if_emptied(self) -> None:
-        """Outside the lock, because it runs other people's callbacks."""
-        if self.refusal and not self.requests:
-            with suppress(InvalidStateError):
-                self._emptied.set_result(None)
 
     def _retry_after(self) -> int:
         """The recent time between departures."""

@@ -33,11 +33,8 @@ class WorkerGroup(Protocol):
     async def receive(self) -> list[Done]:
         """Every rank's answer to the next command. The engine also waits here while idle, to hear of a loss."""
 
-    def kill(self) -> None:
-        """Ends every rank at once, even one that is stopped or stuck."""
-
     async def close(self) -> None:
-        """Kills, and returns when the devices are free. Called once, however far `start` came."""
+        """Kills every rank, and waits a limited time for its device. Called once, however far `start` came."""
 
 
 def make_group(config: EngineConfig, model: Model, index: int) -> WorkerGroup:

@@ -1,6 +1,7 @@
 """Runs the ranks of one replica as processes on this machine."""
 
 import asyncio
+import logging
 import os
 import pickle
 import shutil
@@ -19,7 +20,11 @@ from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError, WorkerLostError
 from impasto.messages import HEADER, Command, Done, Fatal, Launch, Ready, frame
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+_EXIT_SECONDS = 30  # a process that is stuck in the driver of a broken GPU never ends
 
 # Reads process groups until this process ends, however it ends. A worker cannot clean up if it is stopped, or stuck.
 _JANITOR = """
@@ -103,21 +108,23 @@ class LocalGroup:
         finally:
             task.cancel()
 
-    def kill(self) -> None:
+    async def close(self) -> None:
         """Workers hold nothing that needs saving, so they are killed, each with any compiler that it started."""
         for worker in self._workers:
             with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a zombie
                 os.killpg(worker.process.pid, signal.SIGKILL)
-
-    async def close(self) -> None:
-        self.kill()
         workers, listeners, self._workers, self._listeners = self._workers, self._listeners, [], []
         for listener in listeners:
             listener.cancel()
         for worker in workers:
             worker.writer.transport.abort()
-        for worker in workers:
-            await _exit_status(worker.process)
+        try:
+            async with asyncio.timeout(_EXIT_SECONDS):
+                for worker in workers:
+                    await _exit_status(worker.process)
+        except TimeoutError:
+            stuck = [worker.process.pid for worker in workers if worker.process.poll() is None]
+            logger.error("Processes %s of replica %d outlast SIGKILL; a device may need a reset", stuck, self._replica)
         shutil.rmtree(self._rendezvous, ignore_errors=True)
         if self._janitor:
             with self._janitor:

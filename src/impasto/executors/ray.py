@@ -35,7 +35,6 @@ class RayGroup:
         self._placement: Any = None
         self._actors: list[Any] = []
         self._listeners: list[asyncio.Task[None]] = []
-        self._ending: list[Any] = []
         self._answers: dict[int, Any] = {}
         self._loss: ImpastoError | None = None
         self._news = asyncio.Event()
@@ -65,11 +64,6 @@ class RayGroup:
             await self._news.wait()
         return [self._answers.pop(rank) for rank in sorted(self._answers)]
 
-    def kill(self) -> None:
-        self._lose(WorkerLostError(f"the workers of replica {self._replica} were killed"))
-        if self._is_placed():
-            self._end_workers()
-
     async def close(self) -> None:
         for listener in self._listeners:
             listener.cancel()
@@ -80,7 +74,7 @@ class RayGroup:
 
         try:
             async with asyncio.timeout(_CLOSE_SECONDS):
-                for ended in self._end_workers():
+                for ended in [actor.close.remote() for actor in self._actors]:
                     with suppress(RayError):
                         await ended
         except TimeoutError:
@@ -95,10 +89,6 @@ class RayGroup:
         import ray
 
         return ray.is_initialized()  # Ray's exit handler may run before the engine's
-
-    def _end_workers(self) -> list[Any]:
-        self._ending = self._ending or [actor.close.remote() for actor in self._actors]
-        return self._ending
 
     async def _place(self, resource: str) -> None:
         """Waits for room. Meanwhile an autoscaler sees the demand."""
