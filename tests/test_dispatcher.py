@@ -176,6 +176,19 @@ def test_two_kills_from_outside_fail_nobody_in_the_batch_or_the_queue(during):
     assert any("2/0" in ids and len(ids) == 2 for ids in bench.batches)  # those that only waited are no suspects
 
 
+def test_a_batch_mates_exception_and_one_kill_do_not_fail_a_request():
+    bench = Bench()
+    innocent, poison = bench.submit(), bench.submit(poison=GenerationError("raised"))
+    bench.until(Step)
+    bench.turn()
+    bench.until(Step)
+    assert bench.groups[0].command == Step(["0/0"])
+    bench.lose(0)
+    bench.finish()
+    assert bench.is_right(innocent)
+    assert isinstance(poison.exception(0), GenerationError)
+
+
 def test_replicas_that_die_together_count_once_against_a_request():
     bench = Bench(num_replicas=3)
     bench.finish()

@@ -194,9 +194,12 @@ class Dispatcher:
     def _blame(self, entry: Entry, error: ImpastoError, alone: bool) -> None:
         """Only a failure that a request has to itself can end it. A silent loss in company may be anyone's doing."""
         entry.suspect = True
-        if alone or not isinstance(error, WorkerLostError):
-            entry.strikes, entry.struck_on = entry.strikes + 1, entry.replica
-        if alone and entry.strikes >= _STRIKES:
+        raised = not isinstance(error, WorkerLostError)
+        entry.strikes += alone
+        entry.raised_in_company |= raised and not alone
+        if alone or raised:
+            entry.struck_on = entry.replica
+        if alone and entry.strikes + (raised and entry.raised_in_company) >= _STRIKES:
             self._settle(entry, GenerationError(f"the request failed twice: {one_line(error)}"))
         else:
             self._requeue(entry)

@@ -33,8 +33,9 @@ class Entry:
     replica: int | None = None  # None while no replica is ready
     submitted: float = 0.0
     suspect: bool = False  # it was there when something failed, so from now on its jobs run alone
-    strikes: int = 0
-    struck_on: int | None = None  # the replica of its last strike
+    strikes: int = 0  # failures that it had to itself
+    raised_in_company: bool = False
+    struck_on: int | None = None  # the replica where it last failed
     overran: bool = False  # the watchdog has ended a command of its
     steps_done: int = 0
     durations: dict[str, float] = field(default_factory=lambda: defaultdict(float))
