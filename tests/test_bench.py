@@ -2,15 +2,19 @@
 
 import base64
 import json
+import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
+from PIL import Image
 
+from impasto.bench.sweep import plan_point
 from impasto.bench.workload import _read
 from impasto.errors import ConfigError
-from tests.support.server import impasto
+from tests.support.server import COMMAND, impasto, is_gone, wait_until
 from tests.support.stock import decode_picture
 
 KEYS = {
@@ -147,3 +151,58 @@ def test_a_dataset_is_read_as_what_it_is_or_refused(tmp_path):
     ]:
         with pytest.raises(ConfigError, match=message):
             prompts(name, text)
+
+
+def test_a_sweep_measures_each_layout_and_outlives_one_that_fails(tmp_path):
+    layouts = ["--layout=base", "--layout=tp=64", "--layout=num_replicas=2"]
+    load = ["--num-prompts=8", "--num-inference-steps=2", "--output-file=rows.json"]
+    result = impasto("bench", "sweep", *layouts, *load, "--enforce-eager", env={"IMPASTO_API_KEY": "k"}, cwd=tmp_path)
+    one, failed, two = json.loads((tmp_path / "rows.json").read_text())
+    assert result.stderr.endswith("impasto: 1 of 3 runs had failures\n")
+    assert "attention heads" in failed["error"]
+    assert [(row["num_replicas"], row["completed_requests"]) for row in (one, two)] == [(1, 8), (2, 8)]
+    speed = two["throughput_qps"]
+    expected = ["num_replicas=2", "2", "2", f"{speed:.3f}", f"{speed / one['throughput_qps']:.2f}x"]
+    assert result.stdout.splitlines()[3].split()[:5] == expected
+    with Image.open(tmp_path / "sweep.png") as plot:
+        assert (200, 72, 43, 255) in [colour for _, colour in plot.getcolors(2**16)]  # of the bars
+
+
+def test_a_terminated_sweep_stops_its_server(tmp_path):
+    with subprocess.Popen([*COMMAND, "bench", "sweep", "--replicas=1,2"], cwd=tmp_path) as sweep:
+
+        def started():
+            children = psutil.Process(sweep.pid).children(recursive=True)
+            return len(children) > 1 and children
+
+        try:
+            processes = wait_until(started, 200)
+        finally:
+            sweep.terminate()
+    wait_until(lambda: all(map(is_gone, processes)))
+
+
+def test_a_point_takes_the_devices_that_it_needs_from_the_guides_file(tmp_path):
+    (path := tmp_path / "stages.yaml").write_text(
+        "stages: [{stage_id: 0, stage_type: diffusion, runtime: {devices: '7,6,5,4,3,2,1,0', num_replicas: 4},"
+        " engine_args: {model: demo, parallel_config: {world_size: 2}}}]"
+    )
+    point = plan_point("base", {"stage_configs_path": path, "num_replicas": "2"})
+    assert (point.replicas, point.devices, point.words[-1]) == (2, 4, "--devices=7,6,5,4")
+    with pytest.raises(ConfigError, match="devices lists 8"):
+        plan_point("base", {"stage_configs_path": path, "num_replicas": "5"})
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "say what to sweep"),
+        (["--replicas=1,0"], "--replicas must be counts"),
+        (["--layout=base", "--layout=ulysses_degre=2"], "did you mean 'ulysses-degree'"),
+        (["--layout=base", "--layout=tp=two"], "tp=two: tensor_parallel_size"),
+        (["--replicas=1", "--plot=plot.txt"], "--plot must end in"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_any_server_starts(words, message):
+    (line,) = impasto("bench", "sweep", *words).stderr.splitlines()
+    assert message in line

@@ -20,11 +20,17 @@ from impasto.bench.workload import Sample, build_samples
 from impasto.errors import ConfigError, ImpastoError, one_line
 
 
-async def run_benchmark(args: Namespace) -> tuple[dict[str, Any], list[str]]:
-    """The figures, and the error of each request that failed."""
+def plan_load(args: Namespace) -> tuple[list[Sample], str]:
+    """The requests and their route. It needs no server."""
     samples, route = build_samples(args), choose_route(args.endpoint, args.task)
     if args.slo and args.warmup_requests < 1 and not all(sample.slo_ms for sample in samples):
         raise ConfigError("--slo needs a warm-up request to scale from, or slo_ms on every line of the dataset")
+    return samples, route
+
+
+async def run_benchmark(args: Namespace) -> tuple[dict[str, Any], list[str]]:
+    """The figures, and the error of each request that failed."""
+    samples, route = plan_load(args)
     _make_folder(args.save_dir)
     async with _client(args) as client:
         model = await _find_model(client, args.model)
@@ -80,7 +86,8 @@ def _client(args: Namespace) -> httpx.AsyncClient:
     try:
         return httpx.AsyncClient(
             base_url=address if "://" in address else f"http://{address}",
-            headers={"Authorization": f"Bearer {os.environ.get('IMPASTO_API_KEY', 'EMPTY')}"},
+            headers={b"Authorization": b"Bearer " + os.fsencode((args.api_key or "EMPTY").strip())},
+            trust_env=not address.startswith("http://127.0.0.1:"),  # a proxy's loopback is not ours
             limits=httpx.Limits(max_connections=None),  # the default pool would hold requests back
             timeout=None,
         )

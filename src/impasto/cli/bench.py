@@ -21,15 +21,22 @@ def _positive(kind: type) -> Callable[[str], float]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, amount = _positive(int), _positive(float)
+    parser.epilog = "`impasto bench sweep` starts its own servers, and compares replica counts or layouts."
     add = parser.add_argument_group("target").add_argument
     add("--base-url", help="in place of --host and --port")
     add("--host", default="localhost")
     add("--port", type=int, default=8091, help="(default: %(default)s, as in vLLM-Omni's benchmark)")
     add("--model", default="default", help="by default, the first that the server lists")
-    add("--endpoint", "--backend", help="a route, or vllm-omni (chat) or openai (generations); by default the task's")
+    add("--save-dir", type=Path, help="keep the pictures")
+    add_load_arguments(parser)
 
+
+def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that a sweep takes too."""
+    count, amount = _positive(int), _positive(float)
     add = parser.add_argument_group("workload").add_argument
+    add("--endpoint", "--backend", help="a route, or vllm-omni (chat) or openai (generations); by default the task's")
+    add("--api-key", default=os.environ.get("IMPASTO_API_KEY"), metavar="KEY", help="(or IMPASTO_API_KEY)")
     add("--task", default="t2i", choices=["t2i", "t2v", "i2v", "ti2v", "i2i", "ti2i", "it2i"])
     add("--dataset", default="random", choices=["random", "vbench", "custom", "trace"])
     add("--dataset-path", type=Path, help="one prompt or one JSON object a line; for every dataset but random")
@@ -55,9 +62,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("output").add_argument
     add("--output-file", type=Path, help="write the figures as JSON")
-    add("--save-dir", type=Path, help="keep the pictures")
     add("--disable-tqdm", action="store_true", help="no progress bar")
     add("--return-stage-metrics", action="store_true")
+
+
+def check_writable(path: Path | None) -> None:
+    if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise ConfigError(f"cannot write {str(path)!r}")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -65,8 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
     from impasto.bench.load import run_benchmark
 
-    if args.output_file and (args.output_file.is_dir() or not os.access(args.output_file.parent, os.W_OK)):
-        raise ConfigError(f"cannot write {str(args.output_file)!r}")
+    check_writable(args.output_file)
     figures, errors = asyncio.run(run_benchmark(args))
     for name, value in figures.items():
         if not isinstance(value, dict):

@@ -21,17 +21,20 @@ def main() -> None:
 def _parse() -> argparse.Namespace:
     from importlib.metadata import version
 
-    from impasto.cli import bench, generate, models, serve
+    from impasto.cli import bench, generate, models, serve, sweep
 
     parser = argparse.ArgumentParser(prog="impasto", description="Serve and run diffusion image and video models.")
     parser.add_argument("--version", action="version", version=version("impasto"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in dict(serve=serve, generate=generate, models=models, bench=bench).items():
+    modules = dict(serve=serve, generate=generate, models=models, bench=bench) | {"bench sweep": sweep}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
 
     words = [_with_dashes(word) for word in sys.argv[1:]]
+    if words[:2] == ["bench", "sweep"]:
+        words[:2] = ["bench sweep"]
     args, unknown = parser.parse_known_args(words)
     command = commands.choices[args.command]
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:

@@ -1,0 +1,68 @@
+"""One workload, measured on a fresh server for each layout and replica count."""
+
+import asyncio
+import re
+import secrets
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
+
+from impasto.bench.load import run_benchmark
+from impasto.bench.own_server import own_server
+from impasto.config.engine import build_config
+from impasto.config.stage_file import read_stage_file
+from impasto.errors import ConfigError, ImpastoError
+
+Row = dict[str, Any]  # a point, then `impasto bench`'s figures if it ran, and `error` if anything failed
+
+
+@dataclass(frozen=True)
+class Point:
+    layout: str
+    replicas: int
+    devices: int
+    words: list[str]  # for `impasto serve`
+
+    @property
+    def name(self) -> str:
+        return f"{self.layout}, {self.replicas} replica{'s' * (self.replicas > 1)}"
+
+
+def plan_point(layout: str, settings: dict[str, Any]) -> Point:
+    """Checks the settings, and takes from their device list as many as this point needs."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    path = given.get("stage_configs_path")
+    merged = (read_stage_file(path) if path else {}) | given | {"stage_configs_path": None}
+    pool = merged.pop("devices", None)
+    try:
+        config = build_config(**merged)
+        if config.min_replicas or config.max_replicas:
+            raise ConfigError("min_replicas and max_replicas cannot apply: a sweep holds the replica count still")
+        needed = config.num_replicas * config.parallel_config.world_size
+        if pool is not None:
+            given["devices"] = ",".join(re.findall(r"[^\s,\[\]'\"]+", str(pool))[:needed])
+            build_config(**given)
+    except ConfigError as error:
+        raise ConfigError(f"{layout}: {error}") from None
+    return Point(layout, config.num_replicas, needed, [_flag(*setting) for setting in given.items()])
+
+
+def _flag(name: str, value: Any) -> str:
+    name = name.replace("_", "-")
+    return f"--{name}" if value is True else f"--no-{name}" if value is False else f"--{name}={value}"
+
+
+def measure(point: Point, args: Namespace) -> Row:
+    """A point that fails, as one that does not fit in memory will, is a result too."""
+    row: Row = dict(layout=point.layout, num_replicas=point.replicas, num_devices=point.devices, error=None)
+    key = args.api_key or secrets.token_urlsafe()  # so that nobody else's requests are measured
+    for_every_replica = {
+        name: getattr(args, name) * point.replicas for name in ("warmup_requests", "warmup_concurrency")
+    }
+    try:
+        with own_server(point.words, key) as address:
+            target = dict(base_url=address, model="default", api_key=key, save_dir=None)
+            figures, errors = asyncio.run(run_benchmark(Namespace(**vars(args) | target | for_every_replica)))
+    except ImpastoError as error:
+        return row | {"error": str(error)}
+    return row | figures | {"error": f"{len(errors)} requests failed; the first: {errors[0]}" if errors else None}

@@ -1,0 +1,94 @@
+"""start a server for each replica count or layout, and compare their throughput and latency"""
+
+import argparse
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from impasto.cli.bench import add_load_arguments, check_writable
+from impasto.cli.engine_flags import add_engine_flags, engine_settings
+from impasto.errors import ConfigError, nearest
+
+_PLAIN = "base"  # the layout that changes nothing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder (default: demo)")
+    parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
+    add = parser.add_argument_group("sweep").add_argument
+    add("--replicas", metavar="1,2,4", help="the replica counts to try")
+    add(
+        "--layout",
+        action="append",
+        metavar="FLAG=VALUE,...",
+        help=f"engine flags to try, such as usp=2,tp=2, or {_PLAIN} for none; repeat for more",
+    )
+    add("--plot", type=Path, default="sweep.png", metavar="FILE", help="PNG, SVG or PDF (default: %(default)s)")
+    add_load_arguments(parser)
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from impasto.bench import sweep, sweep_report
+    from impasto.bench.load import plan_load
+
+    points = [sweep.plan_point(layout, settings) for layout, settings in _grid(args)]
+    samples, _ = plan_load(args)
+    if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ConfigError(f"--plot must end in .png, .svg or .pdf (got {str(args.plot)!r})")
+    check_writable(args.plot)
+    check_writable(args.output_file)
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # unwinds, so that the server stops too
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
+
+    rows = []
+    for number, point in enumerate(points, start=1):
+        print(f"[{number}/{len(points)}] {point.name}", file=sys.stderr)
+        rows.append(row := sweep.measure(point, args))
+        if row["error"]:
+            print(f"  {row['error']}", file=sys.stderr)
+        if args.output_file:  # after each, so that an interrupted sweep keeps what it has
+            args.output_file.write_text(json.dumps(rows, indent=2) + "\n")
+    print(sweep_report.table(rows))
+    if good := sweep_report.measured(rows):
+        sweep_report.plot(rows, f"{good[0]['model']}: {len(samples)} requests, {args.task}", args.plot)
+        print(f"The plot is in {args.plot}", file=sys.stderr)
+    if failed := sum(bool(row["error"]) for row in rows):
+        sys.exit(f"impasto: {failed} of {len(rows)} runs had failures")
+
+
+def _grid(args: argparse.Namespace) -> list[tuple[str, dict[str, Any]]]:
+    """Each layout at each count."""
+    if args.model and args.model_flag not in (None, args.model):
+        raise ConfigError(f"the model is named twice: {args.model!r} and {args.model_flag!r}")
+    if args.replicas is None and not args.layout:
+        raise ConfigError("say what to sweep: --replicas 1,2,4, or --layout usp=2 --layout tp=2, or both")
+    shared = engine_settings(args) | {"model": args.model or args.model_flag}
+    layouts = [(layout, shared | _layout_settings(layout)) for layout in args.layout or [_PLAIN]]
+    if args.replicas is None:
+        return layouts
+    if any(settings["num_replicas"] for _, settings in layouts):
+        raise ConfigError("num_replicas cannot apply beside --replicas")
+    counts = args.replicas.replace(",", " ").split()
+    if not counts or not all(count.isdecimal() and int(count) for count in counts):
+        raise ConfigError(f"--replicas must be counts such as 1,2,4 (got {args.replicas!r:.60})")
+    return [(layout, settings | {"num_replicas": count}) for layout, settings in layouts for count in counts]
+
+
+def _layout_settings(layout: str) -> dict[str, Any]:
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    add_engine_flags(parser)
+    flags = {flag.lstrip("-"): flag for flag in parser._option_string_actions}
+    words = []
+    for item in [] if layout == _PLAIN else layout.split(","):
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if (name := name.replace("_", "-").lstrip("-")) not in flags:
+            raise ConfigError(f"--layout: {name!r:.60} is not an engine flag{nearest(name, flags)}")
+        words.append(flags[name] + equals + value)
+    try:
+        settings = engine_settings(parser.parse_args(words))
+    except argparse.ArgumentError as error:
+        raise ConfigError(f"--layout {layout}: {error}") from None
+    return {name: value for name, value in settings.items() if value is not None}
