@@ -189,6 +189,21 @@ def test_a_batch_mates_exception_and_one_kill_do_not_fail_a_request():
     assert isinstance(poison.exception(0), GenerationError)
 
 
+@pytest.mark.parametrize("abandoned", [False, True])
+def test_an_idle_replica_is_preferred_to_one_that_still_owes_an_answer(abandoned):
+    bench = Bench(num_replicas=2)
+    bench.finish()
+    clip = bench.submit()
+    bench.until(Decode)  # which takes minutes for a video, though no step is left
+    if abandoned:
+        bench.cancel(clip)
+    for _ in range(2):
+        ticket = bench.submit()
+        while bench.turn(1):
+            pass
+        assert bench.is_right(ticket)
+
+
 def test_replicas_that_die_together_count_once_against_a_request():
     bench = Bench(num_replicas=3)
     bench.finish()

@@ -240,7 +240,8 @@ class Dispatcher:
         if candidates := {index: each.scheduler for index, each in self.replicas.items() if each.state == "ready"}:
             if entry.struck_on in candidates and len(candidates) > 1:  # a broken device always has the least work
                 del candidates[entry.struck_on]
-            entry.replica = self._router.choose(candidates)
+            busy = [index for index in candidates if self.replicas[index].flight]
+            entry.replica = self._router.choose(candidates, busy)
             self.replicas[entry.replica].requests.add(entry.ticket.id)
             for job in entry.unfinished:
                 candidates[entry.replica].add(job, alone=entry.suspect)

@@ -1,7 +1,7 @@
 """Chooses the replica for a new request."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from impasto.config.engine import Policy
 from impasto.engine.scheduler import Scheduler
@@ -12,17 +12,18 @@ class Router:
         self._policy = policy
         self._last = -1
 
-    def choose(self, candidates: Mapping[int, Scheduler]) -> int:
-        """Ties go to whichever replica is next in turn."""
+    def choose(self, candidates: Mapping[int, Scheduler], busy: Container[int] = ()) -> int:
+        """Ties go to a replica that is not busy with a decode or an abandoned step, then to the next in turn."""
         in_turn = sorted(candidates, key=lambda index: (index <= self._last, index))
+        free_first = sorted(in_turn, key=lambda index: index in busy)
         match self._policy:
             case "round-robin":
                 self._last = in_turn[0]
             case "least-work":
-                self._last = min(in_turn, key=lambda index: candidates[index].work_left)
+                self._last = min(free_first, key=lambda index: candidates[index].work_left)
             case "least-queue-length":
                 self._last = min(
-                    in_turn, key=lambda index: len(candidates[index].waiting) + len(candidates[index].running)
+                    free_first, key=lambda index: len(candidates[index].waiting) + len(candidates[index].running)
                 )
             case "random":
                 self._last = random.choice(in_turn)
