@@ -29,7 +29,7 @@ class RequestRecord:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def noting(message: Message) -> None:
             if message["type"] == "http.response.start":
-                request_id = state.get("request_id")
+                request_id = scope.get("state", {}).get("request_id")
                 if request_id is None and message["status"] >= 400:
                     request_id = uuid.uuid4().hex
                     self._refused.labels(message["status"]).inc()
@@ -40,5 +40,4 @@ class RequestRecord:
                     message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
             await send(message)
 
-        state = scope.setdefault("state", {})
         await self._app(scope, receive, noting if scope.get("method") == "POST" else send)
