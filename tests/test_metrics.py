@@ -1,8 +1,6 @@
 import asyncio
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import httpx

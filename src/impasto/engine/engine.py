@@ -50,9 +50,10 @@ class Engine:
         self._thread.start()
         atexit.register(self.close)
 
-    def prepare(self, request: Request) -> Prepared:
+    def prepare(self, request: Request, request_id: str | None = None) -> Prepared:
         """The slow part of `submit` for a request with pictures, which an event loop leaves to a thread."""
-        return Prepared(request_id := uuid.uuid4().hex, self.intake.jobs(request_id, request))
+        request_id = request_id or uuid.uuid4().hex  # an id that is given is the server's own, never a client's
+        return Prepared(request_id, self.intake.jobs(request_id, request))
 
     def submit(
         self,

@@ -9,7 +9,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from impasto.server import admin, chat, health, images, videos
+from impasto.server import admin, chat, health, images, metrics, videos
 from impasto.server.errors import handle_errors
 from impasto.server.gate import Gate
 from impasto.server.keys import KeyCheck
@@ -29,7 +29,8 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
     handle_errors(app)
     app.add_middleware(Gate, lobby=service.lobby, client_timeout=client_timeout)
     app.add_middleware(KeyCheck, keys=api_keys)  # outermost, so that a stranger takes no place
-    for routes in (health, images, chat, videos, admin):
+    app.add_middleware(metrics.RequestRecord, registry=service.engine.metrics.registry)
+    for routes in (health, metrics, images, chat, videos, admin):
         app.include_router(routes.router)
     created = int(time.time())
 

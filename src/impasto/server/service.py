@@ -90,7 +90,7 @@ class Service:
             ticket = self.engine.submit(request)
         else:
             ticket = self.engine.submit(await asyncio.to_thread(lambda: self.engine.prepare(uploads.added_to(request))))
-        http.state.place.submitted = True
+        http.state.place.submitted, http.state.request_id = True, ticket.id
         return ticket.id, await asyncio.wrap_future(ticket)
 
 

@@ -144,7 +144,7 @@ class VideoJobs:
 
         async with self._submitting:  # in the order of arrival
             request = await asyncio.to_thread(lambda: self.store.uploads(record["id"]).added_to(request))
-            prepared = await asyncio.to_thread(self._engine.prepare, request)
+            prepared = await asyncio.to_thread(self._engine.prepare, request, record["id"])
             ticket = self._engine.submit(prepared, on_progress, patient=True)  # it has been accepted already
         self._places[record["id"]].submitted = True
         try:
