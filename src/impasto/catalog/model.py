@@ -40,6 +40,8 @@ def open_model(config: EngineConfig) -> Model:
     """Downloads in three rounds, so that a wrong model or layout is refused before the large files are fetched."""
     checkpoint = _find_checkpoint(config).with_configs()
     pipeline = checkpoint.pipeline
+    if config.model_class_name not in (None, pipeline):
+        raise ConfigError(f"model_class_name is {config.model_class_name!r}, but the checkpoint is a {pipeline!r:.80}")
     model = (_open_family if pipeline in FAMILIES else _open_pipeline)(config, checkpoint, pipeline)
     weighted = [part for part in checkpoint.weighted_components() if not (model.has_family and part in _UNUSED)]
     if config.diffusion_load_format == "dummy":

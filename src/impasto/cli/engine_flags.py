@@ -5,25 +5,31 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from impasto.config.engine import ACCEPTED, EngineConfig
+from impasto.cli.flag_file import as_given
+from impasto.config.engine import EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
+from impasto.config.upstream import IDLE_SWITCHES, OTHER_NAMES
 
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "ulysses_degree": ["--usp"], "ring_degree": ["--ring"]} | {
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
 }
 _SECTIONS: dict[str, dict[str, FieldInfo]] = {
     "engine": {name: info for name, info in EngineConfig.model_fields.items() if info.description},
     "parallelism within a replica": DiffusionParallelConfig.__pydantic_fields__,  # type: ignore[attr-defined]
 }
+_OTHER_FLAGS = [name for name in OTHER_NAMES if name not in (*EngineConfig.model_fields, "deploy_config", "mode")]
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """Values stay text, and omitted flags stay None: the settings check them, and a stage file fills the gaps."""
     parser.add_argument("--stage-configs-path", "--deploy-config", metavar="FILE", help="a stage file; flags beat it")
-    for name in ACCEPTED:
-        if name != "mode":
-            parser.add_argument(_flag(name), action="store_true", help=argparse.SUPPRESS)
+    for name in IDLE_SWITCHES:
+        action = "store_true" if name.startswith("no_") else argparse.BooleanOptionalAction
+        parser.add_argument(_flag(name), action=action, help=argparse.SUPPRESS)
+    for name in _OTHER_FLAGS:
+        parser.add_argument(_flag(name), type=as_given, help=argparse.SUPPRESS)
     for title, settings in _SECTIONS.items():
         section = parser.add_argument_group(title)
         for name, info in settings.items():
@@ -34,13 +40,15 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
                 options["metavar"] = "|".join(get_args(info.annotation))
             else:
                 options["metavar"] = name.rpartition("_")[2].upper()
+            if info.annotation is not bool:
+                options["type"] = as_given
             if info.description and info.default:
                 options["help"] += f" (default: {info.default})"
             section.add_argument(_flag(name), *_SHORT_FLAGS.get(name, []), **options)
 
 
 def engine_settings(args: argparse.Namespace) -> dict[str, Any]:
-    names = ["stage_configs_path", *(name for settings in _SECTIONS.values() for name in settings)]
+    names = ["stage_configs_path", *_OTHER_FLAGS, *(name for settings in _SECTIONS.values() for name in settings)]
     return {name: getattr(args, name) for name in names}
 
 

@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import os
-import re
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.cli.interrupt import exit_on_interrupt
+from impasto.cli.words import names_a_model
 from impasto.config.engine import build_config
 from impasto.errors import ConfigError, ImpastoError
 from impasto.logs import configure_logging
@@ -92,7 +92,7 @@ def _read_request(args: argparse.Namespace) -> "Request":
     from impasto.media.sounds import read_voice
     from impasto.request import Request, merge_settings, parse_size
 
-    if args.model is None and _names_a_model(args.prompt):
+    if args.model is None and names_a_model(args.prompt):
         raise ConfigError(f"{args.prompt!r} is a model, so the prompt is missing: impasto generate MODEL PROMPT")
     settings = merge_settings(
         {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
@@ -100,14 +100,6 @@ def _read_request(args: argparse.Namespace) -> "Request":
     pictures, mask = [read_picture(path, path) for path in args.image], args.mask and read_mask(args.mask, args.mask)
     voices = [read_voice(path, path) for path in args.audio]
     return Request(args.prompt, settings, args.n, args.seed, pictures=pictures, mask=mask, voices=voices)
-
-
-def _names_a_model(word: str) -> bool:
-    from impasto.catalog.checkpoint import INDEX
-    from impasto.catalog.families import DEMO
-
-    is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", word, re.ASCII)
-    return bool(word == DEMO or is_hub_id or os.path.isfile(f"{word}/{INDEX}"))  # noqa: PTH113 (any text may come)
 
 
 def _json_object(text: str) -> dict[str, Any]:

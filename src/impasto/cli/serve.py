@@ -14,12 +14,16 @@ from impasto.logs import configure_logging
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder (default: demo)")
     parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
+    parser.add_argument("--config", metavar="FILE", help="long flags and their values, in YAML; flags beat it")
     parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
-    parser.add_argument("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
+    parser.add_argument(
+        "--served-model-name", action="extend", nargs="+", metavar="NAME", help="what clients call the model"
+    )
     add = parser.add_argument
     add(
         "--allowed-media-domains",
+        action="extend",
         nargs="+",
         default=[],
         metavar="HOST",
@@ -30,7 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video-store", type=Path, default=store, metavar="FOLDER", help="for video jobs and their files")
     lifetime = os.environ.get("VLLM_OMNI_SERVER_STORAGE__FILE_TTL") or 86400
     add("--video-ttl", type=float, default=lifetime, metavar="SECONDS", help="keep a finished job (default: a day)")
-    add("--api-key", action="append", metavar="KEY", help="guards all but health; repeat for more (or IMPASTO_API_KEY)")
+    add(
+        "--api-key",
+        action="extend",
+        nargs="+",
+        metavar="KEY",
+        help="guards all but health; repeat for more (or IMPASTO_API_KEY)",
+    )
     add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
     add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
     add_engine_flags(parser)

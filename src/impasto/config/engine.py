@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
@@ -21,6 +20,8 @@ from pydantic import (
 
 from impasto.config.parallel import DiffusionParallelConfig, choose_layout
 from impasto.config.stage_file import read_stage_file
+from impasto.config.upstream import overlay, translate
+from impasto.config.yaml_file import fault
 from impasto.errors import ConfigError, describe_invalid
 
 logger = logging.getLogger(__name__)
@@ -31,10 +32,8 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _PARALLEL_KEYS = [field.name for field in fields(DiffusionParallelConfig)]
 _DEGREES = {"tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size", "sequence_parallel_size"}
 _DEGREES |= {"allgather_degree", "data_parallel_size"}
-_ALIASES = {"max_batch_size": "max_num_seqs", "deploy_config": "stage_configs_path"}
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-# vLLM settings with no meaning here: there is one kind of stage, it always runs by steps, and no remote code runs.
-ACCEPTED = ("omni", "mode", "step_execution", "trust_remote_code")
+_BACKEND_ALIASES = {"AUTO": "auto", "SDPA": "TORCH_SDPA"}
 
 
 class EngineConfig(BaseModel):
@@ -42,6 +41,7 @@ class EngineConfig(BaseModel):
 
     model: str = Field(default="demo", min_length=1)
     revision: str | None = Field(default=None, description="branch, tag or commit of a hub model")
+    model_class_name: str | None = Field(default=None, description="refuse a checkpoint of any other pipeline class")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         default="auto", description="auto is bfloat16 on a GPU, and on most CPUs float32"
     )
@@ -123,6 +123,22 @@ class EngineConfig(BaseModel):
         name = str(dtype).lower().removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
 
+    @field_validator("diffusion_attention_backend", mode="before")
+    @classmethod
+    def _backend_name(cls, backend: Any) -> str:
+        name = str(backend).upper()
+        return _BACKEND_ALIASES.get(name, name)
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _quantization_name(cls, method: Any) -> str | None:
+        return None if (name := str(method).lower()) == "none" else name
+
+    @field_validator("distributed_executor_backend", mode="before")
+    @classmethod
+    def _executor_name(cls, executor: Any) -> Any:
+        return "mp" if executor in ("multi_process", "uni") else executor
+
     @field_validator("devices", mode="before")
     @classmethod
     def _device_ids(cls, devices: Any) -> tuple[int, ...]:
@@ -130,6 +146,8 @@ class EngineConfig(BaseModel):
         parts = re.split(r"\s*,\s*|\s+", text.strip().removesuffix(","))
         if not all(part.isdecimal() for part in parts):
             raise ValueError("must be device ids such as 0,1,2,3")
+        if any(part != str(int(part)) for part in parts):
+            raise ValueError("has an id with a leading zero; put commas between ids, as in 0,1")
         ids = tuple(map(int, parts))
         if len(set(ids)) < len(ids):
             raise ValueError("names a device twice")
@@ -137,9 +155,12 @@ class EngineConfig(BaseModel):
 
     @field_validator("default_sampling_params", mode="before")
     @classmethod
-    def _first_stage(cls, params: Any) -> Any:
-        params = json.loads(params) if isinstance(params, str) else params
-        return params["0"] if isinstance(params, dict) and list(params) == ["0"] else params
+    def _plain_values(cls, params: Any) -> Any:
+        """Text from a file carries its line, which has no business in a request."""
+        try:
+            return json.loads(json.dumps(params))
+        except (TypeError, ValueError):
+            raise ValueError("must hold only what JSON can") from None
 
     @model_validator(mode="before")
     @classmethod
@@ -192,29 +213,20 @@ class EngineConfig(BaseModel):
 
 def build_config(**given: Any) -> EngineConfig:
     """Settings from keyword arguments, over those of the stage file that they may name. None means omitted."""
-    settings = _flatten(given)
-    if path := settings.pop("stage_configs_path", None):
-        stored = _flatten(read_stage_file(path))
+    known = [*EngineConfig.model_fields, *_PARALLEL_KEYS, "world_size", "stage_configs_path"]
+    settings = translate(given, known)
+    if (path := settings.pop("stage_configs_path", None)) is not None:
+        stored = read_stage_file(path, known)
         if "model" in stored and str(settings.get("model", stored["model"])) != stored["model"]:
             logger.info("Using the model %r, not the stage file's %r", str(settings["model"]), stored["model"])
-        settings = stored | settings
+        settings = overlay(stored, settings)
+    written = {key: key for key in settings}  # a key from a file knows its line
     try:
         parallel = _build_layout({key: settings.pop(key) for key in [*_PARALLEL_KEYS, "world_size"] if key in settings})
         return EngineConfig(**settings, parallel_config=parallel)
     except ValidationError as error:
-        known = [*EngineConfig.model_fields, *_PARALLEL_KEYS, "world_size"]
-        raise ConfigError(describe_invalid(error.errors(), known)) from None
-
-
-def _flatten(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Canonical names, with the parallel settings among the others."""
-    flat = {_ALIASES.get(key, key): value for key, value in given.items() if value is not None and key not in ACCEPTED}
-    nested = flat.pop("parallel_config", {})
-    if isinstance(nested, DiffusionParallelConfig):
-        nested = {key: getattr(nested, key) for key in _PARALLEL_KEYS if key != "sequence_parallel_size"}
-    if not isinstance(nested, Mapping):
-        raise ConfigError(f"parallel_config must be a mapping or a DiffusionParallelConfig (got {nested!r:.60})")
-    return {str(key): value for key, value in nested.items() if value is not None} | flat
+        problems = (fault(written.get(str(*each["loc"][:1])), describe_invalid([each])) for each in error.errors()[:5])
+        raise ConfigError("; ".join(map(str, problems))) from None
 
 
 def _build_layout(settings: dict[str, Any]) -> DiffusionParallelConfig:
@@ -222,7 +234,7 @@ def _build_layout(settings: dict[str, Any]) -> DiffusionParallelConfig:
         return DiffusionParallelConfig(**settings)
     given = settings.pop("world_size")
     if not str(given).isdecimal() or (world_size := int(given)) < 1:
-        raise ConfigError(f"world_size must be a positive whole number (got {given!r:.60})")
+        raise fault(given, f"world_size must be a positive whole number (got {given!r:.60})")
     degrees = {key: settings[key] for key in _DEGREES if key in settings}
     if world_size > 1 and DiffusionParallelConfig(**degrees).world_size == 1:
         chosen = choose_layout(world_size)
@@ -230,8 +242,9 @@ def _build_layout(settings: dict[str, Any]) -> DiffusionParallelConfig:
         logger.info("Only world_size is given, so the layout is %s", DiffusionParallelConfig(**settings).describe())
     layout = DiffusionParallelConfig(**settings)
     if layout.world_size != world_size:
-        raise ConfigError(
+        raise fault(
+            given,
             f"world_size is {world_size}, but {layout.describe()} uses {layout.world_size} devices;"
-            " change world_size in the stage file, or leave it out"
+            " change world_size in the stage file, or leave it out",
         )
     return layout

@@ -1,66 +1,67 @@
 """Reads vLLM-Omni's stage files, in each of their three layouts."""
 
+import logging
 import os
-from collections.abc import Hashable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import yaml
+from impasto.config.upstream import as_mapping, overlay, translate
+from impasto.config.yaml_file import fault, placed, read_yaml
 
-from impasto.errors import ConfigError
+logger = logging.getLogger(__name__)
 
 # Keys that place a stage in a pipeline of several, and so say nothing about a lone one.
-_PIPELINE_KEYS = ("stage_id", "final_output", "final_output_type", "model_stage", "process")
+_PIPELINE_KEYS = (
+    *("stage_id", "final_output", "final_output_type", "model_stage", "process", "engine_output_type"),
+    *("pipeline", "connectors", "edges", "enabled", "defaults"),
+)
+_SECTIONS = ("engine_extras", "runtime", "engine_args")  # each beats those before it
+_STRUCTURE = ("stages", "stage_args", "stage_type", "base_config", "platforms", *_SECTIONS)
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML keeps the last without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := str(key.value)) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{name!r} is given twice", problem_mark=key.start_mark)
-            seen.add(name)
-        return super().construct_mapping(node, deep)
-
-
-def read_stage_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_stage_file(
+    path: str | os.PathLike[str], known: Collection[str], heirs: tuple[Path, ...] = ()
+) -> dict[str, Any]:
     """The settings of the file's one diffusion stage, under the engine's names."""
-    try:
-        return _stage_settings(yaml.load(Path(path).read_bytes(), _Loader))
-    except OSError as error:
-        problem = error.strerror
-    except yaml.MarkedYAMLError as error:
-        problem = f"line {error.problem_mark.line + 1}: {error.problem}" if error.problem_mark else error.problem
-    except yaml.YAMLError:
-        problem = "it is not UTF-8 text"
-    except ConfigError as error:
-        problem = str(error)
-    raise ConfigError(f"stage file {os.fspath(path)!r}: {problem}")
-
-
-def _stage_settings(document: Any) -> dict[str, Any]:
-    shared = _mapping(document, "the file")
-    stages = shared.pop("stages" if "stages" in shared else "stage_args", None)
+    document, here = read_yaml(path), Path(path).expanduser().resolve()
+    if here in heirs:
+        raise fault(path, "base_config leads back to this file")
+    inherited = {}
+    if base := document.pop("base_config", None):
+        inherited = read_stage_file(placed(str(here.parent / str(base)), base), known, (*heirs, here))
+    _check_platforms(_take(document, "platforms"))
+    key = next((key for key in document if key in ("stages", "stage_args")), None)
+    stages = document.pop(key) if key else [{}] if base else None
+    shared = _settings(document, known)
     if not isinstance(stages, list) or len(stages) != 1:
-        raise ConfigError("`stages` must list exactly one stage")
-    stage = _mapping(stages[0], "the stage")
+        raise fault(key or placed("", next(iter(document), None)), "`stages` must list exactly one stage")
+    stage = as_mapping(placed("the stage", key), stages[0])
     if (kind := stage.pop("stage_type", "diffusion")) != "diffusion":
-        raise ConfigError(f"stage_type must be 'diffusion' (got {kind!r})")
-    for section in ("engine_extras", "runtime", "engine_args"):
-        inner = _mapping(stage.pop(section, None), f"`{section}`")
-        stage = _overlay(stage, inner)
-    return {key: value for key, value in _overlay(shared, stage).items() if key not in _PIPELINE_KEYS}
+        raise fault(kind, f"stage_type must be 'diffusion' (got {kind!r:.60})")
+    return overlay(overlay(inherited, shared), _settings(stage, known))
 
 
-def _overlay(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
-    """The inner value wins, key by key even within a mapping such as `parallel_config`."""
-    both = [key for key in outer.keys() & inner if isinstance(outer[key], dict) and isinstance(inner[key], dict)]
-    return outer | inner | {key: outer[key] | inner[key] for key in both}
+def _settings(mapping: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    sections = [_take(mapping, name) for name in _SECTIONS]
+    settings: dict[str, Any] = {}
+    for section in (mapping, *sections):
+        own = translate(
+            {key: value for key, value in section.items() if key not in _PIPELINE_KEYS}, [*known, *_STRUCTURE]
+        )
+        if misplaced := [key for key in own if key in (*_STRUCTURE, "stage_configs_path")]:
+            raise fault(misplaced[0], f"{misplaced[0]} cannot stand here")
+        settings = overlay(settings, own)
+    return settings
 
 
-def _mapping(value: Any, name: str) -> dict[str, Any]:
-    if value is not None and not isinstance(value, dict):
-        raise ConfigError(f"{name} must hold `key: value` lines")
-    return {str(key): item for key, item in (value or {}).items()}
+def _take(mapping: dict[str, Any], name: str) -> dict[str, Any]:
+    key = next((key for key in mapping if key == name), name)  # the file's own, which knows its line
+    return as_mapping(key, mapping.pop(key, None))
+
+
+def _check_platforms(platforms: dict[str, Any]) -> None:
+    for name in platforms:
+        if name in ("cuda", "cpu"):
+            raise fault(name, f"platforms.{name} is not supported; move its settings into the stage")
+        logger.warning("The stage file's settings for the platform %r are not applied", name)

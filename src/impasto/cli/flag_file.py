@@ -1,0 +1,66 @@
+"""`--config FILE`: long flags and their values, in YAML."""
+
+import argparse
+from collections.abc import Collection
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from impasto.config.upstream import advice_for
+from impasto.config.yaml_file import fault, read_yaml
+from impasto.errors import nearest
+
+
+def apply_flag_file(command: argparse.ArgumentParser, args: argparse.Namespace, given: Collection[str]) -> None:
+    """Sets in `args` what the file has, but for the destinations that the command line has `given`."""
+    actions = {flag[2:]: action for flag, action in command._option_string_actions.items() if flag.startswith("--")}
+    seen = set()
+    for key, value in read_yaml(args.config).items():
+        name = key.removeprefix("--").replace("_", "-")
+        if name in ("config", "help"):
+            raise fault(key, f"{name} cannot stand in a --config file")
+        if name in ("stages", "stage-args"):
+            raise fault(key, "this is a stage file; give it with --deploy-config")
+        if (action := actions.get(name)) is None:
+            advice = advice_for(name.replace("-", "_"))
+            raise fault(
+                key, f"{key!r:.80} is not a supported flag{f'; {advice}' if advice else nearest(name, actions)}"
+            )
+        if action.dest in seen:
+            raise fault(key, f"{key!r} is given twice, in two spellings")
+        seen.add(action.dest)
+        if action.dest not in given:
+            setattr(args, action.dest, _read(action, key, value))
+
+
+def _read(action: argparse.Action, key: str, value: Any) -> Any:
+    items = value if isinstance(value, list) else [value]
+    if not items or None in items:  # often a secret that a template failed to fill in
+        raise fault(key, f"{key} has no value; give one, or remove the line")
+    if action.nargs == 0:
+        try:
+            switch = TypeAdapter(bool).validate_python(value)
+        except ValidationError:
+            raise fault(key, f"{key} must be true or false (got {value!r:.60})") from None
+        negated = isinstance(action, argparse.BooleanOptionalAction) and key.lstrip("-").startswith(("no-", "no_"))
+        return switch != negated
+    if action.nargs in ("+", "*") or isinstance(action, argparse._AppendAction):
+        return [_convert(action, key, item) for item in items]
+    return value if action.type is as_given else _convert(action, key, value)
+
+
+def _convert(action: argparse.Action, key: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        raise fault(key, f"{key} takes a plain value, not a list or a mapping")
+    try:
+        converted = action.type(str(value)) if callable(action.type) else str(value)
+    except (ValueError, argparse.ArgumentTypeError):
+        raise fault(key, f"{key} cannot be {value!r:.60}") from None
+    if action.choices and converted not in action.choices:
+        raise fault(key, f"{key} must be one of {', '.join(map(str, action.choices))} (got {value!r:.60})")
+    return converted
+
+
+def as_given(value: Any) -> Any:
+    """The type of a flag whose value the engine's settings check. From a file, it may be a list or a mapping."""
+    return value

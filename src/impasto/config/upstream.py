@@ -1,0 +1,173 @@
+"""vLLM-Omni's names for settings. Each is translated, accepted as already so, or refused with advice."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from impasto.config.parallel import DiffusionParallelConfig
+from impasto.config.yaml_file import Text, fault, placed
+from impasto.errors import nearest
+
+RENAMED = {
+    "deploy_config": "stage_configs_path",
+    "max_batch_size": "max_num_seqs",
+    "omni_dp_size_local": "num_replicas",
+    "stage_init_timeout": "startup_timeout",
+    "static_lora_scale": "lora_scale",
+    "worker_backend": "distributed_executor_backend",
+}
+# These ask for what is always so, or tune a mechanism that is not here. None of them changes a result.
+IDLE_SWITCHES = (
+    *("omni", "step_execution", "trust_remote_code", "vae_use_slicing", "no_guardrails", "async_chunk"),
+    *("enable_diffusion_pipeline_profiler", "disable_multithread_weight_load", "enable_broadcast_weight_load"),
+    "diffusion_compile_dynamic",
+)
+IDLE_VALUES = (
+    *("mode", "init_sleep_seconds", "shm_threshold_bytes", "batch_timeout", "request_batch_max_wait_ms"),
+    *("num_weight_load_threads", "vae_fast_path"),
+)
+# A setting of which only upstream's default is possible.
+FIXED = {"api_server_count": "1", "diffusion_compile_granularity": "regional"}
+
+_ADVICE = {
+    "for several machines, use --distributed-executor-backend ray": (
+        *("stage_id", "headless", "omni_master_", "omni_replica_address", "strategy_config"),
+    ),
+    "use --watchdog-timeout": ("omni_heartbeat_timeout",),
+    "use --enable-layerwise-offload": ("enable_distributed_layerwise_offload", "dlo_", "host_weight_runtime_"),
+    "--diffusion-attention-backend chooses among PyTorch's kernels": (
+        *("diffusion_attention_config", "dac", "fa_deterministic", "fastvideo_vsa_topk", "diffusion_kv_cache_"),
+    ),
+    "use --quantization fp8": ("force_cutlass_fp8",),
+    "the checkpoint's own configs say what is loaded": (
+        *("task_type", "custom_pipeline_args", "diffusers_load_kwargs", "auxiliary_text_encoder"),
+    ),
+    "ask for stream in the request": ("diffusion_streaming_output",),
+    "videos are MP4 files, kept in --video-store": ("video_output_transport",),
+    "put a proxy that speaks TLS in front": ("ssl_",),
+}
+_OFFLOAD_MODES = {"module": "enable_cpu_offload", "layer": "enable_layerwise_offload"}
+
+
+def advice_for(name: str) -> str | None:
+    """What to do in place of a vLLM-Omni setting that is refused."""
+    name = {"oma": "omni_master_", "omp": "omni_master_", "ora": "omni_replica_address"}.get(name, name)
+    return next((advice for advice, starts in _ADVICE.items() if name.startswith(starts)), None)
+
+
+def as_mapping(name: str, value: Any) -> dict[str, Any]:
+    """From a mapping, or from the JSON that a flag gives."""
+    try:
+        found = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        found = value
+    if found is not None and not isinstance(found, Mapping):
+        raise fault(name, f"{name} must be a JSON object, or hold `key: value` lines (got {value!r:.60})")
+    return {placed(str(key), key if isinstance(key, Text) else name): item for key, item in (found or {}).items()}
+
+
+def _only_stage(name: str, value: Any) -> dict[str, Any]:
+    """vLLM-Omni keys some objects by stage id."""
+    found = as_mapping(name, value)
+    if others := [key for key in found if key.isdecimal() and key != "0"]:
+        raise fault(others[0], f"{name} names stage {others[0]}, and the only stage is 0")
+    return as_mapping(name, found.pop("0", None)) | found
+
+
+def _sampling_defaults(name: str, value: Any) -> dict[str, Any]:
+    return {"default_sampling_params": _only_stage(name, value)}
+
+
+def _sampling_default(name: str, value: Any) -> dict[str, Any]:
+    return {"default_sampling_params": {str(name): value}}
+
+
+def _quantization(name: str, value: Any) -> dict[str, Any]:
+    is_name = isinstance(value, str) and not value.lstrip().startswith("{")
+    options = {"method": value} if is_name else as_mapping(name, value)
+    method = options.pop("method", None) or options.pop("quant_method", None)
+    if options.get("activation_scheme") == "dynamic":
+        del options["activation_scheme"]
+    if options:
+        raise fault(name, f"{name} takes only `method`, int8 or fp8 (got {next(iter(options))!r:.60})")
+    return {"quantization": method or "none"}
+
+
+def _offload(name: str, value: Any) -> dict[str, Any]:
+    options = as_mapping(name, value)
+    mode, components = str(options.pop("mode", None)), options.pop("components", None) or []
+    if mode not in _OFFLOAD_MODES or options:
+        wrong = next(iter(options), mode)
+        raise fault(name, f"{name} takes `mode`, module or layer, and `components` (got {wrong!r:.60})")
+    if not isinstance(components, list) or any(part not in ("dit", "text_encoder") for part in components):
+        raise fault(name, f"{name}: components may list dit and text_encoder (got {components!r:.60})")
+    return {switch: each == mode for each, switch in _OFFLOAD_MODES.items()}
+
+
+TRANSLATED: dict[str, Callable[[str, Any], dict[str, Any]]] = {
+    "default_sampling_params": _sampling_defaults,
+    "diffusers_call_kwargs": _sampling_defaults,
+    "flow_shift": _sampling_default,
+    "boundary_ratio": _sampling_default,
+    "quantization_config": _quantization,
+    "diffusion_quantization_config": _quantization,
+    "diffusion_offload_config": _offload,
+}
+# Mappings of further settings, and whether those beat the ones beside them.
+_NESTED = {"parallel_config": False, "stage_overrides": True}
+OTHER_NAMES = (*RENAMED, *TRANSLATED, *FIXED, *IDLE_VALUES, "stage_overrides", "init_timeout")
+
+
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """The upper value wins, key by key even within a mapping such as `env`. So does its key, which holds its line."""
+    merged = {key: value for key, value in under.items() if key not in over}
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(under.get(key), dict)
+        merged[key] = under[key] | value if both else value
+    return merged
+
+
+def translate(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """One flat mapping of the `known` settings. None means omitted."""
+    plain, layers = dict(given), {}
+    for name, wins in _NESTED.items():
+        key = next((key for key in plain if key.replace("-", "_") == name), name)
+        nested = plain.pop(key, None)
+        if isinstance(nested, DiffusionParallelConfig):
+            nested = asdict(nested) | {"sequence_parallel_size": None}
+        layers[wins] = translate(_only_stage(key, nested), known) if nested is not None else {}
+    settings: dict[str, Any] = {}
+    if (overall := plain.pop("init_timeout", None)) is not None:  # yields to the stage's own, as there is one stage
+        layers[False]["startup_timeout"] = overall
+    for name, value in _pairs(plain, known):
+        if name in settings and not isinstance(value, dict) and str(settings[name]) != str(value):
+            raise fault(name, f"{name} is given twice, as {settings[name]!r:.60} and as {value!r:.60}")
+        settings = overlay(settings, {name: value})
+    return overlay(overlay(layers[False], settings), layers[True])
+
+
+def _pairs(given: Mapping[str, Any], known: Collection[str]) -> Iterator[tuple[str, Any]]:
+    for key, value in given.items():
+        spelt = key.replace("-", "_")
+        name = placed(RENAMED.get(spelt, spelt), key if isinstance(key, Text) else value)
+        if name in TRANSLATED:
+            if value is not None:
+                yield from ((placed(ours, name), item) for ours, item in TRANSLATED[name](name, value).items())
+        elif name in known:
+            if value is not None:
+                yield name, value
+        elif name in FIXED:
+            if value is not None and str(value) != FIXED[name]:
+                raise fault(name, f"{name} can only be {FIXED[name]} (got {value!r:.60})")
+        elif name not in (*IDLE_SWITCHES, *IDLE_VALUES):
+            _refuse(key, value, known)
+
+
+def _refuse(key: str, value: Any, known: Collection[str]) -> None:
+    """Scripts pass many a None, which asks for nothing. In a file, an unknown key with no value is a slip."""
+    advice = advice_for(key.replace("-", "_"))
+    if (value is None and not isinstance(key, Text)) or (advice and str(value).lower() in ("none", "false")):
+        return
+    hint = f"; {advice}" if advice else nearest(key, [*known, *OTHER_NAMES, *IDLE_SWITCHES, *_NESTED])
+    raise fault(key, f"{key!r:.80} is not a supported setting{hint}")
