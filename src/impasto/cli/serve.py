@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
+from impasto.cli.http_flags import add_http_flags, http_options
 from impasto.cli.interrupt import exit_on_interrupt
 from impasto.config.engine import build_config
 from impasto.errors import ConfigError
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
     add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
+    add_http_flags(parser)
     add_engine_flags(parser)
 
 
@@ -68,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
         api_keys=_api_keys(args.api_key),
         client_timeout=args.client_timeout,
         shutdown_timeout=args.shutdown_timeout,
+        http=http_options(args),
     )
     serve(build_config(model=args.model or args.model_flag, **engine_settings(args)), options)
 

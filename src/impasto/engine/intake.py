@@ -11,9 +11,8 @@ from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError, RequestError, describe_invalid
 from impasto.messages import Job
-from impasto.request import Noise, Request
+from impasto.request import MAX_OUTPUTS, Noise, Request
 
-MAX_OUTPUTS = 256
 # A request that gives one of these sets aside a default for the other, which would beat it.
 _SPELLED_OUT = {"num_inference_steps": "sigmas", "seconds": "num_frames"}
 

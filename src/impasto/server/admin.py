@@ -1,9 +1,11 @@
 """`/admin/replicas`: the replicas in full, and their count. `KeyCheck` keeps these routes behind a key."""
 
 from fastapi import APIRouter
+from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, StrictInt
 
+from impasto.server.forms import read_json, validated
 from impasto.server.service import Served
 
 router = APIRouter(prefix="/admin")
@@ -21,8 +23,9 @@ async def describe_replicas(service: Served) -> JSONResponse:
 
 
 @router.post("/replicas", status_code=202)
-async def resize(body: Resizing, service: Served) -> JSONResponse:
+async def resize(http: HttpRequest, service: Served) -> JSONResponse:
     """Answers at once. A new replica then loads, and a leaving one first finishes its requests."""
+    body = validated(Resizing, await read_json(http, service.options))
     service.lobby.check_open()
     service.engine.resize(body.num_replicas)
     return JSONResponse(service.engine.status(), 202)

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
+from fastapi.middleware.cors import CORSMiddleware
 
 from impasto.server import admin, chat, health, images, metrics, videos
 from impasto.server.errors import handle_errors
@@ -27,17 +28,34 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
     app = FastAPI(title="Impasto", version=version("impasto"), lifespan=lifespan)
     app.state.service = service
     handle_errors(app)
-    app.add_middleware(Gate, lobby=service.lobby, client_timeout=client_timeout)
-    app.add_middleware(KeyCheck, keys=api_keys)  # outermost, so that a stranger takes no place
+    app.add_middleware(Gate, lobby=service.lobby, options=service.options, client_timeout=client_timeout)
+    app.add_middleware(KeyCheck, keys=api_keys)  # before the gate, so that a stranger takes no place
+    if (options := service.options).allowed_origins:  # before the key, which a browser's preflight never has
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=options.allowed_methods,
+            allow_headers=options.allowed_headers,
+            allow_credentials=options.allow_credentials,
+            expose_headers=["X-Request-Id", "X-Seed", "Retry-After", "Content-Disposition"],
+        )
     app.add_middleware(metrics.RequestRecord, registry=service.engine.metrics.registry)
     for routes in (health, metrics, images, chat, videos, admin):
         app.include_router(routes.router)
     created = int(time.time())
 
+    def card(name: str) -> dict[str, Any]:
+        known = {"object": "model", "created": created, "owned_by": "impasto", "root": service.engine.config.model}
+        return {"id": name, **known, "parent": None, "max_model_len": None, "permission": []}
+
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        card = {"object": "model", "created": created, "owned_by": "impasto", "root": service.engine.config.model}
-        unused: dict[str, Any] = {"parent": None, "max_model_len": None, "permission": []}
-        return {"object": "list", "data": [{"id": name, **card, **unused} for name in service.names]}
+        return {"object": "list", "data": [card(name) for name in service.names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> dict[str, Any]:
+        if not service.answers_to(name):
+            raise HTTPException(404, f"the model {name!r:.80} is not served here")
+        return card(name)
 
     return app

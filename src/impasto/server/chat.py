@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict
 from impasto.errors import RequestError
 from impasto.media.images import encode_image
 from impasto.request import Result, merge_settings
+from impasto.server.forms import read_json, validated
 from impasto.server.service import Served, build_request, metrics
-from impasto.server.uploads import take_uploads
 
 router = APIRouter()
 
@@ -22,12 +22,19 @@ router = APIRouter()
 _TEXT_FIELDS = {
     *("temperature", "top_p", "top_k", "max_tokens", "max_completion_tokens", "stop", "logprobs", "top_logprobs"),
     *("presence_penalty", "frequency_penalty", "modalities", "metadata", "store", "stream_options"),
+    *("service_tier", "reasoning_effort", "parallel_tool_calls", "prompt_cache_key", "repetition_penalty"),
 }
 
 
 class Message(BaseModel):
     role: str
     content: str | list[str | dict[str, Any]] | None = None
+
+
+class TextFormat(BaseModel):
+    """What chat clients send when they ask for nothing special."""
+
+    type: Literal["text"]
 
 
 class ChatCompletion(BaseModel):
@@ -38,15 +45,18 @@ class ChatCompletion(BaseModel):
     messages: list[Message]
     model: str | None = None  # not checked, as in vLLM-Omni, whose benchmark sends "default"
     stream: Literal[False] | None = None
+    response_format: TextFormat | None = None
     extra_body: dict[str, Any] | None = None
 
 
 @router.post("/v1/chat/completions")
-async def complete_chat(body: ChatCompletion, http: HttpRequest, service: Served) -> Response:
+async def complete_chat(http: HttpRequest, service: Served) -> Response:
+    """Pictures from the user's messages, as data URLs."""
     service.check_kind(video=False)
+    body = validated(ChatCompletion, await read_json(http, service.options))
     prompt, pictures = _contents(body.messages)
     fields = merge_settings(body.model_extra, body.extra_body, {"image": pictures or None})
-    uploads = await take_uploads(fields, service.allowed_hosts)
+    uploads = await service.take_uploads(fields)
     kind = service.engine.model.family.settings
     if "system_prompt" in kind.model_fields:
         system = [_text(part) for part in _parts(body.messages, ("system", "developer"))]

@@ -21,7 +21,8 @@ class Connection(H11Protocol):
         super().connection_made(transport)
         # asyncio leaves this out for a listener that we made, and an answer's body then waits 40 ms behind its head.
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        transport.set_write_buffer_limits(0)  # so that `pause_writing` hears of any byte that cannot be sent
+        # So that `pause_writing` hears of any byte that cannot be sent. TLS pauses at the mark itself, not above it.
+        transport.set_write_buffer_limits(1 if transport.get_extra_info("sslcontext") else 0, 0)
         self._time_head()
 
     def data_received(self, data: bytes) -> None:

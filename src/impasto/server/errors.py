@@ -29,12 +29,10 @@ def error_response(status: int, message: str, headers: dict[str, str] | None = N
     return JSONResponse({"error": {"message": printable, "type": kind, "param": None, "code": status}}, status, headers)
 
 
-def response_for(error: Exception) -> JSONResponse:
+def response_for(error: BaseException) -> JSONResponse:
     match error:
         case RequestValidationError():
             problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
-            if any(problem["type"] == "json_invalid" or not problem["loc"] for problem in problems):
-                return error_response(400, "the body must be a JSON object, sent as application/json")
             return error_response(400, describe_invalid(problems))
         case RequestError():
             return error_response(400, str(error))

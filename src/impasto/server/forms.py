@@ -1,34 +1,92 @@
 """Reads a body that may be JSON, multipart or URL-encoded into the same fields. A file becomes its bytes."""
 
-import json
+import asyncio
 import re
-from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
+from fastapi import HTTPException
 from fastapi import Request as HttpRequest
+from pydantic import BaseModel, ValidationError
 
-from impasto.errors import RequestError
+from impasto.catalog.settings import MAX_PROMPT_CHARACTERS
+from impasto.errors import RequestError, describe_invalid
 from impasto.media.pictures import MAX_INPUT_BYTES
 from impasto.request import merge_settings
+from impasto.server.json_body import parse_json
+from impasto.server.options import HttpOptions
 from impasto.server.uploads import UPLOAD_FIELDS
 
+Body = TypeVar("Body", bound=BaseModel)
+
+_NOT_JSON = "the body must be a JSON object, sent as application/json"
 _JSON_FIELDS = ("extra_params", "extra_args", "sigmas")
 _KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){0,3})")  # as the OpenAI SDK writes objects and lists: a[b][]
 
 
-async def read_fields(http: HttpRequest) -> dict[str, Any]:
-    if "json" in http.headers.get("content-type", "").lower().partition(";")[0]:
-        with suppress(ValueError, RecursionError):
-            if isinstance(body := json.loads(await http.body()), dict):
-                return body
-        raise RequestError("the body must be a JSON object, or a form")
+def validated(kind: type[Body], fields: dict[str, Any]) -> Body:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise RequestError(describe_invalid(error.errors())) from None
+
+
+def check_body_size(size: int, options: HttpOptions) -> None:
+    if size > options.max_body_size:
+        raise HTTPException(413, f"the body is larger than {options.max_body_size:d} bytes (--max-body-size)")
+
+
+async def read_json(http: HttpRequest, options: HttpOptions) -> dict[str, Any]:
+    if not _is_json(http):
+        raise RequestError(_NOT_JSON)
+    chunks, size = [], 0
+    async for chunk in http.stream():
+        check_body_size(size := size + len(chunk), options)
+        chunks.append(chunk)
+
+    def parse() -> dict[str, Any]:
+        try:
+            body = parse_json(b"".join(chunks).decode().removeprefix("\N{BYTE ORDER MARK}"), options.max_json_depth)
+        except RequestError:
+            raise
+        except ValueError:
+            body = None
+        if not isinstance(body, dict):
+            raise RequestError(f"{_NOT_JSON}, in UTF-8")
+        _refuse_long_text("body", body)
+        return body
+
+    return parse() if size < 2**14 else await asyncio.to_thread(parse)
+
+
+def _is_json(http: HttpRequest) -> bool:
+    return "json" in http.headers.get("content-type", "").lower().partition(";")[0]
+
+
+def _refuse_long_text(name: str, value: Any) -> None:
+    """Only a file can be long. Even to quote megabytes in an error would stall the event loop."""
+    if name in (*UPLOAD_FIELDS, "messages"):
+        return
+    if isinstance(value, str) and len(value) > MAX_PROMPT_CHARACTERS:
+        raise RequestError(f"{name:.80}: must have at most {MAX_PROMPT_CHARACTERS} characters (got {len(value)})")
+    if isinstance(value, dict | list):
+        for inner, item in value.items() if isinstance(value, dict) else ((name, each) for each in value):
+            _refuse_long_text(inner, item)
+
+
+async def read_fields(http: HttpRequest, options: HttpOptions) -> dict[str, Any]:
+    if _is_json(http):
+        return await read_json(http, options)
     fields: dict[str, Any] = {}
     async with http.form(max_part_size=2 * MAX_INPUT_BYTES) as form:  # a part may be a picture in base64
         for key, part in form.multi_items():
             if not (match := _KEY.fullmatch(key)):
                 raise RequestError(f"{key!r:.80} is not a supported setting")
             name, path = match[1], re.findall(r"\[(.*?)\]", match[2])
-            value = _parsed(name, path, part) if isinstance(part, str) else await part.read(MAX_INPUT_BYTES + 1)
+            if isinstance(part, str):
+                _refuse_long_text(name, part)
+                value = await _parsed(path[-1] if path else name, part, options)
+            else:
+                value = await part.read(MAX_INPUT_BYTES + 1)
             if name in UPLOAD_FIELDS:
                 pictures = [{"file_id": value}] if "file_id" in path else value if isinstance(value, list) else [value]
                 fields.setdefault(name, []).extend(pictures)
@@ -41,14 +99,15 @@ async def read_fields(http: HttpRequest) -> dict[str, Any]:
     return fields
 
 
-def _parsed(name: str, path: list[str], text: str) -> Any:
+async def _parsed(own_name: str, text: str, options: HttpOptions) -> Any:
     """A form has only text, so a list or an object comes as JSON."""
-    own_name = path[-1] if path else name
     if "prompt" in own_name or own_name == "user" or not (own_name in _JSON_FIELDS or text.startswith(("[", "{"))):
         return text
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return await asyncio.to_thread(parse_json, text, options.max_json_depth)
+    except RequestError:
+        raise
+    except ValueError:
         raise RequestError(f"{own_name:.80} must be JSON") from None
 
 

@@ -11,35 +11,44 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from impasto.errors import ImpastoError, UnavailableError
 from impasto.server.connection import LEAST_PROGRESS
 from impasto.server.errors import response_for
+from impasto.server.events import EVENT_STREAM, error_event
+from impasto.server.forms import check_body_size
 from impasto.server.lobby import Lobby, Place
+from impasto.server.options import HttpOptions
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, lobby: Lobby, client_timeout: float) -> None:
-        self._app, self._lobby, self._client_timeout = app, lobby, client_timeout
+    def __init__(self, app: ASGIApp, lobby: Lobby, options: HttpOptions, client_timeout: float) -> None:
+        self._app, self._lobby, self._options, self._client_timeout = app, lobby, options, client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST" or not scope["path"].startswith("/v1/"):
             return await self._app(scope, receive, send)
-        answer: list[Message] = []
-
-        async def keep(message: Message) -> None:
-            """Sent afterwards: a cancellation cannot cut it in half, and a slow reader holds no place."""
-            answer.append(message)
-
+        # The route only fills this, so a cancellation cannot cut a message in half, and a slow reader holds no place.
+        outbox: asyncio.Queue[Message | None] = asyncio.Queue()
+        work = asyncio.create_task(self._serve(scope, receive, outbox.put))
+        work.add_done_callback(lambda _: outbox.put_nowait(None))
+        held: list[Message] = []
+        streaming = False
         try:
-            await asyncio.create_task(self._serve(scope, receive, keep))
-        except asyncio.CancelledError:  # by the shutdown; or the client has gone, and hears nothing
-            error = UnavailableError("the server stopped before the request finished")
-            await response_for(error)(scope, receive, send)
-        except (ImpastoError, HTTPException, ClientDisconnect) as error:
-            await response_for(error)(scope, receive, send)
-        else:
-            for message in answer:
-                await send(message)
+            while message := await outbox.get():
+                streaming = streaming or _begins_stream(message)
+                if streaming and (message["type"] == "http.response.start" or message.get("more_body")):
+                    await send(message)
+                else:
+                    held.append(message)
+        finally:
+            work.cancel()
+        if error := _failure(work):
+            if not streaming:
+                return await response_for(error)(scope, receive, send)
+            held = [{"type": "http.response.body", "body": error_event(error)}]
+        for message in held:
+            await send(message)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        place = self._lobby.admit(int(Headers(scope=scope).get("content-length", 0)))
+        check_body_size(size := int(Headers(scope=scope).get("content-length", 0)), self._options)
+        place = self._lobby.admit(size)
         scope["state"] = {**scope.get("state", {}), "place": place}
         body = await self._read(receive, place)
 
@@ -63,6 +72,7 @@ class Gate:
                         raise ClientDisconnect
                     body.append(message)
                     size += len(message.get("body", b""))
+                    check_body_size(size, self._options)
                     self._lobby.grow(place, size)
                     if size - size_when_timed >= LEAST_PROGRESS:
                         size_when_timed = size
@@ -71,6 +81,21 @@ class Gate:
             problem = f"the body came too slowly: under {LEAST_PROGRESS // 1024} KB in {self._client_timeout:g} s"
             raise HTTPException(408, f"{problem} (--client-timeout)", {"Connection": "close"}) from None
         return body
+
+
+def _begins_stream(message: Message) -> bool:
+    return Headers(raw=message.get("headers", [])).get("content-type", "").startswith(EVENT_STREAM)
+
+
+def _failure(work: asyncio.Task[None]) -> Exception | None:
+    """Raises what nobody expected, so that it is logged."""
+    try:
+        work.result()
+    except asyncio.CancelledError:  # by the shutdown; or the client has gone, and hears nothing
+        return UnavailableError("the server stopped before the request finished")
+    except (ImpastoError, HTTPException, ClientDisconnect) as error:
+        return error
+    return None
 
 
 async def _cancel_on_disconnection(receive: Receive, place: Place) -> None:

@@ -1,102 +1,96 @@
-"""`POST /v1/images/generations` and `/v1/images/edits`"""
+"""`POST /v1/images/generations` and `/v1/images/edits`, and the pictures behind the URLs that they give."""
 
 import asyncio
-import base64
 import io
 import time
 import zipfile
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, HTTPException, Response
 from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse
-from pydantic import Field, ValidationError
 
-from impasto.errors import RequestError, describe_invalid
-from impasto.media.images import ImageFormat, encode_image
+from impasto.errors import RequestError
+from impasto.media.images import ImageFormat
 from impasto.request import Result
-from impasto.server.forms import read_fields
-from impasto.server.service import Sampling, Served, Service, build_request, metrics
-from impasto.server.uploads import Uploads, take_uploads
+from impasto.server.forms import read_fields, read_json, validated
+from impasto.server.image_events import ImageEvents
+from impasto.server.image_fields import ImageFields, in_base64, size_of
+from impasto.server.picture_urls import PICTURES_PATH
+from impasto.server.service import Served, Service, build_request, metrics
+from impasto.server.uploads import Uploads
 
 router = APIRouter()
 
 
-class ImageGeneration(Sampling):
-    prompt: str
-    model: str | None = None
-    response_format: Literal["b64_json", "file"] | None = None
-    output_format: Literal["png", "jpeg", "jpg", "webp"] | None = None
-    output_compression: Annotated[int, Field(ge=0, le=100)] | None = None
-    background: Literal["auto", "opaque", "transparent"] | None = None
-    stream: bool | None = None
-    style: Any = None
-    moderation: Any = None
-
-    @property
-    def kind(self) -> ImageFormat:
-        return "jpeg" if self.output_format == "jpg" else self.output_format or "png"
-
-
 @router.post("/v1/images/generations")
-async def generate_images(body: ImageGeneration, http: HttpRequest, service: Served) -> Response:
+async def generate_images(http: HttpRequest, service: Served) -> Response:
+    """Pictures from a prompt."""
     service.check_kind(video=False)
-    return await _answer(body, await take_uploads(body.model_extra or {}, service.allowed_hosts), http, service)
+    fields = await read_json(http, service.options)
+    return await _answer("image_generation", fields, await service.take_uploads(fields), http, service)
 
 
 @router.post("/v1/images/edits")
 async def edit_images(http: HttpRequest, service: Served) -> Response:
     """A form, or JSON, with the fields of a generation and one or more pictures."""
     service.check_kind(video=False)
-    fields = await read_fields(http)
-    uploads = await take_uploads(fields, service.allowed_hosts)
+    fields = await read_fields(http, service.options)
+    uploads = await service.take_uploads(fields)
     if not uploads.pictures:
         raise RequestError("image is required: a file, several as image[], or a data URL")
-    try:
-        body = ImageGeneration.model_validate(fields)
-    except ValidationError as error:
-        raise RequestError(describe_invalid(error.errors())) from None
-    return await _answer(body, uploads, http, service)
+    return await _answer("image_edit", fields, uploads, http, service)
 
 
-async def _answer(body: ImageGeneration, uploads: Uploads, http: HttpRequest, service: Service) -> Response:
+@router.head(PICTURES_PATH + "{name}", include_in_schema=False)
+@router.get(PICTURES_PATH + "{name}")
+async def download_image(name: str, service: Served) -> Response:
+    """A picture that was asked for with `response_format=url`. It needs no key."""
+    if (file := service.picture_urls.get(name)) is None:
+        raise HTTPException(404, "there is no such picture; its URL may have expired")
+    return Response(file, media_type=f"image/{name.rpartition('.')[2]}", headers={"Cache-Control": "private"})
+
+
+async def _answer(
+    topic: str, fields: dict[str, Any], uploads: Uploads, http: HttpRequest, service: Service
+) -> Response:
+    body = validated(ImageFields, fields)
     service.check_name(body.model)
-    if body.stream:
-        raise RequestError("stream is not supported")
     if body.background == "transparent" and not (service.engine.intake.defaults.transparent and body.kind != "jpeg"):
         raise RequestError("background=transparent needs a model that makes layers, and png or webp")
-    own_fields = ImageGeneration.model_fields.keys() - Sampling.model_fields.keys()
-    request = build_request(body.prompt, body.model_dump(exclude=own_fields))
+    request = replace(build_request(body.prompt, body.settings), previews=body.partial_images or 0)
+    if body.stream:
+        return ImageEvents(topic, body, await service.prepare(request, uploads), http, service).response()
     request_id, result = await service.run(request, uploads, http)
-    response = await asyncio.to_thread(_render, body, result)
+    files = await asyncio.to_thread(lambda: [body.encode(each) for output in result.outputs for each in output.stills])
+    if body.response_format == "file":
+        response = await asyncio.to_thread(_attachment, files, body.kind)
+        response.headers["X-Seed"] = str(result.outputs[0].seed)
+    else:
+        urls = service.publish(files, body.kind, http) if body.response_format == "url" else None
+        response = await asyncio.to_thread(_listing, files, urls, body.kind, result)
     response.headers["X-Request-Id"] = request_id
     return response
 
 
-def _render(body: ImageGeneration, result: Result) -> Response:
-    kind, quality = body.kind, 100 if body.output_compression is None else body.output_compression
-    stills = [(pixels, output) for output in result.outputs for pixels in output.stills]
-    files = [encode_image(pixels, kind, quality, flatten=body.background == "opaque") for pixels, _ in stills]
-    if body.response_format == "file":
-        response = _attachment(files, kind)
-        response.headers["X-Seed"] = str(result.outputs[0].seed)
-        return response
-    height, width = stills[0][0].shape[:2]
+def _listing(files: list[bytes], urls: list[str] | None, kind: ImageFormat, result: Result) -> Response:
+    outputs = [output for output in result.outputs for _ in output.stills]
     data = [
         {
-            "b64_json": base64.b64encode(file).decode(),
-            "url": None,
+            "b64_json": None if urls else in_base64(files[index]),
+            "url": urls and urls[index],
             "revised_prompt": output.revised_prompt,
             "seed": output.seed,
         }
-        for file, (_, output) in zip(files, stills, strict=True)
+        for index, output in enumerate(outputs)
     ]
     return JSONResponse(
         {
             "created": int(time.time()),
             "data": data,
             "output_format": kind,
-            "size": f"{width}x{height}",
+            "size": size_of(outputs[0].stills[0]),
             "cot_output": None,
             "metrics": metrics(result),
         }

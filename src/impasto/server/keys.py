@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from impasto.server.errors import error_response
 from impasto.server.health import HEALTH_PATHS
+from impasto.server.picture_urls import PICTURES_PATH
 
 
 class KeyCheck:
@@ -18,7 +19,11 @@ class KeyCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
-        if scope["type"] == "http" and scope["path"] not in HEALTH_PATHS:
+        if (
+            scope["type"] == "http"
+            and not scope["path"].startswith(PICTURES_PATH)
+            and scope["path"] not in HEALTH_PATHS
+        ):
             if self._digests and not self._knows(dict(scope["headers"]).get(b"authorization", b"")):
                 message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
                 answer = error_response(401, message, {"WWW-Authenticate": "Bearer"})

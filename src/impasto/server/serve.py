@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 import socket
+import ssl
 import threading
 import time
 from concurrent.futures import Future
@@ -23,7 +24,9 @@ from impasto.errors import ConfigError, UnavailableError
 from impasto.server.app import build_app
 from impasto.server.connection import Connection
 from impasto.server.job_store import JobStore
+from impasto.server.limits import check_defaults
 from impasto.server.lobby import Lobby
+from impasto.server.options import HttpOptions
 from impasto.server.service import Service
 from impasto.server.video_jobs import VideoJobs
 
@@ -43,15 +46,18 @@ class ServerOptions:
     api_keys: list[str] = field(repr=False)
     client_timeout: float
     shutdown_timeout: float
+    http: HttpOptions
 
 
 class _Server(uvicorn.Server):
     """SIGTERM lets accepted work finish, and the port answers meanwhile. Ctrl-C is the same with no time allowed."""
 
-    def __init__(self, service: Service, options: ServerOptions) -> None:
+    def __init__(self, service: Service, options: ServerOptions, tls: ssl.SSLContext | None) -> None:
         app = build_app(service, options.api_keys, options.client_timeout)
         connection: Any = partial(Connection, client_timeout=options.client_timeout)
         super().__init__(uvicorn.Config(app, http=connection, ws="none", log_config=None, timeout_keep_alive=75))
+        self.config.load()
+        self.config.ssl = tls
         self._engine, self._lobby = service.engine, service.lobby
         self._shutdown_timeout = options.shutdown_timeout
         self._deadline = math.inf
@@ -84,15 +90,20 @@ class _Server(uvicorn.Server):
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
     host, names = options.host, options.names or [config.model]
+    tls = _tls(options.http)
     with _bind(host, options.port) as listener, closing(Engine(config)) as engine:
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        count = {"n": config.default_sampling_params.get("num_outputs_per_prompt")}
+        check_defaults(dict(engine.intake.defaults) | count, options.http)
         lobby, jobs = Lobby(engine), None
         if engine.makes_video:
             folder = Path(config.model).expanduser()
             store = JobStore(options.video_store, str(folder.resolve()) if folder.is_dir() else config.model, address)
             jobs = VideoJobs(engine, lobby, store, names[0], options.video_ttl)
-        service = Service(engine, lobby, names, frozenset(each.lower() for each in options.allowed_hosts), jobs)
-        server = _Server(service, options)
+        service = Service(
+            engine, lobby, names, frozenset(each.lower() for each in options.allowed_hosts), jobs, options.http
+        )
+        server = _Server(service, options, tls)
         defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True)
         logger.info(
             "Loading %s (%s) with %s", config.model, engine.model.family.name, config.parallel_config.describe()
@@ -103,13 +114,28 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             if started.exception():
                 server.stop_within(0)
             else:
-                logger.info("Serving %s at http://%s", names[0], address)
+                logger.info("Serving %s at %s://%s", names[0], "https" if tls else "http", address)
 
         engine.started.add_done_callback(announce)
         server.run([listener])
         if engine.started.done():
             with suppress(UnavailableError):  # stopped by the user while it loaded
                 engine.started.result()
+
+
+def _tls(options: HttpOptions) -> ssl.SSLContext | None:
+    """Before anything slow, so that a wrong file is reported at once."""
+    if options.ssl_certfile is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.VerifyMode(options.ssl_cert_reqs)
+    try:
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")  # never a prompt
+        if options.ssl_ca_certs:
+            context.load_verify_locations(options.ssl_ca_certs)
+    except OSError as error:
+        raise ConfigError(f"the TLS files must be PEM, with the certificate's own key unencrypted: {error}") from None
+    return context
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,18 +1,25 @@
 """What the routes have in common: the settings that they take, and the wait for the engine."""
 
 import asyncio
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any
 
 from fastapi import Depends
 from fastapi import Request as HttpRequest
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from impasto.engine.engine import Engine
-from impasto.errors import RequestError, describe_invalid
+from impasto.engine.engine import Engine, Prepared
+from impasto.engine.ledger import Ticket
+from impasto.errors import RequestError
 from impasto.request import Request, Result, merge_settings, parse_size
+from impasto.server.forms import validated
+from impasto.server.limits import check_limits
 from impasto.server.lobby import Lobby
-from impasto.server.uploads import Uploads
+from impasto.server.options import HttpOptions
+from impasto.server.picture_urls import PictureUrls
+from impasto.server.uploads import Uploads, take_uploads
 from impasto.server.video_jobs import VideoJobs
 
 Guidance = Annotated[float, Field(ge=0, le=20)]
@@ -25,12 +32,12 @@ class Sampling(BaseModel):
 
     size: str | None = None
     negative_prompt: str | None = None
-    num_inference_steps: Annotated[int, Field(ge=1, le=200)] | None = None
+    num_inference_steps: Annotated[int, Field(ge=1)] | None = None
     guidance_scale: Guidance | None = None
     true_cfg_scale: Guidance | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     generator_device: str | None = None
-    n: Annotated[int, Field(ge=1, le=10)] | None = None
+    n: Annotated[int, Field(ge=1)] | None = None
 
 
 # Other names of settings, and objects that hold more of them.
@@ -38,9 +45,13 @@ _ALIASES = {"cfg_scale": "true_cfg_scale", "num_outputs_per_prompt": "n"}
 _CONTAINERS = ("extra_params", "extra_args")
 # OpenAI's and vLLM-Omni's fields that have no meaning here.
 _ACCEPTED = {
-    *("user", "quality", "safety_identifier", "input_fidelity"),
+    *("user", "quality", "style", "moderation", "complexity", "safety_identifier", "input_fidelity"),
     *("return_stage_metrics", "vae_use_slicing", "vae_use_tiling"),
 }
+# OpenAI's fields for GIF and SVG, at the values that ask for neither. A form has them as text.
+_STILL = {"svg": (False, "false", "False", {}), "frame_count": (1, "1")}
+# Some clients cannot name any other model than OpenAI's, and vLLM-Omni's benchmark says "default".
+_ANY_MODEL = re.compile(r"(gpt-image|chatgpt-image|dall-e|sora)-[\w.-]+|default|")
 
 
 def build_request(prompt: str, fields: dict[str, Any]) -> Request:
@@ -51,10 +62,8 @@ def build_request(prompt: str, fields: dict[str, Any]) -> Request:
     merged = merge_settings(
         *({_ALIASES.get(name, name): value} for source in sources for name, value in source.items())
     )
-    try:
-        settings = Sampling.model_validate(merged).model_dump(exclude_none=True, exclude=_ACCEPTED)
-    except ValidationError as error:
-        raise RequestError(describe_invalid(error.errors())) from None
+    merged = {name: value for name, value in merged.items() if value not in _STILL.get(name, ())}
+    settings = validated(Sampling, merged).model_dump(exclude_none=True, exclude=_ACCEPTED)
     count, seed, device = (settings.pop(name, None) for name in ("n", "seed", "generator_device"))
     size = parse_size(settings.pop("size", None))
     if not {"height", "width"} <= settings.keys():  # as in vLLM-Omni, the two together beat `size`
@@ -69,9 +78,21 @@ class Service:
     names: list[str]  # of the model; the first is the one that answers carry
     allowed_hosts: frozenset[str]  # that input pictures may be fetched from
     jobs: VideoJobs | None  # for a model that makes video
+    options: HttpOptions = field(default_factory=HttpOptions)
 
-    def check_name(self, name: str | None) -> None:
-        if name is not None and name not in self.names:
+    @cached_property
+    def picture_urls(self) -> PictureUrls:
+        return PictureUrls(self.options.image_url_ttl, self.options.image_url_memory)
+
+    def publish(self, files: list[bytes], suffix: str, http: HttpRequest) -> list[str]:
+        base = (self.options.public_url or str(http.base_url)).rstrip("/")
+        return [base + path for path in self.picture_urls.keep(files, suffix)]
+
+    def answers_to(self, name: object) -> bool:
+        return name in self.names or (isinstance(name, str) and bool(_ANY_MODEL.fullmatch(name)))
+
+    def check_name(self, name: object) -> None:
+        if name is not None and not self.answers_to(name):
             raise RequestError(f"the model {name!r:.80} is not served here; this server has {self.names[0]!r}")
 
     def video_jobs(self) -> VideoJobs:
@@ -84,13 +105,29 @@ class Service:
             made, route = ("pictures", "/v1/images/generations") if video else ("video", "/v1/videos")
             raise RequestError(f"{self.names[0]!r} makes {made}; use {route}")
 
-    async def run(self, request: Request, uploads: Uploads, http: HttpRequest) -> tuple[str, Result]:
-        """The request's id and result. If the client goes away, the gate cancels this, and the work stops."""
+    async def take_uploads(self, fields: dict[str, Any]) -> Uploads:
+        return await take_uploads(fields, self.allowed_hosts, self.options.max_input_images)
+
+    async def prepare(self, request: Request, uploads: Uploads) -> Prepared:
+        """Checks the limits as given, and again as resolved: `sigmas` sets the steps, and `seconds` the frames."""
+        check_limits(request.settings | {"prompt": request.prompt, "n": request.count}, self.options)
         if uploads == Uploads():
-            ticket = self.engine.submit(request)
+            prepared = self.engine.prepare(request)
         else:
-            ticket = self.engine.submit(await asyncio.to_thread(lambda: self.engine.prepare(uploads.added_to(request))))
+            prepared = await asyncio.to_thread(lambda: self.engine.prepare(uploads.added_to(request)))
+        check_limits(dict(prepared.jobs[0].settings), self.options)
+        return prepared
+
+    def submit(self, prepared: Prepared, http: HttpRequest, **callbacks: Any) -> Ticket:
+        """If the client goes away, the gate ends the route's task, and with it the work."""
+        ticket = self.engine.submit(prepared, **callbacks)
         http.state.place.submitted, http.state.request_id = True, ticket.id
+        http.state.place.task.add_done_callback(lambda _: ticket.cancel())
+        return ticket
+
+    async def run(self, request: Request, uploads: Uploads, http: HttpRequest) -> tuple[str, Result]:
+        """The request's id and result."""
+        ticket = self.submit(await self.prepare(request, uploads), http)
         return ticket.id, await asyncio.wrap_future(ticket)
 
 

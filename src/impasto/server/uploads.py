@@ -47,7 +47,7 @@ class Uploads:
         return replace(request, pictures=pictures, mask=mask, voices=voices)
 
 
-async def take_uploads(fields: dict[str, Any], allowed_hosts: Collection[str]) -> Uploads:
+async def take_uploads(fields: dict[str, Any], allowed_hosts: Collection[str], most: int = MAX_PICTURES) -> Uploads:
     """Removes the files from a request's fields."""
     if fields.get("last_image") and not any(map(fields.get, _PICTURE_FIELDS)):
         raise RequestError("last_image needs a first image too, as input_reference")
@@ -55,8 +55,10 @@ async def take_uploads(fields: dict[str, Any], allowed_hosts: Collection[str]) -
         [(name, each) for name in names for each in _listed(fields.pop(name, None))]
         for names in ((*_PICTURE_FIELDS, *_LATER_FIELDS), _MASK_FIELDS, _VOICE_FIELDS)
     )
-    if max(len(sources), len(voices)) > MAX_PICTURES or len(masks) > 1:
-        raise RequestError(f"a request may have at most {MAX_PICTURES} input images or recordings, and one mask")
+    if max(len(sources), len(voices)) > most or len(masks) > 1:
+        raise RequestError(
+            f"a request may have at most {most} input images or recordings, and one mask (--max-input-images)"
+        )
     files = [[await _bytes_of(*each, allowed_hosts) for each in kind] for kind in (sources, masks, voices)]
     return Uploads(files[0], files[1][0] if masks else None, files[2])
 

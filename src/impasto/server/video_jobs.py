@@ -11,6 +11,7 @@ from impasto.catalog.settings import ClipSettings
 from impasto.engine.engine import Engine
 from impasto.errors import ImpastoError, RequestError, RequestTimeoutError, StorageError, UnavailableError, one_line
 from impasto.media.videos import encode_video
+from impasto.messages import Job
 from impasto.request import Request, Result
 from impasto.server.job_store import JobStore, Record
 from impasto.server.lobby import Lobby, Place
@@ -59,8 +60,7 @@ class VideoJobs:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._finished.wait(), min(pause, (following or 2**40) - time.time()))
 
-    async def create(self, request: Request, uploads: Uploads) -> Record:
-        (job,) = (await asyncio.to_thread(lambda: self._engine.prepare(uploads.added_to(request)))).jobs
+    async def create(self, job: Job, request: Request, uploads: Uploads) -> Record:
         settings = job.settings
         assert isinstance(settings, ClipSettings)
         duration = settings.frames_made / settings.fps

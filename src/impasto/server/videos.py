@@ -19,7 +19,7 @@ from impasto.request import Request
 from impasto.server.forms import read_fields
 from impasto.server.job_store import Record
 from impasto.server.service import Served, Service, build_request
-from impasto.server.uploads import Uploads, take_uploads
+from impasto.server.uploads import Uploads
 from impasto.server.video_jobs import ID_PREFIX
 
 router = APIRouter(prefix="/v1/videos")
@@ -30,7 +30,8 @@ _POLL_HINT = {"openai-poll-after-ms": "500"}
 @router.post("")
 async def create_video(http: HttpRequest, service: Served) -> Response:
     request, uploads = await _read(http, service)
-    return JSONResponse(await service.video_jobs().create(request, uploads))
+    (job,) = (await service.prepare(request, uploads)).jobs
+    return JSONResponse(await service.video_jobs().create(job, request, uploads))
 
 
 @router.post("/sync")
@@ -105,11 +106,11 @@ async def _find(video_id: str, service: Service) -> Record:
 
 async def _read(http: HttpRequest, service: Service) -> tuple[Request, Uploads]:
     service.check_kind(video=True)
-    fields = await read_fields(http)
+    fields = await read_fields(http, service.options)
     service.check_name(fields.pop("model", None))
     if not isinstance(prompt := fields.pop("prompt", None), str):
         raise RequestError("prompt is required, in a form (multipart or URL-encoded) or in JSON")
-    uploads = await take_uploads(fields, service.allowed_hosts)
+    uploads = await service.take_uploads(fields)
     request = build_request(prompt, fields)
     if (request.count or 1) > 1:
         raise RequestError("num_outputs_per_prompt must be 1 on the video routes, which give one file")

@@ -1,0 +1,28 @@
+"""Flags for the server's limits, picture URLs, CORS and TLS, made from the settings' own descriptions."""
+
+import argparse
+from typing import Any
+
+from pydantic import ByteSize, ValidationError
+
+from impasto.errors import ConfigError, describe_invalid
+from impasto.server.options import HttpOptions
+
+
+def add_http_flags(parser: argparse.ArgumentParser) -> None:
+    section = parser.add_argument_group("limits, picture URLs, CORS and TLS")
+    for name, info in HttpOptions.model_fields.items():
+        shown = info.default.human_readable() if isinstance(info.default, ByteSize) else info.default
+        default = f" (default: {','.join(shown) if isinstance(shown, tuple) else shown})" if shown else ""
+        kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
+        if info.annotation is bool:
+            kind = {"action": "store_true"}
+        section.add_argument("--" + name.replace("_", "-"), help=f"{info.description}{default}", **kind)
+
+
+def http_options(args: argparse.Namespace) -> HttpOptions:
+    given = {name: value for name in HttpOptions.model_fields if (value := getattr(args, name)) is not None}
+    try:
+        return HttpOptions(**given)
+    except ValidationError as error:
+        raise ConfigError(describe_invalid(error.errors())) from None

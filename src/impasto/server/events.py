@@ -1,0 +1,18 @@
+"""Server-sent events on the wire."""
+
+import json
+from typing import Any
+
+from impasto.server.errors import response_for
+
+EVENT_STREAM = "text/event-stream"
+KEEP_ALIVE = b": waiting\n\n"
+
+
+def event(name: str, **fields: Any) -> bytes:
+    return f"event: {name}\ndata: {json.dumps({'type': name, **fields})}\n\n".encode()
+
+
+def error_event(error: BaseException) -> bytes:
+    """A stream has sent its status already. OpenAI's clients raise on this."""
+    return event("error", **json.loads(bytes(response_for(error).body)))

@@ -1,0 +1,64 @@
+"""The body of a generation or an edit, and the files that it asks for."""
+
+import base64
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, field_validator, model_validator
+
+from impasto.media.images import ImageFormat, encode_image
+from impasto.server.service import Sampling
+
+
+class ImageFields(Sampling):
+    prompt: str
+    model: str | None = None
+    response_format: Literal["b64_json", "url", "file"] | None = Field(
+        default=None, description="b64_json by default; file gives the bytes, or a zip of several"
+    )
+    output_format: Literal["png", "jpeg", "jpg", "webp"] | None = Field(default=None, description="png by default")
+    output_compression: Annotated[int, Field(ge=0, le=100)] | None = None
+    background: Literal["auto", "opaque", "transparent"] | None = None
+    stream: bool | None = Field(default=None, description="Answer in server-sent events")
+    partial_images: Annotated[int, Field(ge=0, le=3)] | None = Field(
+        default=None, description="Previews of each picture, in a stream"
+    )
+    progress: bool | None = Field(default=None, description="An event for each step, in a stream")
+
+    @field_validator("response_format", "output_format", "background", mode="before")
+    @classmethod
+    def _any_case(cls, word: Any) -> Any:
+        return word.strip().lower() or None if isinstance(word, str) else word
+
+    @model_validator(mode="after")
+    def _check_stream(self) -> Self:
+        if not self.stream and (self.partial_images or self.progress):
+            raise ValueError(f"{'partial_images' if self.partial_images else 'progress'} needs stream=true")
+        if self.stream and self.response_format == "file":
+            raise ValueError("stream does not work with response_format=file")
+        return self
+
+    @property
+    def kind(self) -> ImageFormat:
+        return "jpeg" if self.output_format == "jpg" else self.output_format or "png"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What is left for the engine."""
+        return self.model_dump(exclude=ImageFields.model_fields.keys() - Sampling.model_fields.keys())
+
+    @property
+    def flattens(self) -> bool:
+        return self.background == "opaque" or self.kind == "jpeg"
+
+    def encode(self, pixels: np.ndarray) -> bytes:
+        quality = 100 if self.output_compression is None else self.output_compression
+        return encode_image(pixels, self.kind, quality, self.flattens)
+
+
+def in_base64(file: bytes) -> str:
+    return base64.b64encode(file).decode()
+
+
+def size_of(pixels: np.ndarray) -> str:
+    return f"{pixels.shape[1]}x{pixels.shape[0]}"

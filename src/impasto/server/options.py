@@ -1,0 +1,61 @@
+"""The settings of the HTTP face: what a request may ask for, picture URLs, CORS and TLS. Each is also a flag."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, FilePath, model_validator
+
+from impasto.catalog.settings import MAX_FRAMES, MAX_PICTURES, MAX_PROMPT_CHARACTERS, MAX_STEPS
+from impasto.request import MAX_OUTPUTS
+
+
+def _listed(words: Any) -> Any:
+    """vLLM takes a JSON list here, and people write commas."""
+    if not isinstance(words, str):
+        return words
+    return json.loads(words) if words.lstrip().startswith("[") else words.replace(",", " ").split()
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
+class HttpOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
+
+    max_body_size: ByteSize = Field(default=ByteSize(2**27), gt=0, description="most bytes in a request, such as 1GiB")
+    max_steps: int = Field(default=200, ge=1, le=MAX_STEPS, description="most denoising steps")
+    max_frames: int = Field(default=MAX_FRAMES, ge=1, le=MAX_FRAMES, description="most frames in a clip")
+    max_outputs: int = Field(default=10, ge=1, le=MAX_OUTPUTS, description="the largest n")
+    max_prompt_length: int = Field(
+        default=MAX_PROMPT_CHARACTERS, ge=1, le=MAX_PROMPT_CHARACTERS, description="most characters in a prompt"
+    )
+    max_input_images: int = Field(default=MAX_PICTURES, ge=0, le=MAX_PICTURES, description="most input images")
+    max_json_depth: int = Field(default=16, ge=5, le=100, description="deepest nesting of lists and objects")
+
+    image_url_ttl: float = Field(default=3600, gt=0, lt=2**30, description="seconds that a picture's URL lasts")
+    image_url_memory: ByteSize = Field(
+        default=ByteSize(2**30), gt=0, description="most bytes of pictures behind URLs; the oldest go first"
+    )
+    public_url: str | None = Field(
+        default=None,
+        pattern=r"^https?://[^\s/?#]+[^\s?#]*$",
+        description="where clients reach this server, for picture URLs; by default the request's Host",
+    )
+
+    allowed_origins: Words = Field(default=(), description="sites whose pages may call the server (CORS), or *")
+    allowed_methods: Words = Field(default=("*",), description="for those pages")
+    allowed_headers: Words = Field(default=("*",), description="for those pages")
+    allow_credentials: bool = Field(default=False, description="let those pages send cookies")
+
+    ssl_certfile: FilePath | None = Field(default=None, description="serve HTTPS with this PEM certificate")
+    ssl_keyfile: FilePath | None = Field(default=None, description="its key, unless that is in the same file")
+    ssl_ca_certs: FilePath | None = Field(default=None, description="authorities that sign clients' certificates")
+    ssl_cert_reqs: int = Field(default=0, ge=0, le=2, description="a client's certificate is 1: optional, 2: required")
+
+    @model_validator(mode="after")
+    def _refuse_what_would_not_apply(self) -> "HttpOptions":
+        needs = dict.fromkeys(("ssl_keyfile", "ssl_ca_certs"), "ssl_certfile") | {"ssl_cert_reqs": "ssl_ca_certs"}
+        for name, needed in (needs | {"allow_credentials": "allowed_origins"}).items():
+            if getattr(self, name) and not getattr(self, needed):
+                raise ValueError(f"{name} needs {needed}")
+        return self
