@@ -90,7 +90,7 @@ def _infect(runner):
         for job in getattr(command, "jobs", ()):
             if job.id != "warm-up":
                 _strike(self.mesh.world.index, "admit", job.settings.prompt)
-        steps.update(getattr(command, "ids", ()))
+        steps.update(command.ids if type(command).__name__ == "Step" else ())
         done = execute(self, command)
         for job_id in steps.keys() - self.jobs.keys():
             del steps[job_id]
