@@ -14,9 +14,12 @@ SMALL = dict(prompt="a private wish", size="32x48", num_inference_steps=3)
 
 
 @pytest.fixture(scope="module")
-def one_at_a_time(checkpoint):
-    with Server(checkpoint("qwen-image"), "--enforce-eager", "--max-num-seqs=1") as server:
+def one_at_a_time(checkpoint, tmp_path_factory):
+    file = tmp_path_factory.mktemp("logs") / "log"
+    flags = "--enforce-eager", "--max-num-seqs=1", "--log-stats", f"--log-file={file}"
+    with Server(checkpoint("qwen-image"), *flags) as server:
         yield server
+        assert file.read_text() == server.log
 
 
 def scrape(server):

@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
         from impasto.api.progress import StepBar
         from impasto.engine.engine import Engine
 
-        configure_logging(logging.WARNING)
+        configure_logging(level=logging.WARNING)
         request = _read_request(args)
         engine = Engine(build_config(model=args.model, **engine_settings(args)))
     with closing(engine):

@@ -44,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
     add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
+    add("--log-file", type=Path, metavar="FILE", help="also append the server's log to this file")
+    add("--log-stats", action="store_true", help=argparse.SUPPRESS)  # metrics are always on
     add_http_flags(parser)
     add_engine_flags(parser)
 
@@ -59,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError(f"{flag} must be a positive number of seconds (got {seconds})")
     if not args.shutdown_timeout >= 0:
         raise ConfigError(f"--shutdown-timeout must be zero or more seconds (got {args.shutdown_timeout})")
-    configure_logging()
+    configure_logging(args.log_file)
     options = ServerOptions(
         host=args.host,
         port=args.port,

@@ -5,6 +5,7 @@ import uuid
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, generate_latest
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto.server.service import Served
@@ -20,7 +21,7 @@ async def metrics(service: Served) -> Response:
 
 
 class RequestRecord:
-    """Tells the client the id that a route put in `state.request_id`, which the engine's log line has too."""
+    """An accepted request's answer has the id of the engine's log line. This gives the others a line and an id."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
@@ -28,16 +29,12 @@ class RequestRecord:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def noting(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                request_id = scope.get("state", {}).get("request_id")
-                if request_id is None and message["status"] >= 400:
+            if message["type"] == "http.response.start" and (status := message["status"]) >= 400:
+                if (request_id := scope.get("state", {}).get("request_id")) is None:
                     request_id = uuid.uuid4().hex
-                    self._refused.labels(message["status"]).inc()
-                    logger.info(
-                        "Request %s to %.100r was refused with %d", request_id, scope["path"], message["status"]
-                    )
-                if request_id is not None:
-                    message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+                    self._refused.labels(status).inc()
+                    logger.info("Request %s to %.100r was refused with %d", request_id, scope["path"], status)
+                MutableHeaders(scope=message)["X-Request-Id"] = request_id
             await send(message)
 
         await self._app(scope, receive, noting if scope.get("method") == "POST" else send)
