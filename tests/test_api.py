@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 import torch
 
-from impasto import AsyncOmni, DiffusionParallelConfig, ImpastoError, Omni, OmniDiffusionSamplingParams
+from impasto import (
+    AsyncOmni,
+    DiffusionParallelConfig,
+    ImpastoError,
+    Omni,
+    OmniDiffusionSamplingParams,
+    OmniRequestOutput,
+    current_omni_platform,
+    extract_images_from_outputs,
+)
+from impasto.request import Request
 from tests.support.server import wait_until
 from tests.support.stock import assert_same_picture, decode_picture
 
@@ -25,6 +35,7 @@ def omni(checkpoint):
         dtype=torch.float32,
         enforce_eager=True,
         max_queued_requests=2,
+        max_generated_image_size=512 * 512,
     ) as loaded:
         yield loaded
 
@@ -40,6 +51,27 @@ def test_both_forms_of_generate_give_stock(omni, stock):
     ):
         assert_same_picture(output.images[0], expected)
         assert (output.seeds, output.num_images, output.final_output_type) == ([9], 1, "image")
+
+
+def test_scripts_of_each_era_reach_the_pixels(omni, stock):
+    generator = torch.Generator(device=current_omni_platform.device_type).manual_seed(3)
+    outputs = omni.generate("a cat", OmniDiffusionSamplingParams(**SMALL, generator=generator))
+    inner = outputs[0].request_output
+    assert isinstance(inner, OmniRequestOutput)
+    assert isinstance(inner[0], OmniRequestOutput)
+    for images in (inner.images, inner[0].images, inner[0]["images"], extract_images_from_outputs(outputs)):
+        (picture,) = images
+        assert_same_picture(picture, stock("qwen-image").pixels("a cat", 3, **SMALL))
+
+
+def test_a_generator_on_an_absent_accelerator_is_refused_before_queueing(omni):
+    with pytest.raises(ImpastoError, match="this model runs on a CPU"):
+        omni._engine.prepare(Request("a cat", SMALL, generator_device="cuda"))
+
+
+def test_the_operators_largest_size_holds_before_queueing(omni):
+    with pytest.raises(ImpastoError, match="1024x512 is over the limit of 262144 pixels"):
+        omni.generate("a cat", width=1024, height=512)
 
 
 def test_several_prompts_come_back_in_order(omni, stock):

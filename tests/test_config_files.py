@@ -186,6 +186,11 @@ def test_the_three_layouts_agree(content, saved):
     assert build_config(deploy_config=saved(content)) == expected
 
 
+def test_an_empty_config_file_starts_no_server(saved):
+    with pytest.raises(ConfigError, match="has no settings"):
+        configured("--config", saved("# nothing\n"))
+
+
 def test_a_file_cannot_inherit_from_itself(saved):
     with pytest.raises(ConfigError, match="line 1: base_config leads back"):
         build_config(deploy_config=saved("base_config: file.yaml"))

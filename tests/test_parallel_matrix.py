@@ -24,6 +24,7 @@ LAYOUTS = [
     *(dict.fromkeys(pair, 2) for pair in combinations(AXES, 2)),
     *({axis: 2, "vae_patch_parallel_size": 2} for axis in AXES[1:]),
     *({axis: 2, "use_hsdp": True} for axis in AXES[:3]),
+    dict(use_hsdp=True, ulysses_degree=4),
     dict(use_hsdp=True, hsdp_shard_size=2, vae_patch_parallel_size=2),
     dict(use_hsdp=True, hsdp_shard_size=2, hsdp_replicate_size=2),
     dict(use_hsdp=True, hsdp_replicate_size=2, ulysses_degree=2, cfg_parallel_size=2),

@@ -7,8 +7,10 @@ if TYPE_CHECKING:
     from impasto.api.omni import AsyncOmni as AsyncOmni
     from impasto.api.omni import Omni as Omni
     from impasto.api.outputs import OmniRequestOutput as OmniRequestOutput
+    from impasto.api.outputs import extract_images_from_outputs as extract_images_from_outputs
     from impasto.api.params import OmniDiffusionSamplingParams as OmniDiffusionSamplingParams
     from impasto.api.params import OmniTextPrompt as OmniTextPrompt
+    from impasto.api.platform import current_omni_platform as current_omni_platform
     from impasto.config.parallel import DiffusionParallelConfig as DiffusionParallelConfig
     from impasto.errors import ImpastoError as ImpastoError
 
@@ -21,6 +23,8 @@ _HOMES = {
     "OmniDiffusionSamplingParams": "api.params",
     "OmniRequestOutput": "api.outputs",
     "OmniTextPrompt": "api.params",
+    "current_omni_platform": "api.platform",
+    "extract_images_from_outputs": "api.outputs",
 }
 __all__ = list(_HOMES)
 

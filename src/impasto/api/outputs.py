@@ -1,7 +1,8 @@
 """What `generate` returns."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -35,8 +36,28 @@ class OmniRequestOutput:
     def num_images(self) -> int:
         return len(self.images)
 
+    # Scripts from before vLLM-Omni 0.30 reach the same fields through `request_output` or `request_output[0]`.
+    @property
+    def request_output(self) -> Self:
+        return self
+
+    def __iter__(self) -> Iterator[Self]:
+        yield self
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, key: int | str) -> Any:
+        return self.to_dict()[key] if isinstance(key, str) else [self][key]
+
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"num_images": self.num_images}
+
+
+def extract_images_from_outputs(outputs: Iterable[OmniRequestOutput]) -> list[Any]:
+    """Every picture of every output in one list, with a layered picture's layers in turn."""
+    entries = (entry for output in outputs for entry in output.images)
+    return [picture for entry in entries for picture in (entry if isinstance(entry, list) else [entry])]
 
 
 def build_output(request_id: str, prompt: Any, result: Result, output_type: str | None) -> OmniRequestOutput:

@@ -8,14 +8,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from impasto.config.upstream import advice_for
 from impasto.config.yaml_file import fault, read_yaml
-from impasto.errors import nearest
+from impasto.errors import ConfigError, nearest
 
 
 def apply_flag_file(command: argparse.ArgumentParser, args: argparse.Namespace, given: Collection[str]) -> None:
     """Sets in `args` what the file has, but for the destinations that the command line has `given`."""
     actions = {flag[2:]: action for flag, action in command._option_string_actions.items() if flag.startswith("--")}
+    if not (stored := read_yaml(args.config)):  # as a failed export leaves it, and the server would start with no key
+        raise ConfigError(f"the --config file {args.config!r} has no settings")
     seen = set()
-    for key, value in read_yaml(args.config).items():
+    for key, value in stored.items():
         name = key.removeprefix("--").replace("_", "-")
         if name in ("config", "help"):
             raise fault(key, f"{name} cannot stand in a --config file")

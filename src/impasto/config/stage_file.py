@@ -35,9 +35,10 @@ def read_stage_file(
     stages = document.pop(key) if key else [{}] if base else None
     shared = _settings(document, known)
     if not isinstance(stages, list) or len(stages) != 1:
-        raise fault(key or placed("", next(iter(document), None)), "`stages` must list exactly one stage")
+        where = "" if key else f"{os.fspath(path)!r}: "
+        raise fault(key, f"{where}`stages` must list exactly one stage")
     stage = as_mapping(placed("the stage", key), stages[0])
-    if (kind := stage.pop("stage_type", "diffusion")) != "diffusion":
+    if (kind := stage.pop("stage_type", None)) not in (None, "diffusion"):
         raise fault(kind, f"stage_type must be 'diffusion' (got {kind!r:.60})")
     return overlay(overlay(inherited, shared), _settings(stage, known))
 

@@ -69,6 +69,7 @@ class Dispatcher:
         self.on_command_done: Callable[[int, Command, float], None] = lambda replica, command, seconds: None
         self._config = config
         self._clock = clock
+        self.device: str | None = None  # the workers' kind, known once a replica has started
         self._new_replica = lambda index: Replica(index, config, parameters, batches)
         self._router = Router(config.omni_lb_policy)
         self._actions: list[Action] = []
@@ -101,6 +102,7 @@ class Dispatcher:
             self._settle(entry, UnavailableError(reason))
 
     def started(self, index: int, ready: Ready) -> None:
+        self.device = ready.device
         if self.replicas[index].phase == "starting":
             self.replicas[index].started(ready, self._clock())
             self._deal()

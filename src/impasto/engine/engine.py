@@ -53,7 +53,10 @@ class Engine:
     def prepare(self, request: Request, request_id: str | None = None) -> Prepared:
         """The slow part of `submit` for a request with pictures, which an event loop leaves to a thread."""
         request_id = request_id or uuid.uuid4().hex  # an id that is given is the server's own, never a client's
-        return Prepared(request_id, self.intake.jobs(request_id, request))
+        jobs = self.intake.jobs(request_id, request)
+        if self._dispatcher.device == "cpu" and any(job.noise.on_device for job in jobs):
+            raise RequestError("generator_device names an accelerator, and this model runs on a CPU")
+        return Prepared(request_id, jobs)
 
     def submit(
         self,
