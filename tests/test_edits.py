@@ -218,6 +218,10 @@ def test_layers_come_as_several_pictures_in_any_format(checkpoint, stock):
         call = partial(server.openai.images.edit, image=as_file(picture), prompt=request.pop("prompt"))
         answer = call(background="transparent", extra_body=request)
         jpeg = call(output_format="jpeg", extra_body=request)
+        events = list(call(stream=True, partial_images=1, extra_body=request))
+    assert [(each.type, each.layer, each.background) for each in events] == [
+        (f"image_edit.{name}", layer, "transparent") for name in ("partial_image", "completed") for layer in (0, 1)
+    ]
     assert_same_picture([decode_picture(each.b64_json) for each in answer.data], layers)
     assert answer.data[0].revised_prompt
     assert [decode_picture(each.b64_json).shape for each in jpeg.data] == [(96, 128, 3)] * 2

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ import openai
 import pytest
 from openai.types import ImageGenCompletedEvent, ImageGenPartialImageEvent
 
+from tests.support.fuzzing import assert_keeps_to_its_schema
 from tests.support.requests import as_file, sample_picture
 from tests.support.server import Server, read_answer, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
@@ -214,3 +216,33 @@ def test_litellm_draws_and_edits(api, stock):
     for pictures in drawn:
         assert_same_picture(decode_picture(pictures[1]), stock("flux2-klein").pixels("a cat", 4, **DEFAULTS))
     assert [decode_picture(each).shape for each in edited] == [(32, 32, 3)] * 2
+
+
+def test_the_schema_has_this_servers_limits_settings_and_forms(api):
+    paths = api.http.get("/openapi.json").json()["paths"]
+    assert "/v1/videos" not in paths
+    edits = paths["/v1/images/edits"]["post"]
+    fields = edits["requestBody"]["content"]["multipart/form-data"]["schema"]["properties"]
+    steps = fields["num_inference_steps"]
+    assert (steps["maximum"], steps["default"], fields["n"]["maximum"], fields["image"]["maxItems"]) == (20, 2, 3, 2)
+    assert (fields["prompt"]["maxLength"], fields["guidance_scale"]["maximum"]) == (200, 20)
+    assert "text_encoder_out_layers" in fields and "true_cfg_scale" not in fields
+    assert "422" not in edits["responses"] and edits["security"] and "security" not in paths["/health"]["get"]
+
+
+def test_the_docs_page_opens_with_no_key_and_has_its_files_here(api):
+    links = re.findall(r'(?:src|href)="(?!data:)(.*?)"', httpx.get(f"{api.url}/docs").text)
+    assert [httpx.get(f"{api.url}/{link}").status_code for link in links] == [200, 200]
+
+
+def test_schemathesis_finds_no_fault(api, tmp_path):
+    assert_keeps_to_its_schema(api, tmp_path)
+
+
+def test_a_shutdown_ends_a_stream_with_an_error_that_the_sdk_raises(api):
+    """Last, since it stops the server."""
+    with api.paused():
+        stream = call(api, "generate", stream=True)
+        api.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match=r"the server stopped|the engine is closed"):
+            list(stream)

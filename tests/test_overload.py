@@ -63,7 +63,7 @@ def test_a_key_guards_every_route_but_health(pair):
     routes = [(method, re.sub(r"{.*}", "x", path)) for path, methods in paths.items() for method in methods]
     routes.remove(("get", "/v1/images/files/x"))  # its address is its key
     assert ("post", "/admin/replicas") in routes
-    for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json"), ("get", "/health/other")]:
+    for method, path in [*routes, ("get", "/docs/other"), ("get", "/openapi.json"), ("get", "/health/other")]:
         for wrong in ("", "Bearer", "Bearer firs", "Bearer first1", "Basic first", "Bearer beaten by the flags"):
             status = pair.http.request(method, path, headers={"Authorization": wrong}).status_code
             assert status == (200 if path in ("/health", "/health/live", "/health/ready") else 401)

@@ -4,16 +4,18 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, HTTPException
 from fastapi.middleware.cors import CORSMiddleware
 
-from impasto.server import admin, chat, health, images, metrics, videos
+from impasto.server import admin, chat, docs_page, health, images, metrics, videos
 from impasto.server.errors import handle_errors
 from impasto.server.gate import Gate
 from impasto.server.keys import KeyCheck
+from impasto.server.openapi import describe_api
 from impasto.server.service import Service
 
 
@@ -25,7 +27,8 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
         if upkeep:
             upkeep.cancel()
 
-    app = FastAPI(title="Impasto", version=version("impasto"), lifespan=lifespan)
+    app = FastAPI(title="Impasto", version=version("impasto"), lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.openapi = cache(partial(describe_api, app, service, keyed=bool(api_keys)))  # type: ignore[method-assign]
     app.state.service = service
     handle_errors(app)
     app.add_middleware(Gate, lobby=service.lobby, options=service.options, client_timeout=client_timeout)
@@ -40,7 +43,7 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
             expose_headers=["X-Request-Id", "X-Seed", "Retry-After", "Content-Disposition"],
         )
     app.add_middleware(metrics.RequestRecord, registry=service.engine.metrics.registry)
-    for routes in (health, metrics, images, chat, videos, admin):
+    for routes in (health, metrics, docs_page, images, chat, videos, admin):
         app.include_router(routes.router)
     created = int(time.time())
 

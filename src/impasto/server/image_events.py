@@ -30,17 +30,17 @@ class ImageEvents:
         def on_progress(step: int, steps: int) -> None:
             note(event(f"{topic}.progress", step=step, steps=steps))
 
-        self._ticket = service.submit(
+        ticket = service.submit(
             prepared,
             http,
             on_progress=on_progress if body.progress else None,
             on_preview=lambda *preview: note(preview),
         )
-        self._result = asyncio.wrap_future(self._ticket)
+        self._result = asyncio.wrap_future(ticket)
         self._result.add_done_callback(lambda _: self._notes.put_nowait(None))
 
     def response(self) -> StreamingResponse:
-        headers = {"X-Request-Id": self._ticket.id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(self._events(), headers=headers, media_type=EVENT_STREAM)
 
     async def _events(self) -> AsyncIterator[bytes]:

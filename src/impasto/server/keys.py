@@ -7,9 +7,15 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from impasto.server.docs_page import DOCS_FILES
 from impasto.server.errors import error_response
 from impasto.server.health import HEALTH_PATHS
 from impasto.server.picture_urls import PICTURES_PATH
+
+
+def is_open(path: str) -> bool:
+    """Health; pages' static files, which ask for the key themselves; and pictures, whose address is their key."""
+    return path in (*HEALTH_PATHS, *DOCS_FILES) or path.startswith(PICTURES_PATH)
 
 
 class KeyCheck:
@@ -19,11 +25,7 @@ class KeyCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
-        if (
-            scope["type"] == "http"
-            and not scope["path"].startswith(PICTURES_PATH)
-            and scope["path"] not in HEALTH_PATHS
-        ):
+        if scope["type"] == "http" and not is_open(scope["path"]):
             if self._digests and not self._knows(dict(scope["headers"]).get(b"authorization", b"")):
                 message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
                 answer = error_response(401, message, {"WWW-Authenticate": "Bearer"})

@@ -1,0 +1,74 @@
+"""What each route answers, for the OpenAPI document."""
+
+from typing import Any
+
+from impasto.server.events import EVENT_STREAM
+
+Schema = dict[str, Any]
+
+
+def _object(**members: str | Schema) -> Schema:
+    """A member is a schema, or the names of its types."""
+    properties = {name: {"type": each.split()} if isinstance(each, str) else each for name, each in members.items()}
+    return {"type": "object", "properties": properties, "required": list(members)}
+
+
+def _list(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+def _json(schema: Schema) -> Schema:
+    return {"application/json": {"schema": schema}}
+
+
+def _files(*media_types: str) -> Schema:
+    return {each: {} for each in media_types}
+
+
+_ERROR = _object(error=_object(message="string", type="string", param="null", code="integer"))
+_STILLS = _files("image/png", "image/jpeg", "image/webp")
+_PICTURE = _object(b64_json="string null", url="string null", revised_prompt="string null", seed="integer")
+_METRICS = _object(stage_durations="object", peak_memory_mb="number")
+_IMAGES = _json(
+    _object(created="integer", data=_list(_PICTURE), output_format="string", size="string", metrics=_METRICS)
+)
+_IMAGES |= _STILLS | _files("application/zip", EVENT_STREAM)
+_PART = _object(type="string", image_url=_object(url="string"), seed="integer")
+_CHOICE = _object(index="integer", finish_reason="string", message=_object(role="string", content=_list(_PART)))
+_MODEL = _object(id="string", object="string", created="integer", owned_by="string", root="string")
+_JOB = _object(
+    **dict.fromkeys(("id", "object", "model", "prompt", "size", "seconds"), "string"),
+    **dict.fromkeys(("progress", "created_at", "seed", "num_frames"), "integer"),
+    **dict.fromkeys(("completed_at", "expires_at"), "integer null"),
+    status={"enum": ["queued", "in_progress", "completed", "failed"]},
+    error="object null",
+    fps="number",
+)
+_SUCCESS = {
+    "post /v1/images/generations": _IMAGES,
+    "post /v1/images/edits": _IMAGES,
+    "get /v1/images/files/{name}": _STILLS,
+    "post /v1/chat/completions": _json(_object(id="string", model="string", choices=_list(_CHOICE), usage="object")),
+    "get /v1/models": _json(_object(object="string", data=_list(_MODEL))),
+    "get /v1/models/{name}": _json(_MODEL),
+    "post /v1/videos": _json(_JOB),
+    "post /v1/videos/sync": _files("video/mp4"),
+    "get /v1/videos": _json(
+        _object(data=_list(_JOB), first_id="string null", last_id="string null", has_more="boolean")
+    ),
+    "get /v1/videos/{video_id}": _json(_JOB),
+    "delete /v1/videos/{video_id}": _json(_object(id="string", deleted="boolean", object="string")),
+    "get /v1/videos/{video_id}/content": _files("video/mp4", "image/webp"),
+}
+
+
+def responses(method: str, path: str, declared: Schema) -> Schema:
+    """In place of FastAPI's, which has a 422 that is never sent."""
+    answers = {status: answer for status, answer in declared.items() if status != "422"}
+    if content := _SUCCESS.get(f"{method} {path}"):
+        answers["200"] = {"description": "Success", "content": content}
+    if path.startswith("/health"):
+        return answers | {
+            "503": {"description": "Why not", "content": _json(_object(status="string", reason="string"))}
+        }
+    return answers | {"default": {"description": "An error; its code is the status", "content": _json(_ERROR)}}

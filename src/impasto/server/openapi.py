@@ -1,0 +1,126 @@
+"""The OpenAPI document of this server: its model's settings and defaults, under its operator's limits."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+
+from impasto.server import answer_schemas
+from impasto.server.admin import Resizing
+from impasto.server.answer_schemas import Schema
+from impasto.server.chat import ChatCompletion, Message, TextFormat
+from impasto.server.image_fields import ImageFields
+from impasto.server.keys import is_open
+from impasto.server.limits import LIMIT_OF
+from impasto.server.service import Sampling, Service
+
+_JSON, _FORM, _QUERY = "application/json", "multipart/form-data", "application/x-www-form-urlencoded"
+_PICTURE_PATHS, _VIDEO_PATHS = ("/v1/images", "/v1/chat"), ("/v1/videos",)
+_EXAMPLE = "a red circle on a white background"
+_INLINE = {"type": "string", "description": "A data URL, base64, or a URL on an allowed host"}
+_FILE = {"type": "string", "format": "binary"}
+_CALL_TYPES = {"bool": "boolean", "int": "integer", "float": "number", "str": "string"}
+
+
+def describe_api(app: FastAPI, service: Service, keyed: bool) -> Schema:
+    about = (
+        f"A body has at most {service.options.max_body_size:d} bytes. A setting that the model lacks is refused by"
+        " name. vLLM-Omni's names for settings, and OpenAI's fields that have no meaning here, are accepted too."
+    )
+    document = get_openapi(title=app.title, version=app.version, description=about, routes=app.routes)
+    foreign = _PICTURE_PATHS if service.engine.makes_video else _VIDEO_PATHS
+    document["paths"] = {path: each for path, each in document["paths"].items() if not path.startswith(foreign)}
+    parts = {kind.__name__: kind.model_json_schema() for kind in (Message, TextFormat)}
+    document["components"] = {"schemas": parts, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+    bodies = _bodies(service)
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            operation["responses"] = answer_schemas.responses(method, path, operation["responses"])
+            if method == "post" and path in bodies:
+                operation["requestBody"] = {"required": True, "content": bodies[path]}
+            if keyed and not is_open(path):
+                operation["security"] = [{"key": []}]
+    return document
+
+
+def _bodies(service: Service) -> dict[str, Schema]:
+    settings = _settings(service)
+    image = _properties(ImageFields, but=Sampling) | settings
+    chat = {name: each for name, each in settings.items() if name != "prompt"}
+    chat |= _properties(ChatCompletion) | {"extra_body": {"type": ["object", "null"], "properties": dict(chat)}}
+    video = settings | {"model": {"type": ["string", "null"]}, "n": settings["n"] | {"maximum": 1}}
+    prompt, messages = {"prompt": _EXAMPLE}, {"messages": [{"role": "user", "content": _EXAMPLE}]}
+    clip = {
+        _JSON: _body(video | _pictures(service, "input_reference", _INLINE), prompt),
+        _FORM: _body(video | _pictures(service, "input_reference", _FILE), prompt, form=True),
+        _QUERY: _body(video, prompt, form=True),
+    }
+    return {
+        "/v1/images/generations": {_JSON: _body(image, prompt)},
+        "/v1/images/edits": {
+            _FORM: _body(image | _pictures(service, "image", _FILE), prompt, "image", form=True),
+            _JSON: _body(image | _pictures(service, "image", _INLINE), prompt, "image"),
+        },
+        "/v1/chat/completions": {_JSON: _body(chat, messages)},
+        "/v1/videos": clip,
+        "/v1/videos/sync": clip,
+        "/admin/replicas": {_JSON: {"schema": Resizing.model_json_schema()}},
+    }
+
+
+def _body(properties: Schema, example: dict[str, Any], *also_required: str, form: bool = False) -> Schema:
+    if form:  # Swagger UI sends what it shows, and makes up a value for a field with no example
+        properties = {name: each | {"example": example.get(name, "")} for name, each in properties.items()}
+    schema = {"type": "object", "properties": properties, "required": [*example, *also_required]}
+    return {"schema": schema} | ({} if form else {"example": example})
+
+
+def _pictures(service: Service, name: str, one: Schema) -> Schema:
+    model = service.engine.model
+    kind = model.family.settings
+    most = min(kind.picture_counts(model.checkpoint)[-1], service.options.max_input_images)
+    fields = {name: one if most == 1 else {"type": "array", "items": one, "maxItems": most}}
+    if kind.takes_mask:
+        fields["mask"] = one
+    if voices := kind.voice_counts[-1]:
+        fields["audio"] = {"type": "array", "items": one, "maxItems": voices}
+    return fields
+
+
+def _settings(service: Service) -> Schema:
+    model, options = service.engine.model, service.options
+    own, shared = _properties(model.family.settings), _properties(Sampling)
+    for name, argument in model.checkpoint.call.items():  # of a stock pipeline
+        if argument["type"] and name not in own:
+            own[name] = {"type": _CALL_TYPES.get(argument["type"], "array")}
+    fields = {name: shared[name] for name in ("size", "n", "seed", "generator_device")}
+    fields |= {name: each | shared.get(name, {}) for name, each in own.items()}
+    defaults = service.engine.intake.defaults.model_dump(mode="json", exclude={"prompt"}, exclude_none=True)
+    for name, schema in fields.items():
+        if name in LIMIT_OF:
+            schema["maximum"] = min(limit := getattr(options, LIMIT_OF[name]), schema.get("maximum", limit))
+        if "maxLength" in schema:
+            schema["maxLength"] = options.max_prompt_length
+        if name in defaults and model.has_family:
+            schema["default"] = defaults[name]
+    pixels = service.engine.config.max_generated_image_size
+    fields["size"]["description"] = f"WIDTHxHEIGHT or auto; at most {pixels} pixels"
+    fields["extra_params"] = {"type": ["object", "null"], "description": "Another place for the model's settings"}
+    return fields
+
+
+def _properties(kind: type[BaseModel], but: type[BaseModel] | None = None) -> Schema:
+    properties = kind.model_json_schema(ref_template="#/components/schemas/{model}")["properties"]
+    return {name: _flat(each) for name, each in properties.items() if not (but and name in but.model_fields)}
+
+
+def _flat(schema: Schema) -> Schema:
+    """Pydantic writes an optional value as a choice of two schemas, which would hide its bounds."""
+    schema = {key: value for key, value in schema.items() if key not in ("title", "default")}
+    match schema.get("anyOf"):
+        case [{"type": kind} as value, {"type": "null"}] if "const" not in value:
+            del schema["anyOf"]
+            choices = {"enum": [*value["enum"], None]} if "enum" in value else {}
+            return schema | value | {"type": [kind, "null"]} | choices
+    return schema
