@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from impasto.catalog.model import open_model
 from impasto.cli.engine_flags import engine_settings
+from impasto.cli.http_flags import http_options
 from impasto.cli.main import parse
 from impasto.config.engine import build_config
 from impasto.errors import ConfigError
@@ -184,6 +185,17 @@ def test_the_three_layouts_agree(content, saved):
     settings = dict(devices=[2, 3], max_num_seqs=4, dtype="float16", quantization="fp8", ring_degree=2)
     expected = build_config(**settings, default_sampling_params={"seed": "1"})
     assert build_config(deploy_config=saved(content)) == expected
+
+
+def test_a_config_file_sets_the_http_options_too(saved):
+    def options(content):
+        return http_options(parse(["serve", "--config", saved(content)]))
+
+    chosen = options("allowed-origins: [https://a.example]\nallow-credentials: true\nmax-body-size: 1MiB")
+    assert (chosen.allowed_origins, chosen.allow_credentials) == (("https://a.example",), True)
+    assert chosen.max_body_size == 2**20
+    with pytest.raises(ConfigError, match="line 2: max_steps"):
+        options("log-stats: true\nmax-steps: many")
 
 
 def test_an_empty_config_file_starts_no_server(saved):

@@ -5,7 +5,9 @@ from typing import Any
 
 from pydantic import ByteSize, ValidationError
 
-from impasto.errors import ConfigError, describe_invalid
+from impasto.cli.flag_file import as_given
+from impasto.config.yaml_file import fault
+from impasto.errors import describe_invalid
 from impasto.server.options import HttpOptions
 
 
@@ -14,7 +16,7 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
     for name, info in HttpOptions.model_fields.items():
         shown = info.default.human_readable() if isinstance(info.default, ByteSize) else info.default
         default = f" (default: {','.join(shown) if isinstance(shown, tuple) else shown})" if shown else ""
-        kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
+        kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper(), "type": as_given}
         if info.annotation is bool:
             kind = {"action": "store_true"}
         section.add_argument("--" + name.replace("_", "-"), help=f"{info.description}{default}", **kind)
@@ -25,4 +27,5 @@ def http_options(args: argparse.Namespace) -> HttpOptions:
     try:
         return HttpOptions(**given)
     except ValidationError as error:
-        raise ConfigError(describe_invalid(error.errors())) from None
+        first = error.errors()[0]
+        raise fault(first["input"], describe_invalid([first])) from None

@@ -45,7 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
     add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
     add("--log-file", type=Path, metavar="FILE", help="also append the server's log to this file")
-    add("--log-stats", action="store_true", help=argparse.SUPPRESS)  # metrics are always on
     add_http_flags(parser)
     add_engine_flags(parser)
 

@@ -21,7 +21,7 @@ RENAMED = {
 IDLE_SWITCHES = (
     *("omni", "step_execution", "trust_remote_code", "vae_use_slicing", "no_guardrails", "async_chunk"),
     *("enable_diffusion_pipeline_profiler", "disable_multithread_weight_load", "enable_broadcast_weight_load"),
-    "diffusion_compile_dynamic",
+    *("diffusion_compile_dynamic", "log_stats"),
 )
 IDLE_VALUES = (
     *("mode", "init_sleep_seconds", "shm_threshold_bytes", "batch_timeout", "request_batch_max_wait_ms"),
@@ -45,7 +45,6 @@ _ADVICE = {
     ),
     "ask for stream in the request": ("diffusion_streaming_output",),
     "videos are MP4 files, kept in --video-store": ("video_output_transport",),
-    "put a proxy that speaks TLS in front": ("ssl_",),
 }
 _OFFLOAD_MODES = {"module": "enable_cpu_offload", "layer": "enable_layerwise_offload"}
 
