@@ -16,6 +16,7 @@ from impasto.server.errors import handle_errors
 from impasto.server.gate import Gate
 from impasto.server.keys import KeyCheck
 from impasto.server.openapi import describe_api
+from impasto.server.playground import routes as playground
 from impasto.server.service import Service
 
 
@@ -43,7 +44,7 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
             expose_headers=["X-Request-Id", "X-Seed", "Retry-After", "Content-Disposition"],
         )
     app.add_middleware(metrics.RequestRecord, registry=service.engine.metrics.registry)
-    for routes in (health, metrics, docs_page, images, chat, videos, admin):
+    for routes in (health, metrics, docs_page, images, chat, videos, admin, playground):
         app.include_router(routes.router)
     created = int(time.time())
 

@@ -1,4 +1,4 @@
-"""`--api-key` guards every route but health. The admin routes exist only behind one."""
+"""`--api-key` guards every route but health and the playground's files. The admin routes exist only behind one."""
 
 import hashlib
 import hmac
@@ -11,11 +11,12 @@ from impasto.server.docs_page import DOCS_FILES
 from impasto.server.errors import error_response
 from impasto.server.health import HEALTH_PATHS
 from impasto.server.picture_urls import PICTURES_PATH
+from impasto.server.playground.routes import PAGE_FILES
 
 
 def is_open(path: str) -> bool:
     """Health; pages' static files, which ask for the key themselves; and pictures, whose address is their key."""
-    return path in (*HEALTH_PATHS, *DOCS_FILES) or path.startswith(PICTURES_PATH)
+    return path in (*HEALTH_PATHS, *DOCS_FILES, *PAGE_FILES) or path.startswith(PICTURES_PATH)
 
 
 class KeyCheck:

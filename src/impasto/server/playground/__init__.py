@@ -1,0 +1,1 @@
+"""The page at `/`, for trying a model in a browser."""

@@ -1,0 +1,49 @@
+"""The page's files, which are public so that it can ask for the key; and its view of the model, which is not."""
+
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi import Request as HttpRequest
+from fastapi.responses import FileResponse
+
+from impasto.server.playground.form import describe_form
+from impasto.server.service import Served
+
+router = APIRouter(include_in_schema=False)
+
+_FOLDER = Path(__file__).parent / "static"
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+PAGE_FILES = MappingProxyType(
+    {"/" if file.suffix == ".html" else f"/playground/{file.name}": file for file in _FOLDER.iterdir()}
+)
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:;"
+        " media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none';"
+        " require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+async def _page_file(http: HttpRequest) -> FileResponse:
+    file = PAGE_FILES[http.scope["route"].path]
+    return FileResponse(file, media_type=_TYPES[file.suffix], headers=_HEADERS)
+
+
+for _path in PAGE_FILES:
+    router.add_api_route(_path, _page_file, methods=["GET", "HEAD"])
+
+
+@router.get("/playground/model")
+async def describe_model(service: Served) -> dict[str, Any]:
+    engine = service.engine
+    return {
+        "name": service.names[0],
+        "video": engine.makes_video,
+        **describe_form(engine.model, engine.intake.defaults),
+    }
