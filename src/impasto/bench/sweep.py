@@ -9,8 +9,7 @@ from typing import Any
 
 from impasto.bench.load import run_benchmark
 from impasto.bench.own_server import own_server
-from impasto.config.engine import build_config
-from impasto.config.stage_file import read_stage_file
+from impasto.config.engine import build_config, gather_settings
 from impasto.errors import ConfigError, ImpastoError
 
 Row = dict[str, Any]  # a point, then `impasto bench`'s figures if it ran, and `error` if anything failed
@@ -31,8 +30,7 @@ class Point:
 def plan_point(layout: str, settings: dict[str, Any]) -> Point:
     """Checks the settings, and takes from their device list as many as this point needs."""
     given = {name: value for name, value in settings.items() if value is not None}
-    path = given.get("stage_configs_path")
-    merged = (read_stage_file(path) if path else {}) | given | {"stage_configs_path": None}
+    merged = gather_settings(given)
     pool = merged.pop("devices", None)
     try:
         config = build_config(**merged)

@@ -211,7 +211,7 @@ class EngineConfig(BaseModel):
         return [devices[start : start + each] for start in range(0, len(devices), each)]
 
 
-def build_config(**given: Any) -> EngineConfig:
+def gather_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Settings from keyword arguments, over those of the stage file that they may name. None means omitted."""
     known = [*EngineConfig.model_fields, *_PARALLEL_KEYS, "world_size", "stage_configs_path"]
     settings = translate(given, known)
@@ -220,6 +220,11 @@ def build_config(**given: Any) -> EngineConfig:
         if "model" in stored and str(settings.get("model", stored["model"])) != stored["model"]:
             logger.info("Using the model %r, not the stage file's %r", str(settings["model"]), stored["model"])
         settings = overlay(stored, settings)
+    return settings
+
+
+def build_config(**given: Any) -> EngineConfig:
+    settings = gather_settings(given)
     written = {key: key for key in settings}  # a key from a file knows its line
     try:
         parallel = _build_layout({key: settings.pop(key) for key in [*_PARALLEL_KEYS, "world_size"] if key in settings})
