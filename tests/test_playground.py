@@ -20,7 +20,7 @@ from impasto.server.playground.form import describe_form
 from tests.support.server import Server, wait_until
 from tests.support.stock import decode_picture
 
-KEY = "a key"
+KEY = "open sesame"
 AWKWARD = '@it\'s <img src=x> "$(touch ran)" `touch ran` \\ ! 猫\nsecond line'
 PATIENCE_MS = 120_000
 QUIET = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
