@@ -10,7 +10,6 @@ from PIL import Image
 
 from impasto.errors import RequestError
 
-MAX_OUTPUTS = 256
 VOICE_RATE = 16_000
 
 

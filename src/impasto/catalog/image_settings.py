@@ -8,7 +8,8 @@ from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.checkpoint import INDEX, Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque, sides_for
-from impasto.catalog.settings import MAX_PICTURES, FlowSettings, Prompt, Scale, Share, Steps
+from impasto.catalog.settings import FlowSettings, Prompt, Scale, Share, Steps
+from impasto.config.ceilings import MAX_PICTURES
 from impasto.errors import RequestError
 
 Resolution = Annotated[int, Field(ge=32, le=2048)]  # the side of a square with the wanted area

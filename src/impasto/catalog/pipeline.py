@@ -9,7 +9,8 @@ from pydantic import ConfigDict, PrivateAttr, TypeAdapter, ValidationError
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import MAX_PICTURES, ClipSettings, Prompt, Settings, is_neutral
+from impasto.catalog.settings import ClipSettings, Prompt, Settings, is_neutral
+from impasto.config.ceilings import MAX_PICTURES
 from impasto.errors import CheckpointError, RequestError, describe_invalid, nearest
 
 LACKS = "batching, compilation and parallelism within a replica"

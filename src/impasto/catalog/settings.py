@@ -8,13 +8,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, 
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
+from impasto.config.ceilings import MAX_FRAMES, MAX_PROMPT_CHARACTERS, MAX_STEPS
 from impasto.errors import RequestError
 from impasto.request import merge_settings
-
-MAX_PROMPT_CHARACTERS = 32_000  # the text encoders read at most 1,024 tokens
-MAX_STEPS = 1000
-MAX_FRAMES = 1025
-MAX_PICTURES = 10
 
 
 def _encodable(text: str) -> str:

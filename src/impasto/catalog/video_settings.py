@@ -7,7 +7,8 @@ from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.checkpoint import INDEX, Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
-from impasto.catalog.settings import MAX_FRAMES, ClipSettings, FlowSettings, Prompt, Scale, Share, Side, Steps
+from impasto.catalog.settings import ClipSettings, FlowSettings, Prompt, Scale, Share, Side, Steps
+from impasto.config.ceilings import MAX_FRAMES
 from impasto.errors import RequestError
 from impasto.request import Sound
 

@@ -8,10 +8,11 @@ from pydantic import BaseModel, Field, ValidationError
 from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
+from impasto.config.ceilings import MAX_OUTPUTS
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError, RequestError, describe_invalid
 from impasto.messages import Job
-from impasto.request import MAX_OUTPUTS, Noise, Request
+from impasto.request import Noise, Request
 
 # A request that gives one of these sets aside a default for the other, which would beat it.
 _SPELLED_OUT = {"num_inference_steps": "sigmas", "seconds": "num_frames"}

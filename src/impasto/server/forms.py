@@ -8,7 +8,7 @@ from fastapi import HTTPException
 from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ValidationError
 
-from impasto.catalog.settings import MAX_PROMPT_CHARACTERS
+from impasto.config.ceilings import MAX_PROMPT_CHARACTERS
 from impasto.errors import RequestError, describe_invalid
 from impasto.media.pictures import MAX_INPUT_BYTES
 from impasto.request import merge_settings

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, FilePath, model_validator
 
-from impasto.catalog.settings import MAX_FRAMES, MAX_PICTURES, MAX_PROMPT_CHARACTERS, MAX_STEPS
-from impasto.request import MAX_OUTPUTS
+from impasto.config.ceilings import MAX_FRAMES, MAX_OUTPUTS, MAX_PICTURES, MAX_PROMPT_CHARACTERS, MAX_STEPS
 
 
 def _listed(words: Any) -> Any:

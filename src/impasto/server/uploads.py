@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from impasto.catalog.settings import MAX_PICTURES
+from impasto.config.ceilings import MAX_PICTURES
 from impasto.errors import RequestError, one_line
 from impasto.media.pictures import MAX_INPUT_BYTES, read_mask, read_picture
 from impasto.media.sounds import read_voice
