@@ -19,6 +19,8 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
         kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper(), "type": as_given}
         if info.annotation is bool:
             kind = {"action": "store_true"}
+        elif isinstance(info.default, tuple):
+            kind |= {"action": "extend", "nargs": "+"}
         section.add_argument("--" + name.replace("_", "-"), help=f"{info.description}{default}", **kind)
 
 

@@ -1,18 +1,18 @@
 """The settings of the HTTP face: what a request may ask for, picture URLs, CORS and TLS. Each is also a flag."""
 
 import json
-from typing import Annotated, Any
+from collections.abc import Iterable
+from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, FilePath, model_validator
 
 from impasto.config.ceilings import MAX_FRAMES, MAX_OUTPUTS, MAX_PICTURES, MAX_PROMPT_CHARACTERS, MAX_STEPS
 
 
-def _listed(words: Any) -> Any:
+def _listed(words: Iterable[str]) -> list[str]:
     """vLLM takes a JSON list here, and people write commas."""
-    if not isinstance(words, str):
-        return words
-    return json.loads(words) if words.lstrip().startswith("[") else words.replace(",", " ").split()
+    lists = (json.loads(word) if word.lstrip().startswith("[") else word.replace(",", " ").split() for word in words)
+    return [item for items in lists for item in items]
 
 
 Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
