@@ -63,6 +63,20 @@ def test_a_stream_has_previews_and_then_the_same_pictures(route, topic, api):
         ImageGenCompletedEvent.model_validate(events[-1].to_dict())
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("images/generations", dict(prompt="a cat")),
+        ("images/generations", dict(prompt="a cat", stream=True)),
+        ("chat/completions", dict(messages=[dict(role="user", content="a cat")])),
+    ],
+)
+def test_an_answer_has_its_requests_id_once(path, body, api):
+    response = api.http.post(f"/v1/{path}", json=body)
+    assert response.status_code == 200
+    assert re.fullmatch(r"[0-9a-f]{32}", response.headers["x-request-id"])
+
+
 def test_progress_comes_to_those_who_ask(api):
     *steps, last = call(api, "generate", stream=True, response_format="url", extra_body=SMALL | {"progress": True})
     assert [(each.type, each.step, each.steps) for each in steps] == [

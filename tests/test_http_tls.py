@@ -36,6 +36,7 @@ def test_pictures_come_over_tls_and_their_public_urls_expire(tmp_path):
         assert streamed.text.count("event: image_generation.completed") == 10
         url = client.post("/v1/images/generations", json=body | dict(response_format="url")).json()["data"][0]["url"]
         assert url.startswith(f"{PUBLIC}/v1/")
-        assert decode_picture(client.get(path := url.removeprefix(PUBLIC)).content).shape == (64, 64, 3)
+        path = url.removeprefix(PUBLIC)
+        assert decode_picture(client.get(path).content).shape == (64, 64, 3)
         wait_until(lambda: client.get(path).status_code == 404)
         assert "Traceback" not in server.log

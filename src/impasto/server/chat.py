@@ -116,4 +116,4 @@ def _render(request_id: str, model: str, prompt: str, result: Result) -> Respons
         "usage": {"prompt_tokens": words, "completion_tokens": 1, "total_tokens": words + 1},
         "metrics": None,
     }
-    return JSONResponse(completion)
+    return JSONResponse(completion, headers={"X-Request-Id": request_id})

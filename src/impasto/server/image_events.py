@@ -40,7 +40,7 @@ class ImageEvents:
         self._result.add_done_callback(lambda _: self._notes.put_nowait(None))
 
     def response(self) -> StreamingResponse:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        headers = {"X-Request-Id": self._http.state.request_id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(self._events(), headers=headers, media_type=EVENT_STREAM)
 
     async def _events(self) -> AsyncIterator[bytes]:

@@ -62,7 +62,7 @@ async def _answer(
     request = replace(build_request(body.prompt, body.settings), previews=body.partial_images or 0)
     if body.stream:
         return ImageEvents(topic, body, await service.prepare(request, uploads), http, service).response()
-    _, result = await service.run(request, uploads, http)
+    request_id, result = await service.run(request, uploads, http)
     files = await asyncio.to_thread(lambda: [body.encode(each) for output in result.outputs for each in output.stills])
     if body.response_format == "file":
         response = await asyncio.to_thread(_attachment, files, body.kind)
@@ -70,6 +70,7 @@ async def _answer(
     else:
         urls = service.publish(files, body.kind, http) if body.response_format == "url" else None
         response = await asyncio.to_thread(_listing, files, urls, body.kind, result)
+    response.headers["X-Request-Id"] = request_id
     return response
 
 

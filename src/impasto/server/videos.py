@@ -37,9 +37,10 @@ async def create_video(http: HttpRequest, service: Served) -> Response:
 @router.post("/sync")
 async def generate_video(http: HttpRequest, service: Served) -> Response:
     started = time.perf_counter()
-    _, result = await service.run(*await _read(http, service), http)
+    request_id, result = await service.run(*await _read(http, service), http)
     output = result.outputs[0]
     headers = {
+        "X-Request-Id": request_id,
         "X-Model": quote(service.names[0]),
         "X-Seed": str(output.seed),
         "X-Inference-Time-S": f"{time.perf_counter() - started:.3f}",
