@@ -88,7 +88,19 @@ class Drop:
     ids: list[str]
 
 
-Command = Admit | Step | Decode | Preview | Drop
+@dataclass(frozen=True)
+class Sleep:
+    """Moves the weights to the host's memory. No job is held."""
+
+    ids: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Wake:
+    ids: list[str] = field(default_factory=list)
+
+
+Command = Admit | Step | Decode | Preview | Drop | Sleep | Wake
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,7 @@ class Done:
     failures: dict[str, ImpastoError] = field(default_factory=dict)
     previews: dict[str, Output] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
+    rows_run: int = 0  # branches that went through the network, which the step cache spares some
     unready: list[str] = field(default_factory=list)  # of a Step: these went on preparing instead, and are kept
 
 

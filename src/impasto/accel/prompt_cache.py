@@ -23,6 +23,10 @@ class PromptCache:
         self._entries: OrderedDict[bytes, Any] = OrderedDict()
         self._bytes = 0
 
+    def clear(self) -> None:
+        self._entries.clear()
+        self._bytes = 0
+
     def __call__(self, encode: Callable[..., T], *arguments: object) -> T:
         """`encode(*arguments)`, which gives a tensor, a tuple of them or a text. Arguments are known by their repr."""
         if not self._capacity:

@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 _REQUIRED = ("transformer", "vae", "scheduler")
 _UNUSED = ("prompt_enhancer", "duration_head")  # by any family
+_FOR_FAMILIES = (
+    *("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format", "cache_backend", "quantization"),
+    *("enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode"),
+)
 
 
 @dataclass(frozen=True)
@@ -88,8 +92,8 @@ def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) 
             f"{pipeline!r:.80} runs as its stock pipeline, on one device, so {layout.describe()} cannot apply."
             f" Use num_replicas={layout.world_size * config.num_replicas} instead"
         )
-    for name in ("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format"):
-        if getattr(config, name) not in (1, EngineConfig.model_fields[name].default):
+    for name in _FOR_FAMILIES:
+        if (value := getattr(config, name)) != EngineConfig.model_fields[name].default and str(value) != "1":
             raise ConfigError(f"{pipeline!r:.80} runs as its stock pipeline, so {name} cannot apply")
     call = describe_pipeline(config.model, pipeline)
     logger.warning("%s runs as its stock pipeline, one request at a time: without %s", pipeline, LACKS)

@@ -20,6 +20,7 @@ from pydantic import (
 
 from impasto.config.parallel import DiffusionParallelConfig, choose_layout
 from impasto.config.stage_file import read_stage_file
+from impasto.config.step_cache import CacheBackend, StepCacheConfig
 from impasto.config.upstream import overlay, translate
 from impasto.config.yaml_file import fault
 from impasto.errors import ConfigError, describe_invalid
@@ -92,6 +93,11 @@ class EngineConfig(BaseModel):
         default="auto", description="which of PyTorch's attention kernels a GPU prefers; auto takes the fastest"
     )
     enable_prompt_embed_cache: bool = Field(default=True, description="keep the embeddings of recent prompts")
+    cache_backend: CacheBackend = Field(
+        default="none",
+        description="skip foreseeable steps, which changes the picture; all names are one cache",
+    )
+    cache_config: StepCacheConfig = Field(default=StepCacheConfig(), description="JSON object, such as a threshold")
     quantization: Literal["int8", "fp8"] | None = Field(
         default=None, description="run the denoiser's blocks in eight bits, which changes the picture a little"
     )
@@ -192,6 +198,8 @@ class EngineConfig(BaseModel):
 
     @model_validator(mode="after")
     def _refuse_pairs(self) -> "EngineConfig":
+        if self.cache_backend == "none" and self.cache_config != StepCacheConfig():
+            raise ValueError("cache_config needs a cache_backend")
         if self.parallel_config.use_hsdp and (self.quantization or self.offloads):
             raise ValueError(
                 f"{'quantization' if self.quantization else 'offload'} does not work with use_hsdp;"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from impasto.accel.prompt_cache import DEFAULT_BYTES, PromptCache
+from impasto.accel.step_cache import StepCache
 from impasto.catalog.settings import Settings
 from impasto.models.loader import Loader
 from impasto.parallel.group import SequenceGroup, to_device
@@ -40,6 +41,7 @@ class State(Generic[S]):
     kept: tuple[Tensor, Tensor, Tensor] | None = None  # under a mask: the canvas, the noise, and what may change
     revised_prompt: str | None = None
     previous: Tensor | None = None  # the latents before the last step
+    cache: StepCache | None = None
 
     @property
     def timestep(self) -> Tensor:

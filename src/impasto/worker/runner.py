@@ -10,30 +10,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from impasto.accel.parking import held_bytes
+from impasto.accel.graphs import Graphs
+from impasto.accel.parking import Parked, held_bytes
+from impasto.config.step_cache import StepCacheConfig
 from impasto.errors import NotFiniteError, RequestError, as_failure, one_line
-from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Preview, Step
+from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Preview, Sleep, Step, Wake
 from impasto.models.family import Branch, Family, Preparation, State
 from impasto.parallel.branches import run_rows
 from impasto.parallel.mesh import Mesh
 from impasto.request import Output
 from impasto.worker.device import peak_memory_mb
+from impasto.worker.predictor import predict
 
 logger = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, family: Family[Any], mesh: Mesh) -> None:
+    def __init__(self, family: Family[Any], mesh: Mesh, step_cache: StepCacheConfig | None = None) -> None:
         self.family = family
         self.forward: Callable[..., list[Tensor]] = family  # or something faster that stands in for it
         self.mesh = mesh
         self.jobs: dict[str, tuple[Job, State[Any]]] = {}
         self.preparing: dict[str, tuple[Job, Preparation[Any]]] = {}
+        self._step_cache = step_cache
+        self._rows_run = 0
+        self._parked: Parked | None = None
         self._previous_step: torch.Event | None = None
 
     @torch.no_grad()
     def execute(self, command: Command) -> Done:
-        done = Done()
+        done, self._rows_run = Done(), 0
         match command:
             case Admit(jobs):
                 for job in jobs:
@@ -58,7 +64,12 @@ class Runner:
                 for job_id in ids:
                     self.jobs.pop(job_id, None)
                     self.preparing.pop(job_id, None)
-        return replace(done, peak_memory_mb=peak_memory_mb(self.family.device))
+            case Sleep():
+                self._sleep()
+            case Wake() if self._parked:
+                self._parked.fetch()
+                self._parked = None
+        return replace(done, rows_run=self._rows_run, peak_memory_mb=peak_memory_mb(self.family.device))
 
     def weight_bytes(self) -> int:
         """What this rank holds between steps."""
@@ -93,17 +104,21 @@ class Runner:
                 self.family.advance(state, prediction)
 
     def _predict(self, states: list[State[Any]]) -> list[list[Tensor]]:
-        """For each state, its branches' predictions, from one forward of each network that they name."""
-        branches = [self.family.branches(state) for state in states]
-        by_network: dict[int, list[Branch]] = {}
-        for own in branches:
-            for branch in own:
-                by_network.setdefault(branch.network, []).append(branch)
-        results = {
-            network: iter(run_rows(self.forward, rows, [len(row.tokens) for row in rows], self.mesh))
-            for network, rows in by_network.items()
-        }
-        return [[next(results[branch.network]) for branch in own] for own in branches]
+        return predict(self.family, states, self._run_rows, self._step_cache, self.mesh.world)
+
+    def _run_rows(self, rows: list[Branch]) -> list[Tensor]:
+        self._rows_run += len(rows)
+        return run_rows(self.forward, rows, [len(row.tokens) for row in rows], self.mesh)
+
+    def _sleep(self) -> None:
+        if self.family.offload:
+            self.family.offload.clear()
+        if isinstance(self.forward, Graphs):
+            self.forward.clear()
+        self.family.cached.clear()
+        self._parked = Parked(self.family.parameters(), self.family.device)
+        if self.family.device.type != "cpu":
+            torch.accelerator.empty_cache()
 
     def _finish(self, job_id: str, turn: int, done: Done) -> None:
         job, state = self.jobs.pop(job_id)
