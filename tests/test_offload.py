@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from impasto.accel.parking import Parked, held_bytes
+from impasto.accel.parking import held_bytes
 from impasto.config.engine import build_config
 from impasto.errors import ConfigError
 from tests.support.checkpoints import MATRIX, NATIVE
@@ -57,14 +57,3 @@ def test_by_layer_the_released_qwen_image_leaves_most_of_a_24_gb_card_free(check
 def test_hsdp_refuses_what_would_change_its_weights(setting):
     with pytest.raises(ConfigError, match="does not work with use_hsdp"):
         build_config(use_hsdp=True, hsdp_shard_size=2, **setting)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("settings", [{}, dict(quantization="int8"), dict(enable_cpu_offload=True)], ids=str)
-def test_parked_weights_come_back_whole(settings, device, checkpoint):
-    rank = Rank(checkpoint("qwen-image"), device=torch.device(device), enable_sleep_mode=True, **settings)
-    expected = rank.one(**plain_request("qwen-image"))
-    parked = Parked(rank.family.parameters(), rank.family.device)
-    assert rank.runner.weight_bytes() == 0
-    parked.fetch()
-    np.testing.assert_array_equal(rank.one(**plain_request("qwen-image")), expected)

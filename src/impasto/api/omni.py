@@ -12,10 +12,10 @@ from impasto.api.outputs import OmniRequestOutput, build_output
 from impasto.api.params import OmniDiffusionSamplingParams, build_request, gather_options
 from impasto.api.progress import StepBar
 from impasto.config.engine import build_config
-from impasto.engine.engine import Engine
-from impasto.engine.ledger import Ticket
+from impasto.engine.engine import ASLEEP, Engine, Prepared
+from impasto.engine.ledger import Progress, Ticket
 from impasto.errors import RequestError, UnavailableError
-from impasto.request import Result
+from impasto.request import Request, Result
 
 
 class _Face:
@@ -58,6 +58,11 @@ class _Face:
             if request_id in wanted:
                 ticket.cancel()
 
+    def _submit(self, request: Request | Prepared, on_progress: Progress | None = None) -> Ticket:
+        if self._engine.asleep:
+            raise UnavailableError(ASLEEP)
+        return self._engine.submit(request, on_progress, patient=True)
+
     def _check_health(self) -> None:
         if trouble := self._engine.trouble():
             raise UnavailableError(trouble)
@@ -92,14 +97,19 @@ class Omni(_Face):
     def check_health(self) -> None:
         self._check_health()
 
+    def sleep(self, stage_ids: list[int] | None = None, level: int = 1) -> None:
+        """Moves the weights to the host's memory, at either level."""
+        self._engine.set_asleep(True).result()
+
+    def wake_up(self, stage_ids: list[int] | None = None) -> None:
+        self._engine.set_asleep(False).result()
+
     def _run(self, prompts: list[Any], options: dict[str, Any], show: bool) -> Iterator[tuple[int, OmniRequestOutput]]:
         tickets: dict[Future[Result], tuple[int, str]] = {}
         try:
             with StepBar(show) as bar:
                 for index, prompt in enumerate(prompts):
-                    ticket = self._engine.submit(
-                        build_request(prompt, options), partial(bar.update, index), patient=True
-                    )
+                    ticket = self._submit(build_request(prompt, options), partial(bar.update, index))
                     tickets[ticket] = index, self._track(ticket, f"{index}_{ticket.id}")
                 for finished in as_completed(tickets):
                     index, request_id = tickets[finished]
@@ -134,11 +144,9 @@ class AsyncOmni(_Face):
             request_id, sampling_params = sampling_params, request_id or None
         options = gather_options(sampling_params or sampling_params_list, settings)
         if isinstance(prompt, str) and not options.keys() & {"image", "last_image"}:
-            ticket = self._engine.submit(build_request(prompt, options), patient=True)
+            ticket = self._submit(build_request(prompt, options))
         else:  # decoding and scaling pictures would hold up the caller's event loop
-            ticket = self._engine.submit(
-                await asyncio.to_thread(lambda: self._engine.prepare(build_request(prompt, options))), patient=True
-            )
+            ticket = self._submit(await asyncio.to_thread(lambda: self._engine.prepare(build_request(prompt, options))))
         request_id = self._track(ticket, request_id or ticket.id)
         try:
             await asyncio.wait([answer := asyncio.wrap_future(ticket)])
@@ -149,6 +157,12 @@ class AsyncOmni(_Face):
 
     async def abort(self, request_ids: str | Iterable[str]) -> None:
         self._abort(request_ids)
+
+    async def sleep(self, stage_ids: list[int] | None = None, level: int = 1) -> None:
+        await asyncio.wrap_future(self._engine.set_asleep(True))
+
+    async def wake_up(self, stage_ids: list[int] | None = None) -> None:
+        await asyncio.wrap_future(self._engine.set_asleep(False))
 
     async def check_health(self) -> None:
         self._check_health()

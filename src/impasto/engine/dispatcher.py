@@ -66,6 +66,7 @@ class Dispatcher:
         self.ledger = Ledger()
         self.replicas: dict[int, Replica] = {}
         self.scaler = Scaler(config)
+        self.asleep = False  # as wanted; a request that was accepted all the same wakes its replica for a while
         self.on_command_done: Callable[[int, Command, float], None] = lambda replica, command, seconds: None
         self._config = config
         self._clock = clock
@@ -85,6 +86,12 @@ class Dispatcher:
         if staying and all(replica.hopeless for replica in staying):
             return f"the workers could not be restarted: {staying[0].last_error}"
         return None
+
+    @property
+    def weights_have_moved(self) -> bool:
+        if self.asleep:
+            return all(each.asleep or each.phase == "down" for each in self.replicas.values())
+        return not any(each.asleep for each in self.replicas.values())
 
     def accept(self, entry: Entry) -> None:
         entry.submitted = self._clock()
@@ -165,7 +172,7 @@ class Dispatcher:
             if replica.phase == "down" and replica.deadline <= now:
                 replica.start(now)
                 self._actions.append(Start(replica.index))
-            elif replica.phase == "ready" and replica.flight is None and (command := replica.next_command(now)):
+            elif replica.is_free and (command := replica.next_command(now, self.asleep and not self.ledger.entries)):
                 if any(entry.overran for entry in self.ledger.entries_of(command.ids)):
                     replica.deadline = now + _SECOND_CHANCE * (replica.deadline - now)
                 self.ledger.begin(command, now)

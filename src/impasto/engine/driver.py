@@ -29,6 +29,7 @@ class Driver:
         self._closing = asyncio.Event()
         self._stops: dict[int, asyncio.Event] = {}
         self._lives: set[asyncio.Task[None]] = set()
+        self._waits: dict[Future[None], Callable[[], bool]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def post(self, event: Callable[..., None], *arguments: Any) -> None:
@@ -38,6 +39,13 @@ class Driver:
 
     def wake(self) -> None:
         self.post(lambda: None)
+
+    def when(self, condition: Callable[[], bool]) -> Future[None]:
+        """Done once the condition holds, or the engine has closed."""
+        future: Future[None] = Future()
+        future.set_running_or_notify_cancel()
+        self.post(self._waits.__setitem__, future, condition)
+        return future
 
     def close(self) -> None:
         self.post(self._closing.set)
@@ -57,7 +65,7 @@ class Driver:
             described.append(
                 ReplicaStatus(
                     index=index,
-                    state=replica.state,
+                    state="asleep" if replica.asleep else replica.state,
                     place=group.description if group else "",
                     pids=group.pids if group else [],
                     restarts=replica.restarts,
@@ -78,6 +86,8 @@ class Driver:
         with self.lock:
             self.dispatcher.fail_all("the engine was closed before the request finished")
         await asyncio.gather(*self._lives)
+        for future in self._waits:
+            future.set_exception(UnavailableError("the engine was closed"))
         if not self.started.done():
             self.started.set_exception(UnavailableError("the engine was closed while it started"))
 
@@ -108,6 +118,9 @@ class Driver:
                         self.post(self.dispatcher.lost, index, _as_ours(error))
                 case Stop(index, cause):
                     self._stop(index, cause)
+        for future in [future for future, condition in self._waits.items() if condition()]:
+            del self._waits[future]
+            future.set_result(None)
         if not self.started.done() and all(each.state == "ready" for each in self.dispatcher.replicas.values()):
             self.started.set_result(None)
 

@@ -23,6 +23,8 @@ from impasto.executors.group import make_group
 from impasto.messages import Job
 from impasto.request import Request, Result
 
+ASLEEP = "the model is asleep; wake it up first"
+
 
 class Prepared(NamedTuple):
     id: str
@@ -91,7 +93,7 @@ class Engine:
     def check_room(self, size: int = 0) -> None:
         """Raises OverloadedError or UnavailableError if a request with `size` bytes of inputs would be refused now."""
         self._room.check(size)
-        if reason := self._hopeless():
+        if reason := self._sleep_refusal() or self._hopeless():
             raise UnavailableError(reason)
 
     @property
@@ -101,8 +103,8 @@ class Engine:
 
     def trouble(self) -> str | None:
         """Why a request cannot run right now, or None if it can."""
-        if self._room.refusal:
-            return self._room.refusal
+        if refusal := self._room.refusal or self._sleep_refusal():
+            return refusal
         if not self.started.done():
             return "the model is loading"
         with self._driver.lock:
@@ -128,6 +130,19 @@ class Engine:
             self._dispatcher.scaler.resize(count)
         self._driver.wake()
 
+    @property
+    def asleep(self) -> bool:
+        return self._dispatcher.asleep
+
+    def set_asleep(self, asleep: bool) -> Future[None]:
+        """The future is done when the weights have moved. Open requests finish first, and new ones are refused."""
+        if not self.config.enable_sleep_mode:
+            raise RequestError("sleep needs enable_sleep_mode at start-up")
+        if self._room.refusal:
+            raise UnavailableError(self._room.refusal)
+        self._dispatcher.asleep = asleep
+        return self._driver.when(lambda: self._dispatcher.weights_have_moved)
+
     def close(self) -> None:
         """Fails what is still open, and ends the workers."""
         self._shut()
@@ -141,6 +156,9 @@ class Engine:
         with self._room.lock:
             self.closed = True
             self._room.refusal = f"the engine could not start: {failure}" if failure else "the engine is closed"
+
+    def _sleep_refusal(self) -> str | None:
+        return ASLEEP if self.asleep else None
 
     def _hopeless(self) -> str | None:
         with self._driver.lock:

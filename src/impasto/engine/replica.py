@@ -10,7 +10,7 @@ from impasto.engine.costs import Costs
 from impasto.engine.scheduler import Scheduler
 from impasto.engine.status import State
 from impasto.errors import ImpastoError, OutOfMemoryError, one_line
-from impasto.messages import Command, Done, Drop, Ready, Step
+from impasto.messages import Command, Done, Drop, Ready, Sleep, Step, Wake
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Replica:
     def __init__(self, index: int, config: EngineConfig, parameters: int, batches: bool) -> None:
         self.index = index
         self.phase: Literal["down", "starting", "ready", "stopping"] = "down"
-        self.leaving = False
+        self.leaving = self.asleep = False
         self.deadline = -inf  # while down, of the next start; otherwise of the answer that it owes
         self.flight: Flight | None = None
         self.requests: set[str] = set()
@@ -61,6 +61,10 @@ class Replica:
         return not self.requests and self.flight is None
 
     @property
+    def is_free(self) -> bool:
+        return self.phase == "ready" and self.flight is None
+
+    @property
     def hopeless(self) -> bool:
         """It keeps trying, but no request should wait for it."""
         return self._failed_starts >= _HOPELESS_STARTS
@@ -75,9 +79,13 @@ class Replica:
         self._token_budget = self._config.max_num_batched_tokens or ready.token_budget
         self._costs = Costs(self._parameters, ready.device)
 
-    def next_command(self, now: float) -> Command | None:
+    def next_command(self, now: float, may_sleep: bool) -> Command | None:
         self.scheduler.token_budget = self._small_budget if now < self._small_until else self._token_budget
-        if (command := self.scheduler.next_command()) is None:
+        if self.asleep:
+            command: Command | None = None if may_sleep else Wake()
+        else:
+            command = self.scheduler.next_command() or (Sleep() if may_sleep else None)
+        if command is None:
             return None
         tokens = [] if isinstance(command, Drop) else [self.scheduler.running[each].job.tokens for each in command.ids]
         self.flight = Flight(command, tokens, now)
@@ -94,6 +102,7 @@ class Replica:
         flight, self.flight, self.deadline = self.flight, None, inf
         command, unready = flight.command, answers[0].unready
         self.scheduler.record(command.without(unready) if isinstance(command, Step) else command)
+        self.asleep = isinstance(command, Sleep)
         if not unready and not any(answer.failures for answer in answers):
             self._costs.record(command, flight.tokens, now - flight.sent)
         if any(answer.outputs for answer in answers):
@@ -110,7 +119,7 @@ class Replica:
             self._small_budget, self._small_until = sum(self.flight.tokens) // 2, now + _SMALL_BATCH_SECONDS
             logger.warning("Replica %d takes at most %d tokens a step for an hour", self.index, self._small_budget)
         self.phase, self.deadline, self.flight, self._ready_at = "stopping", inf, None, inf
-        self.scheduler = self._new_scheduler()
+        self.scheduler, self.asleep = self._new_scheduler(), False
 
     def stopped(self, now: float) -> None:
         """After a first failure it starts again at once."""

@@ -3,7 +3,7 @@
 from typing import Literal, TypedDict
 
 # "down" waits out its back-off, "draining" finishes its work before it leaves, and "stopping" frees its devices.
-State = Literal["starting", "ready", "down", "draining", "stopping"]
+State = Literal["starting", "ready", "down", "draining", "stopping", "asleep"]
 
 
 class ReplicaStatus(TypedDict):

@@ -1,6 +1,7 @@
 """The groups that one replica's ranks form."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from math import prod
 
 import numpy as np
@@ -12,6 +13,8 @@ from impasto.parallel.group import Group, SequenceGroup
 
 # Outermost first: the chattiest axes are innermost, so they join neighbouring devices.
 _AXES = ("ring", "cfg", "ulysses", "tensor")
+# The engine's watchdog judges what is too slow. NCCL's own ten minutes would end a rank that waits for another to load.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def build_mesh(layout: DiffusionParallelConfig, device_type: str) -> Mesh:
         if (key := str(rows)) not in made:
             made[key] = None
             for row in rows:
-                handle = dist.new_group(row)
+                handle = dist.new_group(row, timeout=COLLECTIVE_TIMEOUT)
                 if isinstance(handle, dist.ProcessGroup):  # this rank is a member
                     made[key] = Group(len(row), row.index(dist.get_rank()), handle)
         return made[key]

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict, StrictInt
+from pydantic import BaseModel, ConfigDict
 
 from impasto.server.forms import read_json, validated
 from impasto.server.service import Served
@@ -14,7 +14,7 @@ router = APIRouter(prefix="/admin")
 class Resizing(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    num_replicas: StrictInt
+    num_replicas: int
 
 
 @router.get("/replicas")

@@ -11,7 +11,7 @@ from typing import Any
 from fastapi import FastAPI, HTTPException
 from fastapi.middleware.cors import CORSMiddleware
 
-from impasto.server import admin, chat, docs_page, health, images, metrics, videos
+from impasto.server import admin, chat, docs_page, health, images, metrics, sleep, videos
 from impasto.server.errors import handle_errors
 from impasto.server.gate import Gate
 from impasto.server.keys import KeyCheck
@@ -44,7 +44,7 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
             expose_headers=["X-Request-Id", "X-Seed", "Retry-After", "Content-Disposition"],
         )
     app.add_middleware(metrics.RequestRecord, registry=service.engine.metrics.registry)
-    for routes in (health, metrics, docs_page, images, chat, videos, admin, playground):
+    for routes in (health, metrics, docs_page, images, chat, videos, sleep, admin, playground):
         app.include_router(routes.router)
     created = int(time.time())
 

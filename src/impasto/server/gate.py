@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto.errors import ImpastoError, UnavailableError
+from impasto.server import sleep
 from impasto.server.connection import LEAST_PROGRESS
 from impasto.server.errors import response_for
 from impasto.server.events import EVENT_STREAM, error_event
@@ -48,7 +49,8 @@ class Gate:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         check_body_size(size := int(Headers(scope=scope).get("content-length", 0)), self._options)
-        place = self._lobby.admit(size)
+        brings_work = not scope["path"].startswith(sleep.PREFIX)  # a wake-up must get in while all else is refused
+        place = self._lobby.admit(size) if brings_work else self._lobby.enter(None, size)
         scope["state"] = {**scope.get("state", {}), "place": place}
         body = await self._read(receive, place)
 

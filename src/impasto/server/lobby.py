@@ -42,12 +42,12 @@ class Lobby:
         most = self._engine.config.max_queued_requests
         if len(self._engine.ledger.entries) + sum(not place.submitted for place in self._places) >= most:
             raise OverloadedError(f"the queue is full: {most} requests are open (max_queued_requests)")
-        task = asyncio.current_task()
-        assert task is not None
-        return self.enter(task, size)
+        return self.enter(None, size)
 
-    def enter(self, task: asyncio.Task[Any], size: int) -> Place:
-        """For work that has been accepted already."""
+    def enter(self, task: asyncio.Task[Any] | None, size: int) -> Place:
+        """For work that needs no room, or has been accepted already. By default the task is the current one."""
+        task = task or asyncio.current_task()
+        assert task is not None
         self._places.add(place := Place(task, size))
         task.add_done_callback(lambda _: self._places.remove(place))
         return place

@@ -22,7 +22,7 @@ from impasto.config.engine import EngineConfig
 from impasto.executors.ray_placement import ClusterLaunch
 from impasto.messages import Admit, Command, Decode, Job, Launch, Ready, Step
 from impasto.models.loader import Loader
-from impasto.parallel.mesh import Mesh, build_mesh
+from impasto.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh, build_mesh
 from impasto.request import VOICE_RATE, Noise, Sound
 from impasto.worker.device import choose_dtype, claim_assigned_device, claim_device, peak_bytes_of, spare_bytes
 from impasto.worker.pipeline_runner import PipelineRunner
@@ -55,6 +55,7 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
             store=_store(launch, world_size),
             rank=launch.rank,
             world_size=world_size,
+            timeout=COLLECTIVE_TIMEOUT,
             device_id=None if device.type == "cpu" else device,
         )
     # The demo is there to be tried at once, and compiling takes longer than all the rest of its start.

@@ -1,0 +1,43 @@
+"""vLLM-Omni's sleep and wake-up: the weights leave the GPUs, and the processes stay."""
+
+import asyncio
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict
+
+from impasto.server.service import Served, Service
+
+PREFIX = "/v1/omni"
+router = APIRouter(prefix=PREFIX)
+
+
+class Stages(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    stage_ids: list[Literal[0]] | None = None
+
+
+class Rest(Stages):
+    level: Literal[1, 2] = 1  # vLLM's level 2 discards the weights; here both keep them in the host's memory
+
+
+@router.post("/sleep")
+async def sleep(service: Served, body: Rest | None = None) -> dict[str, Any]:
+    """Answers when the open requests have finished and the devices are free. New requests get 503."""
+    return await _change(service, asleep=True)
+
+
+@router.post("/wakeup")
+async def wake_up(service: Served, body: Stages | None = None) -> dict[str, Any]:
+    if service.engine.config.enable_sleep_mode and not service.engine.asleep:
+        return {"status": "SKIPPED", "reason": "the model is awake"}
+    return await _change(service, asleep=False)
+
+
+async def _change(service: Service, asleep: bool) -> dict[str, Any]:
+    service.lobby.check_open()
+    await asyncio.wrap_future(service.engine.set_asleep(asleep))
+    replicas = service.engine.status()["replicas"]
+    acks = [{"stage_id": 0, "replica_id": each["index"], "state": each["state"]} for each in replicas]
+    return {"status": "SUCCESS", "acks": acks}
