@@ -18,6 +18,10 @@ from impasto.server.service import Service
 _QUIET_SECONDS = 15  # proxies end a connection that says nothing for long
 
 
+def _leave(loop: asyncio.AbstractEventLoop, notes: asyncio.Queue[Any], note: Any) -> None:
+    loop.call_soon_threadsafe(notes.put_nowait, note)
+
+
 class ImageEvents:
     """Submits the request. The engine's thread only leaves notes here, so no reader can hold it up."""
 
@@ -25,7 +29,7 @@ class ImageEvents:
         self._topic, self._body, self._http, self._service = topic, body, http, service
         self._settings = prepared.jobs[0].settings
         self._notes: asyncio.Queue[tuple[int, int, Output] | bytes | None] = asyncio.Queue()
-        note = partial(asyncio.get_running_loop().call_soon_threadsafe, self._notes.put_nowait)
+        note = partial(_leave, asyncio.get_running_loop(), self._notes)
 
         def on_progress(step: int, steps: int) -> None:
             note(event(f"{topic}.progress", step=step, steps=steps))

@@ -35,7 +35,7 @@ def parse_json(text: str, max_depth: int) -> Any:
             raise too_deep
         if isinstance(value, list):
             return [restored(item, depth + 1) for item in value]
-        return {long_strings.get(key, key)[:_LONG]: restored(item, depth + 1) for key, item in value.items()}
+        return {str(long_strings.get(key, key))[:_LONG]: restored(item, depth + 1) for key, item in value.items()}
 
     try:
         return restored(json.loads("".join(parts)), 1)

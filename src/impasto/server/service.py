@@ -49,7 +49,7 @@ _ACCEPTED = {
     *("return_stage_metrics", "vae_use_slicing", "vae_use_tiling"),
 }
 # OpenAI's fields for GIF and SVG, at the values that ask for neither. A form has them as text.
-_STILL = {"svg": (False, "false", "False", {}), "frame_count": (1, "1")}
+_STILL: dict[str, tuple[Any, ...]] = {"svg": (False, "false", "False", {}), "frame_count": (1, "1")}
 # Some clients cannot name any other model than OpenAI's, and vLLM-Omni's benchmark says "default".
 _ANY_MODEL = re.compile(r"(gpt-image|chatgpt-image|dall-e|sora)-[\w.-]+|default|")
 
