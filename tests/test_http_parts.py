@@ -34,6 +34,7 @@ def test_what_is_not_json_is_refused(text):
 
 def test_only_structure_and_nesting_are_bounded():
     assert parse_json(json.dumps([[long := "A/" * MAX_STRUCTURE]]).replace("/", "\\/"), 2) == [[long]]
+    assert parse_json(" " * 2 * MAX_STRUCTURE + "[1]", 2) == [1]
     for text, cause in (("[[[]]]", "nested"), ("[" * 10**5, "nested"), (f"[{'0,' * MAX_STRUCTURE}0]", "characters")):
         with pytest.raises(RequestError, match=cause):
             parse_json(text, 2)

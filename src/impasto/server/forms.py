@@ -64,7 +64,7 @@ def _is_json(http: HttpRequest) -> bool:
 
 def _refuse_long_text(name: str, value: Any) -> None:
     """Only a file can be long. Even to quote megabytes in an error would stall the event loop."""
-    if name in (*UPLOAD_FIELDS, "messages"):
+    if name in (*UPLOAD_FIELDS, "messages", "user"):  # `user` is never read
         return
     if isinstance(value, str) and len(value) > MAX_PROMPT_CHARACTERS:
         raise RequestError(f"{name:.80}: must have at most {MAX_PROMPT_CHARACTERS} characters (got {len(value)})")

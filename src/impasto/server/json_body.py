@@ -12,8 +12,10 @@ from typing import Any
 
 from impasto.errors import RequestError
 
-MAX_STRUCTURE = 2**20  # characters outside long strings
+MAX_STRUCTURE = 2**20  # characters outside long strings, where a run of white space is one
 _LONG = 1024
+_SPACE = re.compile(r"[ \t\r\n]+")
+_BETWEEN_STRINGS = re.compile(r'[^"]{1,65536}')
 # Up to a megabyte of a string. It never ends inside an escape, or between the halves of a surrogate pair.
 _RUN = re.compile(r'(?:[^"\\]{1,4096}|(?:\\u[dD][89abAB]\w\w)?\\u\w{4}|\\.){1,256}')
 
@@ -46,8 +48,11 @@ def parse_json(text: str, max_depth: int) -> Any:
 def _parts(text: str, long_strings: dict[str, str]) -> Iterator[str]:
     """The text, with a stand-in for each long string."""
     end = 0
-    while (start := text.find('"', end, end + MAX_STRUCTURE)) >= 0:
-        yield text[end:start]
+    while (start := end) < len(text):
+        if between := _BETWEEN_STRINGS.match(text, start):
+            end = between.end()
+            yield _SPACE.sub(" ", between[0])
+            continue
         runs, end = [], start + 1
         while run := _RUN.match(text, end):
             runs.append(json.loads(f'"{run[0]}"'))
@@ -60,4 +65,3 @@ def _parts(text: str, long_strings: dict[str, str]) -> Iterator[str]:
             yield f'"{stand_in}"'
         else:
             yield text[start:end]
-    yield text[end : end + MAX_STRUCTURE + 1]
