@@ -79,6 +79,8 @@ async def read_fields(http: HttpRequest, options: HttpOptions) -> dict[str, Any]
     fields: dict[str, Any] = {}
     async with http.form(max_part_size=2 * MAX_INPUT_BYTES) as form:  # a part may be a picture in base64
         for key, part in form.multi_items():
+            if part == "" and "prompt" not in key:  # as a browser sends a field that was left blank
+                continue
             if not (match := _KEY.fullmatch(key)):
                 raise RequestError(f"{key!r:.80} is not a supported setting")
             name, path = match[1], re.findall(r"\[(.*?)\]", match[2])

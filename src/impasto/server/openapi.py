@@ -71,9 +71,17 @@ def _bodies(service: Service) -> dict[str, Schema]:
 
 def _body(properties: Schema, example: dict[str, Any], *also_required: str, form: bool = False) -> Schema:
     if form:  # Swagger UI sends what it shows, and makes up a value for a field with no example
-        properties = {name: each | {"example": example.get(name, "")} for name, each in properties.items()}
+        properties = {name: _in_form(each, example.get(name, "")) for name, each in properties.items()}
     schema = {"type": "object", "properties": properties, "required": [*example, *also_required]}
     return {"schema": schema} | ({} if form else {"example": example})
+
+
+def _in_form(schema: Schema, example: str) -> Schema:
+    if schema.get("items") == _FILE:
+        return schema | {"example": []}
+    if any(kind in schema.get("type", "") for kind in ("array", "object")):
+        schema = {"type": "string", "contentMediaType": _JSON, "contentSchema": schema, "description": "As JSON"}
+    return schema | {"example": example}
 
 
 def _pictures(service: Service, name: str, one: Schema) -> Schema:
