@@ -60,7 +60,8 @@ class Graphs:
         self.replays = 0
 
     def __call__(self, rows: list[Any], group: Any) -> list[Tensor]:
-        if sum(len(row.tokens) for row in rows) > self._most_tokens:
+        adapted = getattr(rows[0], "lora", None)  # a graph would outlive the adapter's weights
+        if adapted or sum(len(row.tokens) for row in rows) > self._most_tokens:
             return self._forward(rows, group)
         tensors: list[Tensor] = []
         key = _signature(rows, tensors), group

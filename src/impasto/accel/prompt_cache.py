@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,16 +23,26 @@ class PromptCache:
         self._capacity = capacity_bytes
         self._entries: OrderedDict[bytes, Any] = OrderedDict()
         self._bytes = 0
+        self._variant: object = None
 
     def clear(self) -> None:
         self._entries.clear()
         self._bytes = 0
 
+    @contextmanager
+    def under(self, variant: object) -> Iterator[None]:
+        """Inside, the encoders are changed, as by an adapter. Each variant has its own entries."""
+        self._variant = variant
+        try:
+            yield
+        finally:
+            self._variant = None
+
     def __call__(self, encode: Callable[..., T], *arguments: object) -> T:
         """`encode(*arguments)`, which gives a tensor, a tuple of them or a text. Arguments are known by their repr."""
         if not self._capacity:
             return encode(*arguments)
-        key = hashlib.sha256(ascii((encode.__qualname__, arguments)).encode()).digest()
+        key = hashlib.sha256(ascii((encode.__qualname__, self._variant, arguments)).encode()).digest()
         if key not in self._entries:
             self._entries[key] = encode(*arguments)
             self._bytes += _size(self._entries[key])

@@ -1,6 +1,8 @@
 """What a caller passes to `generate`, and its translation into a request."""
 
 import copy
+import os
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypedDict
@@ -21,6 +23,19 @@ class OmniTextPrompt(TypedDict, total=False):
     negative_prompt: str | None
     multi_modal_data: dict[str, Any]  # `image` and `audio` (each one or a list), and `mask_image`
     modalities: list[str]
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter in the engine's `lora_dir`. Without a path, the name is the path. The id is not used."""
+
+    lora_name: str
+    lora_int_id: int = 0
+    lora_path: str | os.PathLike[str] = ""
+
+
+def stable_lora_int_id(lora_path: str | os.PathLike[str]) -> int:
+    return 1 + zlib.crc32(os.fsencode(lora_path))
 
 
 @dataclass(kw_only=True)
@@ -53,14 +68,14 @@ class OmniDiffusionSamplingParams:
     resolution: int | None = None
     cfg_normalize: bool | None = None
     use_en_prompt: bool | None = None
+    lora_request: LoRARequest | None = None
+    lora_scale: float = 1.0
     extra_args: dict[str, Any] = field(default_factory=dict)
 
     # vLLM-Omni's fields for other features, with its defaults.
     quality: str | None = None
     decode_timestep: float | None = None
     decode_noise_scale: float | None = None
-    lora_request: Any = None
-    lora_scale: float = 1.0
     return_trajectory_latents: bool = False
     return_trajectory_decoded: bool = False
     enable_frame_interpolation: bool = False
@@ -108,6 +123,8 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
                 f"{name!r} in a prompt is not supported{nearest(str(name), OmniTextPrompt.__annotations__)}"
             )
     settings = merge_settings(options, {"negative_prompt": parts.get("negative_prompt")})
+    lora = _lora(settings.pop("lora_request", None), settings.pop("lora_scale", 1.0))
+    settings = merge_settings(settings, {"lora": lora})
     count, device = settings.pop("num_outputs_per_prompt", None), settings.pop("generator_device", None)
     seed, noise = (
         settings.pop("seed", None),
@@ -119,6 +136,17 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
     voices = [read_voice(each) for each in (audio if isinstance(audio, list) else [audio]) if each is not None]
     inputs = (*_pictures(media, settings), voices)
     return Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode, *inputs)
+
+
+def _lora(request: Any, scale: float) -> dict[str, Any] | None:
+    """As the HTTP routes take it."""
+    if request is None:
+        if scale != 1:
+            raise RequestError("lora_scale needs a lora_request")
+        return None
+    if not isinstance(request, LoRARequest):
+        raise RequestError(f"lora_request must be a LoRARequest (got {type(request).__name__})")
+    return {"path": str(request.lora_path or request.lora_name), "scale": scale}
 
 
 def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Image.Image], Image.Image | None]:

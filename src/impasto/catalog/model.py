@@ -10,6 +10,7 @@ from impasto.catalog.checkpoint import INDEX, Checkpoint
 from impasto.catalog.dreamid_checkpoint import DreamIdCheckpoint
 from impasto.catalog.families import DEMO, FAMILIES, FamilySpec
 from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
+from impasto.catalog.lora import Lora, startup_loras
 from impasto.catalog.pipeline import LACKS, ClipPipelineSettings, PipelineSettings, describe_pipeline
 from impasto.config.engine import EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
@@ -33,6 +34,7 @@ class Model:
     card: dict[str, Any]
     token_side: int
     parameters: int  # 0 if the weights are not read
+    loras: tuple[Lora, ...] = ()  # merged into the weights
 
     @property
     def has_family(self) -> bool:
@@ -47,6 +49,10 @@ def open_model(config: EngineConfig) -> Model:
     if config.model_class_name not in (None, pipeline):
         raise ConfigError(f"model_class_name is {config.model_class_name!r}, but the checkpoint is a {pipeline!r:.80}")
     model = (_open_family if pipeline in FAMILIES else _open_pipeline)(config, checkpoint, pipeline)
+    if (config.lora_path or config.lora_dir) and not (model.has_family and checkpoint.has_index):
+        reason = "is not in the diffusers layout" if model.has_family else "runs as its stock pipeline"
+        raise ConfigError(f"{pipeline!r:.80} {reason}, so lora_{'path' if config.lora_path else 'dir'} cannot apply")
+    model = replace(model, loras=startup_loras(config, checkpoint))
     weighted = [part for part in checkpoint.weighted_components() if not (model.has_family and part in _UNUSED)]
     if config.diffusion_load_format == "dummy":
         return model

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, 
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
+from impasto.catalog.lora import Lora
 from impasto.config.ceilings import MAX_FRAMES, MAX_PROMPT_CHARACTERS, MAX_STEPS
 from impasto.errors import RequestError
 from impasto.request import merge_settings
@@ -65,6 +66,7 @@ class Settings(BaseModel):
     num_inference_steps: Steps = 50
 
     _inputs: Inputs = PrivateAttr(Inputs())  # private, so that no request can name it
+    _lora: Lora | None = PrivateAttr(None)
 
     @model_validator(mode="before")
     @classmethod
@@ -120,6 +122,13 @@ class Settings(BaseModel):
     @property
     def inputs(self) -> Inputs:
         return self._inputs
+
+    @property
+    def lora(self) -> Lora | None:
+        return self._lora
+
+    def take_lora(self, lora: Lora) -> None:
+        self._lora = lora
 
     def tokens(self, side: int) -> int:
         """In one step, over all branches."""

@@ -42,6 +42,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
                 options["metavar"] = name.rpartition("_")[2].upper()
             if info.annotation is not bool:
                 options["type"] = as_given
+            if get_origin(info.annotation) is tuple:
+                options |= {"action": "extend", "nargs": "+"}
             if info.description and info.default:
                 options["help"] += f" (default: {info.default})"
             section.add_argument(_flag(name), *_SHORT_FLAGS.get(name, []), **options)

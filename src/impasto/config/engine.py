@@ -5,10 +5,12 @@ import logging
 import os
 import re
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -35,6 +37,16 @@ _DEGREES = {"tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parall
 _DEGREES |= {"allgather_degree", "data_parallel_size"}
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _BACKEND_ALIASES = {"AUTO": "auto", "SDPA": "TORCH_SDPA"}
+
+
+def _absolute(path: Any) -> str:
+    """A worker may have another working directory. An empty path, as from an unset variable, would mean this one."""
+    if not isinstance(path, str | os.PathLike) or not path:
+        raise ValueError("must be a path")
+    return os.path.normpath(Path(path).expanduser().absolute())
+
+
+LocalPath = Annotated[str, BeforeValidator(_absolute)]
 
 
 class EngineConfig(BaseModel):
@@ -101,6 +113,14 @@ class EngineConfig(BaseModel):
     quantization: Literal["int8", "fp8"] | None = Field(
         default=None, description="run the denoiser's blocks in eight bits, which changes the picture a little"
     )
+    lora_path: tuple[LocalPath, ...] = Field(default=(), description="LoRA files or folders to merge into the weights")
+    lora_scale: tuple[Annotated[float, Field(allow_inf_nan=False)], ...] = Field(
+        default=(), description="strength of every --lora-path, or one for each; by default 1"
+    )
+    lora_backend: Literal["peft", "distill"] = Field(
+        default="peft", description="with distill, two paths go to Wan 2.2's two transformers in turn"
+    )
+    lora_dir: LocalPath | None = Field(default=None, description="the folder of the LoRAs that requests may name")
     enable_cpu_offload: bool = Field(
         default=False, description="keep on the GPU only the component that is running: a text encoder or a denoiser"
     )
@@ -122,6 +142,11 @@ class EngineConfig(BaseModel):
     @classmethod
     def _path_as_text(cls, model: Any) -> Any:
         return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+    @field_validator("lora_path", "lora_scale", mode="before")
+    @classmethod
+    def _one_or_more(cls, given: Any) -> Any:
+        return given if isinstance(given, list | tuple) else [given]
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -200,6 +225,10 @@ class EngineConfig(BaseModel):
     def _refuse_pairs(self) -> "EngineConfig":
         if self.cache_backend == "none" and self.cache_config != StepCacheConfig():
             raise ValueError("cache_config needs a cache_backend")
+        if not self.lora_path and self.lora_scale not in ((), (1,)):
+            raise ValueError("lora_scale needs a lora_path; a request gives its own adapter's scale")
+        if len(self.lora_scale) not in (0, 1, len(self.lora_path)):
+            raise ValueError(f"lora_scale has {len(self.lora_scale)} values; give one, or one for each lora_path")
         if self.parallel_config.use_hsdp and (self.quantization or self.offloads):
             raise ValueError(
                 f"{'quantization' if self.quantization else 'offload'} does not work with use_hsdp;"

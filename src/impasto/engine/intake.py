@@ -1,11 +1,13 @@
 """Turns a request into jobs: applies the defaults, and refuses by name what cannot be done."""
 
 import secrets
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from impasto.catalog.inputs import Given
+from impasto.catalog.lora import requested_lora
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
 from impasto.config.ceilings import MAX_OUTPUTS
@@ -36,6 +38,7 @@ class _Draw(BaseModel):
 class Intake:
     def __init__(self, model: Model, config: EngineConfig) -> None:
         self._model = model
+        self._lora_dir = config.lora_dir
         self._max_pixels = config.max_generated_image_size
         try:
             self._defaults = model.card
@@ -50,7 +53,9 @@ class Intake:
     def jobs(self, request_id: str, request: Request) -> list[Job]:
         """Slow for a request with large pictures, which it scales."""
         self._model.family.settings.check_pictures(self._given(request))
-        settings = self._settings(request)
+        settings = self._settings(replace(request, settings=request.settings | {"lora": None}))
+        if (lora := request.settings.get("lora")) is not None:
+            settings.take_lora(requested_lora(lora, self._lora_dir, self._model.checkpoint))
         if settings.height * settings.width > self._max_pixels:
             raise RequestError(
                 f"size {settings.width}x{settings.height} is over the limit of {self._max_pixels} pixels"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from impasto.accel.prompt_cache import DEFAULT_BYTES, PromptCache
 from impasto.accel.step_cache import StepCache
+from impasto.catalog.lora import Lora
 from impasto.catalog.settings import Settings
 from impasto.models.loader import Loader
 from impasto.parallel.group import SequenceGroup, to_device
@@ -73,6 +74,7 @@ class Branch:
     time: Tensor  # a scalar, as the network takes it
     condition: Condition
     network: int = 0  # which of the family's denoisers runs it
+    lora: Lora | None = None  # its request's; the predictor sets it
 
 
 def times_of(branches: list[Branch]) -> Tensor:
@@ -93,7 +95,7 @@ class Family(nn.Module, ABC, Generic[S]):
         self.device, self.dtype, self.token_side = loader.device, loader.dtype, loader.token_side
         self.tokenizer = loader.tokenizer(tokenizer)
         self.scheduler = loader.scheduler()  # a pattern: each request gets its own
-        self.offload = loader.offload
+        self.offload, self.adapters = loader.offload, loader.adapters
         self.cached = PromptCache(DEFAULT_BYTES * loader.config.enable_prompt_embed_cache)
 
     @abstractmethod
@@ -103,15 +105,19 @@ class Family(nn.Module, ABC, Generic[S]):
     def preparation(self, settings: S, noise: Noise) -> Preparation[S]:
         """Where `prepare` is long, this pauses now and then, so that others take steps and the job can be cancelled."""
         yield from ()
-        return self.prepare(settings, noise)
+        if settings.lora is not None:
+            self.adapters.admit(settings.lora)
+        with self.adapters.applied(settings.lora), self.cached.under(settings.lora):
+            return self.prepare(settings, noise)
 
     @abstractmethod
     def branches(self, state: State[S]) -> list[Branch]:
         """The rows that the next step needs. Their number may change from step to step."""
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
-        """A prediction for each token of each branch. All of the branches name the same network."""
-        return self.denoisers[branches[0].network](branches, group)
+        """A prediction for each token of each branch. All of the branches name the same network and adapter."""
+        with self.adapters.applied(branches[0].lora):
+            return self.denoisers[branches[0].network](branches, group)
 
     @abstractmethod
     def advance(self, state: State[S], predictions: list[Tensor]) -> None:

@@ -20,6 +20,7 @@ from impasto.accel.quantization import quantize
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, one_line
+from impasto.models.adapters import Adapters
 from impasto.parallel.hsdp import load_sharded
 from impasto.parallel.mesh import Mesh
 from impasto.parallel.tensor import TensorSplit
@@ -63,6 +64,7 @@ class Loader:
         self.compiler = compiler
         self.split = TensorSplit(mesh.tensor)
         self.offload = Offload(device, config.enable_layerwise_offload) if config.offloads else None
+        self.adapters = Adapters(model, device, mesh.world)
 
     def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
         config = self.checkpoint.config(component)
@@ -111,7 +113,7 @@ class Loader:
         return kind.from_config({key: config[key] for key in config.keys() & inspect.signature(kind).parameters})
 
     def load_whole(self, module: Module) -> Module:
-        fill(module, self.device)
+        self._fill(module)
         return module.eval()
 
     def load_text_side(self, module: nn.Module) -> Any:
@@ -135,10 +137,14 @@ class Loader:
         return self.load_whole(module)
 
     def _load_block(self, block: nn.Module) -> None:
-        fill(block, self.device)
+        self._fill(block)
         if self.config.quantization:
             quantize(block, self.config.quantization, self.device, self.dtype)
         use_own_linears(block, pack=not (self.offload or self.mesh.hsdp or self.config.enable_sleep_mode))
+
+    def _fill(self, module: nn.Module) -> None:
+        self.adapters.note_used(module)
+        fill(module, self.device, self.adapters.merge)
 
     def _attach(
         self,
@@ -156,7 +162,8 @@ class Loader:
             return self.checkpoint.stored_names(component, name) or ([renamed[name]] if name in renamed else [])
 
         files = [] if self.config.diffusion_load_format == "dummy" else self.checkpoint.weight_files(component)
-        attach(model, files, dtype_of, other_names, movable)
+        attach(model, files, dtype_of, other_names, movable, component)
+        self.adapters.note_stored(component, model)
         return model
 
     def from_folder(self, kind: Any, component: str) -> Any:

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
+from impasto.catalog.lora import LoraChoice
 from impasto.server import answer_schemas
 from impasto.server.admin import Resizing
 from impasto.server.answer_schemas import Schema
@@ -114,6 +115,8 @@ def _settings(service: Service) -> Schema:
             schema["default"] = defaults[name]
     pixels = service.engine.config.max_generated_image_size
     fields["size"]["description"] = f"WIDTHxHEIGHT or auto; at most {pixels} pixels"
+    if service.engine.config.lora_dir is not None:
+        fields["lora"] = {"type": ["object", "null"], "properties": _properties(LoraChoice)}
     fields["extra_params"] = {"type": ["object", "null"], "description": "Another place for the model's settings"}
     return fields
 

@@ -17,6 +17,7 @@ class Piece:
     key: str
     shape: tuple[int, ...]  # of the stored tensor
     index: tuple[range, ...]  # one for each dimension
+    component: str = ""  # of the checkpoint
 
     @property
     def slices(self) -> tuple[slice, ...]:

@@ -20,6 +20,7 @@ def attach(
     dtype_of: Callable[[str], torch.dtype],
     other_names: Callable[[str], Sequence[str]],
     movable: Sequence[str] = ("",),
+    component: str = "",
 ) -> None:
     """Turns every weight into a placeholder for its stored tensor; with no files, for random values.
 
@@ -50,7 +51,7 @@ def attach(
                 f"{key!r} in {source} has shape {shape}, but its config calls for {list(weight.shape)}"
             )
         owner, _, leaf = name.rpartition(".")
-        piece = Piece(source, key, tuple(shape), tuple(map(range, shape)))
+        piece = Piece(source, key, tuple(shape), tuple(map(range, shape)), component)
         setattr(model.get_submodule(owner), leaf, placeholder([piece], dtype_of(name)))
 
 
@@ -60,8 +61,8 @@ def _common_prefix(names: list[str], stored: Mapping[str, object]) -> str:
     return max(candidates, key=lambda prefix: sum(prefix + name in stored for name in names))
 
 
-def fill(model: nn.Module, device: torch.device) -> None:
-    """Reads the model's remaining placeholders."""
+def fill(model: nn.Module, device: torch.device, amend: Callable[[Piece, Tensor], None] = lambda *_: None) -> None:
+    """Reads the model's remaining placeholders. `amend` may then change each piece's data in place."""
     slots: list[tuple[Piece, Tensor]] = []
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -81,6 +82,8 @@ def fill(model: nn.Module, device: torch.device) -> None:
         with open_weights(path) as file:
             for piece, target in group:
                 target.copy_(file[piece.key][piece.slices])
+    for piece, target in slots:
+        amend(piece, target)
 
 
 def _randomise(target: Tensor, piece: Piece) -> None:

@@ -1,11 +1,13 @@
 """From the states of a batch to their branches' predictions, with as few forwards as can be."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from impasto.accel.step_cache import StepCache
+from impasto.catalog.lora import Lora
 from impasto.config.step_cache import StepCacheConfig
 from impasto.models.family import Branch, Family, State
 from impasto.parallel.group import Group
@@ -17,7 +19,7 @@ def predict(
     family: Family[Any], states: list[State[Any]], run: RunRows, cache: StepCacheConfig | None, ranks: Group
 ) -> list[list[Tensor]]:
     """`ranks` are all those that hold these states. A failed forward changes none of them, so it can be tried again."""
-    branches = [family.branches(state) for state in states]
+    branches = [_adapted(family.branches(state), state.settings.lora) for state in states]
     if cache is None:
         return _run_by_network(branches, run)
     caches = [state.cache or StepCache(cache, state.timesteps) for state in states]
@@ -33,10 +35,15 @@ def predict(
     return [guess or predictions for guess, predictions in zip(guesses, computed, strict=True)]
 
 
+def _adapted(branches: list[Branch], lora: Lora | None) -> list[Branch]:
+    return branches if lora is None else [replace(branch, lora=lora) for branch in branches]
+
+
 def _run_by_network(branches: list[list[Branch]], run: RunRows) -> list[list[Tensor]]:
-    by_network: dict[int, list[Branch]] = {}
+    """With another adapter, it is another network."""
+    by_network: dict[tuple[int, Lora | None], list[Branch]] = {}
     for own in branches:
         for branch in own:
-            by_network.setdefault(branch.network, []).append(branch)
+            by_network.setdefault((branch.network, branch.lora), []).append(branch)
     results = {network: iter(run(rows)) for network, rows in by_network.items()}
-    return [[next(results[branch.network]) for branch in own] for own in branches]
+    return [[next(results[branch.network, branch.lora]) for branch in own] for own in branches]

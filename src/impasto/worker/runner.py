@@ -116,6 +116,7 @@ class Runner:
         if isinstance(self.forward, Graphs):
             self.forward.clear()
         self.family.cached.clear()
+        self.family.adapters.clear()
         self._parked = Parked(self.family.parameters(), self.family.device)
         if self.family.device.type != "cpu":
             torch.accelerator.empty_cache()

@@ -110,7 +110,9 @@ def _name(dtype: torch.dtype) -> str:
 @torch.no_grad()
 def load_runner(model: Model, config: EngineConfig, device: torch.device, mesh: Mesh, compiler: Compiler) -> Runner:
     loader = Loader(model, config, device, choose_dtype(config, device, model.parameters), mesh, compiler)
-    return Runner(_family_class(model)(loader), mesh, None if config.cache_backend == "none" else config.cache_config)
+    family = _family_class(model)(loader)
+    loader.adapters.finish_merging()
+    return Runner(family, mesh, None if config.cache_backend == "none" else config.cache_config)
 
 
 def warm_up(runner: Runner, model: Model) -> int:

@@ -1,0 +1,40 @@
+"""Random LoRA adapters for the tiny checkpoints."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+
+
+def matrices(outputs, inputs, rank, generator):
+    down, up = (torch.randn(shape, generator=generator) for shape in ((rank, inputs), (outputs, rank)))
+    return down * inputs**-0.5, up * 0.2 * rank**-0.5
+
+
+def random_lora(pipe, components=("transformer",), seed=0, ranks=(2, 3), wanted=lambda name: True, bias=False):
+    """In diffusers' own format, for every linear layer that is `wanted`."""
+    generator, weights = torch.Generator().manual_seed(seed), {}
+    for component in components:
+        for index, (name, layer) in enumerate(getattr(pipe, component).named_modules(prefix=component)):
+            if isinstance(layer, torch.nn.Linear) and wanted(name) and not name.endswith("text_projection"):
+                down, up = matrices(*layer.weight.shape, ranks[index % len(ranks)], generator)
+                weights |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
+                if bias:
+                    weights[f"{name}.lora_B.bias"] = 0.1 * torch.randn(len(up), generator=generator)
+    return weights
+
+
+def kohya_lora(shapes, seed=0):
+    """With an alpha for each of these layers, given as names and (outputs, inputs)."""
+    generator, weights = torch.Generator().manual_seed(seed), {}
+    for index, (name, shape) in enumerate(shapes.items()):
+        down, up = matrices(*shape, 4, generator)
+        alpha = torch.tensor(6.0 + index)
+        weights |= {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up, f"{name}.alpha": alpha}
+    return weights
+
+
+def save_lora(weights, path, config=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(weights, path, config and {"lora_adapter_metadata": json.dumps(config)})
+    return path

@@ -1,0 +1,287 @@
+"""Adapters against the stock pipeline with peft, on one rank and on two."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from impasto.errors import CheckpointError, ConfigError, RequestError
+from impasto.messages import Admit, Decode, Sleep, Step, Wake
+from impasto.worker.startup import warm_up
+from tests.support.loras import kohya_lora, random_lora, save_lora
+from tests.support.rank import Rank
+from tests.support.requests import plain_request
+from tests.support.stock import Stock, assert_same_picture, levels_apart
+
+PARTS = {
+    "flux1": ("transformer", "text_encoder"),
+    "sd3-medium": ("transformer", "text_encoder", "text_encoder_2"),
+    "ltx2": ("transformer", "connectors"),
+}
+REQUEST = plain_request("qwen-image", num_inference_steps=2)
+LAYER = "transformer.transformer_blocks.0.attn.to_q"
+
+
+def stock_with(folder, request, *loras):
+    """Each adapter is a file, its scale, and the loader's options."""
+    stock = Stock(folder)
+    for index, (path, _, options) in enumerate(loras):
+        if hasattr(stock.pipe, "load_lora_weights"):
+            stock.pipe.load_lora_weights(path.parent, weight_name=path.name, adapter_name=f"a{index}", **options)
+        else:
+            stock.pipe.transformer.load_lora_adapter(path.parent, weight_name=path.name, adapter_name=f"a{index}")
+    adaptable = stock.pipe if hasattr(stock.pipe, "set_adapters") else stock.pipe.transformer
+    adaptable.set_adapters([f"a{index}" for index in range(len(loras))], [scale for _, scale, _ in loras])
+    return stock.pixels(**request)
+
+
+def assert_applied_both_ways(folder, request, path, scale, expected):
+    rank = Rank(folder, lora_dir=path.parent)
+    plain = rank.one(**request)
+    assert levels_apart(plain, expected) > 5
+    assert_same_picture(rank.one(**request, lora={"name": path.name, "scale": scale}), expected)
+    assert np.array_equal(rank.one(**request), plain)
+    assert_same_picture(Rank(folder, lora_path=path, lora_scale=scale).one(**request), expected)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen-image", "qwen-edit-2511", "z-image", "flux2-klein", "longcat", "ovis", "wan21-i2v", *PARTS],
+)
+def test_an_adapter_of_every_layer_gives_the_stock_picture(family, checkpoint, stock, tmp_path):
+    weights = random_lora(stock(family).pipe, PARTS.get(family, ["transformer"]))
+    path, request = save_lora(weights, tmp_path / "all.safetensors"), plain_request(family, num_inference_steps=2)
+    expected = stock_with(checkpoint(family), request, (path, 0.7, {}))
+    assert_applied_both_ways(checkpoint(family), request, path, 0.7, expected)
+
+
+def shape(pipe, name):
+    component, _, layer = name.partition(".")
+    return getattr(pipe, component).get_submodule(layer).weight.shape
+
+
+def kohya_flux(pipe):
+    width, clip = shape(pipe, LAYER)[0], "text_encoder.encoder.layers.0"
+    return kohya_lora(
+        {
+            "lora_unet_double_blocks_0_img_attn_qkv": (3 * width, width),
+            "lora_unet_double_blocks_0_img_attn_proj": (width, width),
+            "lora_unet_single_blocks_0_linear2": shape(pipe, "transformer.single_transformer_blocks.0.proj_out"),
+            "lora_te1_text_model_encoder_layers_0_self_attn_v_proj": shape(pipe, f"{clip}.self_attn.v_proj"),
+            "lora_te1_text_model_encoder_layers_0_mlp_fc1": shape(pipe, f"{clip}.mlp.fc1"),
+        }
+    )
+
+
+def kohya_qwen(pipe):
+    return kohya_lora({f"lora_unet_transformer_blocks_0_attn_to_{part}": shape(pipe, LAYER) for part in "qv"})
+
+
+def comfy_wan(pipe):
+    names = [f"diffusion_model.blocks.0.{kind}_attn.{part}" for kind in ("self", "cross") for part in "qkvo"]
+    size = shape(pipe, "transformer.blocks.0.attn1.to_q")
+    return kohya_lora(dict.fromkeys(names, size)) | {"diffusion_model.blocks.0.norm3.diff": torch.zeros(size[0])}
+
+
+@pytest.mark.parametrize(("family", "make"), [("flux1", kohya_flux), ("qwen-image", kohya_qwen), ("wan21", comfy_wan)])
+def test_other_trainers_formats(family, make, checkpoint, stock, tmp_path):
+    path = save_lora(make(stock(family).pipe), tmp_path / "other.safetensors")
+    request = plain_request(family, num_inference_steps=2)
+    expected = stock_with(checkpoint(family), request, (path, 1.5, {}))
+    assert_applied_both_ways(checkpoint(family), request, path, 1.5, expected)
+
+
+def test_alphas_come_from_the_metadata_or_from_a_peft_folder(checkpoint, stock, tmp_path):
+    folder = checkpoint("qwen-image")
+    weights = random_lora(stock("qwen-image").pipe, ranks=[4], wanted=lambda name: name.endswith(("to_q", "to_v")))
+    config = dict(r=4, lora_alpha=2, alpha_pattern={"to_v": 7}, use_rslora=True, target_modules=["to_q", "to_v"])
+    path = save_lora(weights, tmp_path / "a.safetensors", {f"transformer.{key}": each for key, each in config.items()})
+    expected = stock_with(folder, REQUEST, (path, 1.0, {}))
+    assert_applied_both_ways(folder, REQUEST, path, 1.0, expected)
+    renamed = {key.replace("transformer.", "base_model.model.", 1): each for key, each in weights.items()}
+    save_lora(renamed, tmp_path / "peft/adapter_model.safetensors")
+    (tmp_path / "peft/adapter_config.json").write_text(json.dumps(config))
+    assert_applied_both_ways(folder, REQUEST, tmp_path / "peft", 1.0, expected)
+
+
+def test_each_of_wan_22s_transformers_gets_its_own_file(checkpoint, stock, tmp_path):
+    folder, request = checkpoint("wan22"), plain_request("wan22")
+    high, low = (
+        save_lora(random_lora(stock("wan22").pipe, seed=seed), tmp_path / f"pair/{level}_noise_model.safetensors")
+        for seed, level in enumerate(["high", "low"])
+    )
+    expected = stock_with(folder, request, (high, 1.0, {}), (low, 1.0, {"load_into_transformer_2": True}))
+    assert_applied_both_ways(folder, request, high.parent, 1.0, expected)
+    paths = [high.rename(tmp_path / "1.safetensors"), low.rename(tmp_path / "2.safetensors")]
+    assert_same_picture(Rank(folder, lora_path=paths, lora_backend="distill").one(**request), expected)
+
+
+@pytest.fixture(scope="module")
+def shelf(tmp_path_factory, stock):
+    """Adapters for Qwen-Image. `b` has biases too."""
+    folder, pipe = tmp_path_factory.mktemp("loras"), stock("qwen-image").pipe
+    save_lora(random_lora(pipe), folder / "a.safetensors")
+    save_lora(random_lora(pipe, seed=1, bias=True), folder / "b.safetensors")
+    save_lora(kohya_lora({"transformer.blocks.0.q": (8, 8)}), folder / "wrong.safetensors")
+    return folder
+
+
+BATCH = [REQUEST | {"lora": lora} for lora in ({"name": "a"}, None, {"name": "b"}, {"name": "a", "scale": -0.5})]
+
+
+@pytest.fixture(scope="module")
+def batch_pictures(checkpoint, stock, shelf):
+    folder, a, b = checkpoint("qwen-image"), shelf / "a.safetensors", shelf / "b.safetensors"
+    first, *rest = (stock_with(folder, REQUEST, (path, scale, {})) for path, scale in [(a, 1), (b, 1), (a, -0.5)])
+    return [first, stock("qwen-image").pixels(**REQUEST), *rest]
+
+
+def refusal(rank, lora):
+    return str(*rank.runner.execute(Admit([rank.job("bad", **REQUEST, lora=lora)])).failures.values())
+
+
+def run_batch(folder, shelf, settings):
+    rank = Rank(folder, lora_dir=shelf, **settings)
+    error, pictures = refusal(rank, {"name": "wrong"}), rank.run(BATCH, join_at=(0, 0, 1, 1))
+    merged = Rank(folder, lora_path=shelf / "b.safetensors", **settings)
+    return error, [*pictures, rank.one(**REQUEST), merged.one(**REQUEST)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(tensor_parallel_size=2),
+        dict(ulysses_degree=2, enable_layerwise_offload=True),
+        dict(ring_degree=2, enable_cpu_offload=True),
+        dict(cfg_parallel_size=2),
+        dict(data_parallel_size=2),
+        dict(use_hsdp=True, hsdp_shard_size=2),
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_a_mixed_batch_is_right_on_two_ranks_after_a_bad_adapter(settings, world, checkpoint, shelf, batch_pictures):
+    errors, pictures = zip(*world(2).run(run_batch, checkpoint("qwen-image"), shelf, settings), strict=True)
+    assert errors[0] == errors[1]
+    assert "the LoRA 'wrong' matches no layer" in errors[0]
+    for (one, other), expected in zip(zip(*pictures, strict=True), batch_pictures + batch_pictures[1:3], strict=True):
+        assert_same_picture(other if one is None else one, expected)
+
+
+def both_ways(folder, path, request, **settings):
+    side = Rank(folder, lora_dir=path.parent, **settings).one(**request, lora={"name": path.name})
+    return side, Rank(folder, lora_path=path, **settings).one(**request)
+
+
+def test_flux_s_joined_layers_and_text_encoder_under_tensor_parallelism(world, checkpoint, stock, tmp_path):
+    folder, request = checkpoint("flux1"), plain_request("flux1", num_inference_steps=2)
+    path = save_lora(random_lora(stock("flux1").pipe, PARTS["flux1"], bias=True), tmp_path / "a.safetensors")
+    expected = stock_with(folder, request, (path, 1.0, {}))
+    for picture in world(2).run(both_ways, folder, path, request, tensor_parallel_size=2)[0]:
+        assert_same_picture(picture, expected)
+
+
+def lose_on_one_rank(folder, shelves):
+    rank = Rank(folder, lora_dir=shelves[dist.get_rank()], tensor_parallel_size=2)
+    job = rank.job("lost", **REQUEST, lora={"name": "a"})
+    if dist.get_rank() == 1:
+        job.settings.lora.files[0].path.unlink()
+    return rank.runner.execute(Admit([job])).failures[job.id], rank.one(**REQUEST)
+
+
+def test_a_file_that_one_rank_lacks_fails_the_request_on_all(world, checkpoint, stock, tmp_path, batch_pictures):
+    shelves = [save_lora(random_lora(stock("qwen-image").pipe), tmp_path / n / "a.safetensors").parent for n in "01"]
+    results = world(2).run(lose_on_one_rank, checkpoint("qwen-image"), shelves)
+    assert {(type(error), str(error)) for error, _ in results} == {
+        (RequestError, "the LoRA 'a' cannot be loaded on every rank")
+    }
+    assert_same_picture(results[0][1], batch_pictures[1])
+
+
+def test_start_up_adapters_add_up_and_a_request_s_comes_on_top(checkpoint, shelf):
+    folder, a, b = checkpoint("qwen-image"), shelf / "a.safetensors", shelf / "b.safetensors"
+    rank = Rank(folder, lora_path=[a, b], lora_scale=[0.25, 0.5], lora_dir=shelf)
+    expected = stock_with(folder, REQUEST, (a, 0.75, {}), (b, 0.5, {}))
+    assert_same_picture(rank.one(**REQUEST, lora={"name": "a", "scale": 0.5}), expected)
+
+
+def test_an_adapter_never_reaches_the_compiler(checkpoint, shelf, batch_pictures):
+    torch.compiler.reset()
+    rank = Rank(checkpoint("qwen-image"), compiled=True, lora_dir=shelf)
+    warm_up(rank.runner, rank.model)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for picture, expected in zip(rank.run(BATCH), batch_pictures, strict=True):
+            assert_same_picture(picture, expected)
+    assert rank.compiler.enabled
+
+
+@pytest.mark.parametrize("method", ["int8", "fp8"])
+def test_quantized_blocks_keep_the_adapter(method, checkpoint, shelf, batch_pictures):
+    adapted, plain = (each.astype(int) for each in batch_pictures[:2])
+    for picture in both_ways(checkpoint("qwen-image"), shelf / "a.safetensors", REQUEST, quantization=method):
+        assert np.abs(picture - adapted).mean() < 0.4 * np.abs(plain - adapted).mean()
+
+
+def test_with_the_step_cache_and_after_sleep(checkpoint, shelf):
+    folder, request = checkpoint("qwen-image"), REQUEST | dict(num_inference_steps=12)
+    settings = dict(cache_backend="tea_cache", cache_config={"threshold": 100}, enable_sleep_mode=True)
+    expected = Rank(folder, lora_path=shelf / "a.safetensors", **settings).one(**request)
+    assert levels_apart(expected, Rank(folder, lora_path=shelf / "a.safetensors").one(**request)) > 1
+    rank = Rank(folder, lora_dir=shelf, **settings)
+    for _ in range(2):
+        assert_same_picture(rank.run([request, request | {"lora": {"name": "a"}}])[1], expected)
+        rank.runner.execute(Sleep())
+        rank.runner.execute(Wake())
+
+
+def test_a_running_request_keeps_its_weights_when_the_file_is_replaced(checkpoint, stock, tmp_path, batch_pictures):
+    pipe, rank = stock("qwen-image").pipe, Rank(checkpoint("qwen-image"), lora_dir=tmp_path)
+    path = save_lora(random_lora(pipe), tmp_path / "a.safetensors")
+    job = rank.job("old", **REQUEST, lora={"name": "a"})
+    rank.runner.execute(Admit([job]))
+    for other in range(6):  # more than stay loaded
+        save_lora(random_lora(pipe, ranks=[other + 1]), path)
+        rank.state(**REQUEST, lora={"name": "a"})
+    save_lora(random_lora(pipe, seed=1, bias=True), path)
+    for _ in range(2):
+        rank.runner.execute(Step([job.id]))
+    assert_same_picture(rank.runner.execute(Decode([job.id])).outputs[job.id].data, batch_pictures[0])
+    assert_same_picture(rank.one(**REQUEST, lora={"name": "a"}), batch_pictures[2])
+
+
+def test_weights_that_would_not_be_applied_are_an_error(checkpoint, stock, tmp_path):
+    pipe, folder = stock("qwen-image").pipe, checkpoint("qwen-image")
+    good, down = random_lora(pipe, wanted=LAYER.__eq__), f"{LAYER}.lora_A.weight"
+    unread = f"transformer.transformer_blocks.{len(pipe.transformer.transformer_blocks) - 1}.attn.to_add_out"
+    faults = {
+        "matches no layer of this model": {key.replace("to_q", "query"): each for key, each in good.items()},
+        "matches no layer that this model runs": random_lora(pipe, wanted=unread.__eq__),
+        "layers that this model lacks": good | {key.replace(".0.", ".99."): each + 0 for key, each in good.items()},
+        "would not be applied": good | {f"{LAYER}.diff": torch.ones(3)},
+        "has weights for text_encoder": good | random_lora(pipe, ["text_encoder"]),
+        "is for another model": good | {down: good[down][:, :5].contiguous()},
+        "do not fit each other": good | {down: good[down][:1]},
+        "lacks one of the two": {down: good[down]},
+        "not finite": good | {down: good[down] * torch.nan},
+    }
+    rank = Rank(folder, lora_dir=tmp_path)
+    for index, (message, weights) in enumerate(faults.items()):
+        path = save_lora(weights, tmp_path / f"{index}.safetensors")
+        assert message in (error := refusal(rank, {"name": str(index)}))
+        assert str(tmp_path) not in error
+        with pytest.raises(CheckpointError, match=message):
+            Rank(folder, lora_path=path)
+
+
+def test_weights_that_diffusers_drops_in_silence_are_an_error(checkpoint, stock, tmp_path):
+    weights = comfy_wan(stock("wan21").pipe)
+    weights["diffusion_model.blocks.0.norm3.diff"] += 1
+    with pytest.raises(CheckpointError, match=r"would not be applied, such as .*norm3\.diff"):
+        Rank(checkpoint("wan21"), lora_path=save_lora(weights, tmp_path / "a.safetensors"))
+
+
+@pytest.mark.parametrize("family", ["sdxl", "hunyuan"])
+def test_a_model_that_takes_no_adapter_says_so(family, checkpoint, shelf):
+    with pytest.raises(ConfigError, match="lora_dir cannot apply"):
+        Rank(checkpoint(family), lora_dir=shelf)
