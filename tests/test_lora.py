@@ -70,6 +70,7 @@ def kohya_flux(pipe):
             "lora_unet_double_blocks_0_img_attn_proj": (width, width),
             "lora_unet_single_blocks_0_linear2": shape(pipe, "transformer.single_transformer_blocks.0.proj_out"),
             "lora_te1_text_model_encoder_layers_0_self_attn_v_proj": shape(pipe, f"{clip}.self_attn.v_proj"),
+            "lora_te1_text_model_encoder_layers_0_self_attn_out_proj": shape(pipe, f"{clip}.self_attn.out_proj"),
             "lora_te1_text_model_encoder_layers_0_mlp_fc1": shape(pipe, f"{clip}.mlp.fc1"),
         }
     )
