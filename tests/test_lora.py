@@ -10,10 +10,10 @@ import torch.distributed as dist
 from impasto.errors import CheckpointError, ConfigError, RequestError
 from impasto.messages import Admit, Decode, Sleep, Step, Wake
 from impasto.worker.startup import warm_up
-from tests.support.loras import kohya_lora, random_lora, save_lora
+from tests.support.loras import kohya_lora, random_lora, save_lora, stock_with
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
-from tests.support.stock import Stock, assert_same_picture, levels_apart
+from tests.support.stock import assert_same_picture, levels_apart
 
 PARTS = {
     "flux1": ("transformer", "text_encoder"),
@@ -22,19 +22,6 @@ PARTS = {
 }
 REQUEST = plain_request("qwen-image", num_inference_steps=2)
 LAYER = "transformer.transformer_blocks.0.attn.to_q"
-
-
-def stock_with(folder, request, *loras):
-    """Each adapter is a file, its scale, and the loader's options."""
-    stock = Stock(folder)
-    for index, (path, _, options) in enumerate(loras):
-        if hasattr(stock.pipe, "load_lora_weights"):
-            stock.pipe.load_lora_weights(path.parent, weight_name=path.name, adapter_name=f"a{index}", **options)
-        else:
-            stock.pipe.transformer.load_lora_adapter(path.parent, weight_name=path.name, adapter_name=f"a{index}")
-    adaptable = stock.pipe if hasattr(stock.pipe, "set_adapters") else stock.pipe.transformer
-    adaptable.set_adapters([f"a{index}" for index in range(len(loras))], [scale for _, scale, _ in loras])
-    return stock.pixels(**request)
 
 
 def assert_applied_both_ways(folder, request, path, scale, expected):

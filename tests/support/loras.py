@@ -1,9 +1,11 @@
-"""Random LoRA adapters for the tiny checkpoints."""
+"""Random LoRA adapters for the tiny checkpoints, and the stock pipeline's picture with them."""
 
 import json
 
 import torch
 from safetensors.torch import save_file
+
+from tests.support.stock import Stock
 
 
 def matrices(outputs, inputs, rank, generator):
@@ -38,3 +40,16 @@ def save_lora(weights, path, config=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file(weights, path, config and {"lora_adapter_metadata": json.dumps(config)})
     return path
+
+
+def stock_with(folder, request, *loras):
+    """Each adapter is a file, its scale, and the loader's options."""
+    stock = Stock(folder)
+    for index, (path, _, options) in enumerate(loras):
+        if hasattr(stock.pipe, "load_lora_weights"):
+            stock.pipe.load_lora_weights(path.parent, weight_name=path.name, adapter_name=f"a{index}", **options)
+        else:
+            stock.pipe.transformer.load_lora_adapter(path.parent, weight_name=path.name, adapter_name=f"a{index}")
+    adaptable = stock.pipe if hasattr(stock.pipe, "set_adapters") else stock.pipe.transformer
+    adaptable.set_adapters([f"a{index}" for index in range(len(loras))], [scale for _, scale, _ in loras])
+    return stock.pixels(**request)
