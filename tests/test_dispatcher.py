@@ -1,6 +1,7 @@
 """The engine's decisions, with pretended workers and a clock that the test moves."""
 
 from collections import Counter
+from itertools import chain
 from math import inf
 
 import pytest
@@ -8,10 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from impasto.catalog.image_settings import ZImageSettings
 from impasto.config.engine import build_config
-from impasto.engine.dispatcher import Dispatcher, Send, Start, Stop
-from impasto.engine.ledger import Entry, Ticket
 from impasto.errors import (
     ConfigError,
     GenerationError,
@@ -21,135 +19,8 @@ from impasto.errors import (
     UnavailableError,
     WorkerLostError,
 )
-from impasto.messages import Admit, Decode, Done, Drop, Job, Ready, Step
-from impasto.request import Noise, Output
-
-KILLED = WorkerLostError("killed")
-
-
-class Workers:
-    """Their picture of a job is its id and the steps that they ran on it."""
-
-    def __init__(self):
-        self.phase, self.command, self.steps = "starting", None, {}
-
-    def execute(self):
-        command, self.command = self.command, None
-        match command:
-            case Admit(jobs):
-                assert self.steps.keys().isdisjoint(command.ids)
-                self.steps |= {job.id: 0 for job in jobs}
-            case Step(ids):
-                self.steps |= {name: self.steps[name] + 1 for name in ids}
-            case Decode(ids):
-                return Done({name: Output((name, self.steps.pop(name)), 0) for name in ids})
-            case Drop(ids):
-                self.steps = {name: steps for name, steps in self.steps.items() if name not in ids}
-        return Done()
-
-
-class Bench:
-    def __init__(self, parameters=1000, **flags):
-        self.now = 0.0
-        self.dispatcher = Dispatcher(build_config(**flags), lambda: self.now, parameters)
-        self.groups, self.entries, self.starts, self.batches = {}, {}, [], []
-        self.answers, self.losses = Counter(), 0
-        self.poisons = {}  # by request: the error that its step brings the workers down with
-        self.poll()
-
-    def poll(self):
-        for action in self.dispatcher.poll():
-            match action:
-                case Start(index):
-                    assert index not in self.groups  # its devices are free
-                    assert index < self.dispatcher._config.most_replicas
-                    self.groups[index] = Workers()
-                    self.starts.append(self.now)
-                case Send(index, command):
-                    assert (self.groups[index].phase, self.groups[index].command) == ("ready", None)
-                    self.groups[index].command = command
-                case Stop(index, error):
-                    assert error or self.groups[index].command is None
-                    self.groups[index].phase = "stopping"
-                    self.losses += error is not None
-
-    def submit(self, steps=2, count=1, tokens=10, poison=None):
-        name, kind = str(len(self.entries)), ZImageSettings(prompt="", num_inference_steps=steps)
-        entry = self.entries[name] = Entry(
-            Ticket(name), [Job(f"{name}/{n}", kind, Noise(0), tokens) for n in range(count)]
-        )
-        entry.ticket.add_done_callback(lambda _: self.answers.update([name]))
-        if poison:
-            self.poisons[name] = poison
-        self.dispatcher.accept(entry)
-        self.poll()
-        return entry.ticket
-
-    def cancel(self, ticket):
-        if ticket.cancel():
-            self.dispatcher.withdraw(ticket.id)
-        self.poll()
-
-    def lose(self, index, error=KILLED):
-        self.dispatcher.lost(index, error)
-        self.poll()
-
-    def resize(self, count):
-        self.dispatcher.scaler.resize(count)
-        self.poll()
-
-    def turn(self, index=0, second_rank=None):
-        """The workers do what they owe, if anything."""
-        group = self.groups.get(index)
-        if group is None or (group.phase == "ready" and group.command is None):
-            return False
-        if group.phase == "starting":
-            group.phase = "ready"
-            self.dispatcher.started(index, Ready("cpu", "float32", False, token_budget=100, weight_bytes=0))
-        elif group.phase == "stopping":
-            del self.groups[index]
-            self.dispatcher.stopped(index)
-        else:
-            ids = group.command.ids if isinstance(group.command, Step) else []
-            self.batches += [ids] if ids else []
-            if errors := [self.poisons[owner] for name in ids if (owner := name.split("/")[0]) in self.poisons]:
-                self.dispatcher.lost(index, errors[0])
-            else:
-                self.dispatcher.answered(index, [group.execute(), second_rank or Done()])
-        self.poll()
-        return True
-
-    def until(self, kind, index=0):
-        while (
-            index not in self.groups
-            or self.groups[index].phase != "ready"
-            or type(self.groups[index].command) is not kind
-        ):
-            if not self.turn(index):
-                self.wait(1)
-
-    def wait(self, seconds):
-        end = self.now + seconds
-        while (deadline := self.dispatcher.deadline) <= end:
-            self.now = max(self.now, deadline)
-            self.poll()
-        self.now = end
-
-    def finish(self):
-        for _ in range(10_000):
-            if not sum(self.turn(index) for index in list(self.groups)):
-                if all(replica.state == "ready" for replica in self.dispatcher.replicas.values()):
-                    return
-                self.wait(1)
-        pytest.fail("the work never ends")
-
-    def is_right(self, ticket):
-        expected = [(job.id, job.settings.num_inference_steps) for job in self.entries[ticket.id].jobs]
-        return [output.data for output in ticket.result(0).outputs] == expected
-
-    @property
-    def states(self):
-        return [replica.state for _, replica in sorted(self.dispatcher.replicas.items())]
+from impasto.messages import Admit, Decode, Done, Drop, Save, Step
+from tests.support.pretend import KILLED, Bench
 
 
 @pytest.mark.parametrize(("error", "losses"), [(GenerationError("raised"), 2), (WorkerLostError("ended"), 3)])
@@ -319,7 +190,7 @@ def test_restarts_back_off_and_requests_stop_waiting_for_hopeless_ones():
 
 @pytest.mark.parametrize("seconds", [0.25, 100])
 def test_the_watchdog_follows_the_time_of_a_step(seconds):
-    bench = Bench(parameters=10**11, watchdog_timeout=5)
+    bench = Bench(parameters=10**11, watchdog_timeout=5, snapshot_interval=0)
     ticket = bench.submit(steps=20)
     bench.until(Step)
     for _ in range(10):
@@ -411,7 +282,7 @@ def test_limits_that_cannot_work_are_refused(flags, message):
         build_config(**flags)
 
 
-indices = st.integers(0, 2)
+indices = st.integers(0, 3)
 errors = st.sampled_from([KILLED, GenerationError("raised"), OutOfMemoryError("out of memory")])
 
 
@@ -419,13 +290,15 @@ class AnyHistory(RuleBasedStateMachine):
     bench = None
 
     @initialize(
-        policy=st.sampled_from(["least-work", "round-robin", "least-queue-length"]),
+        policy=st.sampled_from(["least-work", "round-robin", "least-queue-length", "elastic", "elastic"]),
         least=st.sampled_from([None, 1]),
         timeout=st.sampled_from([None, None, 300]),
+        order=st.sampled_from(["fifo", "deadline"]),
     )
-    def start(self, policy, least, timeout):
-        flags = dict(omni_lb_policy=policy, min_replicas=least, request_timeout=timeout)
-        self.bench = Bench(num_replicas=2, max_replicas=3, max_num_seqs=3, **flags)
+    def start(self, policy, least, timeout, order):
+        flags = dict(min_replicas=least, request_timeout=timeout, scheduling_policy=order, snapshot_interval=5)
+        flags |= dict(elastic=True) if policy == "elastic" else dict(omni_lb_policy=policy)
+        self.bench = Bench(num_replicas=2, max_replicas=4, max_num_seqs=3, max_paused_requests=2, **flags)
         self.bench.finish()
         self.alone_at_faults, self.failed_starts = Counter(), 0
 
@@ -433,12 +306,21 @@ class AnyHistory(RuleBasedStateMachine):
         """Counts, apart from the dispatcher, what could excuse a failure."""
         group = self.bench.groups[index]
         self.failed_starts += group.phase == "starting"
-        if group.phase == "ready" and isinstance(group.command, Admit | Step | Decode) and len(group.command.ids) == 1:
+        if (
+            group.phase == "ready"
+            and isinstance(group.command, Admit | Step | Decode | Save)
+            and len(group.command.ids) == 1
+        ):
             self.alone_at_faults[group.command.ids[0].split("/")[0]] += 1
 
-    @rule(steps=st.integers(1, 3), count=st.integers(1, 3), tokens=st.sampled_from([10, 40, 150]))
-    def arrive(self, steps, count, tokens):
-        self.bench.submit(steps, count, tokens)
+    @rule(
+        steps=st.integers(1, 3),
+        count=st.integers(1, 3),
+        tokens=st.sampled_from([10, 40, 150]),
+        slo=st.sampled_from([None, 5]),
+    )
+    def arrive(self, steps, count, tokens, slo):
+        self.bench.submit(steps, count, tokens, slo_seconds=slo)
 
     @rule(error=errors)
     def poison(self, error):
@@ -476,7 +358,7 @@ class AnyHistory(RuleBasedStateMachine):
                 self.witness(index)
         self.bench.wait(seconds)
 
-    @rule(count=st.integers(1, 3))
+    @rule(count=st.integers(1, 4))
     def resize(self, count):
         self.bench.resize(count)
 
@@ -500,7 +382,7 @@ class AnyHistory(RuleBasedStateMachine):
     @invariant()
     def every_open_job_is_queued_once_while_a_replica_is_ready(self):
         schedulers = [replica.scheduler for replica in self.bench.dispatcher.replicas.values()]
-        queued = sorted(name for scheduler in schedulers for name in (*scheduler.waiting, *scheduler.running))
+        queued = sorted(chain(*{each.waiting for each in schedulers}, *(each.running for each in schedulers)))
         owed = sorted(job.id for entry in self.bench.dispatcher.ledger.entries.values() for job in entry.unfinished)
         assert len(set(queued)) == len(queued)
         assert queued == owed if "ready" in self.bench.states else set(queued) <= set(owed)
@@ -512,7 +394,7 @@ class AnyHistory(RuleBasedStateMachine):
             assert not any(vars(bench.dispatcher.ledger).values())
             assert len(bench.groups) == bench.dispatcher.scaler.wanted
             for index, replica in bench.dispatcher.replicas.items():
-                assert not (bench.groups[index].steps or replica.requests or replica.scheduler._loners)
+                assert not (bench.groups[index].steps or replica.requests or replica.scheduler.running)
                 assert replica.scheduler.work_left == 0
 
 

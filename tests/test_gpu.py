@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from impasto.accel.graphs import Graphs
-from impasto.worker.startup import warm_up
+from impasto.worker.warm_up import warm_up
 from tests.support.checkpoints import MATRIX, NATIVE, VARIANTS
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from impasto.accel.parking import held_bytes
-from impasto.worker.startup import warm_up
+from impasto.worker.warm_up import warm_up
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
 

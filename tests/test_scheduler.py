@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from impasto.accel.prompt_cache import PromptCache
 from impasto.catalog.image_settings import ZImageSettings
+from impasto.engine.queue import Task
 from impasto.engine.router import Router
 from impasto.engine.scheduler import Scheduler
 from impasto.messages import Admit, Decode, Drop, Job, Step
@@ -17,21 +18,25 @@ def job(name, tokens=10, steps=2):
     return Job(name, ZImageSettings(prompt="", num_inference_steps=steps), Noise(0), tokens)
 
 
+def add(scheduler, job):
+    scheduler.waiting.add(Task(job, seconds=job.tokens * job.settings.num_inference_steps))
+
+
 def turn(scheduler, meanwhile=lambda: None):
     command = scheduler.next_command()
     meanwhile()
     if command:
         scheduler.record(command)
     for job_id in command.ids if isinstance(command, Decode) else ():
-        scheduler.forget(job_id)
+        scheduler.running.pop(job_id, None)
     return command
 
 
 def test_jobs_join_and_leave_between_steps():
     scheduler, long, short = Scheduler(8, 100), job("long", steps=3), job("short", steps=1)
-    scheduler.add(long)
+    add(scheduler, long)
     commands = [turn(scheduler), turn(scheduler)]
-    scheduler.add(short)
+    add(scheduler, short)
     commands += iter(lambda: turn(scheduler), None)
     assert commands == [
         *(Admit([long]), Step(["long"])),
@@ -43,7 +48,7 @@ def test_jobs_join_and_leave_between_steps():
 def test_a_job_over_the_budget_runs_alone_and_is_not_overtaken():
     scheduler = Scheduler(8, 100)
     for each in (job("first"), job("huge", tokens=500), job("last")):
-        scheduler.add(each)
+        add(scheduler, each)
     steps = [command.ids for command in iter(lambda: turn(scheduler), None) if isinstance(command, Step)]
     assert steps == [["first"]] * 2 + [["huge"]] * 2 + [["last"]] * 2
 
@@ -81,7 +86,7 @@ def test_any_history_runs_each_job_exactly_and_leaves_nothing(events, max_jobs):
         if kind == "add":
             name = str(len(jobs))
             jobs[name] = job(name, number, count)
-            scheduler.add(jobs[name])
+            add(scheduler, jobs[name])
         elif kind == "cancel" and jobs:
             play(lambda number=number: cancel(str(number % len(jobs))))  # while a command is at the workers
         else:
@@ -106,7 +111,7 @@ def test_routing_after_one_large_request(policy, expected):
     router, schedulers, chosen = Router(policy), {index: Scheduler(8, 100) for index in range(3)}, []
     for index, tokens in enumerate([1000, 10, 10, 10, 10, 10]):
         chosen.append(router.choose(schedulers))
-        schedulers[chosen[-1]].add(job(str(index), tokens))
+        add(schedulers[chosen[-1]], job(str(index), tokens))
     assert chosen == expected
 
 

@@ -6,6 +6,7 @@ travel only over a socket pair that the worker inherits.
 
 import pickle
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from impasto.catalog.model import Model
@@ -23,6 +24,12 @@ def frame(message: object) -> bytes:
 
 
 @dataclass(frozen=True)
+class Snapshot:
+    steps_done: int
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Job:
     """One picture or clip to make."""
 
@@ -32,6 +39,10 @@ class Job:
     tokens: int  # in one step, over all branches
     decode: bool = True
     previews: tuple[int, ...] = ()  # the steps after which one is due
+    rows: int = 1  # its branches
+    priority: int = 0  # lower goes first
+    slo_seconds: float | None = None
+    resume: Snapshot | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,16 @@ class Ready:
     compiled: bool
     token_budget: int
     weight_bytes: int
+    timings: Sequence[tuple[type, Job, float]] = ()  # of the warm-up: a command's class, its job and its seconds
+    place: str = ""  # its rendezvous
+
+
+@dataclass(frozen=True)
+class Team:
+    """Elastic replicas that carry out one command together."""
+
+    places: tuple[str, ...]
+    leader: int  # its position among them
 
 
 @dataclass(frozen=True)
@@ -66,6 +87,7 @@ class Admit:
 @dataclass(frozen=True)
 class Step:
     ids: list[str]
+    team: Team | None = None
 
     def without(self, ids: list[str]) -> "Step":
         return Step([job_id for job_id in self.ids if job_id not in ids])
@@ -74,6 +96,23 @@ class Step:
 @dataclass(frozen=True)
 class Decode:
     ids: list[str]
+    team: Team | None = None
+
+
+@dataclass(frozen=True)
+class Assist:
+    """Helps the team's leader with its Step or Decode."""
+
+    team: Team
+    ids: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Save:
+    """Takes snapshots of these jobs; and with `leave`, forgets the jobs."""
+
+    ids: list[str]
+    leave: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,7 +139,7 @@ class Wake:
     ids: list[str] = field(default_factory=list)
 
 
-Command = Admit | Step | Decode | Preview | Drop | Sleep | Wake
+Command = Admit | Step | Decode | Assist | Save | Preview | Drop | Sleep | Wake
 
 
 @dataclass(frozen=True)
@@ -111,7 +150,8 @@ class Done:
     failures: dict[str, ImpastoError] = field(default_factory=dict)
     previews: dict[str, Output] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
-    rows_run: int = 0  # branches that went through the network, which the step cache spares some
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)  # of a Step: the step cache spared these their forward
     unready: list[str] = field(default_factory=list)  # of a Step: these went on preparing instead, and are kept
 
 

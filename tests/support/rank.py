@@ -9,6 +9,7 @@ from impasto.accel.compiler import Compiler
 from impasto.catalog.model import open_model
 from impasto.config.engine import build_config
 from impasto.engine.intake import Intake
+from impasto.engine.queue import Task
 from impasto.engine.scheduler import Scheduler
 from impasto.messages import Admit, Decode, Step
 from impasto.parallel.mesh import build_mesh
@@ -63,7 +64,7 @@ class Rank:
         scheduler, outputs, steps = Scheduler(max_jobs=64, token_budget=10**9, decodes_at_once=4), {}, 0
         while True:
             for _, job in [arrival for arrival in arrivals if arrival[0] <= steps]:
-                scheduler.add(job)
+                scheduler.waiting.add(Task(job, seconds=1))
             arrivals = [arrival for arrival in arrivals if arrival[0] > steps]
             if (command := scheduler.next_command()) is None:
                 assert not arrivals
@@ -81,7 +82,7 @@ class Rank:
             outputs |= done.outputs
             for job in jobs:
                 if job.id in scheduler.running and job.id not in self.runner.jobs | self.runner.preparing:
-                    scheduler.forget(job.id)
+                    del scheduler.running[job.id]
 
     def one(self, prompt, seed, decode=True, **settings):
         return self.run([dict(settings, prompt=prompt, seed=seed)], decode)[0]

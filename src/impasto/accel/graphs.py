@@ -61,7 +61,7 @@ class Graphs:
 
     def __call__(self, rows: list[Any], group: Any) -> list[Tensor]:
         adapted = getattr(rows[0], "lora", None)  # a graph would outlive the adapter's weights
-        if adapted or sum(len(row.tokens) for row in rows) > self._most_tokens:
+        if adapted or group.whole.size > 1 or sum(len(row.tokens) for row in rows) > self._most_tokens:
             return self._forward(rows, group)
         tensors: list[Tensor] = []
         key = _signature(rows, tensors), group

@@ -30,6 +30,10 @@ class StepCache:
     _samples: list[_Sample] = field(default_factory=list)
     _next_run: int = 0
 
+    @property
+    def last_run(self) -> int:
+        return self._samples[-1].step
+
     def guess(self, step: int, networks: list[int]) -> list[Tensor] | None:
         """None if the network must run, as it does in the last step."""
         due = step >= min(self._next_run, len(self.timesteps) - 1)

@@ -138,11 +138,9 @@ class AsyncOmni(_Face):
         """Yields the one output, or nothing if it is aborted. Cancelling the task stops the work."""
         if isinstance(prompt, list | tuple):
             raise RequestError("AsyncOmni.generate takes one prompt; call it once for each, and they will share steps")
-        if priority:
-            raise RequestError("priority is not supported")
         if isinstance(sampling_params, str):  # older scripts put the id second
             request_id, sampling_params = sampling_params, request_id or None
-        options = gather_options(sampling_params or sampling_params_list, settings)
+        options = gather_options(sampling_params or sampling_params_list, settings | {"priority": priority or None})
         if isinstance(prompt, str) and not options.keys() & {"image", "last_image"}:
             ticket = self._submit(build_request(prompt, options))
         else:  # decoding and scaling pictures would hold up the caller's event loop

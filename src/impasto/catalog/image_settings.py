@@ -263,10 +263,13 @@ class OmniGen2Settings(CfgSettings):
     def guides_by_pictures(self) -> bool:
         return self.guided and self.image_guidance_scale > 1 and bool(self.inputs.references)
 
+    @property
+    def rows(self) -> int:
+        return len(self.prompts) + self.guides_by_pictures
+
     def tokens(self, side: int) -> int:
         references = sum(prod(picture.image.size) for picture in self.inputs.references)
-        branches = len(self.prompts) + self.guides_by_pictures
-        return (prod(self.drawn_size) * branches + references * (1 + self.guides_by_pictures)) // side**2
+        return (prod(self.drawn_size) * self.rows + references * (1 + self.guides_by_pictures)) // side**2
 
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:

@@ -23,7 +23,7 @@ _REQUIRED = ("transformer", "vae", "scheduler")
 _UNUSED = ("prompt_enhancer", "duration_head")  # by any family
 _FOR_FAMILIES = (
     *("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format", "cache_backend", "quantization"),
-    *("enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode"),
+    *("enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode", "elastic"),
 )
 
 

@@ -130,11 +130,16 @@ class Settings(BaseModel):
     def take_lora(self, lora: Lora) -> None:
         self._lora = lora
 
+    @property
+    def rows(self) -> int:
+        """The branches of a step."""
+        return len(self.prompts)
+
     def tokens(self, side: int) -> int:
         """In one step, over all branches."""
         pixels = self.height * self.width * self.latent_frames
         pixels += sum(picture.image.width * picture.image.height for picture in self.inputs.references)
-        return pixels // side**2 * len(self.prompts)
+        return pixels // side**2 * self.rows
 
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:

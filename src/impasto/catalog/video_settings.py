@@ -90,8 +90,9 @@ class LtxSettings(ClipSettings, FlowSettings):
     def guided(self) -> bool:
         return max(self.guidance_scale, self.audio_guidance_scale) > 1
 
-    def tokens(self, side: int) -> int:
-        return super().tokens(side) * 2  # the two other kinds of guidance
+    @property
+    def rows(self) -> int:
+        return super().rows * 2  # the two other kinds of guidance
 
     def _adapt(self, given: Given) -> None:
         blocks = given.checkpoint.config("transformer")["num_layers"]
@@ -126,8 +127,9 @@ class DreamIdSettings(ClipSettings):
     def guided(self) -> bool:
         return (self.guidance_scale, self.audio_cfg_scale) != (1, 1)
 
-    def tokens(self, side: int) -> int:
-        return super().tokens(side) * 2  # guidance by the faces and by the voices
+    @property
+    def rows(self) -> int:
+        return super().rows * 2  # guidance by the faces and by the voices
 
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:

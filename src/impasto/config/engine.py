@@ -14,6 +14,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveInt,
     ValidationError,
     field_validator,
@@ -36,6 +37,7 @@ _PARALLEL_KEYS = [field.name for field in fields(DiffusionParallelConfig)]
 _DEGREES = {"tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size", "sequence_parallel_size"}
 _DEGREES |= {"allgather_degree", "data_parallel_size"}
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_POLICY_ALIASES = {"fcfs": "fifo", "priority": "deadline"}  # vLLM's
 _BACKEND_ALIASES = {"AUTO": "auto", "SDPA": "TORCH_SDPA"}
 
 
@@ -79,6 +81,14 @@ class EngineConfig(BaseModel):
         default=None, description="device ids such as 0,1,2,3; by default the first ones"
     )
     omni_lb_policy: Policy = Field(default="least-work", description="how a request is given to a replica")
+    scheduling_policy: Literal["deadline", "fifo"] = Field(
+        default="deadline", description="deadline lets urgent and short work overtake; fifo keeps the order of arrival"
+    )
+    max_paused_requests: NonNegativeInt = Field(default=8, description="most overtaken pictures that a replica holds")
+    elastic: bool = Field(default=False, description="idle one-device replicas join in on a running request")
+    snapshot_interval: float = Field(
+        default=30, ge=0, allow_inf_nan=False, description="seconds of steps that a lost worker may cost; 0 is all"
+    )
     max_num_seqs: PositiveInt = Field(default=64, description="most pictures in one step")
     max_num_batched_tokens: PositiveInt | None = Field(
         default=None, description="most image tokens in one step; by default what memory holds, up to 32768 per GPU"
@@ -170,6 +180,11 @@ class EngineConfig(BaseModel):
     def _executor_name(cls, executor: Any) -> Any:
         return "mp" if executor in ("multi_process", "uni") else executor
 
+    @field_validator("scheduling_policy", mode="before")
+    @classmethod
+    def _policy_name(cls, policy: Any) -> str:
+        return _POLICY_ALIASES.get(str(policy), str(policy))
+
     @field_validator("devices", mode="before")
     @classmethod
     def _device_ids(cls, devices: Any) -> tuple[int, ...]:
@@ -234,6 +249,18 @@ class EngineConfig(BaseModel):
                 f"{'quantization' if self.quantization else 'offload'} does not work with use_hsdp;"
                 " tensor_parallel_size also shares out the weights, and does"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_elastic(self) -> "EngineConfig":
+        needs = {
+            "at least two replicas": self.most_replicas > 1,
+            "replicas of one device each; it chooses the layout itself": self.parallel_config.world_size == 1,
+            "workers on one machine, not on Ray": self.distributed_executor_backend == "mp",
+            "the default omni_lb_policy, since its replicas share one queue": self.omni_lb_policy == "least-work",
+        }
+        if self.elastic and (unmet := [need for need, met in needs.items() if not met]):
+            raise ValueError(f"elastic needs {unmet[0]}")
         return self
 
     @property

@@ -11,9 +11,11 @@ from itertools import count
 from math import inf
 
 from impasto.config.engine import EngineConfig
+from impasto.engine.costs import Costs
+from impasto.engine.elastic import ElasticPlacement
 from impasto.engine.ledger import Entry, Ledger
+from impasto.engine.placement import Placement
 from impasto.engine.replica import Replica
-from impasto.engine.router import Router
 from impasto.engine.scaling import Scaler
 from impasto.errors import (
     GenerationError,
@@ -25,7 +27,7 @@ from impasto.errors import (
     WorkerLostError,
     one_line,
 )
-from impasto.messages import Command, Done, Drop, Ready
+from impasto.messages import Command, Done, Drop, Ready, Save
 from impasto.request import Result
 
 _STRIKES = 2
@@ -71,8 +73,9 @@ class Dispatcher:
         self._config = config
         self._clock = clock
         self.device: str | None = None  # the workers' kind, known once a replica has started
-        self._new_replica = lambda index: Replica(index, config, parameters, batches)
-        self._router = Router(config.omni_lb_policy)
+        self.costs = Costs(parameters)
+        self._placement = (ElasticPlacement if config.elastic else Placement)(config, self.costs, self.replicas)
+        self._new_replica = lambda index: Replica(index, config, self.costs, self._placement.new_queue(), batches)
         self._actions: list[Action] = []
 
     @property
@@ -93,15 +96,20 @@ class Dispatcher:
             return all(each.asleep or each.phase == "down" for each in self.replicas.values())
         return not any(each.asleep for each in self.replicas.values())
 
+    def seconds_until_room(self) -> float:
+        """Until a request is next expected to end. Any thread may ask."""
+        ends = [replica.next_finish for replica in list(self.replicas.values()) if replica.requests]
+        return min(ends, default=0.0) - self._clock()
+
     def accept(self, entry: Entry) -> None:
         entry.submitted = self._clock()
         self.ledger.open(entry)
-        self._route(entry)
+        self._placement.assign(entry)
 
     def withdraw(self, request_id: str) -> None:
         """The one way out of the ledger."""
         if entry := self.ledger.entries.get(request_id):
-            self._unassign(entry)
+            self._placement.unassign(entry)
             self.ledger.close(entry)
 
     def fail_all(self, reason: str) -> None:
@@ -111,6 +119,7 @@ class Dispatcher:
     def started(self, index: int, ready: Ready) -> None:
         self.device = ready.device
         if self.replicas[index].phase == "starting":
+            self.costs.calibrate(ready)
             self.replicas[index].started(ready, self._clock())
             self._deal()
 
@@ -121,15 +130,15 @@ class Dispatcher:
         flight = replica.answered(answers, now)
         self.ledger.record(flight.command, now - flight.sent, answers[0].unready)
         self.on_command_done(index, flight.command, now - flight.sent)
-        for job_id, picture in (preview for answer in answers for preview in answer.previews.items()):
-            if running := replica.scheduler.running.get(job_id):
-                self.ledger.by_job[job_id].report_preview(job_id, running.steps_done, picture)
+        self._take_work_in_progress(replica, flight.command, answers)
         failures = {job_id: error for answer in answers for job_id, error in answer.failures.items()}
         outputs = {job_id: output for answer in answers for job_id, output in answer.outputs.items()}
         for job_id in [each for each in outputs if each not in failures]:  # no rank's success hides another's failure
-            replica.scheduler.forget(job_id)
-            if entry := self.ledger.by_job.get(job_id):
+            if replica.scheduler.running.pop(job_id, None):  # or else it has been cancelled, or queued again
+                entry = self.ledger.by_job[job_id]
                 entry.outputs[job_id] = outputs[job_id]
+                entry.snapshots.pop(job_id, None)
+                self._placement.job_left(entry, replica)
                 if len(entry.outputs) == len(entry.jobs):
                     ordered = [entry.outputs[job.id] for job in entry.jobs]
                     peak_memory_mb = max(answer.peak_memory_mb for answer in answers)
@@ -139,7 +148,7 @@ class Dispatcher:
             if isinstance(error, RequestError | NotFiniteError):  # a second try would end alike
                 self._settle(entry, error)
             else:
-                self._blame(entry, error, alone=True)
+                self._blame(entry, index, error, alone=True)
         if any(entry.ticket.id in self.ledger.entries for entry in failed):
             self._deal()
 
@@ -147,13 +156,15 @@ class Dispatcher:
         replica = self.replicas[index]
         if replica.phase not in ("starting", "ready"):
             return
-        command = replica.flight.command if replica.flight else Drop([])
-        alone = len({*command.ids, *replica.scheduler.running}) == 1
-        for entry in [] if isinstance(command, Drop) else self.ledger.entries_of(command.ids):
-            self._blame(entry, error, alone)
-        for request_id in list(replica.requests):
-            self._requeue(self.ledger.entries[request_id])
-        self._stop(replica, error)
+        stuck = [self.replicas[each] for each in sorted(replica.unanswered - {index})] if replica.flight else []
+        for member in (replica, *stuck):  # the rest of its team waits for it inside a collective
+            command = member.flight.command if member.flight else Drop([])
+            alone = not stuck and len({*command.ids, *member.scheduler.running}) == 1
+            for entry in [] if isinstance(command, Drop) else self.ledger.entries_of(command.ids):
+                self._blame(entry, member.index, error, alone)
+            for request_id in list(member.requests):
+                self._requeue(self.ledger.entries[request_id])
+            self._stop(member, error)
         self._deal()
 
     def stopped(self, index: int) -> None:
@@ -172,17 +183,30 @@ class Dispatcher:
             if replica.phase == "down" and replica.deadline <= now:
                 replica.start(now)
                 self._actions.append(Start(replica.index))
-            elif replica.is_free and (command := replica.next_command(now, self.asleep and not self.ledger.entries)):
-                if any(entry.overran for entry in self.ledger.entries_of(command.ids)):
-                    replica.deadline = now + _SECOND_CHANCE * (replica.deadline - now)
-                self.ledger.begin(command, now)
-                self._actions.append(Send(replica.index, command))
+        for replica, command in self._placement.commands(now, may_sleep=self.asleep and not self.ledger.entries):
+            for entry in [] if isinstance(command, Drop) else self.ledger.entries_of(command.ids):
+                self._placement.bind(entry, replica)
+            if any(entry.overran for entry in self.ledger.entries_of(command.ids)):
+                replica.deadline = now + _SECOND_CHANCE * (replica.deadline - now)
+            self.ledger.begin(command, now)
+            self._actions.append(Send(replica.index, command))
         if self.ledger.entries and (reason := self.hopeless):
             self.fail_all(reason)
         oldest = next(iter(self.ledger.unstarted.values()), None)
         self.scaler.update(self.replicas.values(), oldest.submitted if oldest else inf, now)
         actions, self._actions = self._actions, []
         return actions
+
+    def _take_work_in_progress(self, replica: Replica, command: Command, answers: list[Done]) -> None:
+        held = replica.scheduler.running
+        for answer in answers:
+            for job_id in answer.previews.keys() & held:
+                self.ledger.by_job[job_id].report_preview(job_id, held[job_id].steps_done, answer.previews[job_id])
+            for job_id in answer.snapshots.keys() & held:
+                self.ledger.by_job[job_id].snapshots[job_id] = answer.snapshots[job_id]
+        if isinstance(command, Save) and command.leave:
+            for job_id in held.keys() & command.ids:
+                self._placement.job_left(self.ledger.by_job[job_id], replica, held.pop(job_id))
 
     def _first_timeout(self) -> float:
         oldest = next(iter(self.ledger.entries.values()), None)
@@ -200,14 +224,14 @@ class Dispatcher:
             silence = f"did not start within {self._config.startup_timeout:g} s (startup_timeout)"
         self.lost(replica.index, WorkerLostError(f"replica {replica.index} {silence}"))
 
-    def _blame(self, entry: Entry, error: ImpastoError, alone: bool) -> None:
+    def _blame(self, entry: Entry, replica: int, error: ImpastoError, alone: bool) -> None:
         """Only a failure that a request has to itself can end it. A silent loss in company may be anyone's doing."""
         entry.suspect = True
         raised = not isinstance(error, WorkerLostError)
         entry.strikes += alone
         entry.raised_in_company |= raised and not alone
         if alone or raised:
-            entry.struck_on = entry.replica
+            entry.struck_on = replica
         if alone and entry.strikes + (raised and entry.raised_in_company) >= _STRIKES:
             self._settle(entry, GenerationError(f"the request failed twice: {one_line(error)}"))
         else:
@@ -241,31 +265,15 @@ class Dispatcher:
         under_way = set(self.ledger.entries_of(running))
         waiting = [entry for entry in self.ledger.entries.values() if entry not in under_way]
         for entry in waiting:
-            self._unassign(entry)
+            self._placement.unassign(entry)
         for entry in waiting:
-            self._route(entry)
-
-    def _route(self, entry: Entry) -> None:
-        if candidates := {index: each.scheduler for index, each in self.replicas.items() if each.state == "ready"}:
-            if entry.struck_on in candidates and len(candidates) > 1:  # a broken device always has the least work
-                del candidates[entry.struck_on]
-            busy = [index for index in candidates if self.replicas[index].flight]
-            entry.replica = self._router.choose(candidates, busy)
-            self.replicas[entry.replica].requests.add(entry.ticket.id)
-            for job in entry.unfinished:
-                candidates[entry.replica].add(job, alone=entry.suspect)
+            self._placement.assign(entry)
 
     def _requeue(self, entry: Entry) -> None:
-        """Its finished pictures are kept. The others start again from the same noise, at the next deal."""
-        self._unassign(entry)
-        entry.steps_done = len(entry.outputs) * entry.jobs[0].settings.num_inference_steps
-
-    def _unassign(self, entry: Entry) -> None:
-        if entry.replica is not None:
-            replica, entry.replica = self.replicas[entry.replica], None
-            replica.requests.remove(entry.ticket.id)
-            for job in entry.jobs:
-                replica.scheduler.cancel(job.id)
+        """Its finished pictures are kept. At the next deal the others go on from a snapshot, or from their noise."""
+        self._placement.unassign(entry)
+        saved = sum(snapshot.steps_done for snapshot in entry.snapshots.values())
+        entry.steps_done = len(entry.outputs) * entry.jobs[0].settings.num_inference_steps + saved
 
     def _settle(self, entry: Entry, answer: Result | ImpastoError) -> None:
         self.withdraw(entry.ticket.id)

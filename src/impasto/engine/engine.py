@@ -20,7 +20,7 @@ from impasto.engine.room import Room, held_bytes
 from impasto.engine.status import Status
 from impasto.errors import RequestError, UnavailableError
 from impasto.executors.group import make_group
-from impasto.messages import Job
+from impasto.messages import Job, Step
 from impasto.request import Request, Result
 
 ASLEEP = "the model is asleep; wake it up first"
@@ -41,8 +41,8 @@ class Engine:
         self.intake = Intake(self.model, config)
         self.makes_video = issubclass(self.model.family.settings, ClipSettings)
         self.closed = False
-        self._room = Room(config)
         self._dispatcher = Dispatcher(config, time.monotonic, self.model.parameters, batches=self.model.has_family)
+        self._room = Room(config, self._dispatcher.seconds_until_room)
         self._driver = Driver(self._dispatcher, partial(make_group, config, self.model))
         self.metrics = Metrics(self.status)
         self._dispatcher.on_command_done = self.metrics.command_done
@@ -115,7 +115,8 @@ class Engine:
     def status(self) -> Status:
         with self._driver.lock:
             replicas = self._driver.describe()
-            running = sum(replica["running"] for replica in replicas)
+            held = (job_id for each in self._dispatcher.replicas.values() for job_id in each.scheduler.running)
+            running = len(self.ledger.entries_of(held))
             return Status(
                 waiting=len(self.ledger.entries) - running,
                 running=running,
@@ -123,6 +124,12 @@ class Engine:
                 wanted_replicas=self._dispatcher.scaler.wanted,
                 replicas=replicas,
             )
+
+    def share_done(self, jobs: list[Job], steps_done: int) -> float:
+        """Of a request's expected time, its decoding included."""
+        costs = self._dispatcher.costs
+        whole = len(jobs) * costs.left(jobs[0], jobs[0].settings.num_inference_steps)
+        return steps_done * costs.expected(Step, jobs[:1]) / whole
 
     def resize(self, count: int) -> None:
         """Returns at once; `status` shows the change. Raises RequestError outside min_replicas to max_replicas."""

@@ -35,10 +35,16 @@ class _Draw(BaseModel):
         return [Noise(seed + index, on_device) for index in range(self.num_outputs_per_prompt)]
 
 
+class _Urgency(BaseModel):
+    priority: int = Field(default=0, ge=-1000, le=1000)
+    slo_ms: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+
+
 class Intake:
     def __init__(self, model: Model, config: EngineConfig) -> None:
         self._model = model
         self._lora_dir = config.lora_dir
+        self._keeps_order = config.scheduling_policy == "fifo"
         self._max_pixels = config.max_generated_image_size
         try:
             self._defaults = model.card
@@ -52,6 +58,10 @@ class Intake:
 
     def jobs(self, request_id: str, request: Request) -> list[Job]:
         """Slow for a request with large pictures, which it scales."""
+        own = {name: value for name, value in request.settings.items() if name not in _Urgency.model_fields}
+        urgency, request = self._validate(_Urgency, _present(request.settings)), replace(request, settings=own)
+        if self._keeps_order and urgency != _Urgency():
+            raise RequestError("priority and slo_ms cannot apply, since scheduling_policy is fifo")
         self._model.family.settings.check_pictures(self._given(request))
         settings = self._settings(replace(request, settings=request.settings | {"lora": None}))
         if (lora := request.settings.get("lora")) is not None:
@@ -66,8 +76,11 @@ class Intake:
         noises = request.noise or self._validate(_Draw, self._draw_defaults | _present(draw)).noise()
         tokens = settings.tokens(self._model.token_side)
         previews = _spread(request.previews if self._model.has_family else 0, settings.num_inference_steps)
+        scheduling: dict[str, Any] = dict(
+            rows=settings.rows, priority=urgency.priority, slo_seconds=urgency.slo_ms and urgency.slo_ms / 1000
+        )
         return [
-            Job(f"{request_id}/{index}", settings, noise, tokens, request.decode, previews)
+            Job(f"{request_id}/{index}", settings, noise, tokens, request.decode, previews, **scheduling)
             for index, noise in enumerate(noises)
         ]
 

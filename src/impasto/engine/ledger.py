@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from impasto.messages import Admit, Command, Decode, Job, Preview, Step
+from impasto.messages import Admit, Command, Decode, Job, Preview, Snapshot, Step
 from impasto.request import Output, Result
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Entry:
     jobs: list[Job]
     on_progress: Progress | None = None
     on_preview: OnPreview | None = None
-    replica: int | None = None  # None while no replica is ready
+    replicas: set[int] = field(default_factory=set)  # that queue or hold its jobs; only elastic ones share a request
     submitted: float = 0.0
     suspect: bool = False  # it was there when something failed, so from now on its jobs run alone
     strikes: int = 0  # failures that it had to itself
@@ -40,6 +40,7 @@ class Entry:
     steps_done: int = 0
     durations: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     outputs: dict[str, Output] = field(default_factory=dict)
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)
     previews_sent: Counter[str] = field(default_factory=Counter)
 
     @property

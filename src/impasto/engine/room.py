@@ -1,8 +1,7 @@
 """The bounds on open requests. Callers' threads use it directly, so a refusal never waits for the engine's."""
 
 import threading
-import time
-from collections import deque
+from collections.abc import Callable
 from math import ceil
 
 from PIL import Image
@@ -31,12 +30,12 @@ def _image_bytes(image: Image.Image) -> int:
 
 
 class Room:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, seconds_until_room: Callable[[], float]) -> None:
         self.lock = threading.RLock()
         self.requests = self.bytes = 0
         self.refusal: str | None = None  # once set, nothing more is taken
         self._config = config
-        self._departures: deque[float] = deque(maxlen=16)
+        self._seconds_until_room = seconds_until_room
 
     def check(self, size: int) -> None:
         most_requests, most_bytes = self._config.max_queued_requests, self._config.max_queued_bytes
@@ -60,11 +59,6 @@ class Room:
         with self.lock:
             self.requests -= 1
             self.bytes -= size
-            self._departures.append(time.monotonic())
-            if not self.requests:
-                self._departures.clear()  # the idle time to come is no measure of speed
 
     def _retry_after(self) -> int:
-        """The recent time between departures."""
-        gap = (time.monotonic() - self._departures[0]) / len(self._departures) if self._departures else 1
-        return min(_LONGEST_RETRY, max(1, ceil(gap)))
+        return ceil(min(_LONGEST_RETRY, max(1, self._seconds_until_room())))

@@ -13,6 +13,7 @@ from impasto.accel.step_cache import StepCache
 from impasto.catalog.lora import Lora
 from impasto.catalog.settings import Settings
 from impasto.models.loader import Loader
+from impasto.models.vae import Decoder
 from impasto.parallel.group import SequenceGroup, to_device
 from impasto.request import Noise, Sound
 
@@ -47,6 +48,11 @@ class State(Generic[S]):
     @property
     def timestep(self) -> Tensor:
         return self.scheduler.timesteps[self.step]
+
+    @property
+    def was_skipped(self) -> bool:
+        """The step cache stood in for the last step's forward."""
+        return self.cache is not None and self.cache.last_run < self.step - 1
 
     def take_step(self, prediction: Tensor) -> None:
         self.previous = self.latents
@@ -88,6 +94,7 @@ def guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
 
 class Family(nn.Module, ABC, Generic[S]):
     denoisers: nn.ModuleList
+    vae: Decoder
     can_replay = True  # which kernels a forward launches depends on no tensor's values
 
     def __init__(self, loader: Loader, tokenizer: str = "tokenizer") -> None:

@@ -1,7 +1,8 @@
 """The autoencoders, each run whole, in tiles or in bands. Latents here are as the denoiser sees them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
 
@@ -47,6 +48,15 @@ class Decoder(nn.Module, ABC):
         """(1, channels, [frames,] height, width) to pixels from about -1 to 1."""
         lead = (1, self.pixel_channels, *(self.frames_per_latent * (count - 1) + 1 for count in latents.shape[2:-2]))
         return self._run(self._decode, self.denormalise(latents.to(self.dtype)), 1, Fraction(self.zoom), lead)
+
+    @contextmanager
+    def shared_by(self, group: Group) -> Iterator[None]:
+        """For a replica of one rank, whose team decodes with it."""
+        own, self._group = self._group, group
+        try:
+            yield
+        finally:
+            self._group = own
 
     def _trimmed(self, stock: Any) -> Any:
         return stock

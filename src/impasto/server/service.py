@@ -38,6 +38,8 @@ class Sampling(BaseModel):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     generator_device: str | None = None
     n: Annotated[int, Field(ge=1)] | None = None
+    priority: Annotated[int, Field(ge=-1000, le=1000, description="lower goes first")] | None = None
+    slo_ms: Annotated[float, Field(gt=0, description="the time within which the answer is wanted")] | None = None
 
 
 # Other names of settings, and objects that hold more of them.

@@ -140,7 +140,8 @@ class VideoJobs:
         """None if the job is deleted meanwhile."""
 
         def on_progress(done: int, total: int) -> None:
-            record.update(status="in_progress", progress=99 * done // total)  # the rest is decoding and storing
+            share = int(99 * self._engine.share_done(prepared.jobs, done))
+            record.update(status="in_progress", progress=max(record["progress"], share))
 
         async with self._submitting:  # in the order of arrival
             request = await asyncio.to_thread(lambda: self.store.uploads(record["id"]).added_to(request))

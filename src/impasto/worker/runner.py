@@ -14,13 +14,15 @@ from impasto.accel.graphs import Graphs
 from impasto.accel.parking import Parked, held_bytes
 from impasto.config.step_cache import StepCacheConfig
 from impasto.errors import NotFiniteError, RequestError, as_failure, one_line
-from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Preview, Sleep, Step, Wake
+from impasto.messages import Admit, Assist, Command, Decode, Done, Drop, Job, Preview, Save, Sleep, Step, Team, Wake
 from impasto.models.family import Branch, Family, Preparation, State
 from impasto.parallel.branches import run_rows
 from impasto.parallel.mesh import Mesh
 from impasto.request import Output
 from impasto.worker.device import peak_memory_mb
 from impasto.worker.predictor import predict
+from impasto.worker.snapshot import restore, take_snapshot
+from impasto.worker.team import Crew, Teams
 
 logger = logging.getLogger(__name__)
 
@@ -33,47 +35,62 @@ class Runner:
         self.jobs: dict[str, tuple[Job, State[Any]]] = {}
         self.preparing: dict[str, tuple[Job, Preparation[Any]]] = {}
         self._step_cache = step_cache
-        self._rows_run = 0
+        self.teams: Teams | None = None  # for an elastic replica
+        self._crew: Crew | None = None  # during a command that it leads
         self._parked: Parked | None = None
         self._previous_step: torch.Event | None = None
 
     @torch.no_grad()
     def execute(self, command: Command) -> Done:
-        done, self._rows_run = Done(), 0
+        done = Done()
         match command:
             case Admit(jobs):
                 for job in jobs:
                     self.preparing[job.id] = job, self.family.preparation(job.settings, job.noise)
                     self._prepare(job.id, done)
-            case Step(ids):
+            case Step(ids, team):
                 done.unready.extend(job_id for job_id in ids if job_id in self.preparing)
                 for job_id in done.unready:
                     self._prepare(job_id, done)
-                if ready := command.without(done.unready).ids:
-                    self._step(ready, done)
+                with self._leading(team):
+                    if ready := command.without(done.unready).ids:
+                        self._step(ready, done)
+                done.skipped.extend(each for each in ready if each in self.jobs and self.jobs[each][1].was_skipped)
                 self._stay_one_step_ahead()
-            case Decode(ids):
-                for turn, job_id in enumerate(ids):
-                    with self._blaming(job_id, done):
-                        self._finish(job_id, turn, done)
+            case Decode(ids, team):
+                with self._leading(team):
+                    for turn, job_id in enumerate(ids):
+                        with self._blaming(job_id, done):
+                            self._finish(job_id, turn, done)
+            case Assist(team):
+                self._assist(self._join(team))
+                self._stay_one_step_ahead()
+            case Save(ids, leave):
+                for job_id in ids:
+                    if job_id in self.jobs and self.mesh.world.index == 0:
+                        done.snapshots[job_id] = take_snapshot(self.jobs[job_id][1])
+                self._drop(ids if leave else [])
             case Preview(ids):
                 for turn, job_id in enumerate(ids):
                     with self._blaming(job_id, done):
                         self._preview(job_id, turn, done)
             case Drop(ids):
-                for job_id in ids:
-                    self.jobs.pop(job_id, None)
-                    self.preparing.pop(job_id, None)
+                self._drop(ids)
             case Sleep():
                 self._sleep()
             case Wake() if self._parked:
                 self._parked.fetch()
                 self._parked = None
-        return replace(done, rows_run=self._rows_run, peak_memory_mb=peak_memory_mb(self.family.device))
+        return replace(done, peak_memory_mb=peak_memory_mb(self.family.device))
 
     def weight_bytes(self) -> int:
         """What this rank holds between steps."""
         return held_bytes(self.family.parameters())
+
+    def _drop(self, ids: list[str]) -> None:
+        for job_id in ids:
+            self.jobs.pop(job_id, None)
+            self.preparing.pop(job_id, None)
 
     def _prepare(self, job_id: str, done: Done) -> None:
         job, preparation = self.preparing.pop(job_id)
@@ -82,7 +99,9 @@ class Runner:
                 next(preparation)
                 self.preparing[job_id] = job, preparation
             except StopIteration as end:
-                self.jobs[job_id] = job, end.value
+                if job.resume:
+                    restore(end.value, job.resume, self.family.device)
+                self.jobs[job_id] = replace(job, resume=None), end.value
 
     def _step(self, ids: list[str], done: Done) -> None:
         states = [self.jobs[job_id][1] for job_id in ids]
@@ -107,8 +126,39 @@ class Runner:
         return predict(self.family, states, self._run_rows, self._step_cache, self.mesh.world)
 
     def _run_rows(self, rows: list[Branch]) -> list[Tensor]:
-        self._rows_run += len(rows)
-        return run_rows(self.forward, rows, [len(row.tokens) for row in rows], self.mesh)
+        if self._crew:
+            self._crew.tell(rows)
+        return self._run_on(self._crew.mesh if self._crew else self.mesh, rows)
+
+    def _run_on(self, mesh: Mesh, rows: list[Branch]) -> list[Tensor]:
+        return run_rows(self.forward, rows, [len(row.tokens) for row in rows], mesh)
+
+    def _decode(self, state: State[Any]) -> Tensor:
+        if self._crew is None:
+            return self.family.decode(state)
+        self._crew.tell(replace(state, scheduler=None, previous=None, cache=None))
+        with self.family.vae.shared_by(self._crew.mesh.world):
+            return self.family.decode(state)
+
+    def _join(self, team: Team) -> Crew:
+        assert self.teams is not None
+        return self.teams.join(team)
+
+    @contextmanager
+    def _leading(self, team: Team | None) -> Iterator[None]:
+        self._crew = None if team is None else self._join(team)
+        yield
+        if self._crew:
+            self._crew.tell(None)
+        self._crew = None
+
+    def _assist(self, crew: Crew) -> None:
+        while (order := crew.hear()) is not None:
+            if isinstance(order, State):
+                with self.family.vae.shared_by(crew.mesh.world):
+                    self.family.decode(order)
+            else:
+                self._run_on(crew.mesh, order)
 
     def _sleep(self) -> None:
         if self.family.offload:
@@ -123,7 +173,7 @@ class Runner:
 
     def _finish(self, job_id: str, turn: int, done: Done) -> None:
         job, state = self.jobs.pop(job_id)
-        result = self._in_turn(self.family.decode if job.decode else self.family.final_latents, state, turn)
+        result = self._in_turn(self._decode if job.decode else self.family.final_latents, state, turn)
         if result is None:
             return
         if not (state.latents.isfinite().all() and result.isfinite().all()):  # a VAE may clamp the damage away
@@ -170,7 +220,7 @@ class Runner:
 
     def _unless_alone(self, error: Exception) -> None:
         """Ends the worker if it cannot go on: its group may be inside a collective, or its device in a bad state."""
-        if self.mesh.world.size > 1 or isinstance(error, torch.AcceleratorError):
+        if self.mesh.world.size > 1 or self._crew or isinstance(error, torch.AcceleratorError):
             raise error
 
 

@@ -7,26 +7,24 @@ from datetime import timedelta
 from pkgutil import resolve_name
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from PIL import Image
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from impasto.accel.compiler import Compiler
 from impasto.accel.graphs import Graphs
 from impasto.catalog.families import DEMO
-from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.executors.ray_placement import ClusterLaunch
-from impasto.messages import Admit, Command, Decode, Job, Launch, Ready, Step
+from impasto.messages import Launch, Ready
 from impasto.models.loader import Loader
 from impasto.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh, build_mesh
-from impasto.request import VOICE_RATE, Noise, Sound
-from impasto.worker.device import choose_dtype, claim_assigned_device, claim_device, peak_bytes_of, spare_bytes
+from impasto.worker.device import choose_dtype, claim_assigned_device, claim_device, spare_bytes
 from impasto.worker.pipeline_runner import PipelineRunner
 from impasto.worker.runner import Runner
+from impasto.worker.team import Teams
+from impasto.worker.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +61,9 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     runner = load_runner(launch.model, config, device, build_mesh(config.parallel_config, device.type), compiler)
     if compiler.enabled and launch.replica == launch.rank == 0:
         logger.info("Compiling and warming up; a later start finds the result in the cache")
-    bytes_per_token = warm_up(runner, launch.model)
+    measured = warm_up(runner, launch.model)
+    if config.elastic:
+        runner.teams = Teams(launch.rendezvous, device)
     unsteady = config.enforce_eager or config.offloads  # a graph needs its weights to stay where they are
     if device.type == "cuda" and world_size == 1 and runner.family.can_replay and not unsteady:
         runner.forward = Graphs(runner.family, _MOST_GRAPHED_TOKENS)
@@ -73,7 +73,7 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     gc.freeze()  # a full collection over the libraries' objects would pause a step
     budget = _CPU_TOKEN_BUDGET * world_size // config.parallel_config.tensor_parallel_size
     if device.type != "cpu":
-        fitting = spare_bytes(device, config.gpu_memory_utilization) // bytes_per_token
+        fitting = spare_bytes(device, config.gpu_memory_utilization) // measured.bytes_per_token
         budget = max(1, min(fitting, budget * _GPU_TOKEN_BUDGET // _CPU_TOKEN_BUDGET))
     return runner, Ready(
         device=device.type,
@@ -81,6 +81,8 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
         compiled=compiler.enabled,
         token_budget=budget,
         weight_bytes=runner.weight_bytes(),
+        timings=measured.timings,
+        place=launch.rendezvous,
     )
 
 
@@ -113,29 +115,3 @@ def load_runner(model: Model, config: EngineConfig, device: torch.device, mesh: 
     family = _family_class(model)(loader)
     loader.adapters.finish_merging()
     return Runner(family, mesh, None if config.cache_backend == "none" else config.cache_config)
-
-
-def warm_up(runner: Runner, model: Model) -> int:
-    """Runs one request, which compiles the blocks and opens the communicators. Gives a step's bytes per token."""
-    # The compiler tunes its kernels for the first size that it sees, so on a GPU that is a realistic one.
-    side = model.token_side * (16 if runner.family.device.type == "cpu" else 64)
-    prompt = "a warm-up prompt that is long enough to give every rank some of its tokens " * 2
-    kind = model.family.settings
-    values = dict(prompt=prompt, negative_prompt=" ", height=side, width=side, num_inference_steps=2)
-    settings = kind.model_validate(values | model.family.warm_up)
-    pictures = [Image.new("RGB", (side, side), "grey")] * kind.picture_counts(model.checkpoint)[0]
-    voices = [Sound(np.zeros((1, 2 * VOICE_RATE), np.float32), VOICE_RATE)] * kind.voice_counts[0]
-    given = Given(model.checkpoint, model.token_side, frozenset(values), pictures, voices=voices)
-    settings.fit(given)
-    settings.take_pictures(given)
-    ids = ["warm-up"]
-
-    def run(command: Command) -> None:
-        for error in runner.execute(command).failures.values():
-            raise error
-
-    run(Admit([Job(ids[0], settings, Noise(seed=0), tokens=0)]))
-    run(Step(ids))
-    step_bytes = peak_bytes_of(lambda: run(Step(ids)), runner.family.device)
-    run(Decode(ids))
-    return 1 + step_bytes // settings.tokens(model.token_side)
