@@ -9,7 +9,7 @@ CacheBackend = Literal["none", "step_cache", "tea_cache", "cache_dit", "mag_cach
 
 _THRESHOLDS = ("threshold", "rel_l1_thresh", "residual_diff_threshold", "mag_threshold", "sea_threshold")
 # Other caches' keys that have no counterpart here. They pass at their defaults, which ask for nothing.
-_FOREIGN = dict(Fn_compute_blocks=1, Bn_compute_blocks=0, enable_taylorseer=False, taylorseer_order=1)
+_FOREIGN: dict[str, Any] = dict(Fn_compute_blocks=1, Bn_compute_blocks=0, enable_taylorseer=False, taylorseer_order=1)
 _FOREIGN |= dict(coefficients=None, scm_steps_mask_policy=None, scm_steps_policy="dynamic", mag_retention_ratio=0.1)
 
 

@@ -13,7 +13,6 @@ from impasto.accel.step_cache import StepCache
 from impasto.catalog.lora import Lora
 from impasto.catalog.settings import Settings
 from impasto.models.loader import Loader
-from impasto.models.vae import Decoder
 from impasto.parallel.group import SequenceGroup, to_device
 from impasto.request import Noise, Sound
 
@@ -94,7 +93,7 @@ def guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
 
 class Family(nn.Module, ABC, Generic[S]):
     denoisers: nn.ModuleList
-    vae: Decoder
+    vae: Any  # a Decoder, or one of its kinds
     can_replay = True  # which kernels a forward launches depends on no tensor's values
 
     def __init__(self, loader: Loader, tokenizer: str = "tokenizer") -> None:

@@ -19,7 +19,7 @@ def take_snapshot(state: State[Any]) -> Snapshot:
 def restore(state: State[Any], snapshot: Snapshot, device: torch.device) -> None:
     """The data comes from one of this engine's own workers, by the way that commands do."""
 
-    def locate(storage: torch.UntypedStorage, location: str) -> Any:
+    def locate(storage: Any, location: str) -> Any:
         return storage if location == "cpu" else storage.to(device=device)
 
     vars(state).update(torch.load(io.BytesIO(snapshot.data), map_location=locate, weights_only=False))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import FileStore, distributed_c10d  # type: ignore[attr-defined]
+from torch.distributed import FileStore, HashStore, distributed_c10d  # type: ignore[attr-defined]
 
 from impasto.messages import Team
 from impasto.parallel.group import Group, SequenceGroup
@@ -89,7 +89,7 @@ class Teams:
         self._place, self._device = place, device
         self._groups: dict[tuple[int, int], tuple[tuple[str, ...], Group]] = {}
         if not dist.is_initialized():  # the collectives want a default group, though they never use it
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
 
     def join(self, team: Team) -> Crew:
         """Each half takes its own branches, and shares their tokens. Every member calls this for the same command."""
