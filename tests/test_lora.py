@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from impasto.errors import CheckpointError, ConfigError, RequestError
 from impasto.messages import Admit, Decode, Sleep, Step, Wake
@@ -42,6 +43,19 @@ def test_an_adapter_of_every_layer_gives_the_stock_picture(family, checkpoint, s
     path, request = save_lora(weights, tmp_path / "all.safetensors"), plain_request(family, num_inference_steps=2)
     expected = stock_with(checkpoint(family), request, (path, 0.7, {}))
     assert_applied_both_ways(checkpoint(family), request, path, 0.7, expected)
+
+
+@pytest.mark.parametrize("family", ["omnigen2", "wan21", "z-image"])
+def test_merging_and_the_side_path_agree_in_bfloat16(family, checkpoint, tmp_path):
+    folder, request = checkpoint(family), plain_request(family, num_inference_steps=2)
+    stored = load_file(folder / "transformer/diffusion_pytorch_model.safetensors")
+    shapes = {key.removesuffix(".weight"): each.shape for key, each in stored.items() if key.endswith(".weight")}
+    weights = kohya_lora({f"transformer.{name}": size for name, size in shapes.items() if len(size) == 2})
+    plain_names = {key.replace("_down", "_A").replace("_up", "_B"): weights[key] for key in weights if "lora" in key}
+    path = save_lora(plain_names, tmp_path / "a.safetensors")
+    side, merged = (each.astype(int) for each in both_ways(folder, path, request, dtype="bfloat16"))
+    plain = Rank(folder, dtype="bfloat16").one(**request)
+    assert np.abs(side - merged).mean() < 0.25 * np.abs(plain - merged).mean()
 
 
 def shape(pipe, name):
