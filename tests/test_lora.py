@@ -1,6 +1,7 @@
 """Adapters against the stock pipeline with peft, on one rank and on two."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from impasto.errors import CheckpointError, ConfigError, RequestError
-from impasto.messages import Admit, Decode, Sleep, Step, Wake
-from impasto.worker.startup import warm_up
+from impasto.messages import Admit, Assist, Decode, Sleep, Step, Team, Wake
+from impasto.worker.team import Teams
+from impasto.worker.warm_up import warm_up
 from tests.support.loras import kohya_lora, random_lora, save_lora, stock_with
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
@@ -199,6 +201,35 @@ def test_a_file_that_one_rank_lacks_fails_the_request_on_all(world, checkpoint, 
         (RequestError, "the LoRA 'a' cannot be loaded on every rank")
     }
     assert_same_picture(results[0][1], batch_pictures[1])
+
+
+def lend_a_hand(folder, shelf, places):
+    """Rank 0 leads. The file of its second request is replaced before rank 1 has read it."""
+    rank, team, pictures = Rank(folder, lora_dir=shelf), Team(places, 0), []
+    rank.runner.teams = Teams(places[dist.get_rank()], torch.device("cpu"))
+    forwards = []
+    rank.family.register_forward_hook(lambda *_: forwards.append(None))
+    if dist.get_rank() == 1:
+        for _ in range(4):
+            rank.runner.execute(Assist(team))
+        return len(forwards)
+    for name in "ab":
+        job = rank.job(name, **REQUEST, lora={"name": name})
+        rank.runner.execute(Admit([job]))
+        if name == "b":
+            shutil.copy(shelf / "a.safetensors", shelf / "b.safetensors")
+        for _ in range(2):
+            rank.runner.execute(Step([job.id], team))
+        pictures.append(rank.runner.execute(Decode([job.id])).outputs[job.id].data)
+    return pictures
+
+
+def test_an_elastic_helper_applies_the_adapter_or_stands_aside(world, checkpoint, shelf, batch_pictures, tmp_path):
+    places = tuple(str(shutil.copytree(shelf, tmp_path / name)) for name in "01")
+    pictures, helped = world(2).run(lend_a_hand, checkpoint("qwen-image"), tmp_path / "0", places)
+    assert helped == 2
+    for picture, expected in zip(pictures, batch_pictures[::2], strict=True):
+        assert_same_picture(picture, expected)
 
 
 def test_start_up_adapters_add_up_and_a_request_s_comes_on_top(checkpoint, shelf):

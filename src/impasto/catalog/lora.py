@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,7 +26,8 @@ Text = Annotated[str, Field(min_length=1, max_length=1024)]
 @dataclass(frozen=True)
 class LoraFile:
     path: Path
-    version: tuple[int, int]  # size and time, so that a replaced file is a new adapter
+    modified: int  # so that a replaced file is a new adapter
+    fingerprint: tuple[int, int]
     for_second: bool = False  # its `transformer` is the model's `transformer_2`
 
 
@@ -49,6 +51,14 @@ class LoraChoice(BaseModel):
     )
     scale: float | None = Field(default=None, ge=-100, le=100, validation_alias=AliasChoices("scale", "lora_scale"))
     int_id: int | None = Field(default=None, validation_alias=AliasChoices("int_id", "lora_int_id"))
+
+
+def fingerprint_of(path: Path) -> tuple[int, int]:
+    """The size, and a checksum of the last weights. Unlike a time, it is the same for a copy on another node."""
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - 2**16))
+        return size, zlib.crc32(file.read())
 
 
 def startup_loras(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Lora, ...]:
@@ -122,15 +132,14 @@ def _files(path: Path, name: str, checkpoint: Checkpoint, root: Path | None = No
     paths = [each for each in paths if root is None or _inside(root, each)]
     if len(paths) != 1 and not (two and sorted(map(_noise_level, paths)) == ["high", "low"]):
         raise RequestError(f"the LoRA folder {name!r:.200} has {len(paths)} {_SUFFIX} files; name one file")
-    return tuple(LoraFile(each, _inspect(each, name), two and _noise_level(each) == "low") for each in paths)
+    return tuple(_inspected(each, name, two and _noise_level(each) == "low") for each in paths)
 
 
-def _inspect(path: Path, name: str) -> tuple[int, int]:
-    """The file's version."""
+def _inspected(path: Path, name: str, for_second: bool) -> LoraFile:
     try:
         if path.suffix != _SUFFIX or not path.is_file():
             raise RequestError(f"the LoRA {name!r:.200} is not a local {_SUFFIX} file, nor a folder with one")
-        status = path.stat()
+        found = LoraFile(path, path.stat().st_mtime_ns, fingerprint_of(path), for_second)
         with safe_open(path, "numpy") as file:
             keys = "\n".join(file.keys())
     except (OSError, SafetensorError):
@@ -140,4 +149,4 @@ def _inspect(path: Path, name: str) -> tuple[int, int]:
             raise RequestError(f"{name!r:.200} is a {method} adapter, and only plain LoRA is supported")
     if "lora" not in keys:
         raise RequestError(f"{name!r:.200} holds no LoRA weights")
-    return status.st_size, status.st_mtime_ns
+    return found

@@ -102,17 +102,29 @@ class Adapters:
             weakref.finalize(lora, lambda _: None, self._load(lora))
         except RequestError as error:
             problem = str(error)
-        failures = self._ranks.sum(torch.tensor([float(problem is not None)], device=self._device))
-        if failures.item():
+        if not self._all(problem is None, self._ranks):
             raise RequestError(
                 self._ranks.from_first(problem) or f"the LoRA {lora.name!r:.200} cannot be loaded on every rank"
             )
+
+    def loads_on_all(self, lora: Lora | None, ranks: Group) -> bool:
+        """For ranks that lend a hand with a request that they have not admitted. Its file may be gone by now."""
+        if lora is None:
+            return True
+        try:
+            self._load(lora)
+        except RequestError:
+            return self._all(False, ranks)
+        return self._all(True, ranks)
 
     def applied(self, lora: Lora | None) -> AbstractContextManager[None]:
         return nullcontext() if lora is None else through(self._load(lora).paths, lora.scale)
 
     def clear(self) -> None:
         self._recent.clear()
+
+    def _all(self, own: bool, ranks: Group) -> bool:
+        return not ranks.sum(torch.tensor([float(not own)], device=self._device)).item()
 
     def _load(self, lora: Lora) -> _Fitted:
         if (fitted := self._fitted.get(lora.files)) is None:

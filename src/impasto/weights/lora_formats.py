@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from impasto.catalog.lora import LoraFile
+from impasto.catalog.lora import LoraFile, fingerprint_of
 
 Target = tuple[str, str]  # a component, and a layer's name in it
 
@@ -46,6 +46,8 @@ def read_changes(file: LoraFile, pipeline: Any) -> dict[Target, Change]:
     with safe_open(file.path, "pt") as opened:
         weights = {key: opened.get_tensor(key) for key in opened.offset_keys()}
         config = json.loads((opened.metadata() or {}).get("lora_adapter_metadata") or "{}")
+    if fingerprint_of(file.path) != file.fingerprint:
+        raise AdapterError("has been replaced since it was asked for")
     if (peft_config := _peft_config(file.path)) is not None:
         weights, config = {key.removeprefix("base_model.model."): each for key, each in weights.items()}, peft_config
     elif hasattr(pipeline, "lora_state_dict"):

@@ -128,7 +128,9 @@ class Runner:
     def _run_rows(self, rows: list[Branch]) -> list[Tensor]:
         if self._crew:
             self._crew.tell(rows)
-        return self._run_on(self._crew.mesh if self._crew else self.mesh, rows)
+            if self.family.adapters.loads_on_all(rows[0].lora, self._crew.mesh.world):
+                return self._run_on(self._crew.mesh, rows)
+        return self._run_on(self.mesh, rows)
 
     def _run_on(self, mesh: Mesh, rows: list[Branch]) -> list[Tensor]:
         return run_rows(self.forward, rows, [len(row.tokens) for row in rows], mesh)
@@ -157,7 +159,7 @@ class Runner:
             if isinstance(order, State):
                 with self.family.vae.shared_by(crew.mesh.world):
                     self.family.decode(order)
-            else:
+            elif self.family.adapters.loads_on_all(order[0].lora, crew.mesh.world):
                 self._run_on(crew.mesh, order)
 
     def _sleep(self) -> None:
