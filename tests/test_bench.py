@@ -104,6 +104,20 @@ def test_a_trace_is_sent_on_its_schedule(mock, tmp_path):
     assert (figures["completed_requests"], figures["slo_met_success"]) == (2, 1)
 
 
+@pytest.mark.parametrize(("flags", "urgency"), [([], {"slo_ms": 9e5, "priority": -1}), (["--no-send-urgency"], {})])
+def test_a_traces_urgency_reaches_the_server_unless_it_is_withheld(flags, urgency, mock, tmp_path):
+    (tmp_path / "trace").write_text('{"prompt": "a", "slo_ms": 9e5, "priority": -1}')
+    words = ["--dataset=trace", "--dataset-path", tmp_path / "trace", "--slo", "--warmup-requests=0", *flags]
+    _, figures = bench(mock.server_port, tmp_path, *words)
+    (sent,) = [json.loads(body)["extra_body"] for method, _, body, _ in mock.seen if method == "POST"]
+    assert (sent, figures["slo_met_success"]) == ({"num_inference_steps": 50} | urgency, 1)
+
+
+def test_a_sweep_sends_no_urgency_to_a_server_that_would_refuse_it():
+    points = [plan_point("base", {"scheduling_policy": policy}) for policy in (None, "fifo", "fcfs")]
+    assert [point.takes_urgency for point in points] == [True, False, False]
+
+
 def test_shapes_are_drawn_by_weight(mock, tmp_path):
     shapes = json.dumps([{"width": 32, "weight": 9}, {"width": 64, "num_inference_steps": 7, "weight": 1}])
     bench(mock.server_port, tmp_path, "--num-prompts=60", "--warmup-requests=0", "--random-request-config", shapes)

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 from argparse import Namespace
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,10 +42,13 @@ class Endpoint:
     def __init__(self, client: httpx.AsyncClient, route: str, model: str, args: Namespace) -> None:
         self._client, self._route, self._model, self._bot_task = client, route, model, args.bot_task
         self._extra = {"return_stage_metrics": True} if args.return_stage_metrics else {}
+        self._withheld = {} if args.send_urgency else {"slo_ms": None, "priority": None}
         noise = np.random.default_rng(0).integers(0, 256, (args.num_input_images, 512, 512, 3), np.uint8)
         self._inputs = [] if args.task.startswith("t2") else [encode_image(pixels) for pixels in noise]
+
+    async def send(self, sample: Sample) -> Answer:
         senders = {CHAT: self._chat, GENERATIONS: self._images, EDITS: self._images}
-        self.send: Callable[[Sample], Awaitable[Answer]] = senders.get(route, self._video)
+        return await senders.get(self._route, self._video)(sample.model_copy(update=self._withheld))
 
     async def _chat(self, sample: Sample) -> Answer:
         urls = [f"data:image/png;base64,{base64.b64encode(file).decode()}" for file in self._inputs]

@@ -21,6 +21,7 @@ class Point:
     replicas: int
     devices: int
     words: list[str]  # for `impasto serve`
+    takes_urgency: bool = True
 
     @property
     def name(self) -> str:
@@ -42,7 +43,8 @@ def plan_point(layout: str, settings: dict[str, Any]) -> Point:
             build_config(**given)
     except ConfigError as error:
         raise ConfigError(f"{layout}: {error}") from None
-    return Point(layout, config.num_replicas, needed, [_flag(*setting) for setting in given.items()])
+    words = [_flag(*setting) for setting in given.items()]
+    return Point(layout, config.num_replicas, needed, words, takes_urgency=config.scheduling_policy != "fifo")
 
 
 def _flag(name: str, value: Any) -> str:
@@ -59,7 +61,8 @@ def measure(point: Point, args: Namespace) -> Row:
     }
     try:
         with own_server(point.words, key) as address:
-            target = dict(base_url=address, model="default", api_key=key, save_dir=None)
+            urgency = args.send_urgency and point.takes_urgency
+            target = dict(base_url=address, model="default", api_key=key, save_dir=None, send_urgency=urgency)
             figures, errors = asyncio.run(run_benchmark(Namespace(**vars(args) | target | for_every_replica)))
     except ImpastoError as error:
         return row | {"error": str(error)}

@@ -36,7 +36,8 @@ class Sample(Shape):
     negative_prompt: str | None = None
     seed: int | None = None
     timestamp: float | None = Field(default=None, exclude=True)  # in a trace: when to send it, in seconds
-    slo_ms: PositiveFloat | None = Field(default=None, exclude=True)
+    slo_ms: PositiveFloat | None = None
+    priority: int | None = None
 
     @property
     def work(self) -> int:

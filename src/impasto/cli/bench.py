@@ -58,6 +58,12 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     add("--warmup-concurrency", type=count, default=1)
     add("--slo", action="store_true", help="count the requests that meet a deadline scaled from the warm-up")
     add("--slo-scale", type=amount, default=3.0)
+    add(
+        "--send-urgency",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="pass a dataset's slo_ms and priority to the server; one that schedules by fifo refuses them",
+    )
     add("--video-job-timeout", type=amount, default=900.0, help="seconds that any one request may take")
 
     add = parser.add_argument_group("output").add_argument
