@@ -23,6 +23,8 @@ def _set_environment() -> None:
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a handful of kernels does not repay a pool of processes
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
+        # OpenMP's threads spin for milliseconds at each barrier, which starves any that must share a core.
+        **({} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "10000"}),
         "TOKENIZERS_PARALLELISM": "false",
         "DIFFUSERS_VERBOSITY": "error",
         "TRANSFORMERS_VERBOSITY": "error",
