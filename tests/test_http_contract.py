@@ -33,9 +33,8 @@ def api(checkpoint):
     flags = ["--dtype=float32", "--enforce-eager", "--served-model-name", "tiny", "alias", "--max-steps=20"]
     flags += ["--max-outputs=3", "--max-prompt-length=200", "--max-input-images=2", "--max-json-depth=8"]
     flags += ["--max-generated-image-size=8192", "--max-body-size=96MiB", f'--allowed-origins=["{SITE}"]']
-    with Server(
-        checkpoint("flux2-klein"), *flags, "--default-sampling-params", json.dumps(DEFAULTS), key="k"
-    ) as running:
+    flags += ["--default-sampling-params", json.dumps(DEFAULTS)]
+    with Server(checkpoint("flux2-klein"), *flags, key="k", env={"OMP_DISPLAY_ENV": "verbose"}) as running:
         yield running
         assert "Traceback" not in running.log
 
@@ -198,6 +197,45 @@ def test_health_answers_while_big_json_is_read(filling, api):
             time.sleep(0.02)
     assert answer.result().status_code == 400
     assert max(waits) < 2, waits
+
+
+def test_a_chat_client_that_streams_gets_the_same_answer_in_one_chunk(api):
+    ask = dict(model="any", messages=[dict(role="user", content="a cat")], extra_body=SMALL)
+    (whole,) = api.openai.chat.completions.create(**ask).choices[0].message.content
+    (chunk,) = api.openai.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True})
+    assert (chunk.object, chunk.choices[0].finish_reason) == ("chat.completion.chunk", "stop")
+    assert [part["image_url"] for part in chunk.choices[0].delta.content] == [whole["image_url"]]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "kind", "advice"),
+    [
+        ("/v1/images/generations", '{"prompt": "a",\n "n": 1 "seed": 2}', "json", """Expecting ',' delimiter at"""),
+        ("/v1/images/edits", '{"prompt": "a", "image": "AA=="}', "x-www-form-urlencoded", "add the header"),
+        ("/images/generations", '{"prompt": "a"}', "json", "no route '/images/generations'; a client's base URL"),
+    ],
+)
+def test_a_slip_with_curl_is_named(path, body, kind, advice, api):
+    answer = api.http.post(path, content=body, headers={"Content-Type": f"application/{kind}"})
+    assert advice in answer.json()["error"]["message"]
+
+
+def test_a_probe_may_ask_for_the_head_only(api):
+    assert [httpx.head(f"{api.url}/health{end}").status_code for end in ("", "/live", "/ready")] == [200] * 3
+
+
+def test_a_pictures_address_stays_out_of_the_log(api):
+    (link,) = call(api, "generate", response_format="url", extra_body=SMALL).data
+    assert (httpx.get(link.url).status_code, httpx.post(link.url).status_code) == (200, 405)
+    assert "URL may have expired" in httpx.get(link.url + "x").text
+    later = api.http.post("/v1/images/generations").headers["x-request-id"]
+    wait_until(lambda: later in api.log)
+    assert link.url.rpartition("/")[2] not in api.log
+
+
+def test_a_workers_threads_soon_stop_spinning(api):
+    """OpenMP prints what it read as it loaded. With its default, a busy machine makes a picture ten times slower."""
+    assert "GOMP_SPINCOUNT = '10000'" in api.log
 
 
 def test_cors_is_for_the_named_sites_only(api):

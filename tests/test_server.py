@@ -190,7 +190,7 @@ def test_a_body_that_is_no_json_object_is_a_400(content, server):
     [
         ([{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}], {}, "image is not a picture"),
         ("a cat", {"seed": 1, "extra_body": {"seed": 2}}, "given twice"),
-        ("a cat", {"stream": True}, "stream"),
+        ("a cat", {"stream": "often"}, "stream"),
     ],
 )
 def test_the_sdk_raises_on_a_bad_chat(content, extra, message, server):

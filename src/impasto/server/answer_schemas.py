@@ -35,6 +35,7 @@ _IMAGES = _json(
 _IMAGES |= _STILLS | _files("application/zip", EVENT_STREAM)
 _PART = _object(type="string", image_url=_object(url="string"), seed="integer")
 _CHOICE = _object(index="integer", finish_reason="string", message=_object(role="string", content=_list(_PART)))
+_COMPLETION = _object(id="string", model="string", choices=_list(_CHOICE), usage="object")
 _MODEL = _object(id="string", object="string", created="integer", owned_by="string", root="string")
 _JOB = _object(
     **dict.fromkeys(("id", "object", "model", "prompt", "size", "seconds"), "string"),
@@ -48,7 +49,7 @@ _SUCCESS = {
     "post /v1/images/generations": _IMAGES,
     "post /v1/images/edits": _IMAGES,
     "get /v1/images/files/{name}": _STILLS,
-    "post /v1/chat/completions": _json(_object(id="string", model="string", choices=_list(_CHOICE), usage="object")),
+    "post /v1/chat/completions": _json(_COMPLETION) | _files(EVENT_STREAM),
     "get /v1/models": _json(_object(object="string", data=_list(_MODEL))),
     "get /v1/models/{name}": _json(_MODEL),
     "post /v1/videos": _json(_JOB),

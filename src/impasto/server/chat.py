@@ -2,17 +2,19 @@
 
 import asyncio
 import base64
+import json
 import time
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from impasto.errors import RequestError
 from impasto.media.images import encode_image
 from impasto.request import Result, merge_settings
+from impasto.server.events import EVENT_STREAM
 from impasto.server.forms import read_json, validated
 from impasto.server.service import Served, build_request, metrics
 
@@ -44,7 +46,7 @@ class ChatCompletion(BaseModel):
 
     messages: list[Message]
     model: str | None = None  # not checked, as in vLLM-Omni, whose benchmark sends "default"
-    stream: Literal[False] | None = None
+    stream: bool | None = Field(default=None, description="The finished answer as one server-sent chunk")
     response_format: TextFormat | None = None
     extra_body: dict[str, Any] | None = None
 
@@ -64,7 +66,7 @@ async def complete_chat(http: HttpRequest, service: Served) -> Response:
     ignored = _TEXT_FIELDS.difference(kind.model_fields, kind.aliases)
     request = build_request(prompt, {name: value for name, value in fields.items() if name not in ignored})
     request_id, result = await service.run(request, uploads, http)
-    return await asyncio.to_thread(_render, request_id, service.names[0], prompt, result)
+    return await asyncio.to_thread(_render, request_id, service.names[0], prompt, result, bool(body.stream))
 
 
 def _contents(messages: list[Message]) -> tuple[str, list[Any]]:
@@ -93,7 +95,7 @@ def _text(part: str | dict[str, Any]) -> str:
     return text
 
 
-def _render(request_id: str, model: str, prompt: str, result: Result) -> Response:
+def _render(request_id: str, model: str, prompt: str, result: Result, as_stream: bool) -> Response:
     content = [
         {
             "type": "image_url",
@@ -106,14 +108,18 @@ def _render(request_id: str, model: str, prompt: str, result: Result) -> Respons
         for pixels in output.stills
     ]
     message = {"role": "assistant", "content": content}
+    choice = {"index": 0, "finish_reason": "stop", "logprobs": None, "stop_reason": None}
     words = len(prompt.split())
     completion = {
         "id": f"chatcmpl-{request_id}",
-        "object": "chat.completion",
+        "object": "chat.completion.chunk" if as_stream else "chat.completion",
         "created": int(time.time()),
         "model": model,
-        "choices": [{"index": 0, "finish_reason": "stop", "logprobs": None, "stop_reason": None, "message": message}],
+        "choices": [choice | {"delta" if as_stream else "message": message}],
         "usage": {"prompt_tokens": words, "completion_tokens": 1, "total_tokens": words + 1},
         "metrics": None,
     }
-    return JSONResponse(completion, headers={"X-Request-Id": request_id})
+    headers = {"X-Request-Id": request_id}
+    if as_stream:
+        return Response(f"data: {json.dumps(completion)}\n\ndata: [DONE]\n\n", headers=headers, media_type=EVENT_STREAM)
+    return JSONResponse(completion, headers=headers)

@@ -19,7 +19,7 @@ from impasto.errors import (
     describe_invalid,
 )
 
-CLIENT_GONE = 499  # nginx's code; only the access log sees it
+CLIENT_GONE = 499  # nginx's code; no client sees it
 RETRY_LATER = {"Retry-After": "5"}
 
 
@@ -54,7 +54,10 @@ def response_for(error: BaseException) -> JSONResponse:
 
 
 def handle_errors(app: FastAPI) -> None:
-    async def handle(_: Request, error: Exception) -> JSONResponse:
+    async def handle(http: Request, error: Exception) -> JSONResponse:
+        if isinstance(error, HTTPException) and error.status_code == 404 and "route" not in http.scope:
+            advice = "a client's base URL ends in /v1, and /docs lists the routes"
+            return error_response(404, f"there is no route {http.scope['path']!r:.80}; {advice}")
         return response_for(error)
 
     for kind in (RequestValidationError, ImpastoError, HTTPException, ClientDisconnect, Exception):

@@ -1,6 +1,7 @@
 """Reads a body that may be JSON, multipart or URL-encoded into the same fields. A file becomes its bytes."""
 
 import asyncio
+import json
 import re
 from typing import Any, TypeVar
 
@@ -48,6 +49,9 @@ async def read_json(http: HttpRequest, options: HttpOptions) -> dict[str, Any]:
             body = parse_json(b"".join(chunks).decode().removeprefix("\N{BYTE ORDER MARK}"), options.max_json_depth)
         except RequestError:
             raise
+        except json.JSONDecodeError as error:  # its position is in a shortened text, so the place is quoted
+            place = error.doc[max(0, error.pos - 30) : error.pos + 1]
+            raise RequestError(f"the body is not valid JSON: {error.msg.removesuffix(' at')} at {place!r}") from None
         except ValueError:
             body = None
         if not isinstance(body, dict):
@@ -79,6 +83,8 @@ async def read_fields(http: HttpRequest, options: HttpOptions) -> dict[str, Any]
     fields: dict[str, Any] = {}
     async with http.form(max_part_size=2 * MAX_INPUT_BYTES) as form:  # a part may be a picture in base64
         for key, part in form.multi_items():
+            if key.lstrip().startswith("{"):  # curl -d calls its JSON a form
+                raise RequestError("the body is JSON sent as a form; add the header 'Content-Type: application/json'")
             if part == "" and "prompt" not in key:  # as a browser sends a field that was left blank
                 continue
             if not (match := _KEY.fullmatch(key)):

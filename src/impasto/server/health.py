@@ -14,12 +14,14 @@ HEALTH_PATHS = ("/health", "/health/live", "/health/ready")
 _PUBLIC = ("index", "state", "restarts", "waiting", "running")  # hosts, pids and errors are for /admin/replicas
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: Served) -> JSONResponse:
     """Readiness, in vLLM-Omni's shape."""
     return _verdict("healthy", "unhealthy", service.lobby.trouble())
 
 
+@router.head("/health/live", include_in_schema=False)
 @router.get("/health/live")
 async def live(service: Served) -> JSONResponse:
     """Fails only when restarting the server would help."""
@@ -27,6 +29,7 @@ async def live(service: Served) -> JSONResponse:
     return _verdict("alive", "dead", trouble, **_load(service))
 
 
+@router.head("/health/ready", include_in_schema=False)
 @router.get("/health/ready")
 async def ready(service: Served) -> JSONResponse:
     """Fails while loading, while draining, and while no replica is up."""

@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, g
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from impasto.server.picture_urls import PICTURES_PATH
 from impasto.server.service import Served
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,8 @@ class RequestRecord:
                 if (request_id := scope.get("state", {}).get("request_id")) is None:
                     request_id = uuid.uuid4().hex
                     self._refused.labels(status).inc()
-                    logger.info("Request %s to %.100r was refused with %d", request_id, scope["path"], status)
+                    path = PICTURES_PATH if PICTURES_PATH in scope["path"] else scope["path"]  # the rest is a secret
+                    logger.info("Request %s to %.100r was refused with %d", request_id, path, status)
                 MutableHeaders(scope=message)["X-Request-Id"] = request_id
             await send(message)
 
