@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from statistics import median
@@ -14,16 +15,25 @@ import torch
 
 from benchmarks.contenders import Contender, Timing, diffusers, impasto, independent_pair
 from benchmarks.workloads import Body, requests
+from impasto.accel.linear import onednn_linear
+from impasto.worker.device import keep_freed_memory
 from tests.support.checkpoints import build
+from tests.support.rank import Rank
 from tests.support.stock import levels_apart
 
 Field = dict[str, AbstractContextManager[Contender]]  # the first is the baseline
+_WORKLOADS = {name: name for name in ("single", "burst", "mixed", "replicas")}
+_WORKLOADS |= {"scaling": "single", "elastic-single": "single", "elastic-saturated": "replicas"}
 
 
 def field_for(comparison: str, folder: Path, cores: list[int]) -> Field:
     one, two = cores[:1], cores[:2]
     if comparison == "replicas":
         return {"1 replica, 1 core": impasto(folder, one), "2 replicas": impasto(folder, two, "--num-replicas=2")}
+    if comparison.startswith("elastic"):
+        return {
+            flags: impasto(folder, two, *flags.split()) for flags in ("--num-replicas=2", "--num-replicas=2 --elastic")
+        }
     if comparison == "scaling":
         vae = ["--vae-patch-parallel-size=2", "--vae-parallel-mode=spatial_shard_height"]
         layouts = ["--usp=2", "--ring=2", "--cfg-parallel-size=2", "--tensor-parallel-size=2"]
@@ -37,22 +47,43 @@ def field_for(comparison: str, folder: Path, cores: list[int]) -> Field:
 
 
 def matrix_rate(threads: int) -> float:
-    """Float32 operations a second, at best, in the shape of the model's largest layer."""
+    """Float32 operations a second in the shape of the model's largest layer: the best of MKL's and oneDNN's runs."""
     torch.set_num_threads(threads)
-    tokens, weight, best = torch.randn(2048, 512), torch.randn(512, 2048), float("inf")
-    output = tokens @ weight
-    for _ in range(20):
+    keep_freed_memory()
+    tokens, weight, best = torch.randn(2048, 512), torch.randn(2048, 512), float("inf")
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight)
+    for multiply in [lambda: tokens @ weight.T] * 20 + [lambda: onednn_linear(tokens, packed, None)] * 20:
         started = time.perf_counter()
-        torch.mm(tokens, weight, out=output)
+        multiply()
         best = min(best, time.perf_counter() - started)
-    return 2 * tokens.numel() * weight.shape[1] / best
+    return 2 * tokens.numel() * len(weight) / best
+
+
+def overtaking(folder: Path, cores: list[int], rounds: int) -> None:
+    """A short request that arrives at some moment of a long one."""
+    for policy in ("fifo", "deadline"):
+        with impasto(folder, cores, f"--scheduling-policy={policy}") as run, ThreadPoolExecutor() as pool:
+            alone, behind = [], []
+            for round_number in range(rounds + 1):
+                short, other, long = requests("overtaking", round_number)
+                alone.append(run([other]).seconds)
+                running = pool.submit(run, [long])
+                time.sleep(0.3 + 0.07 * round_number)
+                behind.append(run([short]).seconds)
+                running.result()
+        ratios = [seconds / median(alone[1:]) for seconds in behind[1:]]
+        print(f"{policy}: {median(alone[1:]):.2f} s alone; behind, {median(ratios):.1f}x, at worst {max(ratios):.1f}x")
 
 
 def loop_operations(folder: Path, body: Body) -> int:
-    """In the blocks' matrix products and attention, counting the image's tokens alone."""
-    config = json.loads((folder / "transformer/config.json").read_text())
-    width, tokens = config["num_attention_heads"] * config["attention_head_dim"], body["width"] * body["height"] // 256
-    return (24 * tokens * width**2 + 4 * tokens**2 * width) * config["num_layers"] * 2 * body["num_inference_steps"]
+    """In the blocks' matrix products and attention, over both branches."""
+    config, rank = json.loads((folder / "transformer/config.json").read_text()), Rank(folder)
+    width, total = config["num_attention_heads"] * config["attention_head_dim"], 0
+    for branch in rank.family.branches(rank.state(**body)):
+        image, text = len(branch.tokens), len(branch.condition.text)
+        block = 24 * (image + text) * width**2 + 4 * (image + text) ** 2 * width
+        total += block * config["num_layers"] - 18 * text * width**2  # nothing reads the last block's text
+    return total * body["num_inference_steps"]
 
 
 def compare(
@@ -78,7 +109,7 @@ def compare(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("comparisons", nargs="+", choices=["single", "burst", "mixed", "replicas", "scaling"])
+    parser.add_argument("comparisons", nargs="+", choices=[*_WORKLOADS, "overtaking"])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
@@ -87,15 +118,20 @@ def main() -> None:
         reference = shared.enter_context(diffusers(folder, [cores]))
         for comparison in args.comparisons:
             print(f"\n{comparison}")
+            if comparison == "overtaking":
+                overtaking(folder, cores, args.rounds)
+                continue
             with ExitStack() as stack:
                 field = {name: stack.enter_context(each) for name, each in field_for(comparison, folder, cores).items()}
-                timings = compare("single" if comparison == "scaling" else comparison, field, reference, args.rounds)
-            if comparison == "single":
-                operations, rate = loop_operations(folder, *requests("single", 0)), matrix_rate(len(cores))
-                for name, measured in timings.items():
-                    loop = median(timing.loop_seconds for timing in measured)
-                    share = operations / loop / rate
-                    print(f"{name}: denoising loop {loop:.2f} s, {share:.0%} of {rate / 1e9:.0f} GFLOP/s")
+                timings = compare(_WORKLOADS[comparison], field, reference, args.rounds)
+            if "stock" in timings:
+                operations = sum(loop_operations(folder, body) for body in requests(comparison, 0))
+                least = operations / (rate := matrix_rate(len(cores)))
+                limit = median(timing.seconds for timing in timings["stock"]) / least
+                print(f"limit: {least:.2f} s, {limit:.2f}x, for the blocks alone at {rate / 1e9:.0f} GFLOP/s")
+            for name, measured in timings.items() if comparison == "single" else ():
+                loop = median(timing.loop_seconds for timing in measured)
+                print(f"{name}: denoising loop {loop:.2f} s, {least / loop:.0%} of that rate")
 
 
 if __name__ == "__main__":

@@ -60,6 +60,8 @@ def time_stock(folder: Path, bodies: list[Body], rounds: int) -> dict[str, list[
         return (made.float() * 255).round().byte().movedim(-3, -1).cpu().numpy(), peak
 
     figures = {"diffusers": [measure(generate, body, rounds) for body in bodies]}
+    if device.type == "cpu":  # where that takes minutes, and gains little
+        return figures
     pipeline.transformer.compile_repeated_blocks(dynamic=False)  # its best case: a graph for each size
     return figures | {"compiled diffusers": [measure(generate, body, rounds) for body in bodies]}
 

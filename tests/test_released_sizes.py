@@ -1,4 +1,7 @@
-"""Released sizes on 8 fake CUDA ranks: evidence of shapes, dtypes, placement and weight bytes, and of nothing else."""
+"""Released sizes on 8 fake CUDA ranks: evidence of shapes, dtypes, placement and weight bytes, and of nothing else.
+
+A fake tensor has no values, so a step that waited for one would fail here.
+"""
 
 from functools import cache
 from itertools import cycle, product
@@ -11,6 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.random_stock import random_pipeline
 from benchmarks.released import REQUESTS
+from impasto.parallel.group import SequenceGroup
 from tests.support.rank import Rank
 from tests.support.released import RELEASED, FakeCuda, silence_streams, write_released
 from tests.support.requests import plain_request
@@ -39,20 +43,40 @@ def one_step(folder, request, layout, rank_index):
     join_fake_world(rank_index)
     device = torch.device("cuda", 0)
     silence_streams()
-    with FakeCuda():
+    with FakeCuda() as cuda:
         rank = Rank(folder, device=device, dtype="auto", diffusion_load_format="dummy", **layout)
         for module in rank.family.modules():
             if getattr(module, "visual", None):
                 module.visual.forward = look
         job = rank.job("only", "a cat", 0, **request)
         state = rank.family.prepare(job.settings, job.noise)
-        rank.family.advance(state, *rank.runner._predict([state]))
+        uploads = cuda.uploads
+        predictions = rank.runner._predict([state])
+        assert cuda.uploads == uploads, "a CUDA graph cannot replay a copy from the host"
+        rank.family.advance(state, *predictions)
         if state.latents.ndim == 5:  # Wan's VAE treats every later frame as it treats the second
             state.latents = state.latents[:, :, :2]
         pixels = rank.family.decode(state)
     assert {weight.device for weight in rank.family.parameters()} == {state.latents.device, pixels.device} == {device}
     assert rank.family.dtype == torch.bfloat16
     assert pixels.shape[-2:] == (request["height"], request["width"])
+
+
+def count_graphs(folder, sides):
+    """Dynamo traces the blocks, whole or not at all; no kernel is built."""
+    torch.compiler.reset()
+    (counters := torch._dynamo.utils.counters).clear()
+    with FakeCuda():
+        rank = Rank(folder, True, torch.device("cuda", 0), dtype="auto", diffusion_load_format="dummy")
+        jobs = [rank.job("only", "a cat", 0, height=side, width=side) for side in sides]
+        batches = [rank.family.branches(rank.family.prepare(job.settings, job.noise)) for job in jobs]
+        counts = []
+        with torch.compiler.set_stance(force_backend="eager"):
+            for rows in (*batches, [row for batch in batches for row in batch]):
+                rank.family(rows, SequenceGroup())
+                counts.append(counters["stats"]["unique_graphs"])
+    assert rank.compiler.enabled
+    return counts
 
 
 def weight_bytes(folder, layout):
@@ -84,6 +108,13 @@ RUNS = sorted({*zip(RELEASED, cycle(LAYOUTS)), *product(["qwen-image", "wan22"],
 def test_a_full_sized_request_runs_at_released_widths(family, layout, released, process):
     request = RELEASED[family][1] | {name: plain_request(family).get(name, [])[:1] for name in ("pictures", "voices")}
     process.run(one_step, released(family, True), request, LAYOUTS[layout], 7 if layout == "sequence" else 0)
+
+
+@pytest.mark.parametrize("family", REQUESTS)
+def test_at_released_widths_no_graph_breaks_and_no_size_compiles_again(family, released, process):
+    ((first, *later),) = process.run(count_graphs, released(family, True), [1024, 512, 1328])
+    assert later == [first] * 3
+    assert first >= 2
 
 
 @pytest.mark.parametrize("family", RELEASED)

@@ -201,12 +201,14 @@ class FakeCuda(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self.uploads = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if func is torch.nn.functional.scaled_dot_product_attention:  # choosing a kernel would ask the driver
             with self._fake:
                 return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+        self.uploads += func in (torch.tensor, torch.Tensor.to) and not getattr(args[0], "is_cuda", False)
         if func is torch._fused_sdp_choice:
             return SDPBackend.FLASH_ATTENTION.value
         if any(isinstance(arg, torch.device) and arg.type == "cuda" for arg in (*args, *kwargs.values())):

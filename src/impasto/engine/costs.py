@@ -1,9 +1,10 @@
 """How long work takes on one replica, or on a team of them: calibrated at warm-up, and corrected while serving."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from math import log2
+from typing import Self
 
 from impasto.engine.fit import Fit
 from impasto.messages import Admit, Decode, Job, Preview, Ready, Step
@@ -44,6 +45,13 @@ class Costs:
         self._runs: Counter[tuple[type, int, int]] = Counter()
         self._slowest: dict[tuple[type, int, int], float] = {}
         self._is_calibrated = False
+
+    @classmethod
+    def of_rates(cls, rates: Mapping[type, Sequence[float]]) -> Self:
+        """For a machine that is only simulated."""
+        costs = cls(parameters=0)
+        costs._fits = costs._nominal = {kind: Fit(own) for kind, own in rates.items()}
+        return costs
 
     def calibrate(self, ready: Ready) -> None:
         if self._is_calibrated:

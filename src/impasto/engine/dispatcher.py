@@ -15,7 +15,7 @@ from impasto.engine.costs import Costs
 from impasto.engine.elastic import ElasticPlacement
 from impasto.engine.ledger import Entry, Ledger
 from impasto.engine.placement import Placement
-from impasto.engine.replica import Replica
+from impasto.engine.replica import Flight, Replica
 from impasto.engine.scaling import Scaler
 from impasto.errors import (
     GenerationError,
@@ -69,7 +69,7 @@ class Dispatcher:
         self.replicas: dict[int, Replica] = {}
         self.scaler = Scaler(config)
         self.asleep = False  # as wanted; a request that was accepted all the same wakes its replica for a while
-        self.on_command_done: Callable[[int, Command, float], None] = lambda replica, command, seconds: None
+        self.on_command_done: Callable[[int, Flight, float], None] = lambda replica, flight, seconds: None
         self._config = config
         self._clock = clock
         self.device: str | None = None  # the workers' kind, known once a replica has started
@@ -129,7 +129,7 @@ class Dispatcher:
             return
         flight = replica.answered(answers, now)
         self.ledger.record(flight.command, now - flight.sent, answers[0].unready)
-        self.on_command_done(index, flight.command, now - flight.sent)
+        self.on_command_done(index, flight, now - flight.sent)
         self._take_work_in_progress(replica, flight.command, answers)
         failures = {job_id: error for answer in answers for job_id, error in answer.failures.items()}
         outputs = {job_id: output for answer in answers for job_id, output in answer.outputs.items()}

@@ -8,9 +8,10 @@ from concurrent.futures import Future
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from impasto.engine.replica import Flight
 from impasto.engine.status import Status
 from impasto.errors import one_line
-from impasto.messages import Command, Job, Step
+from impasto.messages import Job, Step
 from impasto.request import Result
 
 logger = logging.getLogger(__name__)
@@ -73,12 +74,14 @@ class Metrics:
         self._steps = histogram("vllm_omni:num_inference_steps", "Of a request", _COUNTS)
         self._step_seconds = histogram("vllm_omni:denoise_step_latency_s", "One step of a batch")
         self._batch_size = histogram("impasto:batch_size", "Pictures in one step", _COUNTS)
+        self._team_size = histogram("impasto:team_size", "Elastic replicas in one step", _COUNTS)
 
-    def command_done(self, replica: int, command: Command, seconds: float) -> None:
+    def command_done(self, replica: int, flight: Flight, seconds: float) -> None:
         self._busy.labels(replica).inc(seconds)
-        if isinstance(command, Step):
+        if isinstance(flight.command, Step):
             self._step_seconds.labels(replica).observe(seconds)
-            self._batch_size.labels(replica).observe(len(command.ids))
+            self._batch_size.labels(replica).observe(len(flight.jobs))
+            self._team_size.labels(replica).observe(flight.degree)
 
     def request_done(self, request_id: str, jobs: list[Job], accepted: float, ticket: Future[Result]) -> None:
         """The line has no prompt: that is the user's."""

@@ -30,7 +30,7 @@ def claim_device(config: EngineConfig, replica: int, rank: int) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type == "mps":  # which has no float64 and no collectives
         _claim_cores(position, len(ids))
-        _keep_freed_memory()
+        keep_freed_memory()
         return torch.device("cpu")
     if max(ids) >= (count := torch.accelerator.device_count()):
         raise ConfigError(f"the layout uses device {max(ids)}, but only {count} {accelerator.type} devices are visible")
@@ -45,7 +45,7 @@ def claim_device(config: EngineConfig, replica: int, rank: int) -> torch.device:
 def claim_assigned_device(index: int | None) -> torch.device:
     """On a cluster, where Ray shares out the GPUs and sets the number of threads."""
     if index is None:
-        _keep_freed_memory()
+        keep_freed_memory()
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or index >= torch.accelerator.device_count():
@@ -106,7 +106,7 @@ def _claim_cores(position: int, workers: int) -> None:
     torch.set_num_threads(max(1, min(each, torch.get_num_threads())))
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """By default glibc hands each large tensor back to the kernel, and the next one then faults in every page."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
