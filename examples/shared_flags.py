@@ -10,7 +10,7 @@ from impasto import DiffusionParallelConfig, ImpastoError, Omni, OmniDiffusionSa
 DEGREES = ("ulysses-degree", "ring-degree", "cfg-parallel-size", "tensor-parallel-size", "vae-patch-parallel-size")
 LAYOUT_NUMBERS = (*DEGREES, "hsdp-shard-size", "hsdp-replicate-size")
 LAYOUT_SWITCHES = ("use-hsdp", "enable-expert-parallel")
-ENGINE_TEXTS = ("model", "dtype", "quantization")
+ENGINE_TEXTS = ("model", "dtype", "quantization", "cache-backend")
 ENGINE_SWITCHES = (
     "enforce-eager",
     "vae-use-slicing",

@@ -142,3 +142,13 @@ def test_a_nested_parallel_config_adds_to_the_flat_one(tmp_path):
     stage = "{parallel_config: {ulysses_degree: 2}, engine_args: {parallel_config: {ring_degree: 2}}}"
     (path := tmp_path / "stages.yaml").write_text(f"stages: [{stage}]")
     assert build_config(stage_configs_path=path).parallel_config.world_size == 4
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_cache_summary_that_upstreams_scripts_always_pass_is_accepted(asked):
+    assert build_config(enable_cache_dit_summary=asked) == build_config()
+
+
+def test_two_names_for_the_caches_threshold_are_named():
+    with pytest.raises(ConfigError, match="rel_l1_thresh and residual_diff_threshold are one setting"):
+        build_config(cache_backend="cache_dit", cache_config=dict(rel_l1_thresh=0.2, residual_diff_threshold=0.24))

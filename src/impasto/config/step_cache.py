@@ -29,6 +29,8 @@ class StepCacheConfig(BaseModel):
         given = json.loads(given) if isinstance(given, str) else given
         if not isinstance(given, dict):
             return given
+        if len(names := [name for name in _THRESHOLDS if name in given]) > 1:
+            raise ValueError(f"{names[0]} and {names[1]} are one setting here; give one of them")
         for key in given.keys() & _FOREIGN:
             if given[key] != _FOREIGN[key]:
                 raise ValueError(f"{key} has no counterpart in this cache, which skips whole steps; leave it out")

@@ -21,7 +21,7 @@ RENAMED = {
 IDLE_SWITCHES = (
     *("omni", "step_execution", "trust_remote_code", "vae_use_slicing", "no_guardrails", "async_chunk"),
     *("enable_diffusion_pipeline_profiler", "disable_multithread_weight_load", "enable_broadcast_weight_load"),
-    *("diffusion_compile_dynamic", "log_stats"),
+    *("diffusion_compile_dynamic", "log_stats", "enable_cache_dit_summary"),
 )
 IDLE_VALUES = (
     *("mode", "init_sleep_seconds", "shm_threshold_bytes", "batch_timeout", "request_batch_max_wait_ms"),
