@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from impasto.bench.sweep import plan_point
+from impasto.bench.sweep_report import table
 from impasto.bench.workload import _read
 from impasto.errors import ConfigError
 from tests.support.server import COMMAND, impasto, is_gone, wait_until
@@ -116,6 +117,14 @@ def test_a_traces_urgency_reaches_the_server_unless_it_is_withheld(flags, urgenc
 def test_a_sweep_sends_no_urgency_to_a_server_that_would_refuse_it():
     points = [plan_point("base", {"scheduling_policy": policy}) for policy in (None, "fifo", "fcfs")]
     assert [point.takes_urgency for point in points] == [True, False, False]
+
+
+def test_a_sweeps_table_shows_the_deadlines_met_when_they_were_counted():
+    lost = dict(layout="tp=2", num_replicas=1, num_devices=2)
+    ran = lost | dict.fromkeys(KEYS, 1)
+    lines = table([ran | {"slo_attainment_rate": 0.75}, lost]).splitlines()
+    assert [line.split()[-1] for line in lines] == ["met", "75%", "-"]
+    assert "SLO" not in table([ran, lost])
 
 
 def test_shapes_are_drawn_by_weight(mock, tmp_path):

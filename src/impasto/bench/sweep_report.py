@@ -25,6 +25,9 @@ def table(rows: list[Row]) -> str:
             figures = [f"{row['throughput_qps']:.3f}", f"{speed_up:.2f}x", *latencies]
         cells = [row["layout"], row["num_replicas"], row["num_devices"], *figures, row.get("failed_requests", "-")]
         lines.append([str(cell) for cell in cells])
+    if any("slo_attainment_rate" in row for row in rows):
+        shares = [f"{row['slo_attainment_rate']:.0%}" if row in good else "-" for row in rows]
+        lines = [[*line, share] for line, share in zip(lines, ["SLO met", *shares], strict=True)]
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in lines)
 
