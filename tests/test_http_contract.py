@@ -238,6 +238,12 @@ def test_a_workers_threads_soon_stop_spinning(api):
     assert "GOMP_SPINCOUNT = '10000'" in api.log
 
 
+@pytest.mark.parametrize("route", ["generate", "edit"])
+def test_settings_may_stand_in_a_literal_extra_body_as_in_chat(route, api):
+    settings = SMALL | {"size": "48x32"}
+    assert call(api, route, extra_body={"extra_body": settings}).data == call(api, route, extra_body=settings).data
+
+
 def test_cors_is_for_the_named_sites_only(api):
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     for origin, allowed in ((SITE, SITE), ("https://other.example", None)):

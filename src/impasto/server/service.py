@@ -44,7 +44,7 @@ class Sampling(BaseModel):
 
 # Other names of settings, and objects that hold more of them.
 _ALIASES = {"cfg_scale": "true_cfg_scale", "num_outputs_per_prompt": "n"}
-_CONTAINERS = ("extra_params", "extra_args")
+_CONTAINERS = ("extra_body", "extra_params", "extra_args")
 # OpenAI's and vLLM-Omni's fields that have no meaning here.
 _ACCEPTED = {
     *("user", "quality", "style", "moderation", "complexity", "safety_identifier", "input_fidelity"),
@@ -60,7 +60,7 @@ def build_request(prompt: str, fields: dict[str, Any]) -> Request:
     """The limits hold for a setting wherever in the body it was put."""
     sources = [fields, *(fields.pop(name, None) or {} for name in _CONTAINERS)]
     if not all(isinstance(source, dict) for source in sources):
-        raise RequestError(f"{' and '.join(_CONTAINERS)} must be JSON objects")
+        raise RequestError(f"{', '.join(_CONTAINERS)} must be JSON objects")
     merged = merge_settings(
         *({_ALIASES.get(name, name): value} for source in sources for name, value in source.items())
     )
