@@ -11,10 +11,10 @@ from typing import Any, Self
 from impasto.api.outputs import OmniRequestOutput, build_output
 from impasto.api.params import OmniDiffusionSamplingParams, build_request, gather_options
 from impasto.api.progress import StepBar
-from impasto.config.engine import build_config
 from impasto.engine.engine import ASLEEP, Engine, Prepared
 from impasto.engine.ledger import Progress, Ticket
 from impasto.errors import RequestError, UnavailableError
+from impasto.plan.launch import planned_config
 from impasto.request import Request, Result
 
 
@@ -23,7 +23,7 @@ class _Face:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         """Returns when the model is loaded and warm."""
-        self._engine = Engine(build_config(model=model, **settings))
+        self._engine = Engine(planned_config(model=model, **settings))
         self._close = weakref.finalize(self, self._engine.close)
         self._open: dict[Future[Result], str] = {}  # with the id that the caller knows, which need not be unique
         try:

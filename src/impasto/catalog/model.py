@@ -42,7 +42,7 @@ class Model:
         return bool(self.family.implementation)
 
 
-def open_model(config: EngineConfig) -> Model:
+def open_model(config: EngineConfig, weights: bool = True) -> Model:
     """Downloads in three rounds, so that a wrong model or layout is refused before the large files are fetched."""
     checkpoint = _find_checkpoint(config).with_configs()
     pipeline = checkpoint.pipeline
@@ -54,7 +54,7 @@ def open_model(config: EngineConfig) -> Model:
         raise ConfigError(f"{pipeline!r:.80} {reason}, so lora_{'path' if config.lora_path else 'dir'} cannot apply")
     model = replace(model, loras=startup_loras(config, checkpoint))
     weighted = [part for part in checkpoint.weighted_components() if not (model.has_family and part in _UNUSED)]
-    if config.diffusion_load_format == "dummy":
+    if not weights or config.diffusion_load_format == "dummy":
         return model
     if checkpoint.repo:
         logger.info("Fetching the weights of %s", checkpoint.repo)

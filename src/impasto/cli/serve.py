@@ -7,7 +7,6 @@ from pathlib import Path
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.cli.http_flags import add_http_flags, http_options
 from impasto.cli.interrupt import exit_on_interrupt
-from impasto.config.engine import build_config
 from impasto.errors import ConfigError
 from impasto.logs import configure_logging
 
@@ -45,12 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
     add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
     add("--log-file", type=Path, metavar="FILE", help="also append the server's log to this file")
+    add("--num-gpus", metavar="N", help="with no layout, the planner chooses one for this many devices")
+    add("--gpu", metavar="NAME", help="the card that the planner assumes, such as h100 (default: this machine's)")
     add_http_flags(parser)
     add_engine_flags(parser)
 
 
 @exit_on_interrupt()  # until the server takes the signals over
 def run(args: argparse.Namespace) -> None:
+    from impasto.plan.launch import planned_config
     from impasto.server.serve import ServerOptions, serve
 
     if args.model and args.model_flag not in (None, args.model):
@@ -73,7 +75,9 @@ def run(args: argparse.Namespace) -> None:
         shutdown_timeout=args.shutdown_timeout,
         http=http_options(args),
     )
-    serve(build_config(model=args.model or args.model_flag, **engine_settings(args)), options)
+    serve(
+        planned_config(args.num_gpus, args.gpu, model=args.model or args.model_flag, **engine_settings(args)), options
+    )
 
 
 def _api_keys(flags: list[str] | None) -> list[str]:

@@ -1,0 +1,1 @@
+"""Chooses a layout from a model's configs and a card's data sheet. No tensor code."""

@@ -1,0 +1,85 @@
+"""Builds a model with no data, and counts it for the planner. Run as a program, so that its caller needs no torch."""
+
+import json
+import pickle
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from impasto.accel.compiler import Compiler
+from impasto.catalog.model import Model
+from impasto.config.engine import EngineConfig
+from impasto.parallel.experts import Experts
+from impasto.parallel.group import Group
+from impasto.parallel.mesh import Mesh
+from impasto.parallel.tensor import Gathered, PairLinear, RowLinear, SpanningNorm
+from impasto.worker.startup import load_runner
+
+_SUMS = (RowLinear, PairLinear, Experts)
+
+
+def count(model: Model, dtype: str) -> dict[str, Any]:
+    """The fields of `plan.census.Census`. Half of a tensor pair shows which weights can be split."""
+    config = EngineConfig.model_validate(dict(dtype=dtype, diffusion_load_format="dummy"))
+    whole, half = (
+        load_runner(model, config, torch.device("meta"), mesh, Compiler(enabled=False)).family
+        for mesh in (Mesh(), Mesh(tensor=Group(2), text=Group(2)))
+    )
+    sizes = model.checkpoint.config("transformer")
+    heads = sizes[model.family.heads_key]
+    blocks = _blocks(whole.denoisers[0])
+    weights = [(name, weight.numel()) for block in blocks for name, weight in block.named_parameters()]
+    routed = [block for block in blocks if hasattr(block, "experts")]
+    idle = sum(_count(block.experts) * (1 - block.layers.choices / block.experts.count) for block in routed)
+    context = sum(size for name, size in weights if "keys_and_values" in name)
+    active = sum(size for name, size in weights if _on_picture_path(name))
+    split = [pair for block in _blocks(half.denoisers[0]) for pair in block.named_modules()]
+    attentions = sum(name.endswith("inputs") and _on_picture_path(name) for name, _ in split)
+    denoisers, half_denoisers = (_bytes(family.denoisers) for family in (whole, half))
+    text, half_text = (_bytes(family) - _bytes(family.denoisers) - _bytes(family.vae) for family in (whole, half))
+    return dict(
+        item_bytes=whole.dtype.itemsize,
+        heads=heads,
+        width=sizes.get("dim") or sizes.get("hidden_size") or heads * sizes["attention_head_dim"],
+        blocks=len(blocks),
+        attentions=max(len(blocks), attentions),
+        sums=sum(isinstance(module, _SUMS) and _on_picture_path(name) for name, module in split),
+        tensor_collectives=sum(
+            isinstance(module, (*_SUMS, Gathered, SpanningNorm)) for module in half.denoisers[0].modules()
+        ),
+        active_weights=int(active - idle),
+        context_weights=context,
+        expert_choices=routed[0].layers.choices if routed else 0,
+        denoisers=len(whole.denoisers),
+        denoiser_bytes=denoisers,
+        denoiser_unsplit_bytes=max(0, 2 * half_denoisers - denoisers),
+        expert_bytes=sum(_bytes(block.experts) for block in routed),
+        block_bytes=max(map(_bytes, blocks)),
+        text_bytes=text,
+        text_unsplit_bytes=max(0, 2 * half_text - text),
+        vae_bytes=_bytes(whole.vae),
+        vae_weights=_count(whole.vae),
+    )
+
+
+def _blocks(denoiser: nn.Module) -> list[Any]:
+    return [block for child in denoiser.children() if isinstance(child, nn.ModuleList) for block in child]
+
+
+def _on_picture_path(name: str) -> bool:
+    """Whether every token of the picture passes through this part of a block."""
+    return not name.startswith(("text.", "sound.")) and "modulation" not in name and "keys_and_values" not in name
+
+
+def _count(module: Any) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _bytes(module: Any) -> int:
+    return sum(weight.nbytes for weight in module.parameters())
+
+
+if __name__ == "__main__":
+    print(json.dumps(count(*pickle.load(sys.stdin.buffer))))
