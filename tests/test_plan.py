@@ -177,8 +177,8 @@ def test_num_gpus_alone_asks_the_planner_and_keeps_the_other_settings(two_cards,
     logger = logging.getLogger("impasto.plan.launch")
     with patch.object(logger, "handlers", [caplog.handler]), caplog.at_level(logging.INFO, logger.name):
         config = planned_config(num_gpus=2, devices="1,0", max_num_seqs=3)
-    assert (config.num_replicas, config.elastic, config.devices, config.max_num_seqs) == (2, True, (1, 0), 3)
-    assert "chose --num-replicas 2 --elastic for 2 x a100-pcie" in caplog.text
+    assert (config.num_replicas, config.devices, config.max_num_seqs) == (2, (1, 0), 3)
+    assert "chose --num-replicas 2 for 2 x a100-pcie" in caplog.text  # so small a model gains nothing from a team
 
 
 def test_num_gpus_must_agree_with_a_layout():

@@ -78,7 +78,8 @@ def _count(module: Any) -> int:
 
 
 def _bytes(module: Any) -> int:
-    return sum(weight.nbytes for weight in module.parameters())
+    """With the buffers that a checkpoint stores, and with tied weights once."""
+    return sum(weight.nbytes for weight in set(module.state_dict(keep_vars=True).values()))
 
 
 if __name__ == "__main__":
