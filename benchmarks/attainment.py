@@ -7,7 +7,7 @@ from concurrent.futures import wait
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from matplotlib.figure import Figure
 
@@ -21,7 +21,8 @@ from tests.support.checkpoints import build
 
 Curve = dict[float, float]  # attainment by load
 
-_GIVE_UP_BELOW = 0.85
+_GIVE_UP_BELOW = 0.9
+_TRACES = 3
 ELASTIC = Policy("deadlines, elastic", settings=dict(elastic=True))
 
 
@@ -34,9 +35,9 @@ def simulated(devices: int, count: int) -> dict[str, Curve]:
     curves: dict[str, Curve] = {}
     for policy in (fifo(1), fifo(1, 64), fifo(2), fifo(4), fifo(8), Policy("deadlines, 1 device a replica"), ELASTIC):
         curve = curves[policy.name] = {}
-        for load in (step / 10 for step in range(1, 13)):
-            trace = arrivals(MIX, H100.alone, load * devices, count)
-            curve[load] = attainment(trace, simulate(H100, policy, devices, trace))
+        for load in (0.1, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0):  # past 1, a queue only grows
+            traces = [arrivals(MIX, H100.alone, load * devices, count, seed) for seed in range(_TRACES)]
+            curve[load] = mean(attainment(trace, simulate(H100, policy, devices, trace)) for trace in traces)
             if curve[load] < _GIVE_UP_BELOW:
                 break
         print(f"{policy.name}: {curve}", flush=True)
@@ -118,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["simulated", "real"])
     parser.add_argument("--devices", type=int, default=8, choices=[2**power for power in range(3, 11)])
-    parser.add_argument("--requests", type=int, help="at each load; by default 125 for each simulated device, or 60")
+    parser.add_argument("--requests", type=int, help="in a trace; by default 125 for each simulated device, or 60")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     if args.kind == "real":

@@ -17,6 +17,7 @@ def test_rows_of_one_signature_differ_only_in_the_tensors_that_are_copied_in(fam
     captured, later, unlike = (
         rank.family.branches(rank.state(**each)) for each in (request, request | dict(seed=1, prompt="a cow"), other)
     )
-    assert hash(_signature(captured, [])) == hash(_signature(later, tensors := [])) != hash(_signature(unlike, []))
+    tensors = []
+    assert hash(_signature(captured, [])) == hash(_signature(later, tensors)) != hash(_signature(unlike, []))
     replayed = rank.family(_holding(captured, iter(tensors)), SequenceGroup())
     torch.testing.assert_close(replayed, rank.family(later, SequenceGroup()), atol=0, rtol=0)

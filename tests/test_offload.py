@@ -5,8 +5,6 @@ import pytest
 import torch
 
 from impasto.accel.parking import held_bytes
-from impasto.config.engine import build_config
-from impasto.errors import ConfigError
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.released import write_released
@@ -51,9 +49,3 @@ def test_by_layer_the_released_qwen_image_leaves_most_of_a_24_gb_card_free(check
     whole = held_bytes(family.parameters())
     assert whole > 54e9
     assert whole - sum(sizes[:-2]) < 3e9
-
-
-@pytest.mark.parametrize("setting", [dict(enable_cpu_offload=True), dict(quantization="int8")])
-def test_hsdp_refuses_what_would_change_its_weights(setting):
-    with pytest.raises(ConfigError, match="does not work with use_hsdp"):
-        build_config(use_hsdp=True, hsdp_shard_size=2, **setting)

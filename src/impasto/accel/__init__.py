@@ -1,1 +1,1 @@
-"""Exact speed-ups, applied to model instances that we loaded."""
+"""Speed-ups and savings of memory, applied to model instances that we loaded."""
