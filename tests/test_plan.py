@@ -64,7 +64,9 @@ def qwen(released):
 def test_every_family_gets_a_plan_that_counts_its_weights(pipeline, checkpoint):
     folder = checkpoint(ONE_OF_EACH[pipeline])
     census, work = measure(folder, "float32")
-    assert Forecast(census, work, H100, build_config()).weight_bytes == Rank(folder).runner.weight_bytes()
+    loaded = set(Rank(folder).family.state_dict(keep_vars=True).values())  # its buffers take memory too
+    assert Forecast(census, work, H100, build_config()).weight_bytes == sum(tensor.nbytes for tensor in loaded)
+    assert work.branches == 4 or pipeline not in ("LTX2Pipeline", "DreamIDOmni")
     assert census.active_weights > 0 and census.sums >= census.blocks > 0
     assert rank_layouts(census, work, replace(H100, memory=1000 * GIB), 2, "latency", {})[0].latency > 0
 

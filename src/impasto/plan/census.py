@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 
 from impasto.catalog.model import Model
-from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
 from impasto.engine.intake import Intake
 from impasto.errors import CheckpointError
@@ -67,22 +66,20 @@ class Workload:
     @classmethod
     def of(cls, model: Model, config: EngineConfig, asked: dict[str, Any]) -> Self:
         """As the server would read this request, with the fewest inputs that the model takes."""
-        kind, side, intake = model.family.settings, model.token_side, Intake(model, config)
+        kind, intake = model.family.settings, Intake(model, config)
         size = intake.defaults.width, intake.defaults.height
         pictures = [Image.new("RGB", size)] * kind.picture_counts(model.checkpoint)[0]
         voices = [Sound(np.zeros((1, 2 * VOICE_RATE), np.float32), VOICE_RATE)] * kind.voice_counts[0]
         job = intake.jobs("plan", Request("a prompt", asked, pictures=pictures, voices=voices))[0]
         settings = job.settings
-        # A family may have more branches than prompts, and counts them in its tokens.
-        branches = max(1, round(job.tokens / Settings.tokens(settings, side) * len(settings.prompts)))
         padded = not model.family.implementation.startswith(_UNPADDED)
         return cls(
             settings.width,
             settings.height,
             settings.num_frames,
             settings.num_inference_steps,
-            branches,
-            tokens=job.tokens // branches,
+            settings.rows,
+            tokens=job.tokens // settings.rows,
             text_tokens=getattr(settings, "max_sequence_length", 512) if padded else _PROMPT_TOKENS,
         )
 

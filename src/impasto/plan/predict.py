@@ -151,7 +151,7 @@ class Forecast:
         if layout.use_hsdp:
             return model.denoiser_bytes / layout.hsdp_shard_size
         tensor = layout.tensor_parallel_size
-        split = model.denoiser_bytes - model.denoiser_unsplit_bytes - model.expert_bytes
+        split: float = model.denoiser_bytes - model.denoiser_unsplit_bytes - model.expert_bytes
         split = split * ceil(model.heads / tensor) / model.heads / (model.item_bytes if self.config.quantization else 1)
         experts = model.expert_bytes / (layout.world_size if layout.enable_expert_parallel else tensor)
         return model.denoiser_unsplit_bytes + split + experts
