@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.simulator import H100, Machine, Policy, simulate
 from benchmarks.traffic import MIX, SMALL_MIX, TARGET, Arrival, Size, arrivals, attainment, load_served
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.engine import Engine
 from impasto.messages import Step
 from impasto.request import Request

@@ -14,7 +14,7 @@ import time
 import numpy as np
 
 from impasto.catalog.image_settings import ZImageSettings
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.dispatcher import Dispatcher
 from impasto.engine.driver import Driver
 from impasto.engine.ledger import Entry, Ticket

@@ -9,8 +9,8 @@ from statistics import mean
 
 import numpy as np
 
-from benchmarks.released import psnr
 from impasto import Omni
+from impasto.bench.check import psnr
 from training.shapes import random_scene, recognise
 
 SETTINGS = [{}, dict(cache_backend="step_cache"), dict(quantization="int8"), dict(quantization="fp8")]

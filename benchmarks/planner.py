@@ -11,7 +11,7 @@ from statistics import median
 from typing import Any
 
 from impasto.catalog.model import open_model
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.plan.census import Census, Workload
 from impasto.plan.hardware import find_device
 from impasto.plan.predict import Forecast, Rates

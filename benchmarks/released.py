@@ -18,6 +18,7 @@ import torch
 from benchmarks.random_stock import random_pipeline
 from benchmarks.workloads import Body
 from impasto import Omni
+from impasto.bench.check import psnr
 from tests.support.checkpoints import build
 from tests.support.released import write_released
 
@@ -74,11 +75,6 @@ def time_impasto(folder: Path, bodies: list[Body], rounds: int, settings: Body) 
             return np.asarray(output.images[0]), output.peak_memory_mb / 2**10
 
         return [measure(generate, body, rounds) for body in bodies]
-
-
-def psnr(ours: np.ndarray, reference: np.ndarray) -> float:
-    error = np.square(ours.astype(float) - reference).mean()
-    return 10 * math.log10(255**2 / error) if error else math.inf
 
 
 def report(family: str, bodies: list[Body], figures: dict[str, list[Figure]]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.traffic import Arrival, Size
 from impasto.catalog.image_settings import ZImageSettings
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.costs import Costs
 from impasto.engine.dispatcher import Dispatcher, Send, Start
 from impasto.engine.ledger import Entry, Ticket

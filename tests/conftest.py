@@ -47,8 +47,9 @@ def world():
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    cache_folder = tmp_path_factory.mktemp("cache")
-    os.environ |= {"XDG_CACHE_HOME": str(cache_folder), "TORCHINDUCTOR_CACHE_DIR": str(cache_folder / "compiled")}
+    own = tmp_path_factory.getbasetemp()
+    compiled = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"  # one for the whole run
+    os.environ |= {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")), "TORCHINDUCTOR_CACHE_DIR": str(compiled)}
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 

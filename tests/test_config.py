@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from impasto import DiffusionParallelConfig
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.errors import ConfigError
 from tests.support.stage_files import FOUR_PAIRS, FOUR_SINGLES
 

@@ -8,7 +8,7 @@ from impasto.catalog.model import open_model
 from impasto.cli.engine_flags import engine_settings
 from impasto.cli.http_flags import http_options
 from impasto.cli.main import parse
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.errors import ConfigError
 
 

@@ -6,7 +6,7 @@ from statistics import median
 import pytest
 
 from impasto.catalog.image_settings import ZImageSettings
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.costs import Costs
 from impasto.errors import ConfigError
 from impasto.messages import Assist, Job, Ready, Save, Step

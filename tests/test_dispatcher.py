@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.errors import (
     ConfigError,
     GenerationError,

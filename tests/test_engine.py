@@ -14,13 +14,13 @@ import psutil
 import pytest
 import uvicorn
 
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.engine import Engine
 from impasto.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 from impasto.messages import Admit, Drop, Step
 from impasto.request import Request
 from impasto.server.app import build_app
-from impasto.server.lobby import Lobby
+from impasto.server.guards.lobby import Lobby
 from impasto.server.service import Service
 from tests.support.faults import Faults
 from tests.support.server import is_gone, wait_until

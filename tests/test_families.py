@@ -9,7 +9,7 @@ from impasto import OmniDiffusionSamplingParams
 from impasto.api.params import gather_options
 from impasto.catalog.families import FAMILIES as REGISTRY
 from impasto.catalog.model import open_model
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.intake import Intake
 from impasto.errors import RequestError
 from impasto.request import Request

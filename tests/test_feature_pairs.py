@@ -5,7 +5,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.errors import ConfigError
 from tests.support.loras import random_lora, save_lora
 from tests.support.rank import Rank

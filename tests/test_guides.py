@@ -14,7 +14,7 @@ from PIL import Image
 
 from impasto import DiffusionParallelConfig
 from impasto.catalog.model import open_model
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from tests.support.checkpoints import MATRIX
 from tests.support.stage_files import FOUR_PAIRS
 from tests.support.stock import assert_same_picture, decode_clip, decode_picture

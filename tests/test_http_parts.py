@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from impasto.errors import RequestError
+from impasto.server.bodies.json_body import MAX_STRUCTURE, parse_json
 from impasto.server.events import error_event
-from impasto.server.json_body import MAX_STRUCTURE, parse_json
 from impasto.server.picture_urls import PICTURES_PATH, PictureUrls
 from tests.support.server import impasto
 

@@ -11,7 +11,7 @@ from impasto import LoRARequest, Omni, OmniDiffusionSamplingParams, stable_lora_
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.lora import requested_lora
 from impasto.catalog.model import open_model
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.errors import ConfigError, RequestError
 from tests.support.loras import kohya_lora, random_lora, save_lora, stock_with
 from tests.support.requests import as_file, plain_request

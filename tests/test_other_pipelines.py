@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from impasto import Omni
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, RequestError
 from impasto.request import Request

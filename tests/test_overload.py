@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from benchmarks.chaos_gauges import sample, still_growing
-from impasto.server.uploads import take_uploads
+from impasto.server.bodies.uploads import take_uploads
 from tests.support.requests import as_file, sample_picture
 from tests.support.server import Server, impasto, is_gone, read_answer, wait_until
 from tests.support.stock import assert_same_picture, decode_picture

@@ -20,7 +20,7 @@ from impasto.catalog.families import FAMILIES
 from impasto.catalog.model import open_model
 from impasto.cli.engine_flags import engine_settings
 from impasto.cli.main import parse
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.errors import ConfigError
 from impasto.plan.census import Census, Workload
 from impasto.plan.hardware import GIB, NAMES, find_device

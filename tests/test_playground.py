@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from impasto.catalog.model import open_model
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.intake import Intake
 from impasto.server.playground.form import describe_form
 from tests.support.server import Server, wait_until

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from impasto.accel.step_cache import StepCache
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.config.step_cache import StepCacheConfig
 from impasto.errors import ConfigError
 from tests.support.checkpoints import MATRIX, NATIVE

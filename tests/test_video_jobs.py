@@ -12,8 +12,8 @@ import pytest
 from impasto.errors import ConfigError
 from impasto.media.videos import encode_video
 from impasto.request import Sound
+from impasto.server.bodies.uploads import Uploads
 from impasto.server.job_store import JobStore
-from impasto.server.uploads import Uploads
 from tests.support.rank import Rank
 from tests.support.requests import as_file, mixed_requests, plain_request, sample_picture
 from tests.support.server import Server, wait_until

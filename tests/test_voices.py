@@ -10,8 +10,8 @@ from impasto import Omni
 from impasto.errors import RequestError
 from impasto.media.sounds import read_voice
 from impasto.request import Sound
+from impasto.server.bodies.uploads import Uploads
 from impasto.server.job_store import JobStore
-from impasto.server.uploads import Uploads
 from tests.support.rank import Rank
 from tests.support.requests import as_file, as_recording, plain_request, sample_picture, sample_voice
 from tests.support.server import Server

@@ -8,12 +8,13 @@ import pickle
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError
-from impasto.request import Noise, Output
+from impasto.request import Noise, Output, Request
 
 HEADER = struct.Struct("!Q")  # the length of the pickle that follows
 
@@ -153,6 +154,19 @@ class Done:
     snapshots: dict[str, Snapshot] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # of a Step: the step cache spared these their forward
     unready: list[str] = field(default_factory=list)  # of a Step: these went on preparing instead, and are kept
+
+
+@dataclass(frozen=True)
+class StockRun:
+    """For the process in which `impasto check` runs the stock pipeline."""
+
+    folder: Path
+    device: str
+    dtype: str
+    offload: bool
+    settings: Settings
+    request: Request
+    seeds: tuple[int, ...]
 
 
 @dataclass(frozen=True)

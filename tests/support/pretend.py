@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from impasto.catalog.image_settings import ZImageSettings
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.dispatcher import Dispatcher, Send, Start, Stop
 from impasto.engine.ledger import Entry, Ticket
 from impasto.errors import (

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from impasto.accel.compiler import Compiler
 from impasto.catalog.model import open_model
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.engine.intake import Intake
 from impasto.engine.queue import Task
 from impasto.engine.scheduler import Scheduler

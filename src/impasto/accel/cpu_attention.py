@@ -9,7 +9,7 @@ from torch import Tensor
 from impasto.accel.linear import onednn_linear
 
 _FEWEST_SCORES = 2**18  # of one head; below this the calls cost more than they save
-_SCORES_AT_ONCE = 2**20  # so that they stay in the cache
+_SCORES_AT_ONCE = 2**21  # so that they stay in the cache
 
 
 @cache

@@ -3,6 +3,7 @@
 A weight stays the same tensor while its storage shrinks to nothing, so no layer and no compiled code sees a change.
 """
 
+import mmap
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -26,6 +27,13 @@ def held_bytes(weights: Iterable[Tensor]) -> int:
     return sum(each.numel() * each.itemsize for each in held)
 
 
+def _whole_pages(size: int) -> Tensor:
+    """CUDA pins pages, and refuses one that is pinned already."""
+    rounded = size + -size % mmap.PAGESIZE
+    spare = torch.empty(rounded + mmap.PAGESIZE, dtype=torch.uint8)
+    return spare[-spare.data_ptr() % mmap.PAGESIZE :][:rounded]
+
+
 class Parked:
     """Weights with a copy in the host's memory. They start off the device; those that were off already are left out."""
 
@@ -34,8 +42,8 @@ class Parked:
         empty = torch.empty(0, dtype=torch.uint8, device=device)
         self._bytes = [empty.clone().set_(storage) for storage in storages.values() if storage.nbytes()]
         sizes = [len(each) for each in self._bytes]
-        self._host = torch.empty(sum(sizes), dtype=torch.uint8)
-        self._copies = self._host.split(sizes)
+        self._host = _whole_pages(sum(sizes))
+        self._copies = self._host[: sum(sizes)].split(sizes)
         self._arrival: torch.Event | None = None
         self._is_here = True
         for copy, original in zip(self._copies, self._bytes, strict=True):

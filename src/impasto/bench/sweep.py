@@ -9,7 +9,7 @@ from typing import Any
 
 from impasto.bench.load import run_benchmark
 from impasto.bench.own_server import own_server
-from impasto.config.engine import build_config, gather_settings
+from impasto.config.build import build_config, gather_settings
 from impasto.errors import ConfigError, ImpastoError
 
 Row = dict[str, Any]  # a point, then `impasto bench`'s figures if it ran, and `error` if anything failed

@@ -1,7 +1,6 @@
 """turn a prompt into a file"""
 
 import argparse
-import json
 import logging
 import os
 from contextlib import closing
@@ -12,24 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.cli.interrupt import exit_on_interrupt
-from impasto.cli.words import names_a_model
-from impasto.config.engine import build_config
+from impasto.cli.request_flags import add_request_flags, read_request
+from impasto.config.build import build_config
 from impasto.errors import ConfigError, ImpastoError
 from impasto.logs import configure_logging
 
 if TYPE_CHECKING:
-    from impasto.request import Output, Request
+    from impasto.request import Output
 
-_SETTINGS = {
-    "negative_prompt": [],
-    "width": [],
-    "height": [],
-    "num_inference_steps": ["--steps"],
-    "guidance_scale": [],
-    "true_cfg_scale": ["--cfg-scale"],
-    "num_frames": [],
-    "fps": [],
-}
 _IMAGE_FORMATS: dict[str, Any] = {
     ".png": ("png", 33),
     ".jpg": ("jpeg", 95),
@@ -43,18 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder (default: demo)")
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: out.png, or out.mp4)")
-    parser.add_argument(
-        "--image", action="append", default=[], metavar="FILE", help="an input picture; repeat for more"
-    )
-    parser.add_argument("--audio", action="append", default=[], metavar="FILE", help="a voice; repeat for more")
-    parser.add_argument("--mask", metavar="FILE", help="transparent, or else white, where the first image may change")
-    section = parser.add_argument_group("the picture (each defaults to the model's choice)")
-    section.add_argument("--size", metavar="WxH")
-    for name, others in _SETTINGS.items():
-        section.add_argument(f"--{name.replace('_', '-')}", *others, metavar=name.rpartition("_")[2].upper())
-    section.add_argument("--seed", type=int)
-    section.add_argument("-n", type=int, metavar="COUNT", help="several files, numbered from 0, with seed + number")
-    section.add_argument("--extra-params", type=_json_object, metavar="JSON", help="more of the model's settings")
+    add_request_flags(parser)
+    parser.add_argument("-n", type=int, metavar="COUNT", help="several files, numbered from 0, with seed + number")
     add_engine_flags(parser)
 
 
@@ -66,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         from impasto.engine.engine import Engine
 
         configure_logging(level=logging.WARNING)
-        request = _read_request(args)
+        request = replace(read_request(args), count=args.n)
         engine = Engine(build_config(model=args.model, **engine_settings(args)))
     with closing(engine):
         suffixes = _VIDEO_SUFFIXES if engine.makes_video else tuple(_IMAGE_FORMATS)
@@ -85,28 +64,6 @@ def run(args: argparse.Namespace) -> None:
         path = target if len(outputs) == 1 else target.with_stem(f"{target.stem}_{index}")
         _save(output, path)
         print(f"{path}  {output.data.shape[-2]}x{output.data.shape[-3]}  seed {output.seed}")
-
-
-def _read_request(args: argparse.Namespace) -> "Request":
-    from impasto.media.pictures import read_mask, read_picture
-    from impasto.media.sounds import read_voice
-    from impasto.request import Request, merge_settings, parse_size
-
-    if args.model is None and names_a_model(args.prompt):
-        raise ConfigError(f"{args.prompt!r} is a model, so the prompt is missing: impasto generate MODEL PROMPT")
-    settings = merge_settings(
-        {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
-    )
-    pictures, mask = [read_picture(path, path) for path in args.image], args.mask and read_mask(args.mask, args.mask)
-    voices = [read_voice(path, path) for path in args.audio]
-    return Request(args.prompt, settings, args.n, args.seed, pictures=pictures, mask=mask, voices=voices)
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(text).items())
-    except (ValueError, AttributeError):
-        raise argparse.ArgumentTypeError("must be a JSON object") from None
 
 
 def _check_output(path: Path, suffixes: tuple[str, ...]) -> None:

@@ -4,7 +4,7 @@ import argparse
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.errors import ConfigError
 from impasto.logs import configure_logging
 

@@ -1,10 +1,8 @@
 """The engine's settings. One name serves as flag, stage-file key and keyword argument."""
 
 import json
-import logging
 import os
 import re
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,26 +14,16 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
-from impasto.config.parallel import DiffusionParallelConfig, choose_layout
-from impasto.config.stage_file import read_stage_file
+from impasto.config.parallel import DiffusionParallelConfig
 from impasto.config.step_cache import CacheBackend, StepCacheConfig
-from impasto.config.upstream import overlay, translate
-from impasto.config.yaml_file import fault
-from impasto.errors import ConfigError, describe_invalid
-
-logger = logging.getLogger(__name__)
 
 Policy = Literal["least-work", "round-robin", "least-queue-length", "random"]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
-_PARALLEL_KEYS = [field.name for field in fields(DiffusionParallelConfig)]
-_DEGREES = {"tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size", "sequence_parallel_size"}
-_DEGREES |= {"allgather_degree", "data_parallel_size"}
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _POLICY_ALIASES = {"fcfs": "fifo", "priority": "deadline"}  # vLLM's
 _BACKEND_ALIASES = {"AUTO": "auto", "SDPA": "TORCH_SDPA"}
@@ -273,47 +261,3 @@ class EngineConfig(BaseModel):
         each = self.parallel_config.world_size
         devices = self.devices or tuple(range(self.most_replicas * each))
         return [devices[start : start + each] for start in range(0, len(devices), each)]
-
-
-def gather_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """Settings from keyword arguments, over those of the stage file that they may name. None means omitted."""
-    known = [*EngineConfig.model_fields, *_PARALLEL_KEYS, "world_size", "stage_configs_path"]
-    settings = translate(given, known)
-    if (path := settings.pop("stage_configs_path", None)) is not None:
-        stored = read_stage_file(path, known)
-        if "model" in stored and str(settings.get("model", stored["model"])) != stored["model"]:
-            logger.info("Using the model %r, not the stage file's %r", str(settings["model"]), stored["model"])
-        settings = overlay(stored, settings)
-    return settings
-
-
-def build_config(**given: Any) -> EngineConfig:
-    settings = gather_settings(given)
-    written = {key: key for key in settings}  # a key from a file knows its line
-    try:
-        parallel = _build_layout({key: settings.pop(key) for key in [*_PARALLEL_KEYS, "world_size"] if key in settings})
-        return EngineConfig(**settings, parallel_config=parallel)
-    except ValidationError as error:
-        problems = (fault(written.get(str(*each["loc"][:1])), describe_invalid([each])) for each in error.errors()[:5])
-        raise ConfigError("; ".join(map(str, problems))) from None
-
-
-def _build_layout(settings: dict[str, Any]) -> DiffusionParallelConfig:
-    if "world_size" not in settings:
-        return DiffusionParallelConfig(**settings)
-    given = settings.pop("world_size")
-    if not str(given).isdecimal() or (world_size := int(given)) < 1:
-        raise fault(given, f"world_size must be a positive whole number (got {given!r:.60})")
-    degrees = {key: settings[key] for key in _DEGREES if key in settings}
-    if world_size > 1 and DiffusionParallelConfig(**degrees).world_size == 1:
-        chosen = choose_layout(world_size)
-        settings = chosen | {key: value for key, value in settings.items() if key not in degrees}
-        logger.info("Only world_size is given, so the layout is %s", DiffusionParallelConfig(**settings).describe())
-    layout = DiffusionParallelConfig(**settings)
-    if layout.world_size != world_size:
-        raise fault(
-            given,
-            f"world_size is {world_size}, but {layout.describe()} uses {layout.world_size} devices;"
-            " change world_size in the stage file, or leave it out",
-        )
-    return layout

@@ -72,7 +72,7 @@ class Dispatcher:
         self.on_command_done: Callable[[int, Flight, float], None] = lambda replica, flight, seconds: None
         self._config = config
         self._clock = clock
-        self.device: str | None = None  # the workers' kind, known once a replica has started
+        self.ready: Ready | None = None  # what the workers are like, known once a replica has started
         self.costs = Costs(parameters)
         self._placement = (ElasticPlacement if config.elastic else Placement)(config, self.costs, self.replicas)
         self._new_replica = lambda index: Replica(index, config, self.costs, self._placement.new_queue(), batches)
@@ -117,7 +117,7 @@ class Dispatcher:
             self._settle(entry, UnavailableError(reason))
 
     def started(self, index: int, ready: Ready) -> None:
-        self.device = ready.device
+        self.ready = ready
         if self.replicas[index].phase == "starting":
             self.costs.calibrate(ready)
             self.replicas[index].started(ready, self._clock())

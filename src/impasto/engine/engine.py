@@ -20,7 +20,7 @@ from impasto.engine.room import Room, held_bytes
 from impasto.engine.status import Status
 from impasto.errors import RequestError, UnavailableError
 from impasto.executors.group import make_group
-from impasto.messages import Job, Step
+from impasto.messages import Job, Ready, Step
 from impasto.request import Request, Result
 
 ASLEEP = "the model is asleep; wake it up first"
@@ -56,7 +56,7 @@ class Engine:
         """The slow part of `submit` for a request with pictures, which an event loop leaves to a thread."""
         request_id = request_id or uuid.uuid4().hex  # an id that is given is the server's own, never a client's
         jobs = self.intake.jobs(request_id, request)
-        if self._dispatcher.device == "cpu" and any(job.noise.on_device for job in jobs):
+        if self.ready and self.ready.device == "cpu" and any(job.noise.on_device for job in jobs):
             raise RequestError("generator_device names an accelerator, and this model runs on a CPU")
         return Prepared(request_id, jobs)
 
@@ -95,6 +95,10 @@ class Engine:
         self._room.check(size)
         if reason := self._sleep_refusal() or self._hopeless():
             raise UnavailableError(reason)
+
+    @property
+    def ready(self) -> Ready | None:
+        return self._dispatcher.ready
 
     @property
     def alive(self) -> bool:

@@ -4,7 +4,8 @@ import logging
 from typing import Any
 
 from impasto.catalog.model import Model, open_model
-from impasto.config.engine import EngineConfig, build_config, gather_settings
+from impasto.config.build import build_config, gather_settings
+from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError
 from impasto.plan.census import Census, Workload
 from impasto.plan.hardware import GIB, Device, find_device

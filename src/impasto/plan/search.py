@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from impasto.config.engine import build_config
+from impasto.config.build import build_config
 from impasto.config.parallel import choose_layout
 from impasto.errors import ConfigError
 from impasto.plan.census import Census, Workload

@@ -11,12 +11,12 @@ from typing import Any
 from fastapi import FastAPI, HTTPException
 from fastapi.middleware.cors import CORSMiddleware
 
-from impasto.server import admin, chat, docs_page, health, images, metrics, sleep, videos
 from impasto.server.errors import handle_errors
-from impasto.server.gate import Gate
-from impasto.server.keys import KeyCheck
-from impasto.server.openapi import describe_api
+from impasto.server.guards.gate import Gate
+from impasto.server.guards.keys import KeyCheck
 from impasto.server.playground import routes as playground
+from impasto.server.routes import admin, chat, docs_page, health, images, metrics, sleep, videos
+from impasto.server.routes.openapi import describe_api
 from impasto.server.service import Service
 
 

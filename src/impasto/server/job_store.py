@@ -16,7 +16,7 @@ from typing import IO, Any
 from urllib.parse import quote
 
 from impasto.errors import ConfigError, StorageError
-from impasto.server.uploads import Uploads
+from impasto.server.bodies.uploads import Uploads
 
 SCHEMA_VERSION = 1
 _SCHEMA = (

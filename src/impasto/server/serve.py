@@ -22,10 +22,10 @@ from impasto.config.engine import EngineConfig
 from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, UnavailableError
 from impasto.server.app import build_app
-from impasto.server.connection import Connection
+from impasto.server.guards.connection import Connection
+from impasto.server.guards.limits import check_defaults
+from impasto.server.guards.lobby import Lobby
 from impasto.server.job_store import JobStore
-from impasto.server.limits import check_defaults
-from impasto.server.lobby import Lobby
 from impasto.server.options import HttpOptions
 from impasto.server.service import Service
 from impasto.server.video_jobs import VideoJobs

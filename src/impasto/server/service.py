@@ -14,12 +14,12 @@ from impasto.engine.engine import Engine, Prepared
 from impasto.engine.ledger import Ticket
 from impasto.errors import RequestError
 from impasto.request import Request, Result, merge_settings, parse_size
-from impasto.server.forms import validated
-from impasto.server.limits import check_limits
-from impasto.server.lobby import Lobby
+from impasto.server.bodies.forms import validated
+from impasto.server.bodies.uploads import Uploads, take_uploads
+from impasto.server.guards.limits import check_limits
+from impasto.server.guards.lobby import Lobby
 from impasto.server.options import HttpOptions
 from impasto.server.picture_urls import PictureUrls
-from impasto.server.uploads import Uploads, take_uploads
 from impasto.server.video_jobs import VideoJobs
 
 Guidance = Annotated[float, Field(ge=0, le=20)]

@@ -13,9 +13,9 @@ from impasto.errors import ImpastoError, RequestError, RequestTimeoutError, Stor
 from impasto.media.videos import encode_video
 from impasto.messages import Job
 from impasto.request import Request, Result
+from impasto.server.bodies.uploads import Uploads
+from impasto.server.guards.lobby import Lobby, Place
 from impasto.server.job_store import JobStore, Record
-from impasto.server.lobby import Lobby, Place
-from impasto.server.uploads import Uploads
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from impasto.server.docs_page import DOCS_FILES
 from impasto.server.errors import error_response
-from impasto.server.health import HEALTH_PATHS
 from impasto.server.picture_urls import PICTURES_PATH
 from impasto.server.playground.routes import PAGE_FILES
+from impasto.server.routes.docs_page import DOCS_FILES
+from impasto.server.routes.health import HEALTH_PATHS
 
 
 def is_open(path: str) -> bool:

@@ -9,13 +9,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto.errors import ImpastoError, UnavailableError
-from impasto.server import sleep
-from impasto.server.connection import LEAST_PROGRESS
+from impasto.server.bodies.forms import check_body_size
 from impasto.server.errors import response_for
 from impasto.server.events import EVENT_STREAM, error_event
-from impasto.server.forms import check_body_size
-from impasto.server.lobby import Lobby, Place
+from impasto.server.guards.connection import LEAST_PROGRESS
+from impasto.server.guards.lobby import Lobby, Place
 from impasto.server.options import HttpOptions
+from impasto.server.routes import sleep
 
 
 class Gate:

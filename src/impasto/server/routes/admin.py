@@ -5,7 +5,7 @@ from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict
 
-from impasto.server.forms import read_json, validated
+from impasto.server.bodies.forms import read_json, validated
 from impasto.server.service import Served
 
 router = APIRouter(prefix="/admin")

@@ -13,9 +13,9 @@ from impasto.config.ceilings import MAX_PROMPT_CHARACTERS
 from impasto.errors import RequestError, describe_invalid
 from impasto.media.pictures import MAX_INPUT_BYTES
 from impasto.request import merge_settings
-from impasto.server.json_body import parse_json
+from impasto.server.bodies.json_body import parse_json
+from impasto.server.bodies.uploads import UPLOAD_FIELDS
 from impasto.server.options import HttpOptions
-from impasto.server.uploads import UPLOAD_FIELDS
 
 Body = TypeVar("Body", bound=BaseModel)
 

@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from impasto.engine.engine import Prepared
 from impasto.request import Output
 from impasto.server.events import EVENT_STREAM, KEEP_ALIVE, error_event, event
-from impasto.server.image_fields import ImageFields, in_base64, size_of
+from impasto.server.routes.image_fields import ImageFields, in_base64, size_of
 from impasto.server.service import Service
 
 _QUIET_SECONDS = 15  # proxies end a connection that says nothing for long

@@ -7,13 +7,13 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from impasto.catalog.lora import LoraChoice
-from impasto.server import answer_schemas
-from impasto.server.admin import Resizing
-from impasto.server.answer_schemas import Schema
-from impasto.server.chat import ChatCompletion, Message, TextFormat
-from impasto.server.image_fields import ImageFields
-from impasto.server.keys import is_open
-from impasto.server.limits import LIMIT_OF
+from impasto.server.guards.keys import is_open
+from impasto.server.guards.limits import LIMIT_OF
+from impasto.server.routes import answer_schemas
+from impasto.server.routes.admin import Resizing
+from impasto.server.routes.answer_schemas import Schema
+from impasto.server.routes.chat import ChatCompletion, Message, TextFormat
+from impasto.server.routes.image_fields import ImageFields
 from impasto.server.service import Sampling, Service
 
 _JSON, _FORM, _QUERY = "application/json", "multipart/form-data", "application/x-www-form-urlencoded"

@@ -16,10 +16,10 @@ from impasto.errors import RequestError
 from impasto.media.images import encode_image
 from impasto.media.videos import encode_video, first_frame
 from impasto.request import Request
-from impasto.server.forms import read_fields
+from impasto.server.bodies.forms import read_fields
+from impasto.server.bodies.uploads import Uploads
 from impasto.server.job_store import Record
 from impasto.server.service import Served, Service, build_request
-from impasto.server.uploads import Uploads
 from impasto.server.video_jobs import ID_PREFIX
 
 router = APIRouter(prefix="/v1/videos")

@@ -14,12 +14,12 @@ from fastapi.responses import JSONResponse
 from impasto.errors import RequestError
 from impasto.media.images import ImageFormat
 from impasto.request import Result
-from impasto.server.forms import read_fields, read_json, validated
-from impasto.server.image_events import ImageEvents
-from impasto.server.image_fields import ImageFields, in_base64, size_of
+from impasto.server.bodies.forms import read_fields, read_json, validated
+from impasto.server.bodies.uploads import Uploads
 from impasto.server.picture_urls import PICTURES_PATH
+from impasto.server.routes.image_events import ImageEvents
+from impasto.server.routes.image_fields import ImageFields, in_base64, size_of
 from impasto.server.service import Served, Service, build_request, metrics
-from impasto.server.uploads import Uploads
 
 router = APIRouter()
 

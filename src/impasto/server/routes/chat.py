@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from impasto.errors import RequestError
 from impasto.media.images import encode_image
 from impasto.request import Result, merge_settings
+from impasto.server.bodies.forms import read_json, validated
 from impasto.server.events import EVENT_STREAM
-from impasto.server.forms import read_json, validated
 from impasto.server.service import Served, build_request, metrics
 
 router = APIRouter()

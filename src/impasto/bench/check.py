@@ -1,0 +1,85 @@
+"""One request through the engine, and through the stock pipeline in a process of its own."""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+from math import inf, log10
+
+import numpy as np
+
+from impasto.config.engine import EngineConfig
+from impasto.engine.engine import Engine
+from impasto.errors import ConfigError, GenerationError, ImpastoError
+from impasto.messages import StockRun
+from impasto.request import Request
+
+_ROUNDING = 0.2  # of the difference that another seed makes: sixteen-bit arithmetic in another order stays below it
+_WITHOUT_STOCK = ("OmniGen2Pipeline", "HunyuanImage3ForCausalMM", "DreamIDOmni")
+
+
+def psnr(pixels: np.ndarray, reference: np.ndarray) -> float:
+    error = np.square(pixels.astype(np.float32) - reference).mean()
+    return 10 * log10(255**2 / error) if error else inf
+
+
+@dataclass(frozen=True)
+class Findings:
+    request: str
+    seconds: float
+    stock_seconds: float
+    mean: float
+    worst: int
+    psnr: float
+    mean_between_seeds: float
+
+    @property
+    def is_same(self) -> bool:
+        return self.worst <= 1 or self.mean < _ROUNDING * self.mean_between_seeds
+
+
+def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
+    """Each side first runs another seed, which warms it up. One leaves the devices before the other comes."""
+    if config.lora_path or config.diffusion_load_format == "dummy" or config.distributed_executor_backend == "ray":
+        raise ConfigError("check compares the checkpoint's own weights on this machine: no LoRA, dummy weights or Ray")
+    seed = request.seed or 0
+    with closing(Engine(config.model_copy(update={"enable_prompt_embed_cache": False}))) as engine:
+        if engine.model.checkpoint.pipeline in _WITHOUT_STOCK or not engine.model.has_family:
+            raise ConfigError(f"{engine.model.family.name} runs only here, or only as its stock pipeline")
+        warm_up, timed = (engine.prepare(replace(request, count=1, seed=each)) for each in (seed + 1, seed))
+        engine.started.result()
+        another = engine.submit(warm_up).result().outputs[0].data
+        started = time.perf_counter()
+        ours = engine.submit(timed).result().outputs[0].data
+        seconds, ready, settings = time.perf_counter() - started, engine.ready, timed.jobs[0].settings
+    assert ready is not None
+    device = ready.device if ready.device == "cpu" else f"{ready.device}:{config.replica_devices[0][0]}"
+    order = StockRun(engine.model.checkpoint.folder, device, ready.dtype, offload, settings, request, (seed + 1, seed))
+    stock, stock_seconds = _run_stock(order, config)
+    if stock.shape != ours.shape:
+        raise GenerationError(f"the stock pipeline made pixels of shape {stock.shape}, and Impasto {ours.shape}")
+    difference, between_seeds = (np.abs(ours.astype(np.int16) - other) for other in (stock, another))
+    asked = f"{settings.size}, {settings.num_inference_steps} steps, seed {seed}, {ready.dtype} on {ready.device}"
+    return Findings(
+        f"{engine.model.family.name}, {asked}, {config.parallel_config.describe()}",
+        seconds=seconds,
+        stock_seconds=stock_seconds,
+        mean=float(difference.mean()),
+        worst=int(difference.max()),
+        psnr=psnr(ours, stock),
+        mean_between_seeds=float(between_seeds.mean()),
+    )
+
+
+def _run_stock(order: StockRun, config: EngineConfig) -> tuple[np.ndarray, float]:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | config.env
+    command = [sys.executable, "-P", "-m", "impasto.worker.stock"]
+    done = subprocess.run(command, input=pickle.dumps(order), capture_output=True, env=environment, check=False)
+    if done.returncode:
+        raise GenerationError(f"the stock pipeline's process ended with status {done.returncode}")
+    if isinstance(answer := pickle.loads(done.stdout), ImpastoError):
+        raise answer
+    return answer

@@ -1,0 +1,72 @@
+"""Runs a request through the untouched diffusers pipeline, for `impasto check`. A program: pickles in and out."""
+
+import inspect
+import os
+import pickle
+import sys
+import time
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+
+from impasto.errors import ConfigError, GenerationError, ImpastoError, one_line
+from impasto.messages import StockRun
+
+_STOCK_NAMES = {"fps": "frame_rate"}
+_NO_EFFECT_ON_PIXELS = {"fps", "seconds"}
+
+
+def _load(order: StockRun) -> Any:
+    index, dtypes = diffusers.DiffusionPipeline.load_config(order.folder), {"default": getattr(torch, order.dtype)}
+    if index["_class_name"].startswith("Wan"):  # as its model cards load it
+        dtypes |= dict.fromkeys(("vae", "image_encoder"), torch.float32)
+    absent = {name: None for name, entry in index.items() if entry == [None, None]}
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(order.folder, dtype=dtypes, local_files_only=True, **absent)
+    if order.request.pictures and isinstance(pipeline, diffusers.WanPipeline):  # TI2V-5B's other pipeline
+        pipeline = diffusers.WanImageToVideoPipeline(**pipeline.components, expand_timesteps=True)
+    if order.offload and order.device != "cpu":
+        pipeline.enable_model_cpu_offload(device=order.device)
+        return pipeline
+    return pipeline.to(order.device)
+
+
+def _arguments(order: StockRun, pipeline: Any) -> dict[str, Any]:
+    """The request with its defaults filled in, since a model card's are not the pipeline's."""
+    taken, settings = inspect.signature(pipeline.__call__).parameters, order.settings.model_dump(exclude_none=True)
+    asked = {name for name, value in order.request.settings.items() if value is not None}
+    asked |= {"mask"} if order.request.mask else set()
+    if foreign := sorted(asked - taken.keys() - _NO_EFFECT_ON_PIXELS):
+        raise ConfigError(f"the stock pipeline has no argument for {foreign[0]}; leave it out")
+    arguments = {own: value for name, value in settings.items() if (own := _STOCK_NAMES.get(name, name)) in taken}
+    pictures = list(order.request.pictures)
+    if len(pictures) == 2 and "last_image" in taken:
+        arguments["last_image"] = pictures.pop()
+    return arguments | ({"image": pictures if len(pictures) > 1 else pictures[0]} if pictures else {})
+
+
+def run(order: StockRun) -> tuple[np.ndarray, float]:
+    """The pixels and the seconds of the last seed."""
+    pipeline = _load(order)
+    arguments = _arguments(order, pipeline)
+    for seed in order.seeds:
+        started = time.perf_counter()
+        made = pipeline(**arguments, generator=torch.Generator().manual_seed(seed), output_type="np")[0][0]
+    return (np.asarray(made) * 255).round().astype(np.uint8), time.perf_counter() - started
+
+
+def main() -> None:
+    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answers:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints is no part of the answer
+        try:
+            pickle.dump(run(pickle.load(sys.stdin.buffer)), answers)
+        except ImpastoError as error:
+            pickle.dump(error, answers)
+        except Exception as error:  # any of diffusers' pipelines, in any way
+            hint = "; try --stock-offload" if isinstance(error, torch.OutOfMemoryError) else ""
+            pickle.dump(GenerationError(f"the stock pipeline failed: {one_line(error)}{hint}"), answers)
+
+
+if __name__ == "__main__":
+    main()

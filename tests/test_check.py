@@ -1,0 +1,46 @@
+"""`impasto check`, which holds a checkpoint against the stock pipeline."""
+
+import pytest
+
+from impasto.bench.check import Findings
+from impasto.errors import ConfigError
+from impasto.messages import StockRun
+from impasto.request import Request
+from impasto.worker import stock as stock_process
+from tests.support.checkpoints import MATRIX
+from tests.support.rank import Rank
+from tests.support.requests import plain_request
+from tests.support.server import impasto
+from tests.support.stock import assert_same_picture
+
+
+def test_it_prints_the_difference_and_the_speed_up_of_a_layout():
+    done = impasto("check", "demo", "--usp=2", "--steps=4", "--dtype=float32")
+    assert (done.returncode, done.stderr.strip()) == (0, "")
+    for words in ("128x128, 4 steps, seed 0, float32 on cpu", "Stock diffusers", "mean 0.00 levels", "pictures agree"):
+        assert words in done.stdout
+
+
+def order_for(rank, prompt, seed, pictures=(), **settings):
+    job, request = (
+        rank.job("", prompt, seed, pictures=pictures, **settings),
+        Request(prompt, settings, pictures=pictures),
+    )
+    return StockRun(rank.model.checkpoint.folder, "cpu", "float32", False, job.settings, request, (seed,))
+
+
+# The editors' stock pipelines work at a megapixel, which takes minutes here.
+@pytest.mark.parametrize("family", [name for name in MATRIX if "edit" not in name and name != "qwen-layered"])
+def test_the_stock_pipeline_gets_the_request_that_we_run(family, checkpoint):
+    rank, request = Rank(checkpoint(family)), plain_request(family, num_inference_steps=2)
+    assert_same_picture(stock_process.run(order_for(rank, **request))[0], rank.one(**request))
+
+
+def test_a_setting_that_stock_lacks_is_refused_by_name(checkpoint):
+    with pytest.raises(ConfigError, match="no argument for flow_shift"):
+        stock_process.run(order_for(Rank(checkpoint("wan21")), **plain_request("wan21", flow_shift=2)))
+
+
+@pytest.mark.parametrize(("mean", "worst", "is_same"), [(0.4, 1, True), (2, 90, True), (9, 90, False)])
+def test_the_verdict_allows_for_rounding_and_no_more(mean, worst, is_same):
+    assert Findings("", 1, 1, mean, worst, 30, mean_between_seeds=40).is_same == is_same
