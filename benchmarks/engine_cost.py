@@ -22,6 +22,7 @@ from impasto.messages import Decode, Done, Job, Ready, Step
 from impasto.request import Noise, Output
 
 REPLICAS, BATCH, STEPS, ROUNDS = 2, 8, 10_000, 5
+TOKENS = 16  # so few that every batch is full; larger jobs would make it grow with the queue, and its cost with it
 
 
 class InstantGroup:
@@ -56,7 +57,7 @@ def seconds_per_step(waiting):
 
     def submit():
         name = next(names)
-        entry = Entry(Ticket(name), [Job(name, next(kinds), Noise(0), tokens=4096)], lambda *_: None)
+        entry = Entry(Ticket(name), [Job(name, next(kinds), Noise(0), tokens=TOKENS)], lambda *_: None)
         entry.ticket.add_done_callback(lambda ticket: ticket.exception() or submit())
         driver.post(dispatcher.accept, entry)
 

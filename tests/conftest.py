@@ -3,6 +3,7 @@ import os
 # Before any library reads them. No test may reach the real hub.
 os.environ |= {"HF_HUB_OFFLINE": "1", "DIFFUSERS_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests share the cores out among processes
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process that compiles first probes the compiler
 
 from functools import cache, partial
 

@@ -88,7 +88,7 @@ def _infect(runner):
 
     def faulty_execute(self, command):
         for job in getattr(command, "jobs", ()):
-            if job.id != "warm-up":
+            if not job.id.startswith("warm-up"):
                 _strike(self.mesh.world.index, "admit", job.settings.prompt)
         steps.update(command.ids if type(command).__name__ == "Step" else ())
         done = execute(self, command)
@@ -98,13 +98,13 @@ def _infect(runner):
 
     def faulty_predict(self, states):
         for job, state in self.jobs.values():
-            if job.id != "warm-up" and any(state is each for each in states):
+            if not job.id.startswith("warm-up") and any(state is each for each in states):
                 _strike(self.mesh.world.index, steps[job.id], job.settings.prompt, state, len(states))
         return predict(self, states)
 
     def faulty_finish(self, job_id, *arguments):
         job, state = self.jobs[job_id]
-        if job_id != "warm-up":
+        if not job_id.startswith("warm-up"):
             _strike(self.mesh.world.index, "decode", job.settings.prompt, state)
         return finish(self, job_id, *arguments)
 

@@ -1,7 +1,7 @@
-"""Runs two short requests, which compile the blocks, open the communicators and calibrate the engine's costs."""
+"""Runs a few short requests, which compile the blocks, open the communicators and calibrate the engine's costs."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -9,12 +9,12 @@ from PIL import Image
 
 from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
-from impasto.messages import Admit, Command, Decode, Job, Step
+from impasto.messages import Admit, Command, Decode, Drop, Job, Step
 from impasto.request import VOICE_RATE, Noise, Sound
 from impasto.worker.device import peak_bytes_of
 from impasto.worker.runner import Runner
 
-_ID = "warm-up"
+_ID, _BATCH = "warm-up", 4
 
 
 @dataclass
@@ -46,6 +46,11 @@ def warm_up(runner: Runner, model: Model) -> Measurements:
     run(Step([_ID]))
     run(Step([_ID]), small)
     run(Decode([_ID]), small)
+    # Only a batch tells a forward's fixed cost from that of its rows, and without knowing it the engine forms none.
+    run(batch := Admit([replace(small, id=f"{_ID}/{index}") for index in range(_BATCH)]))
+    run(Step(batch.ids))
+    run(Step(batch.ids), replace(small, tokens=_BATCH * small.tokens, rows=_BATCH * small.rows))
+    run(Drop(batch.ids))
     return measured
 
 
