@@ -24,7 +24,7 @@ def requests(workload: str, round_number: int) -> list[Body]:
     """All of them are sent at once."""
     if workload == "mixed":
         return [_request(round_number, i, *size, steps=3 + i % 4, scale=2.0 + i % 3) for i, size in enumerate(_MIXED)]
-    if workload == "overtaking":  # two short ones, and one with twenty times their work
+    if workload == "overtaking":  # two short ones, and one with sixteen times their work
         return [*(_request(round_number, index, 256, 256) for index in (0, 1)), _request(round_number, 2, 512, 512, 16)]
     count, side = {"single": (1, 512), "burst": (8, 128), "replicas": (8, 256)}[workload]
     return [_request(round_number, index, side, side) for index in range(count)]
