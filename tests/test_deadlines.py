@@ -8,7 +8,7 @@ import pytest
 from impasto.catalog.image_settings import ZImageSettings
 from impasto.config.build import build_config
 from impasto.engine.costs import Costs
-from impasto.errors import ConfigError
+from impasto.errors import ConfigError, GenerationError
 from impasto.messages import Assist, Job, Ready, Save, Step
 from impasto.request import Noise
 from tests.support.pretend import Bench
@@ -178,3 +178,14 @@ def test_the_cost_model_learns_a_machine_from_two_timings_and_noisy_steps(seed):
         errors.append(abs(costs.expected(Step, [job(tokens)], degree) / true(tokens, degree) - 1))
         costs.record(Step, [job(tokens)], degree, true(tokens, degree) * rng.lognormvariate(0, 0.1))
     assert median(errors) < 0.08
+
+
+def test_a_request_returns_to_the_replica_where_it_failed_when_the_other_leaves():
+    bench = started(num_replicas=2, elastic=True)
+    bench.submit(steps=3, count=2)
+    bench.lose(0, GenerationError("raised"))
+    while bench.states != ["ready", "ready"]:
+        bench.turn(0)
+    bench.until(Step, 1)
+    bench.resize(1)
+    assert order_of_ends(bench) == [0]

@@ -254,6 +254,7 @@ class Dispatcher:
                 del self.replicas[replica.index]
             elif replica.phase != "stopping" and replica.idle:
                 self._stop(replica, None)
+                self._deal()  # a job that shuns the replicas that stay has been waiting for this one
 
     def _stop(self, replica: Replica, error: ImpastoError | None) -> None:
         replica.stop(error, self._clock())
