@@ -6,11 +6,23 @@ Each output feature and each token has a scale of its own, so a request's result
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from impasto.errors import ConfigError
 
 _ALIGNMENT = 16  # the eight-bit kernels take no other widths
+_FEWEST_ROWS = 17  # that CUDA's int8 product takes; a short prompt has fewer
+_LEAST_ACTIVATION = 1e-12  # torchao's fp8 divides each row by its largest value, even if that is zero
+
+
+class _PaddedLinear(nn.Linear):
+    """It always adds the rows, since choosing by the input's length would take a second compiled graph."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.reshape(-1, input.shape[-1])
+        output = F.linear(F.pad(rows, (0, 0, 0, _FEWEST_ROWS)), self.weight, self.bias)
+        return output[: rows.shape[0]].reshape(*input.shape[:-1], output.shape[-1])
 
 
 def _recipe(method: str, device: torch.device, dtype: torch.dtype) -> Any:
@@ -21,8 +33,9 @@ def _recipe(method: str, device: torch.device, dtype: torch.dtype) -> Any:
     if method == "int8":
         return quantization.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
     if device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 9):
-        rows = quantization.PerRow()
-        return quantization.Float8DynamicActivationFloat8WeightConfig(granularity=rows, set_inductor_config=False)
+        return quantization.Float8DynamicActivationFloat8WeightConfig(
+            granularity=quantization.PerRow(), activation_value_lb=_LEAST_ACTIVATION, set_inductor_config=False
+        )
     return quantization.Float8WeightOnlyConfig(set_inductor_config=False)  # saves memory, but no time
 
 
@@ -35,4 +48,10 @@ def quantize(block: nn.Module, method: str, device: torch.device, dtype: torch.d
             return False
         return all(width and width % _ALIGNMENT == 0 for width in layer.weight.shape)
 
+    layers: list[Any] = [layer for name, layer in block.named_modules() if fits(layer, name)]
     quantize_(block, recipe, fits)
+    for layer in layers:
+        if method == "fp8":  # an output whose weights are all zero has become NaN
+            layer.weight.qdata.view(torch.uint8).masked_fill_(layer.weight.scale == 0, 0)
+        elif device.type == "cuda" and type(layer) is nn.Linear:
+            layer.__class__ = _PaddedLinear

@@ -65,7 +65,9 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     if config.elastic:
         runner.teams = Teams(launch.rendezvous, device)
     unsteady = config.enforce_eager or config.offloads  # a graph needs its weights to stay where they are
-    if device.type == "cuda" and world_size == 1 and runner.family.can_replay and not unsteady:
+    # Outside compiled code, torchao's int8 product reads its input on the host, which no capture allows.
+    can_replay = runner.family.can_replay and config.quantization != "int8"
+    if device.type == "cuda" and world_size == 1 and can_replay and not unsteady:
         runner.forward = Graphs(runner.family, _MOST_GRAPHED_TOKENS)
     if compiler.enabled:
         torch.compiler.set_stance("eager_on_recompile")  # whatever the warm-up missed, no request waits for a compiler
