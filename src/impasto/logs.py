@@ -18,3 +18,5 @@ def configure_logging(file: Path | None = None, level: int = logging.INFO) -> No
     logging.getLogger("impasto").setLevel(level)
     # Where torchao is installed, the model libraries import it, and torch warns of its code at every start.
     logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant()" not in record.getMessage())
+    # With CUDA's toolkit and no GPU, compiling warns. The line for each ready replica names its device.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
