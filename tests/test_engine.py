@@ -32,7 +32,9 @@ SLOW = dict(height=512, width=512, num_inference_steps=1000)
 
 @contextmanager
 def started(folder, faults, **settings):
-    config = build_config(model=folder, dtype="float32", enforce_eager=True, env=faults.env, **settings)
+    """Under fifo, what shares a batch does not depend on how fast the machine is."""
+    settings |= dict(dtype="float32", enforce_eager=True, scheduling_policy="fifo")
+    config = build_config(model=folder, env=faults.env, **settings)
     with closing(Engine(config)) as engine:
         engine.started.result()
         yield engine
@@ -116,7 +118,7 @@ def test_progress_counts_every_step_of_every_picture(pair):
 
 def test_a_short_request_passes_a_long_one_and_an_abort_stays_on_its_replica(pair, commands):
     slow = submit_running(pair, SLOW)
-    home = pair.ledger.entries[slow.id].replica
+    (home,) = pair.ledger.entries[slow.id].replicas
     assert {pair.submit(Request("quick", SMALL)).result().replica for _ in range(2)} == {0, 1}
     assert not slow.done()
     slow.cancel()

@@ -207,7 +207,7 @@ def test_a_leaving_replica_finishes_its_requests_and_can_be_called_back(pair, cl
     assert [read_answer(client)[0] for client in waiting] == [200] * 4
     pair.wait_for_replicas(1)
     wait_until(lambda: sum(map(is_gone, workers)) == 1)
-    assert resize(2).status_code == 202
+    assert resize("2").status_code == 202
     pair.wait_for_replicas(2)
     status = pair.http.get("/admin/replicas").json()
     assert {pid for each in status["replicas"] for pid in each["pids"]} == {each.pid for each in pair.workers()}

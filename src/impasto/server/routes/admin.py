@@ -1,9 +1,11 @@
 """`/admin/replicas`: the replicas in full, and their count. `KeyCheck` keeps these routes behind a key."""
 
+from typing import Annotated
+
 from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from impasto.server.bodies.forms import read_json, validated
 from impasto.server.service import Served
@@ -14,7 +16,7 @@ router = APIRouter(prefix="/admin")
 class Resizing(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    num_replicas: int
+    num_replicas: StrictInt | Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
 @router.get("/replicas")
@@ -27,5 +29,5 @@ async def resize(http: HttpRequest, service: Served) -> JSONResponse:
     """Answers at once. A new replica then loads, and a leaving one first finishes its requests."""
     body = validated(Resizing, await read_json(http, service.options))
     service.lobby.check_open()
-    service.engine.resize(body.num_replicas)
+    service.engine.resize(int(body.num_replicas))
     return JSONResponse(service.engine.status(), 202)
