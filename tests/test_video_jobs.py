@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK
 FAMILY = "wan22-5b"  # which takes a picture, or none
 CLIP = dict(height=64, width=96, num_frames=5, num_inference_steps=2)
 LONG = dict(height=256, width=256, num_frames=33, num_inference_steps=200)
+IN_TURN = "--max-num-seqs=1", "--scheduling-policy=fifo"  # so that a short job waits behind a long one
 
 
 def serve(checkpoint, store, *flags, family=FAMILY, **options):
@@ -53,7 +54,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wan(checkpoint, store):
-    with serve(checkpoint, store, "--max-num-seqs=1") as running:
+    with serve(checkpoint, store, *IN_TURN) as running:
         yield running
 
 
@@ -132,7 +133,7 @@ def test_a_bad_job_is_refused_before_it_is_accepted(wan):
 
 def test_jobs_survive_a_kill_and_leave_another_servers_alone(wan, checkpoint, stock, store):
     picture, theirs = sample_picture(), finished(wan, create(wan))
-    with serve(checkpoint, store, "--max-num-seqs=1") as doomed:
+    with serve(checkpoint, store, *IN_TURN) as doomed:
         old = finished(doomed, create(doomed))
         clip = content(doomed, old)
         running, waiting = create(doomed, LONG), create(doomed, input_reference=as_file(picture))

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.checkpoint import INDEX, Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque, sides_for
-from impasto.catalog.settings import FlowSettings, Prompt, Scale, Share, Steps
+from impasto.catalog.settings import FlowSettings, Prompt, Scale, Share, Shift, Steps
 from impasto.config.ceilings import MAX_PICTURES
 from impasto.errors import RequestError
 
@@ -88,7 +88,7 @@ class ZImageSettings(FlowSettings):
     guidance_scale: Scale = 5.0
     cfg_normalization: Scale = 0.0
     cfg_truncation: Scale = 1.0
-    flow_shift: float | None = Field(default=None, gt=0)
+    flow_shift: Shift | None = None
     max_sequence_length: int = Field(default=512, ge=1, le=1024)
 
     @property
@@ -190,7 +190,7 @@ class Sd3Settings(CfgSettings):
     skip_layer_guidance_scale: Scale = 2.8
     skip_layer_guidance_start: Share = 0.01
     skip_layer_guidance_stop: Share = 0.2
-    flow_shift: float | None = Field(default=None, gt=0)
+    flow_shift: Shift | None = None
     mu: float | None = Field(default=None, ge=-10, le=10)
 
     def _adapt(self, given: Given) -> None:

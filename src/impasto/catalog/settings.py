@@ -25,6 +25,7 @@ def _encodable(text: str) -> str:
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), AfterValidator(_encodable)]
 Scale = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Shift = Annotated[float, Field(ge=0.01, le=100)]  # far beyond these, a schedule's steps round to one another
 Side = Annotated[int, Field(ge=1, le=16383)]  # the most that every output format can hold
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 _GUIDANCE_NAMES = {"guidance_scale", "true_cfg_scale"}

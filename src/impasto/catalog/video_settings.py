@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.checkpoint import INDEX, Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
-from impasto.catalog.settings import ClipSettings, FlowSettings, Prompt, Scale, Share, Side, Steps
+from impasto.catalog.settings import ClipSettings, FlowSettings, Prompt, Scale, Share, Shift, Side, Steps
 from impasto.config.ceilings import MAX_FRAMES
 from impasto.errors import RequestError
 from impasto.request import Sound
@@ -21,7 +21,7 @@ class WanSettings(ClipSettings):
     guidance_scale: Scale = 5.0
     guidance_scale_2: Scale | None = None
     boundary_ratio: Share | None = None
-    flow_shift: float | None = Field(default=None, gt=0)
+    flow_shift: Shift | None = None
     max_sequence_length: int = Field(default=512, ge=1, le=1024)
 
     @property
@@ -119,7 +119,7 @@ class DreamIdSettings(ClipSettings):
     video_ref_cfg_scale: Scale = 1.5
     audio_cfg_scale: Scale = 4.0
     audio_ref_cfg_scale: Scale = 2.0
-    flow_shift: float = Field(default=5.0, gt=0)
+    flow_shift: Shift = 5.0
     solver_name: Literal["unipc"] = "unipc"
     generate_sound: bool = True
 

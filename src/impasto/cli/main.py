@@ -31,7 +31,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     modules["bench sweep"] = sweep
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, command=name)
         module.add_arguments(command)
 
     words = normalise(words)

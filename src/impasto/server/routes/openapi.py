@@ -14,6 +14,7 @@ from impasto.server.routes.admin import Resizing
 from impasto.server.routes.answer_schemas import Schema
 from impasto.server.routes.chat import ChatCompletion, Message, TextFormat
 from impasto.server.routes.image_fields import ImageFields
+from impasto.server.routes.sleep import Rest, Stages
 from impasto.server.service import Sampling, Service
 
 _JSON, _FORM, _QUERY = "application/json", "multipart/form-data", "application/x-www-form-urlencoded"
@@ -32,7 +33,8 @@ def describe_api(app: FastAPI, service: Service, keyed: bool) -> Schema:
     document = get_openapi(title=app.title, version=app.version, description=about, routes=app.routes)
     foreign = _PICTURE_PATHS if service.engine.makes_video else _VIDEO_PATHS
     document["paths"] = {path: each for path, each in document["paths"].items() if not path.startswith(foreign)}
-    parts = {kind.__name__: kind.model_json_schema() for kind in (Message, TextFormat)}
+    kinds = Message, TextFormat, Rest, Stages
+    parts = {kind.__name__: kind.model_json_schema() for kind in kinds}
     document["components"] = {"schemas": parts, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
     bodies = _bodies(service)
     for path, operations in document["paths"].items():
