@@ -85,6 +85,7 @@ def is_loading(process):
 @pytest.mark.parametrize("words", [["serve", "--port=0"], ["generate", "a cat"]], ids=["serve", "generate"])
 def test_ctrl_c_during_start_up_is_prompt_and_quiet(words, stage, tmp_path):
     options = dict(cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True)
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job's is ignored
     with psutil.Popen([*COMMAND, *words], start_new_session=True, **options) as process:
         try:
             wait_until(lambda: stage(process))
