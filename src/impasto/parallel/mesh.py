@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from impasto.config.parallel import DiffusionParallelConfig
 from impasto.parallel.group import Group, SequenceGroup
@@ -65,7 +65,6 @@ def build_mesh(layout: DiffusionParallelConfig, device_type: str) -> Mesh:
     text_size = layout.hsdp_shard_size if sharded else layout.tensor_parallel_size
     if layout.text_encoder_tp_size > 1:
         text_size = layout.text_encoder_tp_size
-    hsdp_shape = (layout.hsdp_replicate_size, layout.hsdp_shard_size)
     return Mesh(
         world=along(*_AXES),
         tensor=along("tensor"),
@@ -75,6 +74,11 @@ def build_mesh(layout: DiffusionParallelConfig, device_type: str) -> Mesh:
         text=among(ranks.reshape(-1, text_size)) or Group(),
         experts=along(*_AXES) if layout.enable_expert_parallel else Group(),
         vae=among(ranks[None, : layout.vae_patch_parallel_size]),
-        # The copies never talk to each other at inference, so FSDP needs the shard axis alone.
-        hsdp=init_device_mesh(device_type, hsdp_shape, mesh_dim_names=("copy", "shard"))["shard"] if sharded else None,
+        hsdp=_shards(layout.hsdp_shard_size, device_type) if sharded else None,
     )
+
+
+def _shards(size: int, device_type: str) -> DeviceMesh:
+    """HSDP's copies never talk at inference. Its gathers have a communicator to themselves, to overlap the others."""
+    own, _ = dist.new_subgroups(size, timeout=COLLECTIVE_TIMEOUT)
+    return DeviceMesh.from_group(own, device_type)
