@@ -9,7 +9,7 @@ from pydantic import Field
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import Prompt, Scale, Settings
+from impasto.catalog.settings import Prompt, Scale, Settings, Shift
 from impasto.errors import RequestError
 
 _BY_TASK = dict(image="en_vanilla", recaption="en_recaption")
@@ -45,7 +45,7 @@ class HunyuanSettings(Settings):
     ) | dict.fromkeys(["max_tokens", "max_completion_tokens"], "max_new_tokens")
 
     guidance_scale: Scale = 5.0
-    flow_shift: float = Field(default=3.0, gt=0)
+    flow_shift: Shift = 3.0
     bot_task: Literal["image", "recaption", "think", "think_recaption"] = "image"
     use_system_prompt: Literal[
         "None", "custom", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified"

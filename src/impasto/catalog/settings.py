@@ -23,7 +23,7 @@ def _encodable(text: str) -> str:
 
 
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), AfterValidator(_encodable)]
-Scale = Annotated[float, Field(ge=0)]
+Scale = Annotated[float, Field(ge=0, le=1000)]  # far beyond this, guidance overflows
 Share = Annotated[float, Field(ge=0, le=1)]
 Shift = Annotated[float, Field(ge=0.01, le=100)]  # far beyond these, a schedule's steps round to one another
 Side = Annotated[int, Field(ge=1, le=16383)]  # the most that every output format can hold

@@ -83,7 +83,7 @@ class LtxSettings(ClipSettings, FlowSettings):
     audio_modality_scale: Scale = 3.0
     audio_guidance_rescale: Share = 0.7
     spatio_temporal_guidance_blocks: list[NonNegativeInt] = Field(default=[28], min_length=1)
-    motion_speed: float = Field(default=1.0, gt=0)
+    motion_speed: float = Field(default=1.0, ge=0.01, le=100)
     generate_sound: bool = True
 
     @property

@@ -72,11 +72,12 @@ def flow_scheduler(
 
     `sigmas` may be a count of steps, for the scheduler to space.
     """
+    ends_as_noise = sigmas == 1 if isinstance(sigmas, int) else sigmas[-1] > 0.999
     scheduler = fresh_scheduler(
         pattern,
         shift=shift,
         use_dynamic_shifting=None if shift is None else False,
-        shift_terminal=0.0 if sigmas in (1, [1]) else None,  # stretching a lone step divides zero by zero
+        shift_terminal=0.0 if ends_as_noise else None,  # as a lone step does; stretching it divides zero by zero
     )
     config = scheduler.config
     slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
