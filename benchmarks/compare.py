@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
+from matplotlib.figure import Figure
 
 from benchmarks.contenders import Contender, Timing, diffusers, impasto, independent_pair
 from benchmarks.workloads import Body, requests
@@ -107,12 +108,28 @@ def compare(
     return {name: measured for name, (_, *measured) in timings.items()}
 
 
+def plot(seconds: dict[str, list[float]], path: Path) -> None:
+    """For each workload: stock's time, ours, and the limit."""
+    axes = (figure := Figure(figsize=(8, 3), layout="constrained")).subplots()
+    kinds = {"stock diffusers": "#9a9a9a", "Impasto": "#1f77b4", "the limit": "#cfe2f0"}
+    for index, (name, colour) in enumerate(kinds.items()):
+        places = [row + (index - 1) * 0.28 for row in range(len(seconds))]
+        bars = axes.barh(places, [each[index] for each in seconds.values()], 0.26, color=colour, label=name)
+        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize="small")
+    axes.set_yticks(range(len(seconds)), list(seconds))
+    axes.set(xlabel="seconds; shorter is better", yinverted=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", fontsize="small", frameon=False)
+    figure.savefig(path, dpi=100)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comparisons", nargs="+", choices=[*_WORKLOADS, "overtaking"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", type=Path, help="of the comparisons with stock")
     args = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
+    cores, against_stock = sorted(os.sched_getaffinity(0)), {}
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as shared:
         folder = build("qwen-image-bench", Path(scratch))
         reference = shared.enter_context(diffusers(folder, [cores]))
@@ -127,11 +144,14 @@ def main() -> None:
             if "stock" in timings:
                 operations = sum(loop_operations(folder, body) for body in requests(comparison, 0))
                 least = operations / (rate := matrix_rate(len(cores)))
-                limit = median(timing.seconds for timing in timings["stock"]) / least
+                stock, ours = (median(timing.seconds for timing in each) for each in timings.values())
+                against_stock[comparison], limit = [stock, ours, least], stock / least
                 print(f"limit: {least:.2f} s, {limit:.2f}x, for the blocks alone at {rate / 1e9:.0f} GFLOP/s")
             for name, measured in timings.items() if comparison == "single" else ():
                 loop = median(timing.loop_seconds for timing in measured)
                 print(f"{name}: denoising loop {loop:.2f} s, {least / loop:.0%} of that rate")
+    if args.plot:
+        plot(against_stock, args.plot)
 
 
 if __name__ == "__main__":
