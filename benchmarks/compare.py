@@ -53,7 +53,8 @@ def matrix_rate(threads: int) -> float:
     keep_freed_memory()
     tokens, weight, best = torch.randn(2048, 512), torch.randn(2048, 512), float("inf")
     packed = torch.ops.mkldnn._reorder_linear_weight(weight)
-    for multiply in [lambda: tokens @ weight.T] * 20 + [lambda: onednn_linear(tokens, packed, None)] * 20:
+    # For several seconds: a shared machine can run at half speed for longer than a few products take.
+    for multiply in [lambda: tokens @ weight.T] * 100 + [lambda: onednn_linear(tokens, packed, None)] * 500:
         started = time.perf_counter()
         multiply()
         best = min(best, time.perf_counter() - started)
