@@ -1,6 +1,7 @@
 """HSDP: each rank keeps a shard of the weights, and FSDP2 gathers one block at a time as it runs."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -14,3 +15,14 @@ def load_sharded(network: nn.Module, load: Callable[[nn.Module], None], mesh: De
     for unit in (*blocks, network):
         load(unit)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    network.register_forward_hook(_forget_pass)
+
+
+def _forget_pass(network: Any, *_: object) -> None:
+    """FSDP2 records every block's run for a backward pass. None comes, so the record would grow without end."""
+    if hasattr(network, "reset_iter_state"):
+        network.reset_iter_state()
+        return
+    order = network._get_fsdp_state()._comm_ctx.post_forward_order  # older torch has no public way
+    while order:
+        order.pop()._post_forward_indices.clear()
