@@ -9,13 +9,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import psutil
 import pytest
 import uvicorn
 
 from impasto.config.build import build_config
-from impasto.engine.engine import Engine
+from impasto.engine.engine import Engine, Prepared
 from impasto.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 from impasto.messages import Admit, Drop, Step
 from impasto.request import Request
@@ -210,7 +211,9 @@ def test_a_fault_that_passes_costs_no_picture(pair, faults, stock, kind, at):
 def test_output_that_is_not_finite_is_an_error_for_that_request_only(pair, faults, stock):
     faults.arm("nan", "poison", at=2)
     tickets = [pair.submit(Request(prompt, SMALL, seed=1)) for prompt in ("a cat", "a cat", "poison")]
-    for spoilt in (tickets.pop(), pair.submit(Request("a cat", dict(SMALL, guidance_scale=1e38)))):
+    request_id, (job,) = pair.prepare(Request("a cat", dict(SMALL, guidance_scale=2)))
+    overflowing = replace(job, settings=job.settings.model_copy(update=dict(guidance_scale=1e38)))  # past the limits
+    for spoilt in (tickets.pop(), pair.submit(Prepared(request_id, [overflowing]))):
         with pytest.raises(GenerationError, match="not finite"):
             spoilt.result(60)
     for ticket in tickets:
