@@ -50,10 +50,12 @@ def one_step(folder, request, layout, rank_index):
                 module.visual.forward = look
         job = rank.job("only", "a cat", 0, **request)
         state = rank.family.prepare(job.settings, job.noise)
-        uploads = cuda.uploads
+        uploads, cuda.waits = cuda.uploads, []
         predictions = rank.runner._predict([state])
         assert cuda.uploads == uploads, "a CUDA graph cannot replay a copy from the host"
-        rank.family.advance(state, *predictions)
+        for _ in range(3):  # a multistep scheduler reaches its full order
+            rank.family.advance(state, *predictions)
+        assert cuda.waits == []
         if state.latents.ndim == 5:  # Wan's VAE treats every later frame as it treats the second
             state.latents = state.latents[:, :, :2]
         pixels = rank.family.decode(state)

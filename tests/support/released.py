@@ -202,16 +202,22 @@ class FakeCuda(TorchFunctionMode):
         super().__init__()
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.uploads = 0
+        self.waits = []  # calls that would block the host, though they read no value
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if func is torch.nn.functional.scaled_dot_product_attention:  # choosing a kernel would ask the driver
             with self._fake:
                 return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
-        self.uploads += func in (torch.tensor, torch.Tensor.to) and not getattr(args[0], "is_cuda", False)
+        is_upload = func in (torch.tensor, torch.Tensor.to) and not getattr(args[0], "is_cuda", False)
+        self.uploads += is_upload
         if func is torch._fused_sdp_choice:
             return SDPBackend.FLASH_ATTENTION.value
+        if func is torch.linalg.solve and args[0].is_cuda:
+            self.waits.append(func.__name__)
         if any(isinstance(arg, torch.device) and arg.type == "cuda" for arg in (*args, *kwargs.values())):
+            if is_upload and not kwargs.get("non_blocking"):
+                self.waits.append(func.__name__)
             with self._fake:
                 return func(*args, **kwargs)
         return func(*args, **kwargs)

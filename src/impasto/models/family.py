@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from impasto.accel.no_waiting import NoWaiting
 from impasto.accel.prompt_cache import DEFAULT_BYTES, PromptCache
 from impasto.accel.step_cache import StepCache
 from impasto.catalog.lora import Lora
@@ -55,7 +56,8 @@ class State(Generic[S]):
 
     def take_step(self, prediction: Tensor) -> None:
         self.previous = self.latents
-        self.latents = self.scheduler.step(prediction, self.timestep, self.latents, return_dict=False)[0]
+        with NoWaiting():
+            self.latents = self.scheduler.step(prediction, self.timestep, self.latents, return_dict=False)[0]
         self.step += 1
 
     def foreseen(self) -> Self:

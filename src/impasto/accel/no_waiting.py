@@ -1,0 +1,24 @@
+"""Runs a stock scheduler's arithmetic, unchanged, without the calls that make the host wait for the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class NoWaiting(TorchFunctionMode):
+    """UniPC uploads each sigma with a blocking copy, and reads back whether its small linear system was singular.
+
+    A singular one gives latents that are not finite, which fail the request anyway.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.linalg.solve:
+            return torch.linalg.solve_ex(*args, **kwargs).result
+        if func is torch.Tensor.to and args[0].is_cpu and len(args) == 2:
+            kwargs = kwargs | {"non_blocking": True}
+        return func(*args, **kwargs)
