@@ -12,6 +12,7 @@ from impasto.worker.team import Teams
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
+from tests.support.routing import without_near_ties
 from tests.support.server import Server, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
 
@@ -23,7 +24,7 @@ def eventful_life(folder, family, root, settings):
     here, size, rank = dist.get_rank(), dist.get_world_size(), Rank(folder, **settings)
     runner, places = rank.runner, tuple(f"{root}/{index}" for index in range(dist.get_world_size()))
     runner.teams = teams_of(places[here], rank.family.device)
-    requests = [request | dict(num_inference_steps=5) for request in mixed_requests(family)[1::2]]
+    requests = [each | dict(num_inference_steps=5, seed=seed) for seed, each in enumerate(mixed_requests(family)[1::2])]
     jobs = [rank.job(str(index), **request) for index, request in enumerate(requests)]
     first, second = ids = [job.id for job in jobs]
 
@@ -52,7 +53,8 @@ def eventful_life(folder, family, root, settings):
     ends = [lead(last, Decode, [job_id], size) for job_id in ids]
     assert not runner.jobs
     if here == last:
-        return [done.outputs[job_id].data for done, job_id in zip(ends, ids, strict=True)], rank.run(requests)
+        with without_near_ties(rank):
+            return [done.outputs[job_id].data for done, job_id in zip(ends, ids, strict=True)], rank.run(requests)
     return None
 
 
@@ -92,7 +94,7 @@ def test_teams_pauses_and_moves_change_no_picture(family, size, settings, backen
 def test_a_server_forms_teams_and_outlives_a_member(checkpoint, stock):
     request = plain_request("qwen-image", height=512, width=512, num_inference_steps=30)
     expected = stock("qwen-image").pixels(**request)
-    flags = "--elastic", "--num-replicas=2", "--enforce-eager", "--snapshot-interval=0.05"
+    flags = "--elastic", "--num-replicas=2", "--dtype=float32", "--enforce-eager", "--snapshot-interval=0.05"
     with Server(checkpoint("qwen-image"), *flags) as server, ThreadPoolExecutor() as pool:
 
         def busy_seconds():

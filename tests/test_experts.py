@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from impasto.parallel.experts import Experts
 from impasto.weights.reader import attach, fill
 from tests.support.rank import Rank, mesh_for
 from tests.support.requests import plain_request
+from tests.support.routing import without_near_ties
 from tests.support.stock import assert_same_picture
 
 
@@ -99,10 +101,32 @@ def test_a_rank_holds_only_its_experts_and_no_token_is_dropped(axis, size, exper
     assert out_and_back == [branches * tokens * choices] * 2 * layers
 
 
+def six_pictures(folder, **settings):
+    return Rank(folder, **settings).run([plain_request("hunyuan", seed=seed) for seed in range(6)])
+
+
+def test_bfloat16_loses_no_more_with_the_experts_shared_out(checkpoint, world):
+    folder, layout = checkpoint("hunyuan"), dict(tensor_parallel_size=2, enable_expert_parallel=True)
+    exact, alone = (np.array(six_pictures(folder, dtype=dtype), float) for dtype in ("float32", "bfloat16"))
+    by_rank = world(2).run(six_pictures, folder, dtype="bfloat16", **layout)
+    shared = [picture for each in zip(*by_rank, strict=True) for picture in each if picture is not None]
+    assert np.abs(shared - exact).mean() < 1.5 * np.abs(alone - exact).mean()
+
+
+def test_a_near_tie_between_experts_is_no_reference(checkpoint):
+    rank = Rank(checkpoint("hunyuan"))
+    with pytest.raises(AssertionError, match="another seed"), without_near_ties(rank):
+        rank.one(**plain_request("hunyuan", seed=0))  # one token's margin is 1e-6
+
+
 def test_the_guides_snippet(checkpoint):
+    request, alone = plain_request("hunyuan", seed=1), Rank(checkpoint("hunyuan"))
+    with without_near_ties(alone):
+        expected = alone.one(**request)
     omni = Omni(
         model=checkpoint("hunyuan"),
         parallel_config=DiffusionParallelConfig(tensor_parallel_size=2, enable_expert_parallel=True),
+        dtype="float32",
     )
     with omni:
         outputs = omni.generate(
@@ -110,8 +134,8 @@ def test_the_guides_snippet(checkpoint):
             OmniDiffusionSamplingParams(num_inference_steps=50, width=1024, height=1024),
         )
         assert outputs[0].images[0].size == (64, 64)  # this checkpoint's square
-        (again,) = omni.generate(**plain_request("hunyuan"))
-    assert_same_picture(again.images[0], Rank(checkpoint("hunyuan"), dtype="auto").one(**plain_request("hunyuan")))
+        (again,) = omni.generate(**request)
+    assert_same_picture(again.images[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 The requests mostly have 1 to 48 tokens and the models 4 or 6 heads, so most degrees divide neither.
 """
 
+from contextlib import nullcontext
 from functools import cache
 from itertools import combinations
 
@@ -14,6 +15,7 @@ from impasto.catalog.families import FAMILIES as REGISTRY
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
+from tests.support.routing import without_near_ties
 from tests.support.stock import assert_same_picture
 
 AXES = ["ulysses_degree", "ring_degree", "cfg_parallel_size", "tensor_parallel_size"]
@@ -56,7 +58,8 @@ def cases():
 def generate(folder, family, layout):
     """The first step has one guided request, the last ones have one token, and those between have a mixed batch."""
     rank = Rank(folder, **layout)
-    return rank.run(mixed_requests(family), join_at=(0, 1, 1, 2)), rank.latents
+    with nullcontext() if layout else without_near_ties(rank):
+        return rank.run(mixed_requests(family), join_at=(0, 1, 1, 2)), rank.latents
 
 
 def test_the_matrix_has_every_family_of_the_registry():
