@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import tempfile
 import traceback
 from multiprocessing.connection import wait
@@ -44,6 +45,7 @@ class World:
         """Every rank's result. After a failure the ranks are out of step, so the next call gets new ones."""
         if not self._processes:
             self._start()
+        self._signal(signal.SIGCONT)
         for connection in self._connections:
             connection.send((function, args, kwargs))
         results = {}
@@ -56,6 +58,7 @@ class World:
         except BaseException:
             self.close()
             raise
+        self._signal(signal.SIGSTOP)  # gloo's threads poll, and the suite's idle ranks would take a third of a core
         return [results[connection] for connection in self._connections]
 
     def close(self):
@@ -65,6 +68,11 @@ class World:
         if self._processes:
             self._folder.cleanup()
         self._processes, self._connections = [], []
+
+    def _signal(self, number):
+        if self.backend == "gloo":  # NCCL's watchdog would take a pause for a hang
+            for process in self._processes:
+                os.kill(process.pid, number)
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
