@@ -27,9 +27,19 @@ from impasto import ImpastoError, Omni
 
 def work():
     with suppress(ImpastoError):
-        omni.generate("a cat", width=64, height=64, num_inference_steps=200)
+        while True:
+            omni.generate("a cat", width=64, height=64, num_inference_steps=200)
+
+def disconnect(*arguments):
+    try:
+        omni.check_health()
+    except ImpastoError as error:
+        print("when Ray leaves,", error)
+    rays_disconnect(*arguments)
 
 omni = Omni(sys.argv[1], distributed_executor_backend="ray", ray_address=sys.argv[2], enforce_eager=True)
+from ray._private import worker  # only now, so that Impasto is the first to import Ray
+rays_disconnect, worker.disconnect = worker.disconnect, disconnect
 omni.generate("a cat", width=32, height=32, num_inference_steps=2)
 threading.Thread(target=work, daemon=True).start()
 time.sleep(0.2)
@@ -94,6 +104,7 @@ def test_a_replica_across_two_nodes_is_stock_and_ends_with_its_driver(cluster, c
     command = [sys.executable, "-c", LEAVES_MID_REQUEST, checkpoint("qwen-image"), cluster.address]
     script = subprocess.run(command, env=os.environ | cluster.env, capture_output=True, text=True, timeout=300)
     assert script.returncode == 0 and "Traceback" not in script.stderr, script.stderr
+    assert "when Ray leaves, the engine is closed" in script.stdout  # or a step sent just then would abort the process
     wait_until(lambda: not cluster.running(WORKER) + cluster.running(ACTOR))
 
 

@@ -19,7 +19,7 @@ from impasto.engine.metrics import Metrics
 from impasto.engine.room import Room, held_bytes
 from impasto.engine.status import Status
 from impasto.errors import RequestError, UnavailableError
-from impasto.executors.group import make_group
+from impasto.executors.group import group_maker
 from impasto.messages import Job, Ready, Step
 from impasto.request import Request, Result
 
@@ -43,13 +43,14 @@ class Engine:
         self.closed = False
         self._dispatcher = Dispatcher(config, time.monotonic, self.model.parameters, batches=self.model.has_family)
         self._room = Room(config, self._dispatcher.seconds_until_room)
-        self._driver = Driver(self._dispatcher, partial(make_group, config, self.model))
+        self._driver = Driver(self._dispatcher, group_maker(config, self.model))
         self.metrics = Metrics(self.status)
         self._dispatcher.on_command_done = self.metrics.command_done
         self.ledger = self._dispatcher.ledger
         self.started = self._driver.started  # done when every replica is warm, or when one could not start
         self._thread = threading.Thread(target=self._driver.run, args=[self._shut], name="impasto-engine", daemon=True)
         self._thread.start()
+        # Registered after the backend's import, so it runs first: a call to Ray as it shuts down aborts the process.
         atexit.register(self.close)
 
     def prepare(self, request: Request, request_id: str | None = None) -> Prepared:

@@ -1,11 +1,14 @@
 """What a replica needs from its ranks, wherever they run."""
 
-from pkgutil import resolve_name
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.executors.local import LocalGroup
+from impasto.executors.ray import RayGroup
+from impasto.executors.ray_connection import import_ray
 from impasto.messages import Command, Done, Ready
 
 
@@ -37,7 +40,9 @@ class WorkerGroup(Protocol):
         """Kills every rank, and waits a limited time for its device. Called once, however far `start` came."""
 
 
-def make_group(config: EngineConfig, model: Model, index: int) -> WorkerGroup:
-    if config.distributed_executor_backend == "ray":  # an optional package, and slow to import
-        return resolve_name("impasto.executors.ray:RayGroup")(config, model, index)
-    return LocalGroup(config, model, index)
+def group_maker(config: EngineConfig, model: Model) -> Callable[[int], WorkerGroup]:
+    """Imports the backend at once. The maker takes a replica's index."""
+    if config.distributed_executor_backend == "ray":
+        import_ray()
+        return partial(RayGroup, config, model)
+    return partial(LocalGroup, config, model)

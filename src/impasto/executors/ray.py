@@ -1,6 +1,6 @@
 """Runs the ranks of one replica as actors in a Ray placement group.
 
-Ray is optional and slow to import, so it is imported once `join_cluster` has loaded it in a thread.
+Ray is optional and slow to import, so it is imported only once `import_ray` has loaded it.
 """
 
 import asyncio
@@ -88,7 +88,7 @@ class RayGroup:
             return False
         import ray
 
-        return ray.is_initialized()  # Ray's exit handler may run before the engine's
+        return ray.is_initialized()  # a script may call `ray.shutdown` before it closes its engine
 
     async def _place(self, resource: str) -> None:
         """Waits for room. Meanwhile an autoscaler sees the demand."""

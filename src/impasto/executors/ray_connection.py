@@ -7,12 +7,24 @@ import socket
 import threading
 from concurrent.futures import Future
 from functools import cache
+from importlib import import_module
 from urllib.parse import urlsplit
 
 from impasto.errors import ConfigError, one_line
 
 _DIAL_SECONDS, _JOIN_SECONDS = 5, 90
 _JOINING = threading.Lock()
+
+
+def import_ray() -> None:
+    """With the settings that Ray reads as it is imported."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it prints a stack trace for an orderly SIGTERM
+    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # or a call after `ray.shutdown` would start a cluster
+    try:
+        import_module("ray")
+    except ImportError as error:
+        raise ConfigError(f"the ray backend needs Ray: pip install 'impasto[ray]' ({one_line(error)})") from None
 
 
 async def join_cluster(address: str | None) -> str:
@@ -38,13 +50,8 @@ async def join_cluster(address: str | None) -> str:
 
 @cache  # a replica that has lost every GPU node must wait for another, and not settle for CPUs
 def _join(address: str) -> str:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it prints a stack trace for an orderly SIGTERM
-    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # or a call after Ray's exit handler would start a cluster
-    try:
-        import ray
-    except ImportError as error:
-        raise ConfigError(f"the ray backend needs Ray: pip install 'impasto[ray]' ({one_line(error)})") from None
+    import ray
+
     if not ray.is_initialized():
         if address != "auto":
             _dial(address)
