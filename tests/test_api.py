@@ -124,7 +124,7 @@ def test_latents_in_and_out_and_arrays(omni, stock):
 def test_a_bad_call_is_refused_by_name_and_leaves_the_engine_usable(prompt, options, message, omni):
     with pytest.raises(ImpastoError, match=message):
         omni.generate(prompt, **options)
-    wait_until(lambda: not omni._engine.ledger.entries)
+    wait_until(lambda: not omni._engine.open_requests)
     omni.check_health()
     assert omni.generate("a cat", **SMALL)[0].images[0].size == (64, 48)
 
@@ -157,7 +157,7 @@ def test_async_requests_share_the_engine_and_can_be_aborted(checkpoint, stock):
         for seed, (output,) in enumerate(asyncio.run(scenario())):
             assert output.request_id == "same id"
             assert_same_picture(output.images[0], stock("z-image").pixels("a cat", seed, **SMALL))
-        wait_until(lambda: not omni._engine.ledger.entries)
+        wait_until(lambda: not omni._engine.open_requests)
 
 
 def test_a_script_with_no_main_guard_and_no_close_exits_cleanly(tmp_path):

@@ -1,5 +1,6 @@
 """The engine with real workers: routing, cancelling, and what happens when things fail."""
 
+import asyncio
 import json
 import os
 import socket
@@ -82,7 +83,7 @@ def workers(engine):
 
 
 def assert_empty(engine):
-    wait_until(lambda: not engine.ledger.entries and not engine.status()["queued_bytes"])
+    wait_until(lambda: not engine.open_requests and not engine.status()["queued_bytes"])
     wait_until(lambda: all(replica.idle for replica in engine._dispatcher.replicas.values()))
     assert replicas(engine, "waiting") == replicas(engine, "running") == [0] * len(replicas(engine, "index"))
 
@@ -181,6 +182,24 @@ def test_the_queue_is_bounded_by_count_and_by_bytes_and_cancelling_empties_it(pa
     for ticket in tickets:
         ticket.cancel()
     assert patient.result(60).outputs
+    assert_empty(pair)
+
+
+def test_a_request_counts_before_the_engines_thread_has_seen_it(pair):
+    async def admit_two_uploads():
+        lobby = Lobby(pair)
+        lobby.admit(1)
+        with pytest.raises(OverloadedError, match="40 requests"):
+            lobby.admit(1)
+
+    with pair._driver.lock:  # which stops that thread, and not this one
+        tickets = [pair.submit(Request("slow", SLOW)) for _ in range(39)]
+        try:
+            asyncio.run(admit_two_uploads())
+            assert (pair.status()["waiting"], pair.status()["running"]) == (39, 0)
+        finally:
+            for ticket in tickets:
+                ticket.cancel()
     assert_empty(pair)
 
 

@@ -58,6 +58,11 @@ def clients(pair):
     wait_until(lambda: pair.open_requests() == 0)
 
 
+def placed(server):
+    """A request is open a moment before it has a replica."""
+    return [each["waiting"] + each["running"] for each in server.readiness()["replicas"]]
+
+
 def test_a_key_guards_every_route_but_health(pair):
     paths = pair.http.get("/openapi.json").json()["paths"]
     routes = [(method, re.sub(r"{.*}", "x", path)) for path, methods in paths.items() for method in methods]
@@ -183,8 +188,8 @@ def test_a_killed_replicas_requests_get_their_pictures_and_it_returns(pair, clie
     expected = [decode_picture(pair.generate(**body).json()["data"][0]["b64_json"]) for body in bodies]
     with pair.paused() as workers:
         waiting = [clients(pair.begin(**body)) for body in bodies]
-        wait_until(lambda: pair.open_requests() == 10)
-        assert all(each["waiting"] + each["running"] for each in pair.readiness()["replicas"])
+        wait_until(lambda: sum(placed(pair)) == 10)
+        assert all(placed(pair))
         workers[0].kill()
         wait_until(lambda: [each["state"] for each in pair.readiness()["replicas"]].count("ready") == 1)
         assert pair.health() == 200
@@ -201,7 +206,7 @@ def test_a_leaving_replica_finishes_its_requests_and_can_be_called_back(pair, cl
     assert [resize(count).status_code for count in (0, 3, True, "two")] == [400] * 4
     with pair.paused() as workers:
         waiting = [clients(pair.begin(prompt="a cat", **SMALL)) for _ in range(4)]
-        wait_until(lambda: pair.open_requests() == 4)
+        wait_until(lambda: sum(placed(pair)) == 4)
         assert resize(1).status_code == 202
         wait_until(lambda: sorted(each["state"] for each in pair.readiness()["replicas"]) == ["draining", "ready"])
     assert [read_answer(client)[0] for client in waiting] == [200] * 4

@@ -47,6 +47,7 @@ class Engine:
         self.metrics = Metrics(self.status)
         self._dispatcher.on_command_done = self.metrics.command_done
         self.ledger = self._dispatcher.ledger
+        self._arriving: set[Entry] = set()  # accepted, and on their way to the engine's thread
         self.started = self._driver.started  # done when every replica is warm, or when one could not start
         self._thread = threading.Thread(target=self._driver.run, args=[self._shut], name="impasto-engine", daemon=True)
         self._thread.start()
@@ -88,7 +89,8 @@ class Engine:
             entry.ticket.add_done_callback(
                 partial(self.metrics.request_done, prepared.id, prepared.jobs, time.monotonic())
             )
-            self._driver.post(self._dispatcher.accept, entry)
+            self._arriving.add(entry)
+            self._driver.post(self._arrive, entry)
         return entry.ticket
 
     def check_room(self, size: int = 0) -> None:
@@ -117,13 +119,18 @@ class Engine:
                 return None
             return self._dispatcher.hopeless or "the workers are restarting"
 
+    @property
+    def open_requests(self) -> int:
+        with self._driver.lock:
+            return len(self._arriving) + len(self.ledger.entries)
+
     def status(self) -> Status:
         with self._driver.lock:
             replicas = self._driver.describe()
             held = (job_id for each in self._dispatcher.replicas.values() for job_id in each.scheduler.running)
             running = len(self.ledger.entries_of(held))
             return Status(
-                waiting=len(self.ledger.entries) - running,
+                waiting=self.open_requests - running,
                 running=running,
                 queued_bytes=self._room.bytes,
                 wanted_replicas=self._dispatcher.scaler.wanted,
@@ -175,6 +182,10 @@ class Engine:
     def _hopeless(self) -> str | None:
         with self._driver.lock:
             return self._dispatcher.hopeless
+
+    def _arrive(self, entry: Entry) -> None:
+        self._arriving.remove(entry)
+        self._dispatcher.accept(entry)
 
     def _release(self, request_id: str, size: int, ticket: Future[Result]) -> None:
         self._room.release(size)

@@ -40,7 +40,7 @@ class Lobby:
         self.check_open()
         self._check_room(size, more=size)
         most = self._engine.config.max_queued_requests
-        if len(self._engine.ledger.entries) + sum(not place.submitted for place in self._places) >= most:
+        if self._engine.open_requests + sum(not place.submitted for place in self._places) >= most:
             raise OverloadedError(f"the queue is full: {most} requests are open (max_queued_requests)")
         return self.enter(None, size)
 
