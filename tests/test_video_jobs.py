@@ -1,5 +1,6 @@
 """`/v1/videos` through the OpenAI SDK, across kills, and with several servers on one store."""
 
+import asyncio
 import resource
 import sqlite3
 from contextlib import closing
@@ -14,6 +15,7 @@ from impasto.media.videos import encode_video
 from impasto.request import Sound
 from impasto.server.bodies.uploads import Uploads
 from impasto.server.job_store import JobStore
+from impasto.server.video_jobs import VideoJobs
 from tests.support.rank import Rank
 from tests.support.requests import as_file, mixed_requests, plain_request, sample_picture
 from tests.support.server import Server, wait_until
@@ -109,6 +111,26 @@ def test_the_list_has_pages_in_either_order(wan):
     assert listed(wan) == []
 
 
+@pytest.mark.parametrize(("method", "arguments"), [("get", ["a"]), ("listed", [])])
+def test_a_job_that_was_seen_completed_stays_so_while_its_end_is_saved(method, arguments, tmp_path, monkeypatch):
+    store = JobStore(tmp_path, "wan", "127.0.0.1:1")
+    store.add(record := dict(id="a", status="in_progress", expires_at=None), {}, Uploads())
+    jobs, read = VideoJobs(None, None, store, "wan", 60), getattr(store, method)
+    jobs._live["a"] = ended = record | dict(status="completed")
+
+    async def ask():
+        def overtaken_read(*arguments):
+            rows = read(*arguments)
+            asyncio.run_coroutine_threadsafe(jobs._save_end(ended), loop).result()
+            return rows
+
+        loop = asyncio.get_running_loop()
+        monkeypatch.setattr(store, method, overtaken_read)
+        return await getattr(jobs, method)(*arguments)
+
+    assert asyncio.run(ask()) in (ended, [ended])
+
+
 def test_the_same_frames_make_the_same_file_with_its_index_first_and_no_sound_beyond_the_end():
     random = np.random.default_rng(0)
     frames, samples = random.integers(0, 256, (9, 64, 96, 3), np.uint8), random.random((1, 16000), np.float32) - 0.5
@@ -145,8 +167,8 @@ def test_jobs_survive_a_kill_and_leave_another_servers_alone(wan, checkpoint, st
         assert content(again, old) == clip
         again.openai.videos.delete(running.id)
         assert finished(again, waiting).status == "completed"
-        expected = stock(FAMILY).pixels("a cat", waiting.seed, pictures=[picture], **CLIP)
-        assert_same_clip(content(again, waiting), expected, 16)
+        resumed = content(again, waiting)  # at once, before it expires
+        assert_same_clip(resumed, stock(FAMILY).pixels("a cat", waiting.seed, pictures=[picture], **CLIP), 16)
         wait_until(lambda: not list(store.glob(f"{waiting.id}*")), 10)
         assert listed(again) == [old.id]
     assert theirs.id in listed(wan)

@@ -98,11 +98,13 @@ class VideoJobs:
         return record
 
     async def get(self, job_id: str) -> Record | None:
+        live = self._live.get(job_id)  # first: if its end is saved during the read, the row that was read is stale
         record = await asyncio.to_thread(self.store.get, job_id)
-        return record and self._live.get(job_id, record)
+        return record and (live or record)
 
     async def listed(self) -> list[Record]:
-        return [self._live.get(record["id"], record) for record in await asyncio.to_thread(self.store.listed)]
+        live = dict(self._live)
+        return [live.get(record["id"], record) for record in await asyncio.to_thread(self.store.listed)]
 
     async def delete(self, job_id: str) -> None:
         await asyncio.to_thread(self.store.delete, job_id)
