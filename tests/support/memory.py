@@ -1,5 +1,6 @@
 """Measures one rank's tensor memory with PyTorch's profiler."""
 
+import gc
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -33,6 +34,7 @@ def _levels(profiler, folder):
 
 
 def measure_load(folder, layout):
+    gc.collect()  # an earlier model that was freed during the load would be subtracted from this one
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as loading:
         rank = Rank(folder, **layout)
     rank.one("a cat", 0, height=32, width=32, num_inference_steps=2)
