@@ -105,7 +105,7 @@ def test_a_server_forms_teams_and_outlives_a_member(checkpoint, stock):
         wait_until(lambda: len(busy_seconds()) == 2)  # one request, and both at work
         server.workers()[1].kill()
         assert_same_picture(decode_picture(answer.result().json()["data"][0]["b64_json"]), expected)
-        wait_until(lambda: all(each["state"] == "ready" for each in server.http.get("/health/live").json()["replicas"]))
+        server.wait_for_replicas(2)
         before = busy_seconds()
         assert_same_picture(decode_picture(server.generate(**request).json()["data"][0]["b64_json"]), expected)
         assert all(now > then for now, then in zip(busy_seconds(), before, strict=True))

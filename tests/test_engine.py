@@ -130,7 +130,8 @@ def test_a_short_request_passes_a_long_one_and_an_abort_stays_on_its_replica(pai
     assert_empty(pair)
 
 
-def test_a_client_that_disconnects_stops_its_work_within_a_step(pair, commands):
+def test_a_client_that_disconnects_stops_its_work_within_a_step(pair, faults, commands):
+    faults.arm("stop", at=1, times=1)  # so the step lasts until the client has gone
     http = uvicorn.Server(
         uvicorn.Config(
             build_app(Service(pair, Lobby(pair), ["tiny"], frozenset(), None)), log_config=None, lifespan="off"
@@ -139,11 +140,14 @@ def test_a_client_that_disconnects_stops_its_work_within_a_step(pair, commands):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=http.run, args=([listener],))
         thread.start()
-        body = json.dumps(dict(prompt="a cat", size="1024x1024", num_inference_steps=200))
+        body = json.dumps(dict(prompt="a cat", size="48x48", num_inference_steps=200))
         head = "POST /v1/images/generations HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
         with socket.create_connection(listener.getsockname()) as client:
             client.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-            log = wait_until(lambda: next((log for log in commands if len(log) == 2), None))  # a step of seconds began
+            (busy,) = wait_until(lambda: [each for each in workers(pair) if each.status() == psutil.STATUS_STOPPED])
+        wait_until(lambda: not pair.open_requests)
+        busy.resume()
+        (log,) = filter(None, commands)
         wait_until(lambda: isinstance(log[-1], Drop))
         http.should_exit = True
         thread.join()

@@ -164,10 +164,12 @@ def test_300_abandoned_requests_leave_nothing_behind(pair, folder):
     samples = []
     for _ in range(30):
         with ExitStack() as stack:
-            for _ in range(10):
-                body = dict(SMALL, prompt="a cat", user="x" * 200_000, num_inference_steps=200)
-                stack.enter_context(pair.begin(**body))
-            wait_until(lambda: (state := pair.readiness())["running"] and state["running"] + state["waiting"] == 10)
+            with pair.paused():  # so that none finishes before the last has come
+                for _ in range(10):
+                    body = dict(SMALL, prompt="a cat", user="x" * 200_000, num_inference_steps=200)
+                    stack.enter_context(pair.begin(**body))
+                wait_until(lambda: pair.open_requests() == 10)
+            wait_until(lambda: pair.readiness()["running"])
         wait_until(lambda: pair.open_requests() == 0)
         samples.append(sample(pair.process.pid, folder))
     assert still_growing(samples) == []
