@@ -138,8 +138,7 @@ def test_a_video_job_keeps_its_adapter_over_a_restart(checkpoint, stock, tmp_pat
         for worker in first.workers():
             worker.suspend()  # so that the job cannot end here
         job = first.http.post("/v1/videos", data=request | {"lora": json.dumps({"name": "a", "scale": 2})}).json()
-        for process in (first.process, *first.workers()):
-            process.kill()
+        first.process.kill()  # its workers end with it
     with Server(folder, *flags) as second:
         wait_until(lambda: second.http.get(f"/v1/videos/{job['id']}").json()["status"] in ("completed", "failed"))
         clip = second.http.get(f"/v1/videos/{job['id']}/content").content

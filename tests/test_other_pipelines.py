@@ -1,6 +1,5 @@
 """A diffusers pipeline that has no family: whole requests at a time, with replicas, cancellation and the API."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +11,7 @@ from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, RequestError
 from impasto.request import Request
 from tests.support.requests import plain_request, sample_picture
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
 
 
@@ -57,18 +56,13 @@ def test_parallel_flags_are_refused(checkpoint):
 def test_a_mask_is_honoured_and_a_cancelled_request_stops(checkpoint, stock):
     picture, mask = sample_picture(), Image.linear_gradient("L").resize((128, 96))
     settings = dict(height=96, width=128, num_inference_steps=4, strength=0.6)  # so it takes fewer steps than asked
-    engine, steps, going = (
-        Engine(build_config(model=checkpoint("sdxl-inpaint"), dtype="float32")),
-        [],
-        threading.Event(),
-    )
+    engine, steps = Engine(build_config(model=checkpoint("sdxl-inpaint"), dtype="float32")), []
     try:
         slow = Request("a", dict(num_inference_steps=1000, height=256, width=256), pictures=[picture], mask=mask)
-        ticket = engine.submit(slow, lambda done, _: (steps.append(done), done > 1 and going.set()))
+        ticket = engine.submit(slow, lambda done, _: (steps.append(done), done > 1 and ticket.cancel()))
         following = engine.submit(Request("a cat", settings, seed=1, pictures=[picture], mask=mask))
-        assert going.wait(120)
-        ticket.cancel()
         ours = following.result().outputs[0].data
+        wait_until(ticket.cancelled)
         (unsized,) = engine.prepare(Request("a", pictures=[picture], mask=mask)).jobs
         assert unsized.settings.size == "128x96"
         for pictures, message in (([], "takes 1 input image"), ([picture] * 2, "takes 1"), ([picture], "needs a mask")):
