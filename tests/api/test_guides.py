@@ -18,10 +18,10 @@ from impasto.config.build import build_config
 from tests.support.checkpoints import MATRIX
 from tests.support.stage_files import FOUR_PAIRS
 from tests.support.stock import assert_same_picture, decode_clip, decode_picture
-from tests.test_config_files import configured
-from tests.test_parallel_matrix import LAYOUTS
+from tests.config.test_config_files import configured
+from tests.parallel.test_parallel_matrix import LAYOUTS
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
