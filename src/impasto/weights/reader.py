@@ -86,6 +86,16 @@ def fill(model: nn.Module, device: torch.device, amend: Callable[[Piece, Tensor]
         amend(piece, target)
 
 
+def read_piece(piece: Piece) -> Tensor:
+    """A piece's values, in float32 on the CPU."""
+    values = torch.empty([len(kept) for kept in piece.index])
+    if piece.file is None:
+        _randomise(values, piece)
+        return values
+    with open_weights(piece.file) as file:
+        return values.copy_(file[piece.key][piece.slices])
+
+
 def _randomise(target: Tensor, piece: Piece) -> None:
     """Values that keep activations finite, and depend on the key alone: every layout gets the same model."""
     torch.manual_seed(zlib.crc32(piece.key.encode()))

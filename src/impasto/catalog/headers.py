@@ -1,0 +1,114 @@
+"""What a safetensors or GGUF file says of its tensors, read without torch and without touching a weight."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from impasto.errors import CheckpointError
+
+_OWN_SHAPE = "comfy.gguf.orig_shape."  # of a tensor that was reshaped to fit GGUF's blocks
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One stored tensor."""
+
+    dtype: str  # the file's own word, such as BF16, F8_E4M3 or Q4_K
+    shape: tuple[int, ...]
+    nbytes: int
+    offset: int = 0  # of its bytes, in a GGUF file
+
+
+@dataclass(frozen=True)
+class Header:
+    tensors: dict[str, Entry]
+    metadata: dict[str, str]
+
+
+def read_header(path: Path) -> Header:
+    """A file's header. Reading it also shows a file that is missing or cut short."""
+    try:
+        status = path.stat()
+        return _read(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing; download the checkpoint again") from None
+    except (SafetensorError, OSError, ValueError, LookupError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}); delete it and download it again") from None
+
+
+@lru_cache(maxsize=64)
+def _read(path: Path, version: tuple[int, ...]) -> Header:
+    """Cached, since a text encoder's GGUF header holds its vocabulary, and takes seconds to parse."""
+    return _gguf_header(path) if is_gguf(path) else _safetensors_header(path)
+
+
+def is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf"
+
+
+def _safetensors_header(path: Path) -> Header:
+    with safe_open(path, "numpy") as file:
+        slices = {key: file.get_slice(key) for key in file.offset_keys()}
+        tensors = {key: _safetensors_entry(each.get_dtype(), each.get_shape()) for key, each in slices.items()}
+        return Header(tensors, file.metadata() or {})
+
+
+def _safetensors_entry(dtype: str, shape: list[int]) -> Entry:
+    digits = dtype.partition("_")[0].lstrip("BFIUC")  # BF16, F8_E4M3, U8; but BOOL has none
+    bits = int(digits) if digits.isdecimal() else 8
+    return Entry(dtype, tuple(shape), prod(shape) * bits // 8)
+
+
+def _gguf_header(path: Path) -> Header:
+    from gguf import GGUFReader, GGUFValueType  # most models do without it
+
+    reader = GGUFReader(path)
+    tensors = {}
+    for tensor in reader.tensors:
+        own_shape = reader.get_field(_OWN_SHAPE + tensor.name)
+        shape: Any = own_shape.contents() if own_shape else reversed(tensor.shape)
+        size, offset = int(tensor.n_bytes), int(tensor.data_offset)
+        tensors[tensor.name] = Entry(tensor.tensor_type.name, tuple(map(int, shape)), size, offset)
+    scalars = (field for field in reader.fields.values() if field.types[0] != GGUFValueType.ARRAY)
+    return Header(tensors, {field.name: str(field.contents()) for field in scalars})
+
+
+_READABLE = "fp8, int8, NVFP4, GGUF, bitsandbytes or torchao"
+_READABLE_METHODS = ("bitsandbytes", "torchao", "modelopt", "fp8", "fbgemm_fp8", "compressed-tensors", "bfl", "gguf")
+# By how a key ends. The first that a file has names its format.
+_UNREADABLE = {
+    ".wscales": "Nunchaku (SVDQuant)",
+    ".qzeros": "GPTQ or AWQ",
+    ".qweight": "packed integer",
+    ".weight_packed": "compressed-tensors packed",
+    ".weight._data": "quanto",
+    ".W_q": "HQQ",
+}
+
+
+def unreadable_format(where: object, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} holds {name} weights, which Impasto cannot read;"
+        f" use the model's 16-bit weights, or a copy in {_READABLE}"
+    )
+
+
+def refuse_unreadable_format(where: object, quantization_config: Any, keys: Collection[str] = ()) -> None:
+    """Raises for a quantization that a component's config or keys give away, and that we cannot undo."""
+    for ending, name in _UNREADABLE.items():
+        if any(key.endswith(ending) for key in keys):
+            raise unreadable_format(where, name)
+    if not quantization_config:
+        return
+    method = quantization_config.get("quant_method") if isinstance(quantization_config, dict) else quantization_config
+    if method is None:  # older bitsandbytes configs name none; the tensors tell
+        return
+    if str(method).lower().startswith(("nunchaku", "svdq")):
+        raise unreadable_format(where, _UNREADABLE[".wscales"])
+    if str(method).lower() not in _READABLE_METHODS:
+        raise unreadable_format(where, f"{method!r:.60}")
