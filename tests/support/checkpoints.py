@@ -1,5 +1,6 @@
 """Tiny random-weight checkpoints, each in its released layout. Nothing is downloaded."""
 
+import json
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 
 from tests.support import native
 from tests.support import tiny_pipelines as tiny
+from tests.support.published import SD3, WAN_I2V, published_index, restore_configs
 from tests.support.random_weights import randomise
 from tests.support.text_encoders import WIDTH, Parts
 
@@ -37,13 +39,14 @@ _EDIT: Parts = dict(_TRUE_CFG, input_resolution=64)
 _WAN: Parts = dict(_CFG, height=64, width=96, num_frames=9)
 _LTX: Parts = dict(_WAN, max_sequence_length=128)
 _WAN_I2V = partial(tiny.wan, two_stage=False, in_channels=36, image_dim=WIDTH, added_kv_proj_dim=64)
-_LAYERED = partial(tiny.qwen, sees=True, channels=4, use_additional_t_cond=True, use_layer3d_rope=True)
+_LAYERED = partial(tiny.qwen, sees=True, model="Qwen-Image-Layered")
+_EDIT_2511 = partial(tiny.qwen, sees=True, model="Qwen-Image-Edit-2511")
 
 # One for each family of the registry, and for each variant that has its own way through the parallel code.
 MATRIX: dict[str, Family] = {
     "qwen-image": Family("QwenImagePipeline", tiny.qwen, _TRUE_CFG),
     "qwen-edit": Family("QwenImageEditPipeline", partial(tiny.qwen, sees=True), _EDIT, 1),
-    "qwen-edit-2511": Family("QwenImageEditPlusPipeline", partial(tiny.qwen, sees=True, zero_cond_t=True), _EDIT, 2),
+    "qwen-edit-2511": Family("QwenImageEditPlusPipeline", _EDIT_2511, _EDIT, 2),
     "qwen-layered": Family("QwenImageLayeredPipeline", _LAYERED, dict(_TRUE_CFG, layers=2), 1),
     "z-image": Family("ZImagePipeline", tiny.z_image, _CFG),
     "flux1": Family("FluxPipeline", tiny.flux1, _EMBEDDED),
@@ -64,7 +67,7 @@ VARIANTS: dict[str, Family] = {
     "flux2-distilled": Family("Flux2KleinPipeline", partial(tiny.flux2, dev=False, is_distilled=True), _EMBEDDED, 2),
     "sd3-large": Family("StableDiffusion3Pipeline", partial(tiny.sd3, ()), _CFG),
     "sd3-without-t5": Family(
-        "StableDiffusion3Pipeline", lambda: tiny.sd3((), None) | dict(text_encoder_3=None, tokenizer_3=None), _CFG
+        "StableDiffusion3Pipeline", lambda: tiny.sd3((), SD3) | dict(text_encoder_3=None, tokenizer_3=None), _CFG
     ),
     "wan21-flf2v": Family("WanImageToVideoPipeline", partial(_WAN_I2V, pos_embed_seq_len=10), _WAN, 2),
     "wan22-i2v": Family("WanImageToVideoPipeline", partial(tiny.wan, two_stage=True, in_channels=36), _WAN, 2),
@@ -111,6 +114,14 @@ FAMILIES: dict[str, Family] = {
         dict(_TRUE_CFG, height=256, width=256),
     ),
 }
+# The models whose released model_index.json is at hand.
+_INDEXES = {
+    "z-image": "Z-Image-Turbo",
+    "flux1": "FLUX.1-dev",
+    "flux1-schnell": "FLUX.1-schnell",
+    "sd3-large": SD3,
+    "wan21-i2v": WAN_I2V,
+}
 
 
 @contextmanager
@@ -141,6 +152,9 @@ def build(family: str, root: Path) -> Path:
             spec.write(parts, staged)
         else:
             getattr(df, spec.pipeline)(**parts).save_pretrained(staged)
+            restore_configs(parts, staged)
+        if family in _INDEXES:
+            (staged / "model_index.json").write_text(json.dumps(published_index(_INDEXES[family]), indent=2))
         try:
             staged.rename(target)
         except OSError:

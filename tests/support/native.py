@@ -55,6 +55,7 @@ DREAMID = dict(
     sound_vae=dict(hidden_channels=8),
     vocoder=dict(upsample_initial_channel=64, resblock_kernel_sizes=[3], resblock_dilation_sizes=[[1, 3, 5]]),
 )
+_PICTURE_TOKENS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 
 
 def _write_json(path, content):
@@ -66,8 +67,21 @@ def _weights(model, rename=lambda name: name):
     return {rename(name): tensor.contiguous().clone() for name, tensor in model.state_dict().items()}
 
 
+def _omnigen2_encoder():
+    """With the class's defaults, as it was when upstream read it."""
+    tiny = text.qwen_vl()["text_encoder"].config
+    rope = dict(rope_type="default", rope_theta=1e6, mrope_section=[2, 1, 1])
+    ends = {key: getattr(tiny.text_config, key) for key in ("bos_token_id", "eos_token_id")}
+    config = tf.Qwen2_5_VLConfig(
+        text_config=dict(text.decoder_sizes(), rope_parameters=rope, **ends),
+        vision_config=dict(text.QWEN_VISION),
+        **{key: getattr(tiny, key) for key in _PICTURE_TOKENS},
+    )
+    return tf.Qwen2_5_VLForConditionalGeneration(config)
+
+
 def omnigen2():
-    return dict(transformer=omnigen2_model.stored_network(OMNIGEN2), mllm=text.qwen_vl()["text_encoder"], vae=kl_vae())
+    return dict(transformer=omnigen2_model.stored_network(OMNIGEN2), mllm=_omnigen2_encoder(), vae=kl_vae())
 
 
 def write_omnigen2(parts, folder):

@@ -1,4 +1,4 @@
-"""Tiny tokenizers, processors and text encoders, of the released classes."""
+"""Tiny tokenizers, processors and text encoders, of the released classes and configs."""
 
 import json
 import string
@@ -8,10 +8,15 @@ from typing import Any
 import transformers as tf
 from tokenizers import pre_tokenizers, trainers
 
+from tests.support.published import SD3, WAN_I2V, made, published
+
 Parts = dict[str, Any]
 
 WIDTH = 32  # hidden size of every text encoder
 VOCAB = 768  # embedding rows; every tokenizer below is smaller
+QWEN_VISION: Parts = dict(
+    depth=2, hidden_size=WIDTH, intermediate_size=WIDTH, num_heads=4, out_hidden_size=WIDTH, fullatt_block_indexes=[1]
+)
 
 # Pipelines drop a hard-coded number of template tokens (Qwen 34, Qwen edit 64, Ovis 28). Making
 # each template word one token makes those cuts land where the template ends.
@@ -82,47 +87,48 @@ def _stack(layers: int = 2) -> Parts:
     return dict(hidden_size=WIDTH, intermediate_size=2 * WIDTH, num_hidden_layers=layers, num_attention_heads=4)
 
 
-def _decoder(layers: int = 2) -> Parts:
+def decoder_sizes(layers: int = 2) -> Parts:
     return dict(_stack(layers), vocab_size=VOCAB, num_key_value_heads=2, head_dim=8)
+
+
+def _qwen_ends(tokenizer: Any) -> Parts:
+    return dict(bos_token_id=tokenizer.eos_token_id, eos_token_id=tokenizer.convert_tokens_to_ids("<|im_end|>"))
 
 
 def qwen_vl(**text_size: Any) -> Parts:
     tokenizer = _qwen_tokenizer()
     token_id = tokenizer.convert_tokens_to_ids
-    rope = dict(rope_type="default", rope_theta=1e6, mrope_section=[2, 1, 1])
-    config = tf.Qwen2_5_VLConfig(
-        text_config=dict(
-            _decoder() | text_size, rope_parameters=rope,
-            bos_token_id=tokenizer.eos_token_id, eos_token_id=token_id("<|im_end|>"),
-        ),
-        vision_config=dict(
-            depth=2, hidden_size=WIDTH, intermediate_size=WIDTH, num_heads=4, out_hidden_size=WIDTH,
-            fullatt_block_indexes=[1],
-        ),
+    text = decoder_sizes() | text_size | _qwen_ends(tokenizer) | dict(rope_scaling=dict(mrope_section=[2, 1, 1]))
+    config = published(
+        "Qwen-Image/text_encoder",
+        **text,  # the released file has these both here and in text_config
+        text_config=text,
+        vision_config=QWEN_VISION,
         image_token_id=token_id("<|image_pad|>"),
         video_token_id=token_id("<|video_pad|>"),
         vision_start_token_id=token_id("<|vision_start|>"),
         vision_end_token_id=token_id("<|vision_end|>"),
-    )  # fmt: skip
-    return dict(tokenizer=tokenizer, text_encoder=tf.Qwen2_5_VLForConditionalGeneration(config))
+    )
+    return dict(tokenizer=tokenizer, text_encoder=made(tf.Qwen2_5_VLForConditionalGeneration, config))
 
 
-def qwen3(cls: Any, layers: int) -> Parts:
-    return dict(tokenizer=_qwen_tokenizer(), text_encoder=cls(tf.Qwen3Config(**_decoder(layers))))
+def qwen3(cls: Any, layers: int, model: str = "Z-Image-Turbo") -> Parts:
+    tokenizer = _qwen_tokenizer()
+    config = published(f"{model}/text_encoder", **decoder_sizes(layers), **_qwen_ends(tokenizer))
+    return dict(tokenizer=tokenizer, text_encoder=made(cls, config))
 
 
 def t5(cls: Any, suffix: str = "", width: int = WIDTH) -> Parts:
-    config = cls.config_class(
-        vocab_size=VOCAB, d_model=width, d_kv=8, d_ff=64, num_layers=2, num_heads=4, feed_forward_proj="gated-gelu"
-    )
-    return {f"tokenizer{suffix}": _t5_tokenizer(), f"text_encoder{suffix}": cls(config)}
+    part = f"{WAN_I2V}/text_encoder" if cls is tf.UMT5EncoderModel else f"{SD3}/text_encoder_3"
+    config = published(part, vocab_size=VOCAB, d_model=width, d_kv=8, d_ff=64, num_layers=2, num_heads=4)
+    return {f"tokenizer{suffix}": _t5_tokenizer(), f"text_encoder{suffix}": made(cls, config)}
 
 
 def clip(cls: Any, suffix: str = "") -> Parts:
-    tokenizer = _clip_tokenizer()
-    ids = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    config = tf.CLIPTextConfig(**_stack(), **ids, vocab_size=VOCAB, projection_dim=WIDTH)
-    return {f"tokenizer{suffix}": tokenizer, f"text_encoder{suffix}": cls(config)}
+    """With the released `eos_token_id` of 2, CLIP takes the highest id for the text's end, as it is here too."""
+    model = "FLUX.1-dev" if cls is tf.CLIPTextModel else SD3
+    config = published(f"{model}/text_encoder{suffix}", **_stack(), vocab_size=VOCAB, projection_dim=WIDTH)
+    return {f"tokenizer{suffix}": _clip_tokenizer(), f"text_encoder{suffix}": made(cls, config)}
 
 
 def byte_tokenizer(tags: list[str]) -> Any:
@@ -139,21 +145,23 @@ def mistral() -> Parts:
     tags = ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[INST]", "[/INST]", "[IMG]", "[IMG_BREAK]", "[IMG_END]"]
     tokenizer = byte_tokenizer(tags)
     processor = tf.PixtralProcessor(tf.PixtralImageProcessor(), tokenizer, chat_template=MISTRAL_CHAT)
-    config = tf.Mistral3Config(
-        text_config=dict(_decoder(31), model_type="mistral"),
-        vision_config=dict(_stack(), model_type="pixtral"),
+    config = published(
+        "FLUX.2-dev/text_encoder",
+        text_config=decoder_sizes(31),
+        vision_config=dict(_stack(), head_dim=8),
         image_token_index=processor.image_token_id,
     )
-    return dict(tokenizer=processor, text_encoder=tf.Mistral3ForConditionalGeneration(config))
+    return dict(tokenizer=processor, text_encoder=made(tf.Mistral3ForConditionalGeneration, config))
 
 
 def gemma() -> Parts:
-    vision = dict(_stack(), image_size=28, patch_size=14)
-    config = tf.Gemma3Config(text_config=_decoder(), vision_config=vision, mm_tokens_per_image=4)
-    return dict(tokenizer=_gemma_tokenizer(), text_encoder=tf.Gemma3ForConditionalGeneration(config))
+    vision = dict(_stack(), image_size=28)
+    config = published("LTX-2/text_encoder", text_config=decoder_sizes(), vision_config=vision, mm_tokens_per_image=4)
+    return dict(tokenizer=_gemma_tokenizer(), text_encoder=made(tf.Gemma3ForConditionalGeneration, config))
 
 
 def clip_vision() -> Parts:
-    model = tf.CLIPVisionModelWithProjection(tf.CLIPVisionConfig(**_stack(3), image_size=28, patch_size=14))
-    processor = tf.CLIPImageProcessor(size=dict(height=28, width=28), do_center_crop=False)
-    return dict(image_encoder=model, image_processor=processor)
+    config = published(f"{WAN_I2V}/image_encoder", **_stack(3), image_size=28, projection_dim=WIDTH)
+    size = dict(height=28, width=28)
+    processor = tf.CLIPImageProcessor.from_dict(published(f"{WAN_I2V}/image_processor", size=size, crop_size=size))
+    return dict(image_encoder=made(tf.CLIPVisionModelWithProjection, config), image_processor=processor)

@@ -1,12 +1,12 @@
-"""The parts of each family's tiny pipeline."""
+"""The parts of each family's tiny pipeline: its released configs, with fewer and narrower layers."""
 
-from functools import partial
 from typing import Any
 
 import diffusers as df
 import transformers as tf
 from diffusers.pipelines.ltx2 import LTX2Vocoder
 
+from tests.support.published import SD3, WAN_I2V, made, published
 from tests.support.text_encoders import (
     WIDTH,
     Parts,
@@ -33,48 +33,59 @@ def _kl_blocks(levels: int = 4) -> Parts:
         block_out_channels=(8, 8) + (16,) * (levels - 2),
         layers_per_block=1,
         norm_num_groups=4,
-        sample_size=1024,
     )
 
 
-def kl_vae(scale: float = 0.3611, shift: float = 0.1159, levels: int = 4) -> Any:
-    return df.AutoencoderKL(
-        **_kl_blocks(levels), latent_channels=16, scaling_factor=scale, shift_factor=shift,
-        use_quant_conv=False, use_post_quant_conv=False,
-    )  # fmt: skip
+def _tiny(part: str, **sizes: Any) -> Any:
+    """The released "MODEL/COMPONENT", of the class that its config names."""
+    config = published(part, **sizes)
+    return made(getattr(df, config["_class_name"]), config)
+
+
+def kl_vae(model: str = "FLUX.1-dev", levels: int = 4) -> Any:
+    return _tiny(f"{model}/vae", **_kl_blocks(levels))
 
 
 def _euler(**config: Any) -> Any:
+    """For a model whose released scheduler config is not at hand."""
     return df.FlowMatchEulerDiscreteScheduler(**config)
 
 
-def qwen(text_size: Parts | None = None, *, sees: bool = False, channels: int = 3, **size: Any) -> Parts:
-    config = dict(HEADS, num_layers=2, axes_dims_rope=ROPE, joint_attention_dim=WIDTH) | size
+def qwen(text_size: Parts | None = None, *, sees: bool = False, model: str = "Qwen-Image", **size: Any) -> Parts:
+    sizes = dict(HEADS, num_layers=2, axes_dims_rope=ROPE, joint_attention_dim=WIDTH) | size
     return dict(
         **qwen_vl(**text_size or {}),
         **({"processor": qwen_processor()} if sees else {}),
-        transformer=df.QwenImageTransformer2DModel(**config),
-        vae=df.AutoencoderKLQwenImage(**CAUSAL_BLOCKS, input_channels=channels),
-        scheduler=_euler(use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02),
+        transformer=_tiny(f"{model}/transformer", **sizes),
+        vae=_tiny(f"{model if model == 'Qwen-Image-Layered' else 'Qwen-Image'}/vae", **CAUSAL_BLOCKS),
+        scheduler=_tiny("Qwen-Image/scheduler"),
     )
 
 
 def z_image() -> Parts:
-    transformer = df.ZImageTransformer2DModel(
-        dim=96, n_heads=6, n_kv_heads=6, n_layers=2, n_refiner_layers=2, cap_feat_dim=WIDTH, axes_dims=list(ROPE)
+    sizes = dict(dim=96, n_heads=6, n_kv_heads=6, n_layers=2, cap_feat_dim=WIDTH, axes_dims=list(ROPE))
+    return dict(
+        **qwen3(tf.Qwen3Model, 3),
+        transformer=_tiny("Z-Image-Turbo/transformer", **sizes),
+        vae=kl_vae("Z-Image-Turbo"),
+        scheduler=_tiny("Z-Image-Turbo/scheduler"),
     )
-    return dict(**qwen3(tf.Qwen3Model, 3), transformer=transformer, vae=kl_vae(), scheduler=_euler(shift=3.0))
 
 
 def wan(*, two_stage: bool, **config: Any) -> Parts:
-    transformer = partial(df.WanTransformer3DModel, **HEADS, num_layers=2, text_dim=WIDTH, ffn_dim=128, **config)
+    sees = "image_dim" in config
+    part = f"{WAN_I2V if sees else 'Wan2.1-T2V-14B-Diffusers'}/transformer"
+    if two_stage:
+        part = "Wan2.2-I2V-A14B-Diffusers/transformer_2"
+    sizes = dict(HEADS, num_layers=2, text_dim=WIDTH, ffn_dim=128, in_channels=16) | config
     return dict(
-        **(clip_vision() if "image_dim" in config else {}),
+        **(clip_vision() if sees else {}),
         **t5(tf.UMT5EncoderModel),
-        **(dict(transformer_2=transformer(), boundary_ratio=0.875) if two_stage else {}),
-        transformer=transformer(),
-        vae=df.AutoencoderKLWan(**CAUSAL_BLOCKS),
-        scheduler=df.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0),
+        **(dict(transformer_2=_tiny(part, **sizes), boundary_ratio=0.875) if two_stage else {}),
+        transformer=_tiny(part, **sizes),
+        vae=_tiny("Wan2.2-I2V-A14B-Diffusers/vae", **CAUSAL_BLOCKS),
+        # Only the 720P model's is at hand, and the shift differs between releases.
+        scheduler=_tiny(f"{WAN_I2V}/scheduler", **({} if sees else dict(flow_shift=3.0))),
     )
 
 
@@ -87,44 +98,43 @@ def wan_5b() -> Parts:
 
 
 def flux1(*, guidance: bool = True) -> Parts:
+    model = "FLUX.1-dev" if guidance else "FLUX.1-schnell"
+    sizes = dict(STREAMS, axes_dims_rope=ROPE, joint_attention_dim=WIDTH, pooled_projection_dim=WIDTH)
     return dict(
         **clip(tf.CLIPTextModel),
         **t5(tf.T5EncoderModel, "_2"),
-        transformer=df.FluxTransformer2DModel(
-            **STREAMS,
-            axes_dims_rope=ROPE,
-            joint_attention_dim=WIDTH,
-            pooled_projection_dim=WIDTH,
-            guidance_embeds=guidance,
-        ),
+        transformer=_tiny(f"{model}/transformer", **sizes),
         vae=kl_vae(),
-        scheduler=_euler(use_dynamic_shifting=guidance, shift=3.0),
+        scheduler=_tiny(f"{model}/scheduler"),
     )
 
 
-def sd3(dual_attention_layers: tuple[int, ...] = (0, 1), qk_norm: str | None = "rms_norm") -> Parts:
+def sd3(dual_attention_layers: tuple[int, ...] = (0, 1), model: str = "stable-diffusion-3.5-large") -> Parts:
+    """3.5 Medium is 3.5 Large with a second attention in its first layers."""
+    sizes = dict(HEADS, num_layers=4, joint_attention_dim=3 * WIDTH, pos_embed_max_size=96)
+    sizes |= dict(caption_projection_dim=64, pooled_projection_dim=2 * WIDTH)
+    if dual_attention_layers:
+        sizes["dual_attention_layers"] = dual_attention_layers
     return dict(
         **clip(tf.CLIPTextModelWithProjection),
         **clip(tf.CLIPTextModelWithProjection, "_2"),
         **t5(tf.T5EncoderModel, "_3", 3 * WIDTH),  # wider than both CLIPs, which get zero-padded to it
-        transformer=df.SD3Transformer2DModel(
-            **HEADS, num_layers=4, dual_attention_layers=dual_attention_layers, qk_norm=qk_norm,
-            joint_attention_dim=3 * WIDTH,
-            caption_projection_dim=64, pooled_projection_dim=2 * WIDTH,
-        ),
-        vae=kl_vae(1.5305, 0.0609),
-        scheduler=_euler(shift=3.0),
-    )  # fmt: skip
+        transformer=_tiny(f"{model}/transformer", **sizes),
+        vae=kl_vae(SD3),
+        scheduler=_tiny(f"{SD3}/scheduler"),
+    )
 
 
 def flux2(*, dev: bool, **index: Any) -> Parts:
+    model = "FLUX.2-dev" if dev else "FLUX.2-klein-4B"
+    sizes = dict(STREAMS, axes_dims_rope=(4, 4, 4, 4), joint_attention_dim=3 * WIDTH)
+    if not dev and not index.get("is_distilled"):
+        sizes["_name_or_path"] = ""  # the published one names the distilled model
     return dict(
-        **(mistral() if dev else qwen3(tf.Qwen3ForCausalLM, 28)),
+        **(mistral() if dev else qwen3(tf.Qwen3ForCausalLM, 28, model)),
         **index,
-        transformer=df.Flux2Transformer2DModel(
-            **STREAMS, axes_dims_rope=(4, 4, 4, 4), joint_attention_dim=3 * WIDTH, guidance_embeds=dev
-        ),
-        vae=df.AutoencoderKLFlux2(**_kl_blocks()),
+        transformer=_tiny(f"{model}/transformer", **sizes),
+        vae=kl_vae(model),
         scheduler=_euler(use_dynamic_shifting=True, shift=3.0),
     )
 
@@ -154,28 +164,29 @@ def ovis() -> Parts:
 def ltx2(*, later: bool = False) -> Parts:
     """`later` has what LTX-2.3 adds: gates, modulated text, perturbed attention, and text projected for each track."""
     widths = dict(video=64, audio=32) if later else dict(video=WIDTH, audio=WIDTH)
-    connectors = dict(per_modality_projections=later, video_hidden_dim=64, audio_hidden_dim=32)
+    connectors: Parts = dict(caption_channels=WIDTH, text_proj_in_factor=3)  # the encoder's 2 layers, and its input
     for kind, width in widths.items():
         connectors |= {f"{kind}_connector_num_attention_heads": 4, f"{kind}_connector_attention_head_dim": width // 4}
-    added = dict.fromkeys(["gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod"], later)
-    rope_type = "interleaved" if later else "split"
+    transformer = dict(HEADS, num_layers=2, cross_attention_dim=64, caption_channels=WIDTH)
+    transformer |= dict(audio_in_channels=8, audio_out_channels=8, audio_cross_attention_dim=32)
+    transformer |= dict(audio_num_attention_heads=4, audio_attention_head_dim=8)
+    if later:
+        added = ["gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn"]
+        transformer |= dict.fromkeys(added, True) | dict(use_prompt_embeddings=False, rope_type="interleaved")
+        connectors |= dict(per_modality_projections=True, video_hidden_dim=64, audio_hidden_dim=32)
+        connectors |= dict(rope_type="interleaved")
+    vocoder = dict(in_channels=32, hidden_channels=64, resnet_kernel_sizes=[3], resnet_dilations=[[1, 3, 5]])
     return dict(
         **gemma(),
-        # The projection reads each of the encoder's 2 layers, and its input.
-        connectors=df.LTX2TextConnectors(WIDTH, text_proj_in_factor=3, rope_type=rope_type, **connectors),
-        transformer=df.LTX2VideoTransformer3DModel(
-            **HEADS, num_layers=2, cross_attention_dim=64, caption_channels=WIDTH, rope_type=rope_type,
-            audio_in_channels=8, audio_out_channels=8, audio_num_attention_heads=4, audio_attention_head_dim=8,
-            audio_cross_attention_dim=32, perturbed_attn=later, use_prompt_embeddings=not later, **added,
-        ),
-        vae=df.AutoencoderKLLTX2Video(
-            block_out_channels=(8, 16, 32, 64), layers_per_block=(1,) * 5,
-            decoder_block_out_channels=(16, 32, 64), decoder_layers_per_block=(1,) * 4, decoder_causal=False,
-            spatial_compression_ratio=32, temporal_compression_ratio=8,  # inferred wrongly if left out
+        connectors=_tiny("LTX-2/connectors", **connectors),
+        transformer=_tiny("LTX-2/transformer", **transformer),
+        vae=_tiny(
+            "LTX-2/vae", block_out_channels=(8, 16, 32, 64), layers_per_block=(1,) * 5,
+            decoder_block_out_channels=(16, 32, 64), decoder_layers_per_block=(1,) * 4,
         ),
         # base_channels sizes the latent statistics, so it must equal latent_channels * mel_bins / 4.
-        audio_vae=df.AutoencoderKLLTX2Audio(base_channels=8, latent_channels=2, mel_bins=16, num_res_blocks=1),
-        vocoder=LTX2Vocoder(in_channels=32, hidden_channels=64, resnet_kernel_sizes=[3], resnet_dilations=[[1, 3, 5]]),
+        audio_vae=_tiny("LTX-2/audio_vae", base_channels=8, latent_channels=2, mel_bins=16, num_res_blocks=1),
+        vocoder=made(LTX2Vocoder, published("LTX-2/vocoder", **vocoder)),
         scheduler=_euler(
             use_dynamic_shifting=True, base_image_seq_len=1024, base_shift=0.95, max_shift=2.05, shift_terminal=0.1
         ),
@@ -194,7 +205,7 @@ def sdxl() -> Parts:
         **clip(tf.CLIPTextModel),
         **clip(tf.CLIPTextModelWithProjection, "_2"),
         unet=unet,
-        vae=df.AutoencoderKL(**_kl_blocks(), latent_channels=4),
+        vae=df.AutoencoderKL(**_kl_blocks(), latent_channels=4, sample_size=1024),
         scheduler=df.EulerAncestralDiscreteScheduler(beta_schedule="scaled_linear", beta_start=0.00085, beta_end=0.012),
     )
 
