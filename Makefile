@@ -2,17 +2,20 @@ PYTHON ?= python3
 MODEL ?= demo
 BIN := .venv/bin
 
-.PHONY: run test
+.PHONY: run test test-all
 
 run: .venv/.installed
 	$(BIN)/impasto serve "$(MODEL)" $(ARGS)
 
-test: .venv/.installed-dev
+# ARGS goes to pytest, where a later -m replaces this one.
+test: SELECTION := -m "not slow"
+test test-all: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/mypy & mypy=$$!; \
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(SELECTION) $(ARGS); \
+	tests=$$?; wait $$mypy && exit $$tests
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

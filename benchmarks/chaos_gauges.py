@@ -11,6 +11,8 @@ from typing import NamedTuple, Self
 import httpx
 import psutil
 
+from tests.support.fork_server import FORK_SERVER
+
 
 class Sample(NamedTuple):
     server_mb: float
@@ -26,7 +28,8 @@ SLACK = Sample(server_mb=5, worker_mb=50, descriptors=4, processes=0, disk_kb=64
 
 def sample(pid: int, folder: Path) -> Sample:
     server = psutil.Process(pid)
-    children, largest, files = server.children(recursive=True), 0, {*folder.rglob("*")}
+    children = server.children(recursive=True) + FORK_SERVER.workers_of(server.pid)
+    largest, files = 0, {*folder.rglob("*")}
     for process in (server, *children):
         with suppress(psutil.NoSuchProcess):
             largest = max(largest, 0 if process is server else process.memory_info().rss)

@@ -9,6 +9,8 @@ from tests.support.requests import mixed_requests
 from tests.support.stock import assert_same_picture
 from tests.support.world import World
 
+pytestmark = pytest.mark.slow  # `make test` compiles once, for tests/server/test_server.py
+
 
 def run_compiled(folder, family, layout):
     torch.compiler.reset()

@@ -34,6 +34,7 @@ def test_a_onednn_linear_is_a_linear(tokens, pack):
     torch.testing.assert_close(layer(features), expected)
 
 
+@pytest.mark.slow
 def test_a_wide_model_compiles_with_them_and_gives_stocks_picture(checkpoint, stock):
     torch.compiler.reset()  # other tests' graphs count towards the limit on recompiling
     request = plain_request("qwen-image-bench", height=384, width=384, num_inference_steps=2)

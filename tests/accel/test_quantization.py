@@ -34,6 +34,7 @@ def test_the_blocks_shrink_and_the_picture_stays_near(family, method, device, dt
 
 @pytest.mark.parametrize(("device", "dtype"), DEVICES)
 @pytest.mark.parametrize("method", ["int8", "fp8"])
+@pytest.mark.slow
 def test_quantized_blocks_compile_for_every_shape(method, device, dtype, checkpoint):
     torch.compiler.reset()
     settings = dict(device=torch.device(device), dtype=dtype, quantization=method)

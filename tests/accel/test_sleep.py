@@ -16,8 +16,9 @@ def test_sleep_lets_open_requests_finish_and_outlasts_a_restart(checkpoint):
         assert server.http.post("/v1/omni/wakeup", json={"stage_ids": [0]}).json()["status"] == "SKIPPED"
         assert server.http.post("/v1/omni/sleep", json={"stage_ids": [1]}).status_code == 400
         with ThreadPoolExecutor() as pool:
-            slow = pool.submit(server.generate, **REQUEST | dict(num_inference_steps=200))
-            wait_until(lambda: server.http.get("/health/ready").json()["running"])
+            with server.paused():
+                slow = pool.submit(server.generate, **REQUEST | dict(num_inference_steps=100))
+                wait_until(lambda: server.http.get("/health/ready").json()["running"])
             answer = server.http.post("/v1/omni/sleep", json={"stage_ids": [0], "level": 2}).json()
         assert answer == {"status": "SUCCESS", "acks": [{"stage_id": 0, "replica_id": 0, "state": "asleep"}]}
         assert slow.result().status_code == 200

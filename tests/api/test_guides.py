@@ -15,11 +15,12 @@ from PIL import Image
 from impasto import DiffusionParallelConfig
 from impasto.catalog.model import open_model
 from impasto.config.build import build_config
-from tests.support.checkpoints import MATRIX
-from tests.support.stage_files import FOUR_PAIRS
-from tests.support.stock import assert_same_picture, decode_clip, decode_picture
 from tests.config.test_config_files import configured
 from tests.parallel.test_parallel_matrix import LAYOUTS
+from tests.support.checkpoints import MATRIX
+from tests.support.fork_server import FORK_SERVER
+from tests.support.stage_files import FOUR_PAIRS
+from tests.support.stock import assert_same_picture, decode_clip, decode_picture
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -53,7 +54,7 @@ def test_the_guides_pairs_of_devices_suit_its_model(checkpoint, tmp_path):
 
 def run_example(script, model, cwd, *flags):
     small = ["--dtype=float32", "--enforce-eager", "--num-inference-steps=3", "--seed=5", "--width=64", "--height=48"]
-    command = [sys.executable, EXAMPLES / script, "--model", model, *small, *flags]
+    command = FORK_SERVER.wrap([sys.executable, EXAMPLES / script, "--model", model, *small, *flags])
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return dict(seed=5, num_inference_steps=3, width=64, height=48)

@@ -176,6 +176,7 @@ def test_a_dataset_is_read_as_what_it_is_or_refused(tmp_path):
             prompts(name, text)
 
 
+@pytest.mark.slow
 def test_a_sweep_measures_each_layout_and_outlives_one_that_fails(tmp_path):
     layouts = ["--layout=base", "--layout=tp=64", "--layout=num_replicas=2"]
     load = ["--num-prompts=8", "--num-inference-steps=2", "--output-file=rows.json"]

@@ -14,6 +14,7 @@ from tests.support.server import impasto
 from tests.support.stock import assert_same_picture
 
 
+@pytest.mark.slow
 def test_it_prints_the_difference_and_the_speed_up_of_a_layout():
     done = impasto("check", "demo", "--usp=2", "--steps=4", "--dtype=float32")
     assert (done.returncode, done.stderr.strip()) == (0, "")

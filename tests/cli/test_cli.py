@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.faults import Faults
+from tests.support.fork_server import FORK_SERVER
 from tests.support.server import COMMAND, Server, impasto, is_gone, wait_until
 from tests.support.stage_files import FOUR_SINGLES
 from tests.support.stock import assert_same_picture, decode_picture
@@ -49,7 +51,10 @@ def test_generate_shows_progress_and_writes_stock_pictures(checkpoint, stock, tm
     ]
     flags = ["--negative_prompt", "a_dog", "--cfg-scale=2", "--dtype=float32", "--enforce_eager"]
     process = subprocess.Popen(
-        [*COMMAND, "generate", *words, *flags], stdout=child, stderr=child, env=os.environ | {"TERM": "xterm"}
+        FORK_SERVER.wrap([*COMMAND, "generate", *words, *flags]),
+        stdout=child,
+        stderr=child,
+        env=os.environ | {"TERM": "xterm"},
     )
     os.close(child)
     shown = b""
@@ -90,11 +95,14 @@ def test_the_guides_four_replicas_serve_and_die_with_the_server(checkpoint, stoc
     flags = ["--omni", "--stage-configs-path", tmp_path / "stages.yaml", "--dtype=float32", "--enforce-eager"]
     defaults = '{"0": {"num_inference_steps": 2, "height": 32, "width": 48, "seed": 6}}'
     scratch = {"TMPDIR": tempfile.mkdtemp(dir=tmp_path)}
+    faults = Faults(tmp_path / "faults")
+    faults.arm("wait", at="start")
     with Server(
-        checkpoint("z-image"), *flags, "--default-sampling-params", defaults, env=scratch, wait=False
+        checkpoint("z-image"), *flags, "--default-sampling-params", defaults, env=scratch | faults.env, wait=False
     ) as server:
         assert wait_until(server.health) == 503
         assert server.generate(prompt="too early").status_code == 503
+        faults.clear()
         server.wait_until_healthy()
         expected = stock("z-image").pixels("a cat", 6, num_inference_steps=2, height=32, width=48)
         for _ in range(4):
@@ -105,27 +113,32 @@ def test_the_guides_four_replicas_serve_and_die_with_the_server(checkpoint, stoc
         workers = server.workers()
         assert len(workers) == 4
         server.process.kill()
-        wait_until(lambda: all(map(is_gone, workers)), 10)
-    assert not list(Path(scratch["TMPDIR"]).glob("impasto-*"))
+        wait_until(lambda: all(map(is_gone, workers)))
+    wait_until(lambda: not list(Path(scratch["TMPDIR"]).glob("impasto-*")))
 
 
-@pytest.mark.parametrize(("stop", "steps", "status"), [(signal.SIGINT, 200, 503), (signal.SIGTERM, 20, 200)])
-def test_stopping_the_server_answers_what_is_open(stop, steps, status):
-    with Server() as server, ThreadPoolExecutor() as pool:
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 503), (signal.SIGTERM, 200)])
+def test_stopping_the_server_answers_what_is_open(stop, status, tmp_path):
+    faults = Faults(tmp_path)
+    faults.arm("wait", at=2)
+    with Server(env=faults.env) as server, ThreadPoolExecutor() as pool:
         (worker,) = server.workers()
-        busy_from = worker.cpu_times().user + 0.2
-        response = pool.submit(server.generate, prompt="a red circle", size="256x256", num_inference_steps=steps)
-        wait_until(lambda: worker.cpu_times().user > busy_from)
+        response = pool.submit(server.generate, prompt="a red circle", num_inference_steps=4)
+        wait_until(lambda: server.readiness()["running"])
         server.process.send_signal(stop)
+        if stop == signal.SIGTERM:  # which waits for the request
+            wait_until(lambda: server.health() == 503)
+            faults.clear()
         assert response.result().status_code == status
-        assert server.process.wait(20) == 0
+        assert server.process.wait(120) == 0
         assert is_gone(worker)
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_with_no_compiler_the_server_warns_and_runs_eagerly(checkpoint, stock, tmp_path):
     environment = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    with Server(checkpoint("z-image"), "--dtype=float32", env=environment) as server:
+    with Server(checkpoint("z-image"), "--dtype=float32", env=environment, cold=True) as server:
         assert server.log.count("Cannot compile, so running eagerly") == 1
         assert "float32, eager" in server.log
         answer = server.generate(prompt="a cat", size="32x32", num_inference_steps=2, seed=1).json()["data"][0]

@@ -91,6 +91,7 @@ def test_teams_pauses_and_moves_change_no_picture(family, size, settings, backen
         assert_same_picture(picture, expected)
 
 
+@pytest.mark.slow
 def test_a_server_forms_teams_and_outlives_a_member(checkpoint, stock):
     request = plain_request("qwen-image", height=512, width=512, num_inference_steps=30)
     expected = stock("qwen-image").pixels(**request)

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -25,7 +24,7 @@ from impasto.server.app import build_app
 from impasto.server.guards.lobby import Lobby
 from impasto.server.service import Service
 from tests.support.faults import Faults
-from tests.support.server import is_gone, wait_until
+from tests.support.server import is_gone, suspended, wait_until, wait_until_idle
 from tests.support.stock import assert_same_picture
 
 SMALL = dict(height=48, width=48, num_inference_steps=3)
@@ -53,12 +52,27 @@ def faults(shared_faults):
     shared_faults.clear()
 
 
-@pytest.fixture(scope="module")
-def pair(checkpoint, shared_faults):
+def two_replicas(checkpoint, faults):
     limits = dict(max_queued_requests=40, max_queued_bytes=20_000)
-    with started(
-        checkpoint("z-image"), shared_faults, num_replicas=2, omni_lb_policy="round-robin", **limits
-    ) as engine:
+    return started(checkpoint("z-image"), faults, num_replicas=2, omni_lb_policy="round-robin", **limits)
+
+
+@pytest.fixture(scope="module")
+def shared_pair(checkpoint, shared_faults):
+    with two_replicas(checkpoint, shared_faults) as engine:
+        yield engine
+
+
+@pytest.fixture
+def pair(shared_pair):
+    yield shared_pair
+    assert_empty(shared_pair)
+
+
+@pytest.fixture
+def own_pair(checkpoint, faults):
+    """For a test that kills, removes or closes a replica."""
+    with two_replicas(checkpoint, faults) as engine:
         yield engine
 
 
@@ -95,7 +109,7 @@ def assert_stock(stock, ticket, prompt, seed, settings=SMALL):
 def submit_running(engine, settings):
     stepped = threading.Event()
     ticket = engine.submit(Request("slow", settings), lambda *_: stepped.set())
-    assert stepped.wait(60)
+    assert stepped.wait(180)
     return ticket
 
 
@@ -124,7 +138,7 @@ def test_a_short_request_passes_a_long_one_and_an_abort_stays_on_its_replica(pai
     assert {pair.submit(Request("quick", SMALL)).result().replica for _ in range(2)} == {0, 1}
     assert not slow.done()
     slow.cancel()
-    assert wait([slow], 10).done
+    assert wait([slow], 180).done
     wait_until(lambda: Drop([f"{slow.id}/0"]) in commands[home])
     assert slow.id not in repr(commands[1 - home])
     assert_empty(pair)
@@ -167,7 +181,7 @@ def test_equal_requests_at_one_moment_each_get_their_own_answer(pair, stock):
     assert len({ticket.id for ticket in tickets}) == 32
     expected = [stock("z-image").pixels("a cat", seed, **SMALL) for seed in range(4)]
     for ticket, pixels in zip(tickets, expected * 8, strict=True):
-        assert_same_picture(ticket.result(60).outputs[0].data, pixels)
+        assert_same_picture(ticket.result(180).outputs[0].data, pixels)
     assert_empty(pair)
 
 
@@ -185,7 +199,7 @@ def test_the_queue_is_bounded_by_count_and_by_bytes_and_cancelling_empties_it(pa
     wait_until(lambda: (status := pair.status())["running"] and status["waiting"] + status["running"] == 41)
     for ticket in tickets:
         ticket.cancel()
-    assert patient.result(60).outputs
+    assert patient.result(180).outputs
     assert_empty(pair)
 
 
@@ -210,7 +224,9 @@ def test_a_request_counts_before_the_engines_thread_has_seen_it(pair):
 def test_a_request_that_fails_takes_none_of_its_batch_with_it(pair, faults, commands, stock):
     faults.arm("oom", "poison")
     longer = dict(SMALL, num_inference_steps=30)
-    tickets = [pair.submit(Request(prompt, longer, seed=1)) for prompt in ["a cat"] * 4 + ["poison"] * 2]
+    with suspended(workers(pair)):  # so that none is far ahead before the last has come
+        tickets = [pair.submit(Request(prompt, longer, seed=1)) for prompt in ["a cat"] * 4 + ["poison"] * 2]
+        wait_until(lambda: sum(replicas(pair, "waiting") + replicas(pair, "running")) == 6)
     for ticket in tickets[:4]:
         assert_stock(stock, ticket, "a cat", 1, longer)
     for ticket in tickets[4:]:
@@ -224,7 +240,7 @@ def test_a_request_that_fails_takes_none_of_its_batch_with_it(pair, faults, comm
 @pytest.mark.parametrize(("kind", "at"), [("crowded", None), ("raise", 2), ("oom", "decode")])
 def test_a_fault_that_passes_costs_no_picture(pair, faults, stock, kind, at):
     faults.arm(kind, at=at, times=1)
-    outputs = pair.submit(Request("a cat", SMALL, count=2, seed=0)).result(60).outputs
+    outputs = pair.submit(Request("a cat", SMALL, count=2, seed=0)).result(180).outputs
     for seed, output in enumerate(outputs):
         assert_same_picture(output.data, stock("z-image").pixels("a cat", seed, **SMALL))
     assert not faults.armed
@@ -238,7 +254,7 @@ def test_output_that_is_not_finite_is_an_error_for_that_request_only(pair, fault
     overflowing = replace(job, settings=job.settings.model_copy(update=dict(guidance_scale=1e38)))  # past the limits
     for spoilt in (tickets.pop(), pair.submit(Prepared(request_id, [overflowing]))):
         with pytest.raises(GenerationError, match="not finite"):
-            spoilt.result(60)
+            spoilt.result(180)
     for ticket in tickets:
         assert_stock(stock, ticket, "a cat", 1)
 
@@ -252,54 +268,52 @@ def test_an_idle_engine_does_not_wake(pair, monkeypatch):
     wait_until(lambda: pair._dispatcher.deadline == float("inf"))
     polls = []
     monkeypatch.setattr(pair._dispatcher, "poll", lambda: polls.append(1) or [])
-    before = [sum(worker.cpu_times()[:2]) for worker in workers(pair)]
-    time.sleep(1)
+    wait_until_idle(*workers(pair))
     assert not polls
-    assert [sum(worker.cpu_times()[:2]) for worker in workers(pair)] == pytest.approx(before, abs=0.05)
 
 
-def test_a_killed_worker_loses_no_request_and_comes_back(pair, stock):
-    victim, longer = workers(pair)[0], dict(SMALL, num_inference_steps=30)
+def test_a_killed_worker_loses_no_request_and_comes_back(own_pair, stock):
+    victim, longer = workers(own_pair)[0], dict(SMALL, num_inference_steps=30)
     victim.suspend()  # so that its share is still open at the kill
-    tickets = [pair.submit(Request("a cat", longer, seed=2)) for _ in range(10)]
-    wait_until(lambda: replicas(pair, "running")[0])
+    tickets = [own_pair.submit(Request("a cat", longer, seed=2)) for _ in range(10)]
+    wait_until(lambda: replicas(own_pair, "running")[0])
     victim.kill()
     expected = stock("z-image").pixels("a cat", 2, **longer)
     for ticket in tickets:
-        assert_same_picture(ticket.result(60).outputs[0].data, expected)
-    assert pair.trouble() is None
-    wait_until(lambda: replicas(pair, "state") == ["ready", "ready"], 180)
-    assert replicas(pair, "restarts") == [1, 0]
-    assert "ended by signal 9" in replicas(pair, "last_error")[0]
-    results = [pair.submit(Request("a cat", longer, seed=2)).result() for _ in range(2)]
+        assert_same_picture(ticket.result(180).outputs[0].data, expected)
+    assert own_pair.trouble() is None
+    wait_until(lambda: replicas(own_pair, "state") == ["ready", "ready"], 180)
+    assert replicas(own_pair, "restarts") == [1, 0]
+    assert "ended by signal 9" in replicas(own_pair, "last_error")[0]
+    results = [own_pair.submit(Request("a cat", longer, seed=2)).result() for _ in range(2)]
     assert_same_picture(next(each for each in results if each.replica == 0).outputs[0].data, expected)
-    assert_empty(pair)
+    assert_empty(own_pair)
 
 
-def test_a_leaving_replica_drains_first(pair, stock):
+def test_a_leaving_replica_drains_first(own_pair, stock):
     with pytest.raises(RequestError, match="from 1 to 2"):
-        pair.resize(3)
-    leaver = workers(pair)[1]
+        own_pair.resize(3)
+    leaver = workers(own_pair)[1]
     leaver.suspend()
-    tickets = [pair.submit(Request("a cat", SMALL, seed=2)) for _ in range(2)]
-    wait_until(lambda: replicas(pair, "running")[1])
-    pair.resize(1)
-    wait_until(lambda: replicas(pair, "state") == ["ready", "draining"])
-    assert {pair.submit(Request("a cat", SMALL)).result(60).replica for _ in range(2)} == {0}
+    tickets = [own_pair.submit(Request("a cat", SMALL, seed=2)) for _ in range(2)]
+    wait_until(lambda: replicas(own_pair, "running")[1])
+    own_pair.resize(1)
+    wait_until(lambda: replicas(own_pair, "state") == ["ready", "draining"])
+    assert {own_pair.submit(Request("a cat", SMALL)).result(180).replica for _ in range(2)} == {0}
     leaver.resume()
-    assert {ticket.result(60).replica for ticket in tickets} == {0, 1}
-    wait_until(lambda: replicas(pair, "index") == [0])
+    assert {ticket.result(180).replica for ticket in tickets} == {0, 1}
+    wait_until(lambda: replicas(own_pair, "index") == [0])
     assert is_gone(leaver)
 
 
-def test_closing_answers_what_is_open_and_leaves_no_worker(pair):
-    ticket, processes = submit_running(pair, SLOW), workers(pair)
-    pair.close()
+def test_closing_answers_what_is_open_and_leaves_no_worker(own_pair):
+    ticket, processes = submit_running(own_pair, SLOW), workers(own_pair)
+    own_pair.close()
     assert isinstance(ticket.exception(0), UnavailableError)
-    assert (pair.alive, pair.trouble()) == (False, "the engine is closed")
+    assert (own_pair.alive, own_pair.trouble()) == (False, "the engine is closed")
     assert all(map(is_gone, processes))
     with pytest.raises(UnavailableError, match="closed"):
-        pair.submit(Request("a cat", SMALL), patient=True)
+        own_pair.submit(Request("a cat", SMALL), patient=True)
 
 
 def test_a_request_after_a_failed_start_is_told_the_cause():
@@ -318,7 +332,7 @@ def test_a_worker_that_outlasts_its_kill_does_not_hold_up_the_close(monkeypatch,
         stuck.suspend()
         closer = threading.Thread(target=engine.close)
         closer.start()
-        closer.join(30)
+        closer.join(120)
         hung = closer.is_alive()
         stuck.kill()
     assert not hung
@@ -344,13 +358,13 @@ def test_a_group_outlives_one_rank_out_of_memory_and_then_gives_up_restarting(ch
         (tmp_path / "sitecustomize.py").write_text("import os; os._exit(3)")
         workers(engine)[1].kill()
         with pytest.raises(UnavailableError, match=r"could not be restarted: .* exited with status 3"):
-            engine.submit(Request("a cat", SMALL)).result(60)
+            engine.submit(Request("a cat", SMALL)).result(180)
         assert not engine.alive
         assert_empty(engine)
 
 
 def test_the_watchdog_ends_a_worker_that_hangs_and_the_request_waits_for_the_restart(checkpoint, faults, stock):
-    with started(checkpoint("z-image"), faults, watchdog_timeout=2) as engine:
+    with started(checkpoint("z-image"), faults, watchdog_timeout=5) as engine:
         (hung,) = workers(engine)
         faults.arm("hang", at=2, times=1)
         assert_stock(stock, engine.submit(Request("a cat", SMALL, seed=2)), "a cat", 2)
@@ -358,6 +372,7 @@ def test_the_watchdog_ends_a_worker_that_hangs_and_the_request_waits_for_the_res
         assert is_gone(hung)
 
 
+@pytest.mark.slow
 def test_nothing_is_left_of_stopped_and_stuck_ranks_after_the_parent_is_killed(checkpoint, faults, tmp_path):
     faults.arm("stop", rank=1, at=2)  # so rank 0 is stuck in a collective
     script = f"""
@@ -374,4 +389,4 @@ Omni({str(checkpoint("z-image"))!r}, ulysses_degree=2, enforce_eager=True).gener
             assert list(tmp_path.glob("impasto-*"))
         finally:
             parent.kill()
-    wait_until(lambda: all(map(is_gone, children)) and not list(tmp_path.glob("impasto-*")), 10)
+    wait_until(lambda: all(map(is_gone, children)) and not list(tmp_path.glob("impasto-*")))

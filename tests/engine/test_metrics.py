@@ -13,9 +13,10 @@ ROOT = Path(__file__).parents[2]
 SMALL = dict(prompt="a private wish", size="32x48", num_inference_steps=3)
 
 
-@pytest.fixture(scope="module")
-def one_at_a_time(checkpoint, tmp_path_factory):
-    file = tmp_path_factory.mktemp("logs") / "log"
+@pytest.fixture
+def one_at_a_time(checkpoint, tmp_path):
+    """A new server for each test, since counters never go back."""
+    file = tmp_path / "log"
     flags = "--enforce-eager", "--max-num-seqs=1", "--log-stats", f"--log-file={file}"
     with Server(checkpoint("qwen-image"), *flags) as server:
         yield server

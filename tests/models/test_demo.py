@@ -30,6 +30,7 @@ def test_it_is_an_ordinary_qwen_image_checkpoint(demo):
     assert recognise(picture) == Scene("circle", "red", "white")
 
 
+@pytest.mark.slow
 def test_nine_pictures_in_ten_show_their_prompt(demo):
     rng = random.Random(0)
     scenes = [
@@ -50,6 +51,7 @@ def test_the_pixel_rule_knows_true_drawings_and_rejects_others():
     assert recognise(np.random.default_rng(0).integers(0, 256, (128, 128, 3))) is None
 
 
+@pytest.mark.slow
 def test_the_training_script_writes_a_checkpoint_that_serves(tmp_path):
     train.train(tmp_path, vae_steps=2, word_steps=2, outline_steps=2)
     assert Rank(tmp_path).one("a ring", seed=0, height=32, width=32, num_inference_steps=2).shape == (32, 32, 3)

@@ -239,6 +239,7 @@ def test_start_up_adapters_add_up_and_a_request_s_comes_on_top(checkpoint, shelf
     assert_same_picture(rank.one(**REQUEST, lora={"name": "a", "scale": 0.5}), expected)
 
 
+@pytest.mark.slow
 def test_an_adapter_never_reaches_the_compiler(checkpoint, shelf, batch_pictures):
     torch.compiler.reset()
     rank = Rank(checkpoint("qwen-image"), compiled=True, lora_dir=shelf)

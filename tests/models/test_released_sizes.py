@@ -18,6 +18,7 @@ from impasto.parallel.group import SequenceGroup
 from tests.support.rank import Rank
 from tests.support.released import RELEASED, FakeCuda, silence_streams, write_released
 from tests.support.requests import plain_request
+from tests.support.selection import slow_except
 from tests.support.stock import Stock
 from tests.support.world import World
 
@@ -106,20 +107,21 @@ def process():
 RUNS = sorted({*zip(RELEASED, cycle(LAYOUTS)), *product(["qwen-image", "wan22"], LAYOUTS), ("ltx2", "tensor")})
 
 
-@pytest.mark.parametrize(("family", "layout"), RUNS)
+@pytest.mark.parametrize(("family", "layout"), slow_except(RUNS, ("qwen-image", "tensor")))
 def test_a_full_sized_request_runs_at_released_widths(family, layout, released, process):
     request = RELEASED[family][1] | {name: plain_request(family).get(name, [])[:1] for name in ("pictures", "voices")}
     process.run(one_step, released(family, True), request, LAYOUTS[layout], 7 if layout == "sequence" else 0)
 
 
 @pytest.mark.parametrize("family", REQUESTS)
+@pytest.mark.slow
 def test_at_released_widths_no_graph_breaks_and_no_size_compiles_again(family, released, process):
     ((first, *later),) = process.run(count_graphs, released(family, True), [1024, 512, 1328])
     assert later == [first] * 3
     assert first >= 2
 
 
-@pytest.mark.parametrize("family", RELEASED)
+@pytest.mark.parametrize("family", slow_except(RELEASED, "z-image"))
 def test_at_released_depths_a_rank_holds_its_share(family, released, process):
     sharded = ["tensor", "hsdp"] if family in ("qwen-image", "z-image", "wan21", "ltx2") else ["tensor"]
     layouts = [{}, *(LAYOUTS[name] for name in sharded)]

@@ -1,21 +1,25 @@
 """Every family under every method and every legal pair, on real ranks, against one rank.
 
 The requests mostly have 1 to 48 tokens and the models 4 or 6 heads, so most degrees divide neither.
+`make test` runs the cases in QUICK, and `make test-all` runs them all.
 """
 
 from contextlib import nullcontext
 from functools import cache
-from itertools import combinations
+from itertools import combinations, cycle
 
 import numpy as np
 import pytest
 
 from impasto import DiffusionParallelConfig
 from impasto.catalog.families import FAMILIES as REGISTRY
+from impasto.config.build import build_config
+from impasto.errors import ConfigError
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
 from tests.support.routing import without_near_ties
+from tests.support.selection import slow_except
 from tests.support.stock import assert_same_picture
 
 AXES = ["ulysses_degree", "ring_degree", "cfg_parallel_size", "tensor_parallel_size"]
@@ -46,13 +50,49 @@ EXTRA = [
     *((variant, dict(ring_degree=3, use_hsdp=True)) for variant in ("wan22-5b", "wan22-i2v", "ltx23")),
 ]
 
+METHODS = {
+    "ulysses": dict(ulysses_degree=2),
+    "ring": dict(ring_degree=2),
+    "cfg": dict(cfg_parallel_size=2),
+    "tensor": dict(tensor_parallel_size=2),
+    "hsdp": dict(use_hsdp=True),
+    "vae": dict(vae_patch_parallel_size=2),
+    "experts": dict(enable_expert_parallel=True),
+}
+# Two layouts of four ranks hold all methods but the experts'. The families take the three ways to do that in turn.
+HALVES = [
+    (("ulysses", "ring", "hsdp"), ("cfg", "tensor", "vae")),
+    (("ulysses", "cfg", "hsdp", "vae"), ("ring", "tensor")),
+    (("ring", "cfg", "hsdp", "vae"), ("ulysses", "tensor")),
+]
+QUICK = [
+    *((family, methods) for family, halves in zip(MATRIX | NATIVE, cycle(HALVES)) for methods in halves),
+    ("hunyuan-instruct", ("experts", "ulysses", "tensor", "vae")),
+    ("hunyuan-instruct", ("experts", "ring", "cfg")),
+]
+
+
+def layout_of(methods):
+    return {key: value for method in methods for key, value in METHODS[method].items()}
+
+
+def name_of(layout):
+    return "-".join(f"{key.removesuffix('_size')}={value}" for key, value in layout.items())
+
 
 def cases():
-    for family, layout in [*((family, layout) for layout in LAYOUTS for family in MATRIX | NATIVE), *EXTRA]:
+    """xdist hands out a group at a time. A family's cases share its reference, and a layout's share its mesh."""
+    quick = [(family, layout_of(methods)) for family, methods in QUICK]
+    whole = [*((family, layout) for layout in LAYOUTS for family in MATRIX | NATIVE), *EXTRA]
+    for family, layout in [*quick, *(case for case in whole if case not in quick)]:
         size = DiffusionParallelConfig(**layout).world_size
-        name = "-".join([family, *(f"{key.removesuffix('_size')}={value}" for key, value in layout.items())])
-        yield pytest.param(family, layout, size, "gloo", id=name)
-        yield pytest.param(family, layout, size, "nccl", id=f"{name}-nccl", marks=pytest.mark.gpu(size))
+        name = f"{family}-{name_of(layout)}"
+        if (family, layout) in quick:
+            marks = [pytest.mark.xdist_group(family)]
+        else:
+            marks = [pytest.mark.xdist_group(name_of(layout)), pytest.mark.slow]
+        yield pytest.param(family, layout, size, "gloo", id=name, marks=marks)
+        yield pytest.param(family, layout, size, "nccl", id=f"{name}-nccl", marks=[*marks, pytest.mark.gpu(size)])
 
 
 def generate(folder, family, layout):
@@ -66,7 +106,22 @@ def test_the_matrix_has_every_family_of_the_registry():
     assert {family.pipeline for family in (MATRIX | NATIVE).values()} == REGISTRY.keys()
 
 
-@pytest.fixture(scope="module")
+@pytest.mark.parametrize("family", MATRIX | NATIVE)
+def test_in_the_quick_cases_every_family_meets_every_method(family):
+    met = {method for name, methods in QUICK if name == family for method in methods}
+    assert met == METHODS.keys() - (set() if family.startswith("hunyuan") else {"experts"})
+
+
+@pytest.mark.parametrize("pair", list(combinations(METHODS, 2)), ids="-".join)
+def test_a_pair_of_methods_is_in_a_quick_case_or_is_refused(pair):
+    if pair in [("tensor", "hsdp"), ("hsdp", "experts")]:
+        with pytest.raises(ConfigError, match="use_hsdp cannot be combined"):
+            build_config(**layout_of(["ulysses", *pair]))
+    else:
+        assert any(set(pair) <= set(methods) for _, methods in QUICK)
+
+
+@pytest.fixture(scope="session")
 def one_rank(world, checkpoint):
     return cache(lambda family, backend: world(1, backend).run(generate, checkpoint(family), family, {})[0])
 
@@ -99,7 +154,7 @@ def in_bfloat16(folder, family, layout):
     return Rank(folder, dtype="bfloat16", **layout).one(**mixed_requests(family)[0])
 
 
-@pytest.mark.parametrize("family", ["z-image", "wan22", "ltx2", "omnigen2", "dreamid"])
+@pytest.mark.parametrize("family", slow_except(["z-image", "wan22", "ltx2", "omnigen2", "dreamid"], "z-image"))
 @pytest.mark.parametrize(
     "layout",
     [dict(ring_degree=2, use_hsdp=True, vae_patch_parallel_size=2), dict(tensor_parallel_size=2)],

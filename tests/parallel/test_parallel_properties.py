@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -11,20 +12,15 @@ from impasto import DiffusionParallelConfig
 from impasto.parallel.attention import cross_attention, self_attention
 from impasto.parallel.branches import place_rows, run_rows
 from impasto.parallel.group import Group, SequenceGroup, even_split
-from impasto.parallel.mesh import build_mesh
 from impasto.parallel.tensor import TensorSplit
 from impasto.parallel.tokens import TokenLayout
 from impasto.weights.placeholders import narrow
 from impasto.weights.reader import attach, fill
-
-_meshes = {}  # on a rank: groups are slow to make
+from tests.support import rank
 
 
 def mesh_for(**layout):
-    key = str(layout)
-    if key not in _meshes:
-        _meshes[key] = build_mesh(DiffusionParallelConfig(**layout), "cpu")
-    return _meshes[key]
+    return rank.mesh_for(DiffusionParallelConfig(**layout), "cpu", dist.group.WORLD)
 
 
 def plain_attention(query, key, value):

@@ -131,6 +131,7 @@ def test_outside_the_mask_the_latents_are_the_pictures_own(family, checkpoint, s
 
 
 @pytest.mark.parametrize("family", ["qwen-edit", "qwen-edit-2509", "qwen-layered", "longcat-edit"])
+@pytest.mark.slow
 def test_at_its_own_working_size_an_editor_equals_untouched_stock(family, checkpoint, stock):
     request = dict(prompt="a cat", seed=1, num_inference_steps=2, pictures=plain_request(family)["pictures"][-1:])
     request |= {"qwen-layered": dict(layers=1), "longcat-edit": dict(guidance_scale=1.0)}.get(family, dict(height=64))

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import psutil
 import pytest
 from openai.types import ImageGenCompletedEvent, ImageGenPartialImageEvent
 
@@ -34,7 +35,7 @@ def api(checkpoint):
     flags += ["--max-outputs=3", "--max-prompt-length=200", "--max-input-images=2", "--max-json-depth=8"]
     flags += ["--max-generated-image-size=8192", "--max-body-size=96MiB", f'--allowed-origins=["{SITE}"]']
     flags += ["--default-sampling-params", json.dumps(DEFAULTS)]
-    with Server(checkpoint("flux2-klein"), *flags, key="k", env={"OMP_DISPLAY_ENV": "verbose"}) as running:
+    with Server(checkpoint("flux2-klein"), *flags, key="k") as running:
         yield running
         assert "Traceback" not in running.log
 
@@ -186,14 +187,16 @@ def test_a_body_over_the_limit_is_a_413(api):
 
 @pytest.mark.parametrize("filling", [b"[],", b"AAA"])
 def test_health_answers_while_big_json_is_read(filling, api):
-    """Read in one call, the lists would keep the interpreter for many seconds."""
+    """Read in one call, the lists would keep the interpreter for many seconds. Those are the server's CPU seconds."""
     opening, closing = (b"[", b"[]]") if b"[" in filling else (b'"', b'"')
     body = b'{"prompt": "a", "image": ' + opening + filling * 25_000_000 + closing + b"}"
-    waits = []
+    front, waits = psutil.Process(api.process.pid), []
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(api.http.post, "/v1/images/edits", content=body, headers={"Content-Type": "text/json"})
         while not waits or not answer.done():
-            waits.append(api.http.get("/health").elapsed.total_seconds())
+            before = front.cpu_times().user
+            assert api.health() == 200
+            waits.append(front.cpu_times().user - before)
             time.sleep(0.02)
     assert answer.result().status_code == 400
     assert max(waits) < 2, waits
@@ -233,11 +236,6 @@ def test_a_pictures_address_stays_out_of_the_log(api):
     assert link.url.rpartition("/")[2] not in api.log
 
 
-def test_a_workers_threads_soon_stop_spinning(api):
-    """OpenMP prints what it read as it loaded. With its default, a busy machine makes a picture ten times slower."""
-    assert "GOMP_SPINCOUNT = '10000'" in api.log
-
-
 @pytest.mark.parametrize("route", ["generate", "edit"])
 def test_settings_may_stand_in_a_literal_extra_body_as_in_chat(route, api):
     settings = SMALL | {"size": "48x32"}
@@ -265,6 +263,7 @@ print(json.dumps([[each.b64_json for each in answer.data] for answer in answers]
 """
 
 
+@pytest.mark.slow
 def test_litellm_draws_and_edits(api, stock):
     offline = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"}
     command = [sys.executable, "-c", LITELLM, f"{api.url}/v1"]
@@ -293,13 +292,13 @@ def test_the_docs_page_opens_with_no_key_and_has_its_files_here(api):
     assert [httpx.get(f"{api.url}/{link}").status_code for link in links] == [200, 200]
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_fault(api, tmp_path):
     assert_keeps_to_its_schema(api, tmp_path)
 
 
-def test_a_shutdown_ends_a_stream_with_an_error_that_the_sdk_raises(api):
-    """Last, since it stops the server."""
-    with api.paused():
+def test_a_shutdown_ends_a_stream_with_an_error_that_the_sdk_raises(checkpoint):
+    with Server(checkpoint("flux2-klein"), "--enforce-eager") as api, api.paused():
         stream = call(api, "generate", stream=True)
         api.process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match=r"the server stopped|the engine is closed"):

@@ -17,7 +17,7 @@ def test_pictures_come_over_tls_and_their_public_urls_expire(tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
     subprocess.run([*command, "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"], check=True)
-    flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate, f"--public-url={PUBLIC}/", "--image-url-ttl=4"]
+    flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate, f"--public-url={PUBLIC}/", "--image-url-ttl=1"]
     trust = ssl.create_default_context(cafile=certificate)
     with (
         Server("demo", "--enforce-eager", *flags, wait=False) as server,
@@ -34,9 +34,15 @@ def test_pictures_come_over_tls_and_their_public_urls_expire(tmp_path):
         body = dict(prompt="a red circle", size="64x64", num_inference_steps=2)
         streamed = client.post("/v1/images/generations", json=body | dict(n=10, stream=True, partial_images=1))
         assert streamed.text.count("event: image_generation.completed") == 10
-        url = client.post("/v1/images/generations", json=body | dict(response_format="url")).json()["data"][0]["url"]
-        assert url.startswith(f"{PUBLIC}/v1/")
-        path = url.removeprefix(PUBLIC)
-        assert decode_picture(client.get(path).content).shape == (64, 64, 3)
-        wait_until(lambda: client.get(path).status_code == 404)
+
+        def fetch_a_new_picture():
+            """None if its URL expired first, as it may on a stalled machine."""
+            (link,) = client.post("/v1/images/generations", json=body | dict(response_format="url")).json()["data"]
+            assert link["url"].startswith(f"{PUBLIC}/v1/")
+            answer = client.get(link["url"].removeprefix(PUBLIC))
+            return answer if answer.is_success else None
+
+        fetched = wait_until(fetch_a_new_picture)
+        assert decode_picture(fetched.content).shape == (64, 64, 3)
+        wait_until(lambda: client.get(fetched.url).status_code == 404)
         assert "Traceback" not in server.log

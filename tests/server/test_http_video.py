@@ -42,5 +42,6 @@ def test_cors_is_off_by_default(wan):
     )
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_fault(wan, tmp_path):
     assert_keeps_to_its_schema(wan, tmp_path)

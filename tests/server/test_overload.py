@@ -37,8 +37,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pair(checkpoint, folder):
-    flags = ["--dtype=float32", "--enforce-eager", "--num-replicas=2", "--client-timeout=2", "--api-key=second"]
+def shared_pair(checkpoint, folder):
+    flags = ["--dtype=float32", "--enforce-eager", "--num-replicas=2", "--api-key=second"]
     flags += [
         f"--max-queued-requests={MOST_REQUESTS}",
         f"--max-queued-bytes={MOST_BYTES}",
@@ -50,17 +50,37 @@ def pair(checkpoint, folder):
         assert "Traceback" not in running.log
 
 
+@pytest.fixture(scope="module")
+def impatient(checkpoint):
+    """A server of its own, so that its short timeout cuts off no other test's client."""
+    with Server(checkpoint("flux2-klein"), "--dtype=float32", "--enforce-eager", "--client-timeout=3") as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
 @pytest.fixture
-def clients(pair):
-    """Keeps sockets open until the test ends, and then waits for the server to be idle."""
+def clients():
+    """Keeps sockets open until the test ends."""
     with ExitStack() as stack:
         yield stack.enter_context
-    wait_until(lambda: pair.open_requests() == 0)
+
+
+@pytest.fixture
+def pair(shared_pair):
+    """Each test finds it with both replicas ready, and with no request or upload."""
+    yield shared_pair
+    wait_until(lambda: shared_pair.open_requests() == 0)
+    shared_pair.wait_for_replicas(2)
+    wait_until(lambda: shared_pair.generate(prompt="a cat", **SMALL).status_code == 200)
 
 
 def placed(server):
     """A request is open a moment before it has a replica."""
     return [each["waiting"] + each["running"] for each in server.readiness()["replicas"]]
+
+
+def restarts(server):
+    return sum(each["restarts"] for each in server.readiness()["replicas"])
 
 
 def test_a_key_guards_every_route_but_health(pair):
@@ -113,11 +133,11 @@ def test_a_body_that_could_never_fit_is_a_413_with_or_without_a_length(pair, cli
     assert pair.http.post("/v1/images/edits", content=iter([bytes(2**20)] * 9)).status_code == 413
 
 
-def test_a_trickling_head_or_body_is_cut_off_and_a_steady_upload_is_not(pair, clients):
-    silent, head, body = map(clients, (pair.connect(), pair.connect(b"GET /"), pair.begin_upload(10**6)))
+def test_a_trickling_head_or_body_is_cut_off_and_a_steady_upload_is_not(impatient, clients):
+    silent, head, body = map(clients, (impatient.connect(), impatient.connect(b"GET /"), impatient.begin_upload(10**6)))
     content = json.dumps(dict(SMALL, prompt="a cat")).encode()
-    steady = clients(pair.begin_upload(30 * 2**16 + len(content)))
-    for _ in range(30):  # longer than the timeout
+    steady = clients(impatient.begin_upload(45 * 2**16 + len(content)))
+    for _ in range(45):  # longer than the timeout
         steady.sendall(b" " * 2**16)
         for trickle in (head, body):
             if not select.select([trickle], [], [], 0)[0]:
@@ -131,15 +151,17 @@ def test_a_trickling_head_or_body_is_cut_off_and_a_steady_upload_is_not(pair, cl
             assert client.recv(1) == b""
 
 
-def test_a_client_that_does_not_read_holds_no_device_and_is_dropped(pair, clients):
+def test_a_client_that_does_not_read_holds_no_device_and_is_dropped(impatient, clients):
     client = clients(
-        pair.begin(**SMALL | dict(prompt="a cat", size="512x512", n=8, num_inference_steps=1), output_compression=100)
+        impatient.begin(
+            **SMALL | dict(prompt="a cat", size="512x512", n=8, num_inference_steps=1), output_compression=100
+        )
     )
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
     assert client.recv(12) == b"HTTP/1.1 200"
-    wait_until(lambda: pair.open_requests() == 0)
-    process = psutil.Process(pair.process.pid)
-    wait_until(lambda: client.getsockname() not in [each.raddr for each in process.net_connections()], 30)
+    wait_until(lambda: impatient.open_requests() == 0)
+    process = psutil.Process(impatient.process.pid)
+    wait_until(lambda: client.getsockname() not in [each.raddr for each in process.net_connections()])
 
 
 @pytest.mark.parametrize("path", ROUTES)
@@ -160,6 +182,7 @@ def test_a_disconnection_ends_the_fetch_of_an_input(pair):
             assert stream.read()[:3] in (b"", b"GET")
 
 
+@pytest.mark.slow
 def test_300_abandoned_requests_leave_nothing_behind(pair, folder):
     samples = []
     for _ in range(30):
@@ -188,17 +211,18 @@ def test_50_edits_leave_no_file(pair, folder):
 def test_a_killed_replicas_requests_get_their_pictures_and_it_returns(pair, clients):
     bodies = [dict(SMALL, prompt="a cat", seed=seed) for seed in range(10)]
     expected = [decode_picture(pair.generate(**body).json()["data"][0]["b64_json"]) for body in bodies]
+    before = restarts(pair)
     with pair.paused() as workers:
         waiting = [clients(pair.begin(**body)) for body in bodies]
         wait_until(lambda: sum(placed(pair)) == 10)
         assert all(placed(pair))
         workers[0].kill()
-        wait_until(lambda: [each["state"] for each in pair.readiness()["replicas"]].count("ready") == 1)
+        wait_until(lambda: restarts(pair) > before)
         assert pair.health() == 200
     for client, picture in zip(waiting, expected, strict=True):
         assert_same_picture(decode_picture(read_answer(client)[2]["data"][0]["b64_json"]), picture)
     pair.wait_for_replicas(2)
-    assert sorted(each["restarts"] for each in pair.readiness()["replicas"]) == [0, 1]
+    assert restarts(pair) == before + 1
 
 
 def test_a_leaving_replica_finishes_its_requests_and_can_be_called_back(pair, clients):

@@ -80,7 +80,7 @@ def frames(path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in clip.decode(video=0)])
 
 
-@pytest.fixture(scope="class")
+@pytest.fixture(scope="module")
 def demo():
     with Server(key=KEY) as server:
         yield server

@@ -3,21 +3,27 @@
 import asyncio
 import io
 import json
-import time
 import zipfile
 
 import httpx
-import numpy as np
 import openai
 import psutil
 import pytest
 from PIL import Image
 
-from tests.support.server import impasto
+from tests.support.server import Server, impasto, wait_until_idle
 from tests.support.stock import assert_same_picture, decode_picture
 
 SETTINGS = dict(negative_prompt="blurry", num_inference_steps=3, true_cfg_scale=3.0)
 SMALL = dict(prompt="a cat", size="32x32", num_inference_steps=2)
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint):
+    """As a user starts it: with the default flags, so it compiles, and with a worker that is not forked."""
+    flags = ["--omni", "--dtype", "float32", "--served-model-name", "tiny"]
+    with Server(checkpoint("qwen-image"), *flags, env={"OMP_DISPLAY_ENV": "verbose"}, cold=True) as running:
+        yield running
 
 
 def test_images_through_the_sdk_are_stock_with_seed_plus_i(server, stock):
@@ -215,10 +221,12 @@ def test_the_default_is_compiled_and_on_loopback(server):
 
 def test_an_idle_worker_does_not_run(server):
     (worker,) = server.workers()
-    time.sleep(0.5)
-    before = worker.cpu_times()
-    time.sleep(1)
-    assert np.allclose(worker.cpu_times(), before, atol=0.03)
+    wait_until_idle(worker)
+
+
+def test_a_workers_threads_soon_stop_spinning(server):
+    """OpenMP prints what it read as it loaded. With its default, a busy machine makes a picture ten times slower."""
+    assert "GOMP_SPINCOUNT = '10000'" in server.log
 
 
 def test_a_port_in_use_gets_one_line(server):

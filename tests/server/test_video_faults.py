@@ -11,6 +11,7 @@ from tests.support.server import Server, is_gone, wait_until
 
 CLIP = dict(prompt="a cat", height=64, width=96, num_frames=5, num_inference_steps=3, seed=1)
 LONG = CLIP | dict(height=256, width=256, num_frames=33, num_inference_steps=200)
+TWO_RANKS = ["--dtype=float32", "--enforce-eager", "--usp=2"]
 
 
 @pytest.fixture(scope="module")
@@ -24,16 +25,23 @@ def faults(folder):
 
 
 @pytest.fixture(scope="module")
-def wan(checkpoint, folder, faults):
-    """The last test kills it, to spare the start of another."""
-    (folder / "tmp").mkdir()
-    flags = ["--dtype=float32", "--enforce-eager", "--usp=2", "--max-num-seqs=1", "--max-queued-requests=2"]
-    environment = faults.env | {"HOLD_ENCODER": str(folder / "hold"), "TMPDIR": str(folder / "tmp")}
+def shared_wan(checkpoint, folder, faults):
+    flags = [*TWO_RANKS, "--max-num-seqs=1", "--max-queued-requests=2", "--video-store", folder / "store"]
+    environment = faults.env | {"HOLD_ENCODER": str(folder / "hold")}
     command = [sys.executable, "-m", "tests.support.held_encoder"]
-    with Server(
-        checkpoint("wan22-5b"), *flags, "--video-store", folder / "store", env=environment, command=command
-    ) as running:
+    with Server(checkpoint("wan22-5b"), *flags, env=environment, command=command) as running:
         yield running
+
+
+@pytest.fixture
+def wan(shared_wan, faults):
+    """Each test finds it ready, with no job and no fault."""
+    yield shared_wan
+    faults.clear()
+    for record in shared_wan.http.get("/v1/videos").json()["data"]:
+        shared_wan.http.delete(f"/v1/videos/{record['id']}").raise_for_status()
+    wait_until(lambda: shared_wan.open_requests() == 0)
+    shared_wan.wait_for_replicas(1)
 
 
 def create(server, body):
@@ -82,7 +90,7 @@ def test_every_route_answers_while_the_encoder_is_blocked(path, wan, folder):
         try:
             wait_until((folder / "hold.reached").exists)
             for route in ("/health", "/health/live", "/health/ready", "/v1/videos"):
-                assert wan.http.get(route, timeout=10).status_code == 200
+                assert wan.http.get(route).status_code == 200
         finally:
             (folder / "hold").unlink()
         assert client.recv(12) == b"HTTP/1.1 200"
@@ -101,19 +109,28 @@ def test_out_of_memory_on_one_rank_fails_that_job_and_no_later_one(wan, faults):
     assert wan.http.post("/v1/videos/sync", json=CLIP).content == fresh
 
 
-def test_a_sigkill_leaves_no_worker_socket_folder_or_shared_memory(wan, folder):
+@pytest.fixture
+def doomed(checkpoint, tmp_path):
+    (tmp_path / "tmp").mkdir()
+    flags = [*TWO_RANKS, "--video-store", tmp_path / "store"]
+    with Server(checkpoint("wan22-5b"), *flags, env={"TMPDIR": str(tmp_path / "tmp")}, cold=True) as running:
+        yield running
+
+
+@pytest.mark.slow
+def test_a_sigkill_leaves_no_worker_socket_folder_or_shared_memory(doomed, tmp_path):
     def sockets(connections):
         return {each.laddr for each in connections if each.status == psutil.CONN_LISTEN}
 
-    running = create(wan, LONG)
-    wait_until(lambda: job(wan, running)["progress"])
-    server = psutil.Process(wan.process.pid)
+    running = create(doomed, LONG)
+    wait_until(lambda: job(doomed, running)["progress"])
+    server = psutil.Process(doomed.process.pid)
     family = [server, *server.children(recursive=True)]
     listening = sockets(each for process in family for each in process.net_connections())
     shared = {each.path for process in family for each in process.memory_maps() if each.path.startswith("/dev/shm/")}
     assert len(family) >= 3
-    assert list((folder / "tmp").iterdir())
-    wan.process.kill()
-    wait_until(lambda: all(map(is_gone, family)) and not listening & sockets(psutil.net_connections()), 10)
+    assert list((tmp_path / "tmp").iterdir())
+    doomed.process.kill()
+    wait_until(lambda: all(map(is_gone, family)) and not listening & sockets(psutil.net_connections()))
     assert not [path for path in shared if Path(path).exists()]
-    assert not list((folder / "tmp").iterdir())
+    assert not list((tmp_path / "tmp").iterdir())

@@ -162,15 +162,18 @@ def test_jobs_survive_a_kill_and_leave_another_servers_alone(wan, checkpoint, st
         wait_until(lambda: doomed.openai.videos.retrieve(running.id).progress)
         assert listed(doomed) == [waiting.id, running.id, old.id]
         doomed.process.kill()
-    with serve(checkpoint, store, "--video-ttl=2") as again:  # on another port
+    with serve(checkpoint, store) as again:  # on another port
         assert listed(again) == [waiting.id, running.id, old.id]
         assert content(again, old) == clip
         again.openai.videos.delete(running.id)
         assert finished(again, waiting).status == "completed"
-        resumed = content(again, waiting)  # at once, before it expires
+        resumed = content(again, waiting)
         assert_same_clip(resumed, stock(FAMILY).pixels("a cat", waiting.seed, pictures=[picture], **CLIP), 16)
-        wait_until(lambda: not list(store.glob(f"{waiting.id}*")), 10)
-        assert listed(again) == [old.id]
+    with serve(checkpoint, store, "--video-ttl=1") as forgetful:
+        brief = create(forgetful)
+        wait_until(lambda: listed(forgetful) == [waiting.id, old.id])  # which keep the expiry that they were given
+        wait_until(lambda: not list(store.glob(f"{brief.id}*")))
+        assert "vllm_omni:requests_success_total 1.0" in forgetful.http.get("/metrics").text
     assert theirs.id in listed(wan)
     assert old.id not in listed(wan)
     assert content(wan, theirs)
@@ -179,9 +182,9 @@ def test_jobs_survive_a_kill_and_leave_another_servers_alone(wan, checkpoint, st
 def test_a_full_disk_fails_the_job_clearly_and_the_server_recovers(wan, store):
     """A limit on file sizes makes writes fail as a full disk does, and needs no privileges."""
     process, limits = psutil.Process(wan.process.pid), resource.getrlimit(resource.RLIMIT_FSIZE)
-    blocker, job = create(wan, LONG), create(wan, LONG | dict(num_inference_steps=20))
-    wan.openai.videos.delete(blocker.id)
-    process.rlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    with wan.paused():
+        job = create(wan)
+        process.rlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
         failed = finished(wan, job)
         assert (failed.status, failed.error.code) == ("failed", "storage_failed")

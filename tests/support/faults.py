@@ -6,7 +6,8 @@
     faults.arm("exit", times=1)                 # the next step of any request ends one worker
     faults.clear()
 
-Kinds: "raise", "oom", "crowded" (out of memory only in a batch of several), "nan", "hang", "stop" (SIGSTOP) and "exit".
+Kinds: "raise", "oom", "crowded" (out of memory only in a batch of several), "nan", "hang", "stop" (SIGSTOP), "exit" and
+"wait" (until the faults are cleared).
 `at` is a request's step from 1, or "admit", "decode" or "start" (of the worker, which has no prompt); None is any step.
 A fault strikes `times` times, or for ever. Faults are files that the workers read before each step, so a prompt, and
 with it the picture, is the same with and without them. The workers import a copy of this file as `sitecustomize`.
@@ -20,6 +21,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 import uuid
 from collections import Counter
 from contextlib import suppress
@@ -70,6 +72,9 @@ def _strike(rank, at, prompt="", state=None, batch=1):
                     state.latents = state.latents * float("nan")
                 case "hang":
                     threading.Event().wait()
+                case "wait":
+                    while file.exists():
+                        time.sleep(0.02)
                 case "stop":
                     os.kill(os.getpid(), signal.SIGSTOP)
                 case "exit":
@@ -125,4 +130,7 @@ class _RunnerFinder(importlib.abc.MetaPathFinder):
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _RunnerFinder())
+    if imported := sys.modules.get("impasto.worker.runner"):  # in a forked worker
+        _infect(imported.Runner)
+    else:
+        sys.meta_path.insert(0, _RunnerFinder())

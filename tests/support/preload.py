@@ -1,4 +1,4 @@
-"""The slow imports, for the server that ranks fork from."""
+"""The slow imports, for the server that ranks and workers fork from."""
 
 # ruff: noqa: E402
 import gc

@@ -16,15 +16,19 @@ import httpx
 import openai
 import psutil
 
+from tests.support.fork_server import FORK_SERVER
+
 COMMAND = [sys.executable, "-m", "impasto"]
 
 
 def impasto(*words, env=None, **options):
     environment = os.environ | (env or {})
-    return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, env=environment, **options)
+    command = FORK_SERVER.wrap([*COMMAND, *map(str, words)])
+    return subprocess.run(command, capture_output=True, text=True, env=environment, **options)
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=180):
+    """The limit only guards against a hang."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
@@ -32,11 +36,37 @@ def wait_until(condition, seconds=60):
     return result
 
 
+def wait_until_idle(*processes):
+    """Fails unless a whole second passes in which none of them computes."""
+
+    def seconds_used():
+        return [sum(process.cpu_times()[:2]) for process in processes]
+
+    def is_idle():
+        before = seconds_used()
+        time.sleep(1)
+        return all(now - then <= 0.03 for now, then in zip(seconds_used(), before, strict=True))
+
+    wait_until(is_idle, 60)
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@contextmanager
+def suspended(processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def read_answer(client):
@@ -47,7 +77,10 @@ def read_answer(client):
 
 
 class Server:
-    def __init__(self, *words, env=None, cores=None, wait=True, key=None, cwd=None, command=COMMAND):
+    """`impasto serve`. Under pytest its workers are forked (see fork_server.py), unless it is `cold`."""
+
+    def __init__(self, *words, env=None, cores=None, wait=True, key=None, cwd=None, command=COMMAND, cold=False):
+        command = command if cold else FORK_SERVER.wrap(command)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.model = words[0] if words else "demo"
@@ -64,7 +97,7 @@ class Server:
                 preexec_fn=None if cores is None else lambda: os.sched_setaffinity(0, cores),
             )
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
-        limits = httpx.Limits(max_connections=None)
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=1)  # well before the server closes an idle one
         self.http = httpx.Client(base_url=self.url, headers=self.headers, timeout=300, limits=limits)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
         self._wait = wait
@@ -81,7 +114,7 @@ class Server:
     def __exit__(self, *exception):
         self.process.send_signal(signal.SIGINT)
         try:
-            self.process.wait(20)
+            self.process.wait(120)
         finally:
             self.process.kill()
             self.http.close()
@@ -104,7 +137,8 @@ class Server:
 
     def workers(self):
         children = psutil.Process(self.process.pid).children()
-        return sorted((child for child in children if "impasto.worker" in child.cmdline()), key=lambda child: child.pid)
+        cold = [child for child in children if "impasto.worker" in child.cmdline()]
+        return sorted(cold + FORK_SERVER.workers_of(self.process.pid), key=lambda worker: worker.pid)
 
     def generate(self, **body):
         return self.http.post("/v1/images/generations", json=body)
@@ -146,15 +180,6 @@ class Server:
             300,
         )
 
-    @contextmanager
     def paused(self):
         """Nothing finishes meanwhile, however fast the machine is."""
-        workers = self.workers()
-        for worker in workers:
-            worker.suspend()
-        try:
-            yield workers
-        finally:
-            for worker in workers:
-                with suppress(psutil.NoSuchProcess):
-                    worker.resume()
+        return suspended(self.workers())

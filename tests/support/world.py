@@ -11,9 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-# Ranks fork from a server that has made the slow imports once.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+from tests.support.fork_server import PRELOADED
 
 
 def _serve(connection, rank, size, backend, store):
@@ -76,7 +74,7 @@ class World:
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
-        context = _CONTEXT if self.backend == "gloo" else multiprocessing.get_context("spawn")  # CUDA cannot fork
+        context = PRELOADED if self.backend == "gloo" else multiprocessing.get_context("spawn")  # CUDA cannot fork
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             arguments = (theirs, rank, self.size, self.backend, f"{self._folder.name}/store")
