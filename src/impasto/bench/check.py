@@ -11,6 +11,7 @@ from math import inf, log10
 
 import numpy as np
 
+from impasto.catalog.sources import names_a_file
 from impasto.config.engine import EngineConfig
 from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, GenerationError, ImpastoError
@@ -45,6 +46,8 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
     """Each side first runs another seed, which warms it up. One leaves the devices before the other comes."""
     if config.lora_path or config.diffusion_load_format == "dummy" or config.distributed_executor_backend == "ray":
         raise ConfigError("check compares the checkpoint's own weights on this machine: no LoRA, dummy weights or Ray")
+    if config.replaced_components or names_a_file(config.model):
+        raise ConfigError("check gives stock diffusers the model's own folder, so no file may replace a component")
     seed = request.seed or 0
     with closing(Engine(config.model_copy(update={"enable_prompt_embed_cache": False}))) as engine:
         if engine.model.checkpoint.pipeline in _WITHOUT_STOCK or not engine.model.has_family:

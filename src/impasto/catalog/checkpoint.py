@@ -1,35 +1,59 @@
 """A checkpoint on disk, in the diffusers folder layout. Subclasses present other layouts as the same components."""
 
-import json
 import zipfile
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from safetensors import SafetensorError, safe_open
-
 from impasto.catalog import hub
+from impasto.catalog.headers import Entry, read_header
+from impasto.catalog.sources import SMALL_SUFFIXES, Source, read_json
+from impasto.catalog.weight_names import variant_of
 from impasto.errors import CheckpointError
 
 INDEX = "model_index.json"
-_WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
-_SMALL_FILES = ("json", "txt", "model", "jinja")
+DENOISERS = ("transformer", "transformer_2")
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
+
+
+def has_weights(component: str) -> bool:
+    return not any(word in component for word in _WITHOUT_WEIGHTS)
+
+
+def config_name(component: str) -> str:
+    return "scheduler_config.json" if component == "scheduler" else "config.json"
 
 
 def _names_a_class(entry: Any) -> bool:
     return isinstance(entry, list) and len(entry) == 2 and all(isinstance(word, str) for word in entry)
 
 
-def _count_in(path: Path) -> int:
-    if path.suffix == ".safetensors":
-        with safe_open(path, "numpy") as file:
-            return sum(prod(file.get_slice(key).get_shape()) for key in file.offset_keys())
-    with path.open("rb") as pickled:
-        if pickled.read(2) == b"PK":
-            zipfile.ZipFile(pickled)
-    return path.stat().st_size // 2  # at most; only torch can read a pickle
+def _pickle_size(path: Path) -> int:
+    """Its bytes, which are all that can be known of it without torch."""
+    try:
+        with path.open("rb") as pickled:
+            if pickled.read(2) == b"PK":
+                zipfile.ZipFile(pickled)
+        return path.stat().st_size
+    except (OSError, zipfile.BadZipFile) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}); delete it and download it again") from None
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """What stands in for one component of a checkpoint."""
+
+    folder: Source | None = None  # with its config; None keeps the base model's
+    weights: Source | None = None  # a file or a folder
+    keys: frozenset[str] | None = field(default=None, repr=False)  # its share of an all-in-one file
+    facts: dict[str, Any] = field(default_factory=dict)  # what a transformer's keys say of it
+
+    def __str__(self) -> str:
+        return str(self.weights or self.folder)
 
 
 @dataclass(frozen=True)
@@ -39,21 +63,16 @@ class Checkpoint:
     folder: Path
     repo: str | None = None  # on the hub; then the folder is its snapshot
     call: dict[str, Any] = field(default_factory=dict)  # the arguments of a pipeline that has no family here
-    _texts: dict[str, bytes] = field(default_factory=dict, repr=False)  # requests consult the configs
+    _texts: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)  # requests consult the configs
+    replaced: Mapping[str, Replacement] = field(default_factory=dict, kw_only=True)
+    left_out: frozenset[str] = field(default=frozenset(), kw_only=True)  # named by the index, and never read
+    listing: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)  # the repository's files
 
     def read(self, name: str) -> dict[str, Any]:
-        path = self.folder / name
-        try:
-            if name not in self._texts:
-                self._texts[name] = path.read_bytes()
-            content = json.loads(self._texts[name])
-        except OSError as error:
-            raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-        except ValueError as error:
-            raise CheckpointError(f"{path} is damaged: {error}") from None
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{path} is damaged: it holds no JSON object")
-        return content
+        """A JSON file, by its path inside the folder or by an absolute one."""
+        if name not in self._texts:
+            self._texts[name] = read_json(self.folder / name)
+        return deepcopy(self._texts[name])
 
     @property
     def pipeline(self) -> str:
@@ -66,66 +85,118 @@ class Checkpoint:
 
     def with_configs(self) -> Self:
         """Fetches all but the weights."""
-        self.fetch([f"{part}/*.{kind}" for part in self.components() for kind in _SMALL_FILES])
-        return self
+        self.fetch([f"{part}/*{suffix}" for part in self.components() for suffix in SMALL_SUFFIXES])
+        return replace(self, listing=hub.list_files(self.repo, self.folder.name)) if self.repo else self
 
     def fetch_weights(self, components: list[str]) -> None:
-        self.fetch([file for part in components for file in self.weight_names(part)])
+        self.fetch([file for part in components if part not in self.replaced for file in self.weight_names(part)])
+        for part in components:
+            if source := self._own_weights(part):
+                source.fetch(source.weights(self._library(part)))
 
     def defaults(self) -> dict[str, Any]:
         """The settings that the checkpoint's own files give."""
         return {}
 
     def path(self, component: str) -> Path:
-        return self.folder / component
+        """The folder that holds the component's config."""
+        own = self._own_folder(component)
+        return own.path if own else self.folder / component
+
+    def _own_folder(self, component: str) -> Source | None:
+        return self.replaced[component].folder if component in self.replaced else None
+
+    def _own_weights(self, component: str) -> Source | None:
+        return self.replaced[component].weights if component in self.replaced else None
 
     def class_name(self, component: str) -> str:
-        return self.read(INDEX)[component][1]
+        if own := self._own_folder(component):
+            is_tokenizer = component.startswith("tokenizer")
+            name, key = ("tokenizer_config.json", "tokenizer_class") if is_tokenizer else ("config.json", "_class_name")
+            if (own.path / name).is_file() and (found := self.read(str(own.path / name)).get(key)):
+                return str(found)
+        entry = self.read(INDEX)[component]
+        return entry[1] if _names_a_class(entry) else ""
 
     def stored_names(self, component: str, name: str) -> list[str]:
         """What the files may call a weight, where that is not its name in the model that we build."""
         return []
 
     def config(self, component: str) -> dict[str, Any]:
-        return self.read(f"{component}/{'scheduler_' if component == 'scheduler' else ''}config.json")
+        if component == "transformer":
+            component = self.denoiser
+        config = self.read(str(self.path(component) / config_name(component)))
+        if weights := self._own_weights(component):  # only a config beside the weights says how they are stored
+            beside = weights.path / "config.json"
+            config.pop("quantization_config", None)
+            if beside.is_file() and (scheme := self.read(str(beside)).get("quantization_config")):
+                config["quantization_config"] = scheme
+        return config
 
     def components(self) -> list[str]:
-        """The parts that the index names, less those that it marks as absent."""
-        return [name for name, entry in self.read(INDEX).items() if _names_a_class(entry)]
+        """The parts that the index names, less those that are absent, and with those that are given in their place."""
+        named = (name for name, entry in self.read(INDEX).items() if _names_a_class(entry) or name in self.replaced)
+        return [name for name in named if name not in self.left_out]
+
+    @property
+    def denoiser(self) -> str:
+        """The component whose config gives the model's sizes. Wan 2.2 may have only its second transformer."""
+        return next((name for name in DENOISERS if name in self.components()), "transformer")
 
     def weighted_components(self) -> list[str]:
-        return [name for name in self.components() if not any(word in name for word in _WITHOUT_WEIGHTS)]
+        return list(filter(has_weights, self.components()))
+
+    def _library(self, component: str) -> str:
+        entry = self.read(INDEX).get(component)
+        return entry[0] if entry and _names_a_class(entry) else "diffusers"
 
     def weight_names(self, component: str) -> list[str]:
-        """Paths inside the folder: the shards that an index lists, or else the names that a single file may have."""
-        # A folder may hold both kinds, and each library reads its own.
-        stems = _WEIGHT_STEMS[:: -1 if self.read(INDEX)[component][0] == "transformers" else 1]
-        for stem in stems:
-            if shards := self._shards(f"{component}/{stem}.safetensors.index.json"):
-                return [f"{component}/{shard}" for shard in shards]
-        return [f"{component}/{stem}.safetensors" for stem in stems]
-
-    def _shards(self, index: str) -> list[str]:
-        return sorted(set(self.read(index).get("weight_map", {}).values())) if (self.folder / index).is_file() else []
+        """The paths, inside the folder, of the component's own weights."""
+        source, library = Source(self.folder, component, self.repo, self.listing), self._library(component)
+        if files := source.weights(library):
+            return [file.name for file in files]
+        is_unlisted = self.repo is not None and not self.listing  # then the usual names are worth a try
+        return [f"{component}/{stem}.safetensors" for stem in ("diffusion_pytorch_model", "model") if is_unlisted]
 
     def weight_files(self, component: str) -> list[Path]:
-        paths = [self.folder / name for name in self.weight_names(component)]
-        if {path.stem for path in paths} == set(_WEIGHT_STEMS):
-            paths = [path for path in paths if path.is_file()][:1]
+        if source := self._own_weights(component):
+            where, paths = source.path, [file.path for file in source.weights(self._library(component))]
+        else:
+            where, paths = self.folder / component, [self.folder / name for name in self.weight_names(component)]
         if not paths:
-            raise CheckpointError(f"{self.folder / component} holds no safetensors weights")
+            raise CheckpointError(f"{where} holds no safetensors weights, and no GGUF or .bin ones")
         return paths
 
-    def count_parameters(self, component: str) -> int:
-        """Reads every file's header, which also shows a missing or truncated one."""
-        total = 0
+    @property
+    def variant(self) -> str | None:
+        """What diffusers must be told to find the weights, such as fp16. None if they are all plain."""
+        files = (file for component in self.weighted_components() for file in self.weight_files(component))
+        return next(filter(None, (variant_of(file.name) for file in files)), None)
+
+    def owns(self, component: str, key: str) -> bool:
+        """False for a key of an all-in-one file that belongs to another component."""
+        keys = self.replaced[component].keys if component in self.replaced else None
+        return keys is None or key in keys
+
+    def tensors(self, component: str) -> dict[str, Entry]:
+        """From every file's header, which also shows a missing or truncated one. A pickle shows no tensors."""
+        tensors: dict[str, Entry] = {}
         for path in self.weight_files(component):
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing; download the checkpoint again")
-            try:
-                total += _count_in(path)
-            except (SafetensorError, OSError, zipfile.BadZipFile) as error:
-                raise CheckpointError(
-                    f"{path} is truncated or damaged ({error}); delete it and download it again"
-                ) from None
-        return total
+            if path.suffix not in _PICKLES:
+                tensors |= read_header(path).tensors
+        return {key: entry for key, entry in tensors.items() if self.owns(component, key)}
+
+    def shapes(self, component: str) -> dict[str, tuple[int, ...]]:
+        return {key: tuple(entry.shape) for key, entry in self.tensors(component).items()}
+
+    def count_parameters(self, component: str) -> int:
+        """A pickle counts as weights of two bytes each."""
+        return sum(map(prod, self.shapes(component).values())) + self._pickled_bytes(component) // 2
+
+    def count_bytes(self, component: str) -> int:
+        return sum(entry.nbytes for entry in self.tensors(component).values()) + self._pickled_bytes(component)
+
+    def _pickled_bytes(self, component: str) -> int:
+        return sum(_pickle_size(path) for path in self.weight_files(component) if path.suffix in _PICKLES)

@@ -43,9 +43,15 @@ class FamilySpec:
     heads_key: str = "num_attention_heads"  # in the transformer's config
     text: tuple[str, ...] = ("text_encoder", "tokenizer")  # the components that read a prompt
     parts: tuple[str, ...] = ()  # that the index must name, besides those and a transformer, a VAE and a scheduler
+    optional: tuple[str, ...] = ()  # that are read if the index names them
     has_experts: bool = False
     inputs: str = "none"  # the pictures that it takes, for the docs
     warm_up: dict[str, Any] = field(default_factory=dict)  # settings that keep the warm-up short
+
+    @property
+    def components(self) -> list[str]:
+        """All that the family can read. Whatever else an index names is neither fetched nor required."""
+        return list(dict.fromkeys(("transformer", "vae", "scheduler", *self.text, *self.parts, *self.optional)))
 
     @property
     def needs_pictures(self) -> bool:
@@ -57,6 +63,7 @@ _WAN = FamilySpec(
     implementation="wan:Wan",
     settings=video.WanSettings,
     token_side=_wan_token_side,
+    optional=("transformer", "transformer_2", "image_encoder", "image_processor"),
     inputs="none; TI2V-5B: 0 or 1",
     cards={
         "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": {},
@@ -156,6 +163,7 @@ FAMILIES = {
         implementation="sd3:Sd3",
         settings=image.Sd3Settings,
         parts=("text_encoder_2", "tokenizer_2"),
+        optional=("text_encoder_3", "tokenizer_3"),
         cards={
             "stabilityai/stable-diffusion-3.5-medium": dict(num_inference_steps=40, guidance_scale=4.5),
             "stabilityai/stable-diffusion-3.5-large": dict(guidance_scale=3.5),

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, file_exists, snapshot_download
+from huggingface_hub import errors, file_exists, list_repo_files, snapshot_download
 
 from impasto.errors import CheckpointError, one_line
 
@@ -13,6 +13,13 @@ def has_file(repo: str, commit: str, name: str) -> bool:
     with suppress(Exception):
         return file_exists(repo, name, revision=commit)
     return False
+
+
+def list_files(repo: str, commit: str) -> frozenset[str]:
+    """The paths of a repository's files; none if the hub cannot tell."""
+    with suppress(Exception):
+        return frozenset(list_repo_files(repo, revision=commit))
+    return frozenset()
 
 
 def download(repo: str, revision: str | None, patterns: list[str]) -> Path:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.weight_names import listed_shards
 from impasto.errors import CheckpointError, RequestError
 
 _CONFIG, _GENERATION, _PROMPTS = "config.json", "generation_config.json", "system_prompt.py"
@@ -99,4 +100,6 @@ class HunyuanCheckpoint(Checkpoint):
         return [name if component == "transformer" else f"{component}.{name}"]
 
     def weight_names(self, component: str) -> list[str]:
-        return self._shards(f"{_WEIGHTS}.index.json") or [_WEIGHTS]
+        if not (self.folder / (index := f"{_WEIGHTS}.index.json")).is_file():
+            return [_WEIGHTS]
+        return listed_shards(str(self.folder / index), self.read(index))

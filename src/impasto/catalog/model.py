@@ -6,24 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from impasto.catalog import hub
-from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint
 from impasto.catalog.dreamid_checkpoint import DreamIdCheckpoint
 from impasto.catalog.families import DEMO, FAMILIES, FamilySpec
+from impasto.catalog.headers import is_gguf, refuse_unreadable_format
 from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
 from impasto.catalog.lora import Lora, startup_loras
 from impasto.catalog.pipeline import LACKS, ClipPipelineSettings, PipelineSettings, describe_pipeline
-from impasto.config.engine import EngineConfig
+from impasto.catalog.replacements import with_files_examined, with_replacements
+from impasto.catalog.sources import cached_snapshot, is_cache_folder
+from impasto.config.engine import PATH_SETTINGS, EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
 from impasto.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
-_REQUIRED = ("transformer", "vae", "scheduler")
-_UNUSED = ("prompt_enhancer", "duration_head")  # by any family
+_PLAIN_DTYPES = {"F64", "F32", "F16", "BF16", "I64"}
 _FOR_FAMILIES = (
     *("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format", "cache_backend", "quantization"),
     *("enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode", "elastic"),
+    *PATH_SETTINGS,
+    "stored_formats",
 )
 
 
@@ -35,6 +39,7 @@ class Model:
     token_side: int
     parameters: int  # 0 if the weights are not read
     loras: tuple[Lora, ...] = ()  # merged into the weights
+    stored_bytes: int = 0  # of the tensors that its components own; 0 if the weights are not read
 
     @property
     def has_family(self) -> bool:
@@ -52,14 +57,54 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
     if (config.lora_path or config.lora_dir) and not (model.has_family and checkpoint.has_index):
         reason = "is not in the diffusers layout" if model.has_family else "runs as its stock pipeline"
         raise ConfigError(f"{pipeline!r:.80} {reason}, so lora_{'path' if config.lora_path else 'dir'} cannot apply")
-    model = replace(model, loras=startup_loras(config, checkpoint))
-    weighted = [part for part in checkpoint.weighted_components() if not (model.has_family and part in _UNUSED)]
-    if not weights or config.diffusion_load_format == "dummy":
-        return model
+    model = replace(model, loras=startup_loras(config, model.checkpoint))
+    reads_weights = weights and config.diffusion_load_format != "dummy"
+    if model.checkpoint.replaced:
+        model = replace(model, checkpoint=with_files_examined(model.checkpoint, model.family, download=reads_weights))
+    return _with_weights(model, config) if reads_weights else model
+
+
+def _with_weights(model: Model, config: EngineConfig) -> Model:
+    checkpoint, weighted = model.checkpoint, model.checkpoint.weighted_components()
+    if model.has_family:
+        _refuse_unreadable_formats(checkpoint, by_keys=False)
+    for component, replacement in checkpoint.replaced.items():
+        logger.info("The %s comes from %r", component, str(replacement))
     if checkpoint.repo:
         logger.info("Fetching the weights of %s", checkpoint.repo)
     checkpoint.fetch_weights(weighted)
-    return replace(model, parameters=sum(map(checkpoint.count_parameters, weighted)))
+    if model.has_family:
+        _refuse_unreadable_formats(checkpoint, by_keys=True)
+        _check_stored_formats(checkpoint, config)
+    return replace(
+        model,
+        parameters=sum(map(checkpoint.count_parameters, weighted)),
+        stored_bytes=sum(map(checkpoint.count_bytes, weighted)),
+    )
+
+
+def _refuse_unreadable_formats(checkpoint: Checkpoint, by_keys: bool) -> None:
+    for component in checkpoint.weighted_components():
+        where = str(checkpoint.replaced.get(component) or checkpoint.path(component))
+        keys = checkpoint.tensors(component) if by_keys else {}
+        refuse_unreadable_format(where, checkpoint.config(component).get("quantization_config"), keys)
+
+
+def _check_stored_formats(checkpoint: Checkpoint, config: EngineConfig) -> None:
+    """A quantization method that only describes a checkpoint must not pass for one that makes it smaller."""
+    for component, method in config.stored_formats.items():
+        if component not in checkpoint.weighted_components():
+            raise ConfigError(f"the quantization {method} is for the {component!r:.80}, and this model has none")
+        if method == "gguf":
+            is_so = all(map(is_gguf, checkpoint.weight_files(component)))
+        else:
+            dtypes = {entry.dtype for entry in checkpoint.tensors(component).values()}
+            is_so = bool(dtypes - _PLAIN_DTYPES or checkpoint.config(component).get("quantization_config"))
+        if not is_so:
+            raise ConfigError(
+                f"the quantization {method} says how weights are stored, and the {component} is not stored so;"
+                " name such a file with transformer_weights_path, or quantize as it loads with int8 or fp8"
+            )
 
 
 def _find_checkpoint(config: EngineConfig) -> Checkpoint:
@@ -67,6 +112,8 @@ def _find_checkpoint(config: EngineConfig) -> Checkpoint:
     folder = DEMO_FOLDER if name == DEMO else Path(name).expanduser()
     if repo := None if folder.is_dir() else name:
         folder = hub.download(repo, config.revision, [INDEX])
+    elif is_cache_folder(folder):
+        folder = cached_snapshot(folder, config.revision)
     elif config.revision is not None:
         raise ConfigError(f"revision applies to a hub id, and {name!r} is a folder")
     if (folder / INDEX).is_file():
@@ -79,8 +126,10 @@ def _find_checkpoint(config: EngineConfig) -> Checkpoint:
 
 def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:
     name, family, layout = config.model, FAMILIES[pipeline], config.parallel_config
-    if missing := [part for part in (*_REQUIRED, *family.text, *family.parts) if part not in checkpoint.components()]:
-        raise CheckpointError(f"the {INDEX} of {name!r} names no {missing[0]}")
+    if checkpoint.has_index:
+        checkpoint = _with_needed_components(with_replacements(checkpoint, family, config), family, name)
+    elif given := [setting for setting in PATH_SETTINGS if getattr(config, setting)]:
+        raise ConfigError(f"{pipeline!r:.80} is not in the diffusers layout, so {given[0]} cannot apply")
     try:
         token_side, heads = family.token_side(checkpoint), checkpoint.config("transformer")[family.heads_key]
     except KeyError as error:
@@ -90,6 +139,23 @@ def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) ->
     _check_layout(layout, heads)
     card = next((card for known, card in family.cards.items() if known.lower() == name.lower()), {})
     return Model(checkpoint, family, card | checkpoint.defaults(), token_side, parameters=0)
+
+
+def _with_needed_components(checkpoint: Checkpoint, family: FamilySpec, name: str) -> Checkpoint:
+    """Leaves out what is never read, so that it need not be there, and refuses a checkpoint that lacks the rest."""
+    present = checkpoint.components()
+    needed = [checkpoint.denoiser, *(part for part in family.components if part not in family.optional)]
+    if "text_encoder_3" in family.optional and "text_encoder_3" in present:
+        needed += ["text_encoder_3", "tokenizer_3"]
+    may_see = "image_encoder" in family.optional and checkpoint.denoiser in present
+    if may_see and checkpoint.config("transformer").get("image_dim"):
+        needed += ["image_encoder", "image_processor"]
+    if missing := [part for part in needed if part not in present]:
+        raise CheckpointError(f"the {INDEX} of {name!r} names no {missing[0]}")
+    unread = set(present) - {*needed, *(part for part in DENOISERS if part in family.components)}
+    if wasted := sorted(unread & checkpoint.replaced.keys()):
+        raise ConfigError(f"this {family.name} model never reads its {wasted[0]}, so it cannot be replaced")
+    return replace(checkpoint, left_out=checkpoint.left_out | unread)
 
 
 def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from impasto.config.upstream import advice_for
-from impasto.config.yaml_file import fault, read_yaml
+from impasto.config.upstream import BY_COMPONENT, advice_for, paths_by_component
+from impasto.config.yaml_file import fault, placed, read_yaml
 from impasto.errors import ConfigError, nearest
 
 
@@ -17,7 +17,7 @@ def apply_flag_file(command: argparse.ArgumentParser, args: argparse.Namespace, 
     if not (stored := read_yaml(args.config)):  # as a failed export leaves it, and the server would start with no key
         raise ConfigError(f"the --config file {args.config!r} has no settings")
     seen = set()
-    for key, value in stored.items():
+    for key, value in _undotted(stored).items():
         name = key.removeprefix("--").replace("_", "-")
         if name in ("config", "help"):
             raise fault(key, f"{name} cannot stand in a --config file")
@@ -33,6 +33,25 @@ def apply_flag_file(command: argparse.ArgumentParser, args: argparse.Namespace, 
         seen.add(action.dest)
         if action.dest not in given:
             setattr(args, action.dest, _read(action, key, value))
+        elif action.dest in BY_COMPONENT:  # a flag beats the file only for the component that it names
+            setattr(args, action.dest, value | paths_by_component(action.dest, getattr(args, action.dest)))
+
+
+def _undotted(stored: dict[str, Any]) -> dict[str, Any]:
+    """`component-paths.vae: X` is `component-paths: {vae: X}`, as on the command line."""
+    plain: dict[str, Any] = {}
+    for key, value in stored.items():
+        flag, _, component = key.removeprefix("--").replace("-", "_").partition(".")
+        if flag not in BY_COMPONENT:
+            plain[key] = value
+            continue
+        if value is None:
+            raise fault(key, f"{key} has no value; give one, or remove the line")
+        paths = plain.setdefault(placed(flag, key), {})
+        for name, path in paths_by_component(key, {component: value} if component else value).items():
+            if paths.setdefault(name, path) != path:
+                raise fault(key, f"{flag}.{name} is given twice")
+    return plain
 
 
 def _read(action: argparse.Action, key: str, value: Any) -> Any:

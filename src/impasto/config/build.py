@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from impasto.config.engine import EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig, choose_layout
 from impasto.config.stage_file import read_stage_file
-from impasto.config.upstream import overlay, translate
+from impasto.config.upstream import BY_COMPONENT, overlay, translate
 from impasto.config.yaml_file import fault
 from impasto.errors import ConfigError, describe_invalid
 
@@ -28,8 +28,21 @@ def gather_settings(given: dict[str, Any]) -> dict[str, Any]:
         stored = read_stage_file(path, known)
         if "model" in stored and str(settings.get("model", stored["model"])) != stored["model"]:
             logger.info("Using the model %r, not the stage file's %r", str(settings["model"]), stored["model"])
-        settings = overlay(stored, settings)
+        settings = overlay(_without_paths_of(settings, stored), settings)
     return settings
+
+
+def _without_paths_of(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """A stage file's settings, less its paths for the components that a flag names, in whichever spelling."""
+    named = {component for name in BY_COMPONENT for component in flags.get(name, {})}
+    if "transformer_weights_path" in flags:
+        named.add("transformer")
+    kept = dict(stored)
+    for name in stored.keys() & BY_COMPONENT:
+        kept[name] = {component: path for component, path in stored[name].items() if component not in named}
+    if "transformer" in named:
+        kept.pop("transformer_weights_path", None)
+    return kept
 
 
 def build_config(**given: Any) -> EngineConfig:

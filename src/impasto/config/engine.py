@@ -36,7 +36,15 @@ def _absolute(path: Any) -> str:
     return os.path.normpath(Path(path).expanduser().absolute())
 
 
+def _path_text(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike) or not str(path).strip():
+        raise ValueError("must be a path, REPO/FILE or REPO:Q4_K_M")
+    return str(path)
+
+
 LocalPath = Annotated[str, BeforeValidator(_absolute)]
+LocalOrHubPath = Annotated[str, BeforeValidator(_path_text)]
+PATH_SETTINGS = ("transformer_weights_path", "component_paths", "component_weights_paths")
 
 
 class EngineConfig(BaseModel):
@@ -44,6 +52,15 @@ class EngineConfig(BaseModel):
 
     model: str = Field(default="demo", min_length=1)
     revision: str | None = Field(default=None, description="branch, tag or commit of a hub model")
+    transformer_weights_path: LocalOrHubPath | None = Field(
+        default=None, description="the transformer as one .safetensors or .gguf file: local, REPO/FILE or REPO:Q4_K_M"
+    )
+    component_paths: dict[str, LocalOrHubPath] = Field(
+        default={}, description="as --component-paths.NAME PATH: a folder or a file in place of a component, or none"
+    )
+    component_weights_paths: dict[str, LocalOrHubPath] = Field(
+        default={}, description="as --component-weights-paths.NAME PATH: other weights, under the same config"
+    )
     model_class_name: str | None = Field(default=None, description="refuse a checkpoint of any other pipeline class")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         default="auto", description="auto is bfloat16 on a GPU, and on most CPUs float32"
@@ -134,6 +151,7 @@ class EngineConfig(BaseModel):
         default={}, description="JSON object of defaults for omitted settings"
     )
     env: dict[str, str] = {}
+    stored_formats: dict[str, str] = {}  # by component, how vLLM-Omni's quantization setting says that it is stored
     parallel_config: DiffusionParallelConfig = DiffusionParallelConfig()
 
     @field_validator("model", mode="before")
@@ -250,6 +268,23 @@ class EngineConfig(BaseModel):
         if self.elastic and (unmet := [need for need, met in needs.items() if not met]):
             raise ValueError(f"elastic needs {unmet[0]}")
         return self
+
+    @model_validator(mode="after")
+    def _one_transformer_file(self) -> "EngineConfig":
+        own, other = self.transformer_weights_path, self.component_weights_paths.get("transformer")
+        if own and other and own != other:
+            raise ValueError(f"the weights of the transformer are given twice, as {own!r} and as {other!r}")
+        return self
+
+    @property
+    def weights_paths(self) -> dict[str, str]:
+        """By component, the weights that are given without a config."""
+        own = {"transformer": self.transformer_weights_path} if self.transformer_weights_path else {}
+        return self.component_weights_paths | own
+
+    @property
+    def replaced_components(self) -> list[str]:
+        return sorted({*self.component_paths, *self.weights_paths})
 
     @property
     def offloads(self) -> bool:

@@ -46,6 +46,13 @@ _ADVICE = {
     "ask for stream in the request": ("diffusion_streaming_output",),
     "videos are MP4 files, kept in --video-store": ("video_output_transport",),
 }
+# Methods that only say how a checkpoint is stored, which its own files say too; and the options that go with them.
+STORED_FORMATS = (
+    *("gguf", "int8_convrot", "bitsandbytes", "torchao", "torchao_float8_weight_only"),
+    *("modelopt", "modelopt_fp8", "modelopt_fp4", "nvfp4"),
+)
+_STORED_OPTIONS = ("quant_type", "quant_algo")
+BY_COMPONENT = ("component_paths", "component_weights_paths", "model_paths")  # mappings to paths
 _OFFLOAD_MODES = {"module": "enable_cpu_offload", "layer": "enable_layerwise_offload"}
 
 
@@ -85,12 +92,63 @@ def _sampling_default(name: str, value: Any) -> dict[str, Any]:
 def _quantization(name: str, value: Any) -> dict[str, Any]:
     is_name = isinstance(value, str) and not value.lstrip().startswith("{")
     options = {"method": value} if is_name else as_mapping(name, value)
+    if options and options.keys().isdisjoint({"method", "quant_method", "activation_scheme", "gguf_model"}):
+        return _quantization_by_component(name, options)
+    return _quantization_of("transformer", name, options)
+
+
+def _quantization_by_component(name: str, components: dict[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for component, value in components.items():
+        if value is None:
+            continue
+        options = {"method": value} if isinstance(value, str) else as_mapping(component, value)
+        own = _quantization_of(component, name, options)
+        if component != "transformer" and str(own.pop("quantization", "none")).lower() != "none":
+            raise fault(name, f"{name}: only the transformer is quantized as it loads (got {component!r:.60})")
+        settings = overlay(settings, own)
+    return settings
+
+
+def _quantization_of(component: str, name: str, options: dict[str, Any]) -> dict[str, Any]:
     method = options.pop("method", None) or options.pop("quant_method", None)
     if options.get("activation_scheme") == "dynamic":
         del options["activation_scheme"]
+    if str(method).lower() == "gguf" and (file := options.pop("gguf_model", None)) is not None:
+        settings = {"component_weights_paths": {str(component): file}}
+    else:
+        settings = {}
+    if str(method).lower() in STORED_FORMATS:
+        settings["stored_formats"] = {str(component): str(method).lower()}
+        options = {key: value for key, value in options.items() if key not in _STORED_OPTIONS}
+    else:
+        settings["quantization"] = method or "none"
     if options:
-        raise fault(name, f"{name} takes only `method`, int8 or fp8 (got {next(iter(options))!r:.60})")
-    return {"quantization": method or "none"}
+        raise fault(name, f"{name} takes only `method`, and with gguf `gguf_model` (got {next(iter(options))!r:.60})")
+    return settings
+
+
+def _quantization_method(name: str, value: Any) -> dict[str, Any]:
+    return _quantization(name, value) if value and isinstance(value, str | Mapping) else {"quantization": value}
+
+
+def paths_by_component(name: str, value: Any) -> dict[str, Any]:
+    paths = {key.replace("-", "_"): path for key, path in as_mapping(name, value).items()}
+    if unset := [key for key, path in paths.items() if path is None]:
+        raise fault(name, f"{name}: {unset[0]!r:.60} has no value; give a path, or none to run without that component")
+    return paths
+
+
+def _paths(name: str, value: Any) -> dict[str, Any]:
+    return {"component_paths" if name == "model_paths" else str(name): paths_by_component(name, value)}
+
+
+def _one_path(name: str, value: Any) -> dict[str, Any]:
+    return {"component_paths": {name.removesuffix("_path"): value}}
+
+
+def _gguf_model(name: str, value: Any) -> dict[str, Any]:
+    return _quantization_of("transformer", name, {"method": "gguf", "gguf_model": value})
 
 
 def _offload(name: str, value: Any) -> dict[str, Any]:
@@ -109,6 +167,11 @@ TRANSLATED: dict[str, Callable[[str, Any], dict[str, Any]]] = {
     "diffusers_call_kwargs": _sampling_defaults,
     "flow_shift": _sampling_default,
     "boundary_ratio": _sampling_default,
+    **dict.fromkeys(BY_COMPONENT, _paths),
+    "transformer_path": _one_path,
+    "vae_path": _one_path,
+    "gguf_model": _gguf_model,
+    "quantization": _quantization_method,
     "quantization_config": _quantization,
     "diffusion_quantization_config": _quantization,
     "diffusion_offload_config": _offload,
@@ -140,15 +203,27 @@ def translate(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any
     if (overall := plain.pop("init_timeout", None)) is not None:  # yields to the stage's own, as there is one stage
         layers[False]["startup_timeout"] = overall
     for name, value in _pairs(plain, known):
-        if name in settings and not isinstance(value, dict) and str(settings[name]) != str(value):
-            raise fault(name, f"{name} is given twice, as {settings[name]!r:.60} and as {value!r:.60}")
+        if name in settings:
+            _refuse_two_values(name, settings[name], value)
         settings = overlay(settings, {name: value})
     return overlay(overlay(layers[False], settings), layers[True])
 
 
+def _refuse_two_values(name: str, first: Any, second: Any) -> None:
+    if not isinstance(second, dict) and str(first) != str(second):
+        raise fault(name, f"{name} is given twice, as {first!r:.60} and as {second!r:.60}")
+    if name in BY_COMPONENT:
+        for component in first.keys() & second.keys():
+            _refuse_two_values(placed(f"{name}.{component}", name), first[component], second[component])
+
+
 def _pairs(given: Mapping[str, Any], known: Collection[str]) -> Iterator[tuple[str, Any]]:
     for key, value in given.items():
-        spelt = key.replace("-", "_")
+        spelt, _, component = key.replace("-", "_").partition(".")
+        if component and spelt in BY_COMPONENT:  # as the flag is written
+            value = {component: value}
+        elif component:
+            spelt = f"{spelt}.{component}"
         name = placed(RENAMED.get(spelt, spelt), key if isinstance(key, Text) else value)
         if name in TRANSLATED:
             if value is not None:

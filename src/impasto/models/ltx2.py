@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from diffusers.pipelines import ltx2 as stock_ltx2
 from torch import Tensor, nn
 
-from impasto.catalog.checkpoint import INDEX
 from impasto.catalog.video_settings import LtxSettings
 from impasto.errors import RequestError
 from impasto.models.encoders import language_model
@@ -41,7 +40,7 @@ class Ltx2(Family[LtxSettings]):
         sound_vae = loader.diffusers_model("audio_vae", diffusers.AutoencoderKLLTX2Audio)
         del sound_vae.encoder
         self.sound_vae = loader.load_whole(sound_vae)
-        vocoder = getattr(stock_ltx2, loader.checkpoint.read(INDEX)["vocoder"][1], stock_ltx2.LTX2Vocoder)
+        vocoder = getattr(stock_ltx2, loader.checkpoint.class_name("vocoder"), stock_ltx2.LTX2Vocoder)
         self.vocoder = loader.load_whole(loader.diffusers_model("vocoder", vocoder))
 
     def encode_prompt(self, prompt: str, max_tokens: int) -> tuple[Tensor, ...]:

@@ -26,7 +26,7 @@ class QwenVl(nn.Module):
             return model
 
         self.stock = loader.text_encoder(build, movable=["model.language_model.", *["model.visual."] * sees])
-        if writes and (loader.checkpoint.folder / "text_encoder/generation_config.json").is_file():
+        if writes and (loader.checkpoint.path("text_encoder") / "generation_config.json").is_file():
             self.stock.generation_config = loader.from_folder(transformers.GenerationConfig, "text_encoder")
         self.processor: Any = loader.tokenizer(processor) if sees or writes else None
         self._device, self._world = loader.device, loader.mesh.world

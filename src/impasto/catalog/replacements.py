@@ -1,0 +1,157 @@
+"""Puts the files and folders that the settings name in the place of a checkpoint's own components."""
+
+import logging
+from dataclasses import replace
+
+from impasto.catalog import all_in_one
+from impasto.catalog.architectures import (
+    LORA,
+    TEXT_ENCODER,
+    VAE,
+    Architecture,
+    Facts,
+    Shapes,
+    architecture_of,
+    facts_of_config,
+    facts_of_weights,
+    recognise,
+)
+from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint, Replacement, config_name, has_weights
+from impasto.catalog.families import FamilySpec
+from impasto.catalog.headers import refuse_unreadable_format
+from impasto.catalog.sources import Source, find_source
+from impasto.config.engine import EngineConfig
+from impasto.errors import CheckpointError, ConfigError, nearest
+
+logger = logging.getLogger(__name__)
+
+Groups = dict[str, frozenset[str]]  # a file's keys, by component
+_WAY_OUT = {
+    LORA: "give it with --lora-path",
+    VAE: "give it with --component-paths.vae",
+    TEXT_ENCODER: "give it with --component-paths.text_encoder",
+}
+
+
+def with_replacements(checkpoint: Checkpoint, family: FamilySpec, config: EngineConfig) -> Checkpoint:
+    """Follows the settings. Of what lies on the hub, only the configs are fetched."""
+    replaced, left_out = {}, set()
+    for component in config.replaced_components:
+        if component not in family.components or component not in checkpoint.read(INDEX):
+            known = [part for part in family.components if part in checkpoint.read(INDEX)]
+            raise ConfigError(
+                f"this {family.name} model reads no component {component!r:.80}{nearest(component, known)};"
+                f" it has {', '.join(known)}"
+            )
+        whole, weights = config.component_paths.get(component), config.weights_paths.get(component)
+        if whole is not None and whole.lower() == "none":
+            if component not in family.optional or weights:
+                raise ConfigError(f"component_paths.{component} cannot be none, since the {component} is needed")
+            left_out.add(component)
+        else:
+            replaced[component] = _replacement(component, whole, weights)
+    return replace(checkpoint, replaced=replaced, left_out=frozenset(left_out))
+
+
+def _replacement(component: str, whole: str | None, weights: str | None) -> Replacement:
+    source = _locate(component, whole) if whole else None
+    if not has_weights(component):
+        if source is None or source.is_file or weights:
+            raise ConfigError(f"the {component} has no weights, so give its folder with component_paths.{component}")
+        return Replacement(folder=source)
+    folder = source if source and config_name(component) in source.file_names() else None
+    if source and weights and folder is None:
+        raise ConfigError(f"the weights of the {component} are given twice, as {whole!r} and as {weights!r}")
+    return Replacement(folder, _locate(component, weights) if weights else source)
+
+
+def _locate(component: str, given: str) -> Source:
+    """A folder that holds a whole pipeline, or just a subfolder of that name, stands for that subfolder."""
+    try:
+        source = find_source(given)
+        if not source.is_file:
+            source = inside if (inside := source.child(component)).file_names() else source
+            source.fetch_small_files()
+    except CheckpointError as error:
+        raise CheckpointError(f"for the {component}, {error}") from None
+    return source
+
+
+def with_files_examined(checkpoint: Checkpoint, family: FamilySpec, download: bool) -> Checkpoint:
+    """Refuses a file that is not what it is given as, and lets an all-in-one file supply the other components."""
+    replaced = dict(checkpoint.replaced)
+    for component in sorted(checkpoint.replaced):
+        if (source := replaced[component].weights) is None:
+            continue
+        if download:
+            checkpoint.fetch_weights([component])
+        elif source.repo is not None and not source.path.is_file():
+            continue
+        shapes = checkpoint.shapes(component)
+        refuse_unreadable_format(str(source), checkpoint.config(component).get("quantization_config"), shapes)
+        groups = all_in_one.keys_by_component(shapes, checkpoint.pipeline)
+        own = _own_keys(component, source, shapes, groups)
+        facts: Facts = {}
+        if component in DENOISERS:
+            facts = _check_transformer(checkpoint, family, component, {key: shapes[key] for key in own or shapes})
+            replaced |= _supplied(replace(checkpoint, replaced=replaced), source, groups)
+        replaced[component] = replace(replaced[component], keys=own, facts=facts)
+    return replace(checkpoint, replaced=replaced)
+
+
+def _own_keys(component: str, source: Source, shapes: Shapes, groups: Groups) -> frozenset[str] | None:
+    """None where all of the file is this component's."""
+    rest = groups.get(all_in_one.UNPREFIXED, frozenset())
+    if component in DENOISERS:
+        return rest if rest and len(groups) > 1 else None
+    found = recognise({key: shapes[key] for key in rest})
+    holds_several = isinstance(found, Architecture) or len(groups.keys() - {all_in_one.UNPREFIXED}) > 1
+    if holds_several and component in groups:
+        return groups[component]
+    expected = VAE if component.endswith("vae") else TEXT_ENCODER
+    if found not in (None, expected):
+        raise CheckpointError(f"{source} is {describe(found)}, not the {component}{way_out(found)}")
+    return None
+
+
+def _supplied(checkpoint: Checkpoint, source: Source, groups: Groups) -> dict[str, Replacement]:
+    """The other components that a transformer's file holds, less those that something else names."""
+    supplied = {}
+    for component in sorted(groups.keys() - {all_in_one.UNPREFIXED}):
+        if component in checkpoint.replaced:
+            logger.info("The %s in %r is not read, since another is named", component, str(source))
+        elif component not in checkpoint.components():
+            logger.warning("The %r in %r is not read, since this model runs without one", component, str(source))
+        elif not all_in_one.is_whole(component, groups[component]):
+            logger.warning("%r holds only a part of the %s, so the base model's are read", str(source), component)
+        else:
+            supplied[component] = Replacement(weights=source, keys=groups[component])
+    return supplied
+
+
+def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: str, shapes: Shapes) -> Facts:
+    """What the weights say of themselves. Keys that are unknown here are left for the worker to judge."""
+    source, found = checkpoint.replaced[component].weights, recognise(shapes)
+    if found is None:
+        return {}
+    if not isinstance(found, Architecture) or found != architecture_of(checkpoint.pipeline):
+        raise CheckpointError(f"{source} is {describe(found)}, not a transformer of {family.name}{way_out(found)}")
+    facts, expected = facts_of_weights(found, shapes), facts_of_config(found, checkpoint.config(component))
+    for name in sorted(facts.keys() & expected.keys()):
+        if facts[name] != expected[name]:
+            raise CheckpointError(
+                f"{source} is another {found.name} model than its config describes: {name} is {facts[name]} in the"
+                f" weights, and {expected[name]} in the config. Name its own base model, or serve the file alone"
+            )
+    return facts
+
+
+def describe(found: Architecture | str | None) -> str:
+    return f"a {found.name} transformer" if isinstance(found, Architecture) else found or "of no known model"
+
+
+def way_out(found: Architecture | str | None) -> str:
+    """A clause to append to the refusal of a file."""
+    if isinstance(found, Architecture):
+        return f"; give it with --transformer-weights-path to a {found.name} base model, or serve it alone"
+    return f"; {_WAY_OUT[found]}" if found in _WAY_OUT else ""
