@@ -8,6 +8,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process that c
 # Many containers forbid bytecode files, and then each of the tests' processes would compile our source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+import gc
 import subprocess
 from functools import cache, partial
 from unittest.mock import patch
@@ -37,6 +38,17 @@ def _uses_gpus(config):
 def pytest_configure(config):
     if not _uses_gpus(config):  # the ordinary suite means the same with or without a GPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports the libraries. Keeping their objects from the garbage collector speeds up all that follows."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

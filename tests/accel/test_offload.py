@@ -9,13 +9,14 @@ from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.released import write_released
 from tests.support.requests import mixed_requests, plain_request
+from tests.support.selection import slow_except
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu(1))]
 MODES = ["enable_cpu_offload", "enable_layerwise_offload"]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", MATRIX | NATIVE)
+@pytest.mark.parametrize("family", slow_except(MATRIX | NATIVE, "qwen-edit", "sd3-medium", "wan22", "omnigen2"))
 def test_offload_changes_no_pixel(family, device, checkpoint):
     def run(**settings):
         return Rank(checkpoint(family), device=torch.device(device), **settings).run(requests, join_at=(0, 1))

@@ -9,6 +9,7 @@ from impasto.accel.quantization import quantize
 from impasto.worker.warm_up import warm_up
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
+from tests.support.selection import slow_except
 
 DEVICES = [("cpu", "float32"), pytest.param("cuda:0", "bfloat16", marks=pytest.mark.gpu(1))]
 
@@ -19,7 +20,9 @@ def distance(picture, reference):
 
 @pytest.mark.parametrize(("device", "dtype"), DEVICES)
 @pytest.mark.parametrize("method", ["int8", "fp8"])
-@pytest.mark.parametrize("family", ["qwen-image", "flux1", "z-image", "wan21", "ltx2", "dreamid"])
+@pytest.mark.parametrize(
+    "family", slow_except(["qwen-image", "flux1", "z-image", "wan21", "ltx2", "dreamid"], "z-image", "wan21")
+)
 def test_the_blocks_shrink_and_the_picture_stays_near(family, method, device, dtype, checkpoint):
     whole, small = (
         Rank(checkpoint(family), device=torch.device(device), dtype=dtype, quantization=each) for each in (None, method)

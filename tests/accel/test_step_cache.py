@@ -9,6 +9,7 @@ from impasto.errors import ConfigError
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
+from tests.support.selection import slow_except
 from tests.support.stock import assert_same_picture
 from training.shapes import Scene, recognise
 
@@ -45,7 +46,7 @@ def counted(folder, requests, **settings):
     return rank.latents, len(forwards)
 
 
-@pytest.mark.parametrize("family", MATRIX | NATIVE)
+@pytest.mark.parametrize("family", slow_except(MATRIX | NATIVE, "qwen-image", "flux1", "wan22", "ltx2"))
 def test_a_requests_cache_is_its_own(family, checkpoint):
     first, second = (request | dict(num_inference_steps=9) for request in mixed_requests(family)[:2])
     rank = Rank(checkpoint(family), **EAGER_TO_SKIP)

@@ -10,6 +10,7 @@ from impasto.worker import stock as stock_process
 from tests.support.checkpoints import MATRIX
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
+from tests.support.selection import slow_except
 from tests.support.server import impasto
 from tests.support.stock import assert_same_picture
 
@@ -31,7 +32,15 @@ def order_for(rank, prompt, seed, pictures=(), **settings):
 
 
 # The editors' stock pipelines work at a megapixel, which takes minutes here.
-@pytest.mark.parametrize("family", [name for name in MATRIX if "edit" not in name and name != "qwen-layered"])
+@pytest.mark.parametrize(
+    "family",
+    slow_except(
+        [name for name in MATRIX if "edit" not in name and name != "qwen-layered"],
+        "flux2-klein",
+        "longcat",
+        "wan21-i2v",
+    ),
+)
 def test_the_stock_pipeline_gets_the_request_that_we_run(family, checkpoint):
     rank, request = Rank(checkpoint(family)), plain_request(family, num_inference_steps=2)
     assert_same_picture(stock_process.run(order_for(rank, **request))[0], rank.one(**request))

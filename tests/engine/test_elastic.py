@@ -13,6 +13,7 @@ from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
 from tests.support.routing import without_near_ties
+from tests.support.selection import slow
 from tests.support.server import Server, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
 
@@ -75,12 +76,13 @@ CASES = [
     ("qwen-image", 2, dict(cache_backend="step_cache", cache_config=dict(threshold=100))),
     ("qwen-image", 2, dict(enable_layerwise_offload=True, vae_use_tiling=True)),
 ]
+QUICK = [("qwen-image", 2), ("wan22", 2), ("omnigen2", 2), ("flux1", 4)]
 
 
 @pytest.mark.parametrize(
     ("family", "size", "settings", "backend"),
     [
-        *((*case, "gloo") for case in CASES),
+        *((*case, "gloo") if case[:2] in QUICK else slow(*case, "gloo") for case in CASES),
         *(pytest.param(*case, "nccl", marks=pytest.mark.gpu(case[1])) for case in CASES),
     ],
     ids=str,

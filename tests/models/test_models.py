@@ -14,6 +14,7 @@ from impasto.parallel.group import SequenceGroup
 from tests.support.checkpoints import FAMILIES, MATRIX, NATIVE, VARIANTS
 from tests.support.rank import Rank
 from tests.support.requests import LONG_PROMPT, mixed_requests, plain_request
+from tests.support.selection import slow, slow_except
 from tests.support.stock import Stock, assert_same_picture, levels_apart
 
 ALL = [*MATRIX, *VARIANTS]
@@ -144,7 +145,7 @@ def test_one_step_gives_a_picture_where_stock_divides_by_zero(rank, checkpoint):
 
 
 @pytest.mark.parametrize("family", [*ALL, *NATIVE])
-@pytest.mark.parametrize("join_at", [(0, 0, 0, 0), (2, 0, 1, 3)], ids=["together", "joining"])
+@pytest.mark.parametrize("join_at", [slow((0, 0, 0, 0)), (2, 0, 1, 3)], ids=["together", "joining"])
 def test_a_picture_does_not_depend_on_its_neighbours(family, join_at, rank):
     requests = mixed_requests(family)
     for request, batched in zip(requests, rank(family).run(requests, decode=False, join_at=join_at), strict=True):
@@ -162,7 +163,7 @@ def test_one_forward_holds_every_branch_of_every_request(family, rank):
     assert forwards == [[9, 9, 24, 24, 24, 24, 1]] * 2 + [[9, 9, 24, 24, 1], [24, 24, 1], [1]]
 
 
-@pytest.mark.parametrize("family", ALL)
+@pytest.mark.parametrize("family", slow_except(ALL, "qwen-image", "z-image", "flux2-dev", "wan22"))
 def test_bfloat16_is_as_near_to_float32_as_stock_bfloat16_is(family, checkpoint, stock):
     request = plain_request(family)
     ours, theirs = Rank(checkpoint(family), dtype="bfloat16"), Stock(checkpoint(family), torch.bfloat16)
@@ -216,7 +217,7 @@ def test_weights_that_do_not_fit_the_config_are_refused(replacement, message, ch
     assert "img_in.bias" in str(caught.value)
 
 
-@pytest.mark.parametrize("family", [*ALL, *NATIVE])
+@pytest.mark.parametrize("family", slow_except([*ALL, *NATIVE], "z-image", "sd3-medium", "wan22", "omnigen2"))
 def test_random_weights_need_only_the_configs(family, checkpoint, tmp_path):
     folder = shutil.copytree(
         checkpoint(family), tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors", "*.pt*")

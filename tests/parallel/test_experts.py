@@ -105,6 +105,7 @@ def six_pictures(folder, **settings):
     return Rank(folder, **settings).run([plain_request("hunyuan", seed=seed) for seed in range(6)])
 
 
+@pytest.mark.slow
 def test_bfloat16_loses_no_more_with_the_experts_shared_out(checkpoint, world):
     folder, layout = checkpoint("hunyuan"), dict(tensor_parallel_size=2, enable_expert_parallel=True)
     exact, alone = (np.array(six_pictures(folder, dtype=dtype), float) for dtype in ("float32", "bfloat16"))
@@ -119,6 +120,7 @@ def test_a_near_tie_between_experts_is_no_reference(checkpoint):
         rank.one(**plain_request("hunyuan", seed=0))  # one token's margin is 1e-6
 
 
+@pytest.mark.slow
 def test_the_guides_snippet(checkpoint):
     request, alone = plain_request("hunyuan", seed=1), Rank(checkpoint("hunyuan"))
     with without_near_ties(alone):

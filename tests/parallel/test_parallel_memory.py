@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.memory import measure_load
 from tests.support.rank import Rank
+from tests.support.selection import slow_except
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +15,7 @@ def whole(world, checkpoint):
     return world(1).run(measure_load, checkpoint("qwen-image-memory"), {})[0]
 
 
-@pytest.mark.parametrize("degree", [2, 3, 4])
+@pytest.mark.parametrize("degree", slow_except([2, 3, 4], 2))
 @pytest.mark.parametrize("method", ["tensor", "hsdp"])
 def test_each_component_shrinks_and_no_rank_loads_more_than_its_share(method, degree, whole, world, checkpoint):
     layout = dict(tensor_parallel_size=degree) if method == "tensor" else dict(use_hsdp=True, hsdp_shard_size=degree)

@@ -17,6 +17,7 @@ from impasto.parallel.tokens import TokenLayout
 from impasto.weights.placeholders import narrow
 from impasto.weights.reader import attach, fill
 from tests.support import rank
+from tests.support.selection import slow
 
 
 def mesh_for(**layout):
@@ -46,7 +47,9 @@ def check_attention(ulysses, ring, heads, lengths):
         torch.testing.assert_close(ours, plain_attention(tokens[:, 0], *text.unbind(1)), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("ulysses", "ring"), [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (1, 4), (2, 2), (2, 3)])
+@pytest.mark.parametrize(
+    ("ulysses", "ring"), [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (1, 4), (2, 2), slow(2, 3)]
+)
 @settings(max_examples=25)
 @given(
     heads=st.integers(1, 7), lengths=st.lists(st.tuples(st.integers(1, 17), st.integers(0, 6)), min_size=1, max_size=4)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.rank import Rank
+from tests.support.selection import slow
 
 TILE = 32  # latents; the stride is 24
 UNTILED = [(6, 10), (13, 4), (2, 2), (TILE, 6)]  # in bands; (2, 2) has fewer lines than ranks
@@ -50,12 +51,13 @@ CASES = {
     "always bands of rows": (3, 3, dict(vae_parallel_mode="spatial_shard_height"), TILED[:2], False),
     "always bands of columns": (3, 3, dict(vae_parallel_mode="spatial_shard_width"), TILED[:2], False),
 }
+QUICK = ["2 of 4", "always bands of columns"]
 
 
 @pytest.mark.parametrize(("family", "frames"), [("z-image", ()), ("qwen-image", (1,)), ("wan21", (2,))])
 @pytest.mark.parametrize(
     ("case", "backend"),
-    [(case, "gloo") for case in CASES]
+    [(case, "gloo") if case in QUICK else slow(case, "gloo") for case in CASES]
     + [pytest.param(case, "nccl", marks=pytest.mark.gpu(CASES[case][0])) for case in CASES],
 )
 def test_decode_and_encode_equal_stock(family, frames, case, backend, folders, world):

@@ -11,12 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from impasto.worker.device import keep_freed_memory
 from tests.support.fork_server import PRELOADED
 
 
 def _serve(connection, rank, size, backend, store):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     torch.set_num_threads(1)
+    keep_freed_memory()
     if hasattr(os, "SCHED_BATCH"):  # as in the workers: it shortens small collectives several times over
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if backend == "nccl":
