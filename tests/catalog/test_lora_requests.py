@@ -29,7 +29,7 @@ def shelf(tmp_path_factory, stock):
         save_lora(random_lora(pipe, seed=seed), folder / f"styles/{name}.safetensors")
     save_lora(kohya_lora({"transformer.blocks.0.q": (8, 8)}), folder / "wrong.safetensors")
     save_lora({"weight": torch.ones(2)}, folder / "weights.safetensors")
-    save_lora({"layer.dora_scale": torch.ones(2)}, folder / "dora.safetensors")
+    save_lora({"layer.oft_blocks": torch.ones(2)}, folder / "oft.safetensors")
     (folder / "cut.safetensors").write_bytes(outside.read_bytes()[:-100])
     (folder / "pickle.bin").write_bytes(b"")
     (folder / "link.safetensors").symlink_to(outside)
@@ -63,7 +63,7 @@ def test_every_spelling_names_the_same_adapter(find, shelf):
         ({"name": "cut"}, "damaged"),
         ({"name": "pickle.bin"}, "not a local .safetensors file"),
         ({"name": "weights"}, "holds no LoRA weights"),
-        ({"name": "dora"}, "is a DoRA adapter"),
+        ({"name": "oft"}, "is made with OFT"),
         ({"name": "ink", "scal": 1}, "did you mean 'scale'"),
         ({"name": "ink", "scale": "nan"}, "scale"),
         ({}, "needs a name or a path"),

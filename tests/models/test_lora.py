@@ -13,7 +13,7 @@ from impasto.errors import CheckpointError, ConfigError, RequestError
 from impasto.messages import Admit, Assist, Decode, Sleep, Step, Team, Wake
 from impasto.worker.team import Teams
 from impasto.worker.warm_up import warm_up
-from tests.support.loras import kohya_lora, random_lora, save_lora, stock_with
+from tests.support.loras import assert_applied_both_ways, both_ways, kohya_lora, random_lora, save_lora, stock_with
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
 from tests.support.stock import assert_same_picture, levels_apart
@@ -25,15 +25,6 @@ PARTS = {
 }
 REQUEST = plain_request("qwen-image", num_inference_steps=2)
 LAYER = "transformer.transformer_blocks.0.attn.to_q"
-
-
-def assert_applied_both_ways(folder, request, path, scale, expected):
-    rank = Rank(folder, lora_dir=path.parent)
-    plain = rank.one(**request)
-    assert levels_apart(plain, expected) > 5
-    assert_same_picture(rank.one(**request, lora={"name": path.name, "scale": scale}), expected)
-    assert np.array_equal(rank.one(**request), plain)
-    assert_same_picture(Rank(folder, lora_path=path, lora_scale=scale).one(**request), expected)
 
 
 @pytest.mark.parametrize(
@@ -173,11 +164,6 @@ def test_a_mixed_batch_is_right_on_two_ranks_after_a_bad_adapter(settings, world
         assert_same_picture(other if one is None else one, expected)
 
 
-def both_ways(folder, path, request, **settings):
-    side = Rank(folder, lora_dir=path.parent, **settings).one(**request, lora={"name": path.name})
-    return side, Rank(folder, lora_path=path, **settings).one(**request)
-
-
 def test_flux_s_joined_layers_and_text_encoder_under_tensor_parallelism(world, checkpoint, stock, tmp_path):
     folder, request = checkpoint("flux1"), plain_request("flux1", num_inference_steps=2)
     path = save_lora(random_lora(stock("flux1").pipe, PARTS["flux1"], bias=True), tmp_path / "a.safetensors")
@@ -293,7 +279,12 @@ def test_weights_that_would_not_be_applied_are_an_error(checkpoint, stock, tmp_p
         "matches no layer that this model runs": random_lora(pipe, wanted=unread.__eq__),
         "layers that this model lacks": good | {key.replace(".0.", ".99."): each + 0 for key, each in good.items()},
         "would not be applied": good | {f"{LAYER}.diff": torch.ones(3)},
-        "has weights for text_encoder": good | random_lora(pipe, ["text_encoder"]),
+        "to_q.lora_mid": good | {f"{LAYER}.lora_mid.weight": torch.ones(2)},
+        "twice, under two names": good
+        | {key.replace("_blocks.0.", "_blocks_0_"): each + 0 for key, each in good.items()},
+        "has DoRA magnitudes of shape": good | {f"{LAYER}.dora_scale": torch.ones(3)},
+        "that is not one number": good | {f"{LAYER}.alpha": torch.ones(3)},
+        "has a bias for": good | {"transformer.txt_norm.diff_b": torch.ones(3)},
         "is for another model": good | {down: good[down][:, :5].contiguous()},
         "do not fit each other": good | {down: good[down][:1]},
         "lacks one of the two": {down: good[down]},
@@ -306,13 +297,6 @@ def test_weights_that_would_not_be_applied_are_an_error(checkpoint, stock, tmp_p
         assert str(tmp_path) not in error
         with pytest.raises(CheckpointError, match=message):
             Rank(folder, lora_path=path)
-
-
-def test_weights_that_diffusers_drops_in_silence_are_an_error(checkpoint, stock, tmp_path):
-    weights = comfy_wan(stock("wan21").pipe)
-    weights["diffusion_model.blocks.0.norm3.diff"] += 1
-    with pytest.raises(CheckpointError, match=r"would not be applied, such as .*norm3\.diff"):
-        Rank(checkpoint("wan21"), lora_path=save_lora(weights, tmp_path / "a.safetensors"))
 
 
 @pytest.mark.parametrize("family", ["sdxl", "hunyuan"])

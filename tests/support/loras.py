@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from tests.support.stock import Stock
+from tests.support.rank import Rank
+from tests.support.stock import Stock, assert_same_picture, levels_apart
 
 
 def matrices(outputs, inputs, rank, generator):
@@ -53,3 +55,18 @@ def stock_with(folder, request, *loras):
     adaptable = stock.pipe if hasattr(stock.pipe, "set_adapters") else stock.pipe.transformer
     adaptable.set_adapters([f"a{index}" for index in range(len(loras))], [scale for _, scale, _ in loras])
     return stock.pixels(**request)
+
+
+def assert_applied_both_ways(folder, request, path, scale, expected):
+    rank = Rank(folder, lora_dir=path.parent)
+    plain = rank.one(**request)
+    assert levels_apart(plain, expected) > 5
+    assert_same_picture(rank.one(**request, lora={"name": path.name, "scale": scale}), expected)
+    assert np.array_equal(rank.one(**request), plain)
+    assert_same_picture(Rank(folder, lora_path=path, lora_scale=scale).one(**request), expected)
+
+
+def both_ways(folder, path, request, scale=1.0, **settings):
+    """The pictures with the adapter as a request's, and as a start-up one."""
+    side = Rank(folder, lora_dir=path.parent, **settings).one(**request, lora={"name": path.name, "scale": scale})
+    return side, Rank(folder, lora_path=path, lora_scale=scale, **settings).one(**request)

@@ -2,10 +2,10 @@
 
 import json
 import os
-import re
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,12 +13,13 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.lora_keys import LoraKey, parse_key
+from impasto.catalog.noise_levels import noise_level
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError, RequestError, describe_invalid
 
 _SUFFIX = ".safetensors"
-_NOISE_LEVEL = re.compile(r"(high|low)[-_ ]?noise", re.IGNORECASE)
-_OTHER_METHODS = {"dora_scale": "DoRA", "lora_magnitude_vector": "DoRA", "lokr_": "LoKr", "hada_": "LoHa"}
+_OTHER_METHODS = {".oft_": "OFT", ".boft_": "BOFT", ".a1.weight": "GLoRA", ".on_input": "IA3", ".ia3_l": "IA3"}
 
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -66,18 +67,21 @@ def startup_loras(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Lora, .
         raise ConfigError(f"lora_dir {config.lora_dir!r} is not a folder")
     scales = config.lora_scale or (1.0,)
     scales *= len(config.lora_path) // len(scales)
+    paths = [Path(path) for path in config.lora_path]
+    in_turn = config.lora_backend == "distill" and _has_second(checkpoint) and len(paths) == 2
     try:
-        loras = [
-            Lora(_files(Path(path), path, checkpoint), scale, path)
-            for path, scale in zip(config.lora_path, scales, strict=True)
-        ]
+        if in_turn and all(len(_weight_files(path)) == 1 for path in paths):
+            files = [
+                (_inspected(_weight_files(path)[0], name, for_second),)
+                for path, name, for_second in zip(paths, config.lora_path, (False, True), strict=True)
+            ]
+            return tuple(map(Lora, files, scales, config.lora_path))
+        return tuple(
+            Lora(_files(path, name, checkpoint), scale, name)
+            for path, name, scale in zip(paths, config.lora_path, scales, strict=True)
+        )
     except RequestError as error:
         raise ConfigError(f"lora_path: {error}") from None
-    if config.lora_backend == "distill" and _has_second(checkpoint) and [len(each.files) for each in loras] == [1, 1]:
-        return tuple(
-            replace(lora, files=(replace(lora.files[0], for_second=bool(place)),)) for place, lora in enumerate(loras)
-        )
-    return tuple(loras)
 
 
 def requested_lora(given: Any, folder: str | None, checkpoint: Checkpoint) -> Lora:
@@ -120,19 +124,23 @@ def _has_second(checkpoint: Checkpoint) -> bool:
     return "transformer_2" in checkpoint.components()
 
 
-def _noise_level(path: Path) -> str:
-    match = _NOISE_LEVEL.search(path.name)
-    return match[1].lower() if match else ""
+def _weight_files(path: Path) -> list[Path]:
+    return sorted(path.glob(f"*{_SUFFIX}")) if path.is_dir() else [path]
 
 
 def _files(path: Path, name: str, checkpoint: Checkpoint, root: Path | None = None) -> tuple[LoraFile, ...]:
     """A folder holds one file; or, for a model with two transformers, one for each."""
-    two = _has_second(checkpoint)
-    paths = sorted(path.glob(f"*{_SUFFIX}")) if path.is_dir() else [path]
-    paths = [each for each in paths if root is None or _inside(root, each)]
-    if len(paths) != 1 and not (two and sorted(map(_noise_level, paths)) == ["high", "low"]):
+    paths = [each for each in _weight_files(path) if root is None or _inside(root, each)]
+    levels = [noise_level(each) if _has_second(checkpoint) else "unsaid" for each in paths]
+    if len(paths) != 1 and sorted(levels) != ["high", "low"]:
         raise RequestError(f"the LoRA folder {name!r:.200} has {len(paths)} {_SUFFIX} files; name one file")
-    return tuple(_inspected(each, name, two and _noise_level(each) == "low") for each in paths)
+    files = tuple(_inspected(each, name, level == "low") for each, level in zip(paths, levels, strict=True))
+    if levels == ["unclear"] and all(key.component != "transformer_2" for key in _parsed_keys(paths[0], name)):
+        raise RequestError(
+            f"which of this model's two transformers is the LoRA {name!r:.200} for?"
+            " Its name leaves that open: give the file a name with either high_noise or low_noise"
+        )
+    return files
 
 
 def _inspected(path: Path, name: str, for_second: bool) -> LoraFile:
@@ -140,13 +148,26 @@ def _inspected(path: Path, name: str, for_second: bool) -> LoraFile:
         if path.suffix != _SUFFIX or not path.is_file():
             raise RequestError(f"the LoRA {name!r:.200} is not a local {_SUFFIX} file, nor a folder with one")
         found = LoraFile(path, path.stat().st_mtime_ns, fingerprint_of(path), for_second)
-        with safe_open(path, "numpy") as file:
-            keys = "\n".join(file.keys())
-    except (OSError, SafetensorError):
-        raise RequestError(f"the LoRA {name!r:.200} is damaged or cannot be read") from None
-    for mark, method in _OTHER_METHODS.items():
-        if mark in keys:
-            raise RequestError(f"{name!r:.200} is a {method} adapter, and only plain LoRA is supported")
-    if "lora" not in keys:
+    except OSError:
+        raise _unreadable(name) from None
+    if not any(key.role != "alpha" for key in _parsed_keys(path, name)):
         raise RequestError(f"{name!r:.200} holds no LoRA weights")
     return found
+
+
+def _parsed_keys(path: Path, name: str) -> Iterator[LoraKey]:
+    """The keys that an adapter may have. They are parsed only as far as they are asked for."""
+    try:
+        with safe_open(path, "numpy") as file:
+            keys = list(file.keys())
+    except (OSError, SafetensorError):
+        raise _unreadable(name) from None
+    text = "\n".join(keys)
+    for mark, method in _OTHER_METHODS.items():
+        if mark in text:
+            raise RequestError(f"{name!r:.200} is made with {method}; only LoRA, DoRA, LoKr and LoHa are supported")
+    return filter(None, map(parse_key, keys))
+
+
+def _unreadable(name: str) -> RequestError:
+    return RequestError(f"the LoRA {name!r:.200} is damaged or cannot be read")

@@ -1,38 +1,63 @@
-"""Fits LoRA adapters to this rank's layers, which are fused and sharded pieces of the stored ones.
+"""The adapters of one rank.
 
-Start-up adapters are merged into each piece as it is read. A request's adapter is a side path beside the layer.
+Start-up adapters are merged into each piece as it is read. A request's adapter leaves the weights as they are: it is a
+side path beside each linear layer, and a shift of each other parameter.
 """
 
+import logging
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 
-import diffusers
 import torch
 from torch import Tensor, nn
 
-from impasto.accel.side_path import SidePath, through
+from impasto.accel.shifts import Shift, shifted
+from impasto.accel.side_path import SidePath, SidePaths, through
 from impasto.catalog.lora import Lora, LoraFile
 from impasto.catalog.model import Model
 from impasto.errors import CheckpointError, ImpastoError, RequestError, one_line
+from impasto.models.fitting import shift, side_path
 from impasto.parallel.group import Group
-from impasto.weights.lora_formats import AdapterError, Change, Target, read_changes, target_of
+from impasto.weights.changes import Changes
+from impasto.weights.layer_names import LayerNames
+from impasto.weights.lora_formats import AdapterError, read_entries
 from impasto.weights.placeholders import Piece, pieces_of
+
+logger = logging.getLogger(__name__)
 
 _KEPT = 4  # adapters that stay on the device after their requests have ended
 
-Changes = dict[Target, Change]
+
+@dataclass(frozen=True)
+class _Used:
+    """A parameter that this rank has loaded."""
+
+    module: nn.Module
+    name: str
+    pieces: tuple[Piece, ...]
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True, eq=False)
 class _Fitted:
-    paths: list[SidePath]
+    """A request's adapter, on the device."""
 
+    paths: dict[nn.Linear, SidePath] = field(default_factory=dict)
+    shifts: dict[nn.Module, dict[str, Shift]] = field(default_factory=dict)
 
-def _target(piece: Piece) -> Target:
-    return target_of(piece.component, piece.key.rpartition(".")[0])
+    @contextmanager
+    def applied(self, scale: float) -> Iterator[None]:
+        """Compiled code would not see the adapter, so it is set aside. It stays valid for the calls without one."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for layer, path in self.paths.items():
+                stack.enter_context(through(layer, path, scale))
+            for module, shifts in self.shifts.items():
+                stack.enter_context(shifted(module, shifts, scale))
+            yield
 
 
 @contextmanager
@@ -43,15 +68,18 @@ def _blaming(lora: Lora, kind: type[ImpastoError]) -> Iterator[None]:
         raise kind(f"the LoRA {lora.name!r:.200} {error}") from None
     except OSError as error:  # whose message has the server's path
         raise kind(f"the LoRA {lora.name!r:.200} cannot be read ({type(error).__name__})") from None
-    except Exception as error:  # diffusers' converters fail in many ways
+    except Exception as error:  # such as a lack of memory, which must not end the replica
         raise kind(f"the LoRA {lora.name!r:.200} cannot be loaded for this model: {one_line(error)}") from None
 
 
 class Adapters:
+    """Learns the model's tensors while it loads, and fits adapters to them."""
+
     def __init__(self, model: Model, device: torch.device, ranks: Group) -> None:
-        self._pipeline, self._device, self._ranks = model.checkpoint.pipeline, device, ranks
-        self._stored: dict[Target, tuple[tuple[int, ...], bool]] = {}  # a weight's shape, and whether it has a bias
-        self._layers: list[tuple[nn.Linear, tuple[Piece, ...], torch.dtype]] = []
+        self._device, self._ranks = device, ranks
+        self._components = model.checkpoint.components()
+        self._names: dict[str, LayerNames] = {}
+        self._used: list[_Used] = []
         self._fitted: weakref.WeakValueDictionary[tuple[LoraFile, ...], _Fitted] = weakref.WeakValueDictionary()
         self._recent: deque[_Fitted] = deque(maxlen=_KEPT)
         self._merging: list[tuple[Lora, Changes]] = []
@@ -61,38 +89,42 @@ class Adapters:
 
     def note_stored(self, component: str, model: nn.Module) -> None:
         """Before a family rearranges the model. A start-up adapter that does not fit is refused here, early."""
-        for layer in model.modules():
-            if isinstance(layer, nn.Linear):
-                (piece,) = pieces_of(layer.weight)
-                self._stored[_target(piece)] = piece.shape, layer.bias is not None
+        tensors = [piece for parameter in model.parameters() for piece in pieces_of(parameter)]
+        self._names[component] = LayerNames(type(model).__name__, tensors)
         for lora, changes in self._merging:
             with _blaming(lora, CheckpointError):
-                self._check_shapes({target: each for target, each in changes.items() if target[0] == component})
+                changes.place(component, self._names[component])
 
     def note_used(self, module: nn.Module) -> None:
         """Just before its placeholders are filled."""
-        for layer in module.modules():
-            if isinstance(layer, nn.Linear) and (pieces := pieces_of(layer.weight)):
-                self._layers.append((layer, pieces, layer.weight.dtype))
+        for owner in module.modules():
+            for name, parameter in owner.named_parameters(recurse=False):
+                if pieces := pieces_of(parameter):
+                    self._used.append(_Used(owner, name, pieces, parameter.dtype))
 
     def merge(self, piece: Piece, data: Tensor) -> None:
         """Adds the start-up adapters to a piece that has just been read. The sum is rounded once."""
-        found = [(each[_target(piece)], lora.scale) for lora, each in self._merging if _target(piece) in each]
-        if not found:
+        found = [(change, lora.scale) for lora, changes in self._merging if (change := changes.of(piece))]
+        if not found or not data.numel():
             return
-        total, (rows, *columns) = data.float(), piece.slices
+        total = data.float()
         for change, scale in found:
-            if columns:
-                total.addmm_(change.up[rows].to(data.device), change.down[:, columns[0]].to(data.device), alpha=scale)
-            elif change.bias is not None:
-                total.add_(change.bias[rows].to(data.device), alpha=scale)
+            change.add_to(total, piece, scale)
         data.copy_(total)
+
+    def beside(self, pieces: tuple[Piece, ...], dtype: torch.dtype) -> nn.Module | None:
+        """In place of `merge`, for the weight of a linear layer that stays quantized: the start-up adapters' paths."""
+        found = [(path, lora.scale) for lora, changes in self._merging if (path := side_path(changes, pieces))]
+        if not found:
+            return None
+        paths, scales = zip(*found, strict=True)
+        return SidePaths(paths, scales).to(self._device, dtype)
 
     def finish_merging(self) -> None:
         """When the whole model is loaded."""
         for lora, changes in self._merging:
             with _blaming(lora, CheckpointError):
-                self._check(changes)
+                self._finish(lora, changes)
         self._merging = []
 
     def admit(self, lora: Lora) -> None:
@@ -118,7 +150,7 @@ class Adapters:
         return self._all(True, ranks)
 
     def applied(self, lora: Lora | None) -> AbstractContextManager[None]:
-        return nullcontext() if lora is None else through(self._load(lora).paths, lora.scale)
+        return nullcontext() if lora is None else self._load(lora).applied(lora.scale)
 
     def clear(self) -> None:
         self._recent.clear()
@@ -129,54 +161,39 @@ class Adapters:
     def _load(self, lora: Lora) -> _Fitted:
         if (fitted := self._fitted.get(lora.files)) is None:
             with _blaming(lora, RequestError):
-                self._check(changes := self._read(lora))
-                paths = (self._side_path(changes, *layer) for layer in self._layers)
-                fitted = self._fitted[lora.files] = _Fitted([path for path in paths if path is not None])
+                changes = self._read(lora)
+                for component, names in self._names.items():
+                    changes.place(component, names)
+                self._finish(lora, changes)
+                fitted = self._fitted[lora.files] = self._fit(changes)
         if fitted in self._recent:
             self._recent.remove(fitted)
         self._recent.append(fitted)
         return fitted
 
     def _read(self, lora: Lora) -> Changes:
-        pipeline = getattr(diffusers, self._pipeline, None)
-        changes = {target: each for file in lora.files for target, each in read_changes(file, pipeline).items()}
-        adaptable = getattr(pipeline, "_lora_loadable_modules", ["transformer"])
-        if others := sorted({component for component, _ in changes}.difference(adaptable)):
-            raise AdapterError(f"has weights for {others[0]}, where {self._pipeline} takes none")
-        return changes
+        return Changes([entry for file in lora.files for entry in read_entries(file, self._components)])
 
-    def _check(self, changes: Changes) -> None:
+    def _finish(self, lora: Lora, changes: Changes) -> None:
         """Some stored layers are never loaded, since nothing reads their output. Changing those too is harmless."""
-        self._check_shapes(changes)
-        if not any(_target(piece) in changes for _, pieces, _ in self._layers for piece in pieces):
+        warnings = changes.finish()
+        if not any(changes.of(piece) for used in self._used for piece in used.pieces):
             raise AdapterError("matches no layer that this model runs")
+        if self._ranks.index == 0:
+            for warning in warnings:
+                logger.warning("the LoRA %.200r %s", lora.name, warning)
 
-    def _check_shapes(self, changes: Changes) -> None:
-        if unknown := sorted(".".join(target) for target in changes if target not in self._stored):
-            if len(unknown) == len(changes):
-                raise AdapterError(f"matches no layer of this model; its first is {unknown[0]!r:.200}")
-            raise AdapterError(f"has weights for layers that this model lacks, such as {unknown[0]!r:.200}")
-        for target, change in changes.items():
-            (shape, has_bias), own = self._stored[target], (len(change.up), change.down.shape[1])
-            if own != shape:
-                raise AdapterError(f"is for another model: its {'.'.join(target)!r} is {own}, and here {shape}")
-            if change.bias is not None and not has_bias:
-                raise AdapterError(f"has a bias for {'.'.join(target)!r}, which has none")
-
-    def _side_path(
-        self, changes: Changes, layer: nn.Linear, pieces: tuple[Piece, ...], dtype: torch.dtype
-    ) -> SidePath | None:
-        """A fused layer's pieces each have their own rank, so its `up` is block-diagonal."""
-        if not any(_target(piece) in changes for piece in pieces):
-            return None
-        downs, ups, biases = [], [], []
-        for piece in pieces:
-            (rows, columns), (outputs, inputs) = piece.slices, map(len, piece.index)
-            change = changes.get(_target(piece))
-            downs.append(torch.zeros(0, inputs) if change is None else change.down[:, columns])
-            ups.append(torch.zeros(outputs, 0) if change is None else change.up[rows])
-            # Pieces that share out the inputs are summed, so only the first brings the bias.
-            own = change.bias if change and 0 in piece.index[1] else None
-            biases.append(torch.zeros(outputs) if own is None else own[rows])
-        joined = torch.cat(downs), torch.block_diag(*ups), torch.cat(biases)
-        return SidePath(layer, *(each.to(self._device, dtype) for each in joined))
+    def _fit(self, changes: Changes) -> _Fitted:
+        fitted = _Fitted()
+        for used in self._used:
+            if isinstance(used.module, nn.Linear) and used.name == "weight":
+                if (path := side_path(changes, used.pieces)) is not None:
+                    fitted.paths[used.module] = path.to(self._device, used.dtype)
+            elif (own := shift(changes, used.pieces, self._device)) is not None:
+                if not used.module.get_parameter(used.name).numel():  # a stand-in, which no shift would reach
+                    raise AdapterError(
+                        f"changes {used.pieces[0].key!r}, a vocabulary that is kept in its file's small form;"
+                        " only an adapter in --lora-path can do that"
+                    )
+                fitted.shifts.setdefault(used.module, {})[used.name] = own
+        return fitted

@@ -1,119 +1,205 @@
-"""Reads an adapter, in any format that its diffusers pipeline knows, as changes to stored linear layers."""
+"""Reads an adapter's file as differences to named layers: LoRA, DoRA, LoKr, LoHa, or the difference in full."""
 
-import inspect
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from impasto.catalog.lora import LoraFile, fingerprint_of
+from impasto.catalog.lora_keys import LAST_TEXT_ENCODER, parse_key
+from impasto.weights.differences import Difference, Full, Hadamard, Kronecker, LowRank
 
-Target = tuple[str, str]  # a component, and a layer's name in it
+Leaf = Literal["weight", "bias", "modulation"]
 
-_COMPONENT = re.compile(r"(transformer|transformer_2|text_encoder|text_encoder_\d|connectors|unet)\.(.+)")
-_PART = re.compile(r"(.+?)\.(?:lora(?:_linear_layer)?[._](A|B|down|up)(?:\.default)?\.(weight|bias)|alpha)")
-_OLD_ATTENTION = re.compile(r"\.to_(q|k|v|out)_lora\.")
-_ROLES = {("A", "weight"): "down", ("B", "weight"): "up", ("B", "bias"): "bias", (None, None): "alpha"}
-_ROLES |= {("down", "weight"): "down", ("up", "weight"): "up"}
+_FULL_DIFFERENCES: dict[str, Leaf] = {"diff": "weight", "diff_b": "bias", "diff_m": "modulation"}
+_PEFT_TYPES = ("LORA", "LOKR", "LOHA")
+_STARTS_THAT_CHANGE_THE_MODEL = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class AdapterError(Exception):
     """Its message continues a sentence that begins with the adapter's name."""
 
 
-@dataclass(frozen=True)
-class Change:
-    """A layer's weight gains `up @ down`, and its bias gains `bias`. Alpha is already applied."""
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """What an adapter adds to one tensor of a layer that it names. Alpha is already applied."""
 
-    down: Tensor
-    up: Tensor
-    bias: Tensor | None
+    component: str
+    layer: str
+    leaf: Leaf
+    difference: Difference  # with all dimensions but the first joined
+    magnitude: Tensor | None = None  # DoRA's norms of the sum: one for each row, or for each column
+
+    @property
+    def name(self) -> str:
+        return f"{self.component}.{self.layer}"
 
 
-def target_of(component: str, layer: str) -> Target:
-    """CLIP is saved with this prefix or without, depending on the version of transformers."""
-    return component, layer.removeprefix("text_model.")
-
-
-def read_changes(file: LoraFile, pipeline: Any) -> dict[Target, Change]:
-    """`pipeline` is the stock class, if there is one."""
+def read_entries(file: LoraFile, components: Sequence[str]) -> list[Entry]:
+    """`components` are the model's."""
     with safe_open(file.path, "pt") as opened:
         weights = {key: opened.get_tensor(key) for key in opened.offset_keys()}
-        config = json.loads((opened.metadata() or {}).get("lora_adapter_metadata") or "{}")
+        metadata = opened.metadata() or {}
     if fingerprint_of(file.path) != file.fingerprint:
         raise AdapterError("has been replaced since it was asked for")
-    if (peft_config := _peft_config(file.path)) is not None:
-        weights, config = {key.removeprefix("base_model.model."): each for key, each in weights.items()}, peft_config
-    elif hasattr(pipeline, "lora_state_dict"):
-        weights = _converted(weights, pipeline)
-    layers: dict[Target, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in weights.items():
-        target, role = _parsed(key)
-        if layers[target].setdefault(role, tensor) is not tensor:
-            raise AdapterError(f"has {key!r:.200} twice, under two names")
-    moved = {"transformer": "transformer_2"} if file.for_second else {}
-    return {
-        (moved.get(component, component), layer): _change(layer, parts, _options(config, component))
-        for (component, layer), parts in layers.items()
-    }
+    config = _peft_config(file.path, metadata)
+    text_encoders = [name for name in components if name.startswith("text_encoder")]
+    moved = {LAST_TEXT_ENCODER: max(text_encoders, default="text_encoder")}
+    if file.for_second:
+        moved["transformer"] = "transformer_2"
+    entries: list[Entry] = []
+    for (component, name), tensors in _by_layer(weights).items():
+        layer = _Layer(name, tensors, _options(config, component))
+        entries += layer.entries(moved.get(component, component))
+    return entries
 
 
-def _peft_config(path: Path) -> dict[str, Any] | None:
-    config = path.with_name("adapter_config.json")
-    return json.loads(config.read_bytes()) if path.stem == "adapter_model" and config.is_file() else None
-
-
-@torch.enable_grad()  # type: ignore[untyped-decorator,unused-ignore]
-def _converted(weights: dict[str, Tensor], pipeline: Any) -> dict[str, Tensor]:
-    """The converters drop what they cannot place, at most with a log line. Autograd tells which weights got through."""
-    probes = {key: torch.zeros((), requires_grad=True) for key in weights if not key.endswith("alpha")}
-    marked = {key: tensor.float() + probes.get(key, 0) for key, tensor in weights.items()}
-    if "return_alphas" in inspect.signature(pipeline.lora_state_dict).parameters:
-        converted, alphas = pipeline.lora_state_dict(marked, return_alphas=True)
-        converted |= alphas or {}
+def _peft_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
+    """The fields of peft's config: from the folder that peft saved, or from where diffusers puts them."""
+    beside = path.with_name("adapter_config.json")
+    if path.stem == "adapter_model" and beside.is_file():
+        source, text = beside.name, beside.read_bytes()
     else:
-        converted = pipeline.lora_state_dict(marked)
-    if not (sums := [tensor.sum() for tensor in converted.values() if tensor.requires_grad]):
-        raise AdapterError("matches no layer of this model")
-    gradients = torch.autograd.grad(sums, list(probes.values()), allow_unused=True)
-    for key, gradient in zip(probes, gradients, strict=True):
-        if gradient is None and weights[key].float().any():
-            raise AdapterError(f"has weights that would not be applied, such as {key!r:.200}")
-    return {key: tensor.detach() for key, tensor in converted.items()}
-
-
-def _parsed(key: str) -> tuple[Target, str]:
-    component, name = match.groups() if (match := _COMPONENT.fullmatch(key)) else ("transformer", key)
-    part = _PART.fullmatch(_OLD_ATTENTION.sub(r".\1_proj.lora.", name))
-    if part is None or (role := _ROLES.get((part[2], part[3]))) is None:
-        raise AdapterError(f"has weights that would not be applied, such as {key!r:.200}")
-    return target_of(component, part[1]), role
+        source, text = "lora_adapter_metadata", (metadata.get("lora_adapter_metadata") or "{}").encode()
+    try:
+        config = json.loads(text)
+    except ValueError as error:
+        raise AdapterError(f"has a damaged {source}: {error}") from None
+    if not isinstance(config, dict):
+        raise AdapterError(f"has a damaged {source}: it is not a JSON object")
+    return config
 
 
 def _options(config: dict[str, Any], component: str) -> dict[str, Any]:
-    """The fields of peft's LoraConfig. A pipeline saves them under each component's name."""
-    return config | {key.removeprefix(f"{component}."): value for key, value in config.items()}
+    """A pipeline saves each component's fields under its name."""
+    options = config | {key.removeprefix(f"{component}."): value for key, value in config.items()}
+    if (method := options.get("peft_type") or "LORA") not in _PEFT_TYPES:
+        raise AdapterError(f"is of peft's type {method!r:.60}; only LoRA, DoRA, LoKr and LoHa are supported")
+    if str(start := options.get("init_lora_weights")).startswith(_STARTS_THAT_CHANGE_THE_MODEL):
+        raise AdapterError(
+            f"was trained on weights that init_lora_weights={start!r:.60} had changed;"
+            " save it as a plain LoRA, with peft's path_initial_model_for_weight_conversion"
+        )
+    return options
 
 
-def _change(layer: str, parts: dict[str, Tensor], options: dict[str, Any]) -> Change:
-    if not {"down", "up"} <= parts.keys():
-        raise AdapterError(f"lacks one of the two matrices of {layer!r:.200}")
-    down, up, bias = parts["down"].float(), parts["up"].float(), parts.get("bias")
-    if down.ndim != 2 or up.ndim != 2:
-        raise AdapterError(f"changes {layer!r:.200}, which is not a linear layer")
-    if (rank := len(down)) != up.shape[1] or not rank or (bias is not None and bias.shape != up.shape[:1]):
-        raise AdapterError(f"has matrices for {layer!r:.200} that do not fit each other")
-    patterns = (options.get("alpha_pattern") or {}).items()
-    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-    alpha = float(parts.get("alpha", next(own, options.get("lora_alpha", rank))))
-    factor = alpha / (rank**0.5 if options.get("use_rslora") else rank)
-    change = Change(down, up * factor, None if bias is None else bias.float() * factor)
-    if not all(each is None or each.isfinite().all() for each in vars(change).values()):
-        raise AdapterError(f"has weights for {layer!r:.200} that are not finite")
-    return change
+def _by_layer(weights: dict[str, Tensor]) -> dict[tuple[str, str], dict[str, Tensor]]:
+    """Each layer's tensors by their roles. Extraction tools write zeros for what did not change; those are left out."""
+    layers: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in weights.items():
+        parsed = parse_key(key)
+        if (parsed is None or parsed.role in _FULL_DIFFERENCES) and not tensor.float().any():
+            continue
+        if parsed is None:
+            raise AdapterError(f"has weights that would not be applied, such as {key!r:.200}")
+        if not tensor.float().isfinite().all():
+            raise AdapterError(f"has weights for {parsed.layer!r:.200} that are not finite")
+        if layers[parsed.component, parsed.layer].setdefault(parsed.role, tensor) is not tensor:
+            raise AdapterError(f"has {key!r:.200} twice, under two names")
+    return layers
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
+
+
+class _Layer:
+    """The tensors that a file holds for one layer. Each is taken as it is used, so that none is left over unseen."""
+
+    def __init__(self, name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> None:
+        self._name, self._tensors, self._options = name, tensors, options
+        self._stored_alpha = tensors.pop("alpha", None)
+
+    def entries(self, component: str) -> Iterator[Entry]:
+        if (weight := self._weight()) is not None:
+            yield Entry(component, self._name, "weight", weight, self._tensors.pop("magnitude", None))
+        for role in ("diff_b", "diff_m"):
+            if role in self._tensors:
+                yield Entry(component, self._name, _FULL_DIFFERENCES[role], Full(_as_matrix(self._tensors.pop(role))))
+        if self._tensors:
+            key = f"{self._name}.{min(self._tensors)}"
+            raise AdapterError(f"has weights that would not be applied, such as {key!r:.200}")
+
+    def _weight(self) -> Difference | None:
+        if self._has("up", "down"):
+            return self._lora()
+        if self._has("hada_"):
+            return self._loha()
+        if self._has("lokr_"):
+            return self._lokr()
+        return Full(_as_matrix(self._tensors.pop("diff"))) if "diff" in self._tensors else None
+
+    def _lora(self) -> Difference:
+        up, down = self._pair("up", "down")
+        rank = len(down)
+        factor = self._alpha("lora_alpha", rank) / (rank**0.5 if self._options.get("use_rslora") else rank)
+        if (bias := self._tensors.pop("up_bias", None)) is not None:
+            if bias.shape != up.shape[:1]:
+                raise self._misfit()
+            self._tensors["diff_b"] = bias.float() * factor + self._tensors.get("diff_b", 0)
+        return LowRank(up * factor, down)
+
+    def _loha(self) -> Difference:
+        up, down = self._pair("hada_w1_a", "hada_w1_b")
+        first = LowRank(up * (self._alpha("alpha", len(down)) / len(down)), down)
+        second = LowRank(*self._pair("hada_w2_a", "hada_w2_b"))
+        if (first.outputs, first.inputs) != (second.outputs, second.inputs):
+            raise self._misfit()
+        return Hadamard(first, second)
+
+    def _lokr(self) -> Difference:
+        grid, block = self._whole_or_pair("lokr_w1"), self._whole_or_pair("lokr_w2")
+        ranks = [len(each.down) for each in (block, grid) if isinstance(each, LowRank)]
+        if ranks:
+            factor = self._alpha("alpha", ranks[0]) / ranks[0]
+        elif "alpha" in self._options:  # peft scales two whole factors too, by the rank that it was asked for
+            rank = self._option("r", "rank_pattern", 8)
+            factor = self._alpha("alpha", rank) / rank
+        else:  # LyCORIS does not, whatever alpha it stores
+            factor = 1.0
+        return Kronecker(grid.matrix() * factor, block)
+
+    def _has(self, *beginnings: str) -> bool:
+        return any(role.startswith(beginnings) for role in self._tensors)
+
+    def _whole_or_pair(self, role: str) -> Difference:
+        if role in self._tensors:
+            return Full(_as_matrix(self._tensors.pop(role).float()))
+        return LowRank(*self._pair(f"{role}_a", f"{role}_b"))
+
+    def _pair(self, up_role: str, down_role: str) -> tuple[Tensor, Tensor]:
+        """Two matrices that can be multiplied. A convolution's have its kernel among the columns."""
+        if up_role not in self._tensors or down_role not in self._tensors:
+            raise AdapterError(f"lacks one of the two matrices of {self._name!r:.200}")
+        up, down = self._tensors.pop(up_role), self._tensors.pop(down_role)
+        if up.ndim < 2 or down.ndim < 2 or not down.numel() or up.shape[1:].numel() != len(down):
+            raise self._misfit()
+        return up.flatten(1).float(), down.flatten(1).float()
+
+    def _alpha(self, option: str, rank: float) -> float:
+        if self._stored_alpha is None:
+            return self._option(option, "alpha_pattern", rank)
+        if self._stored_alpha.numel() != 1:
+            raise AdapterError(f"has an alpha for {self._name!r:.200} that is not one number")
+        return float(self._stored_alpha)
+
+    def _option(self, option: str, exceptions: str, default: float) -> float:
+        """A number in peft's config, where patterns may give some layers their own."""
+        patterns = (self._options.get(exceptions) or {}).items()
+        own = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", self._name))
+        value = next(own, self._options.get(option, default))
+        with suppress(TypeError, ValueError):
+            if isfinite(number := float(value)):
+                return number
+        raise AdapterError(f"has a config whose {option} for {self._name!r:.200} is {value!r:.60}, and not a number")
+
+    def _misfit(self) -> AdapterError:
+        return AdapterError(f"has matrices for {self._name!r:.200} that do not fit each other")

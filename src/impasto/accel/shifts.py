@@ -1,0 +1,52 @@
+"""Changes small parameters for a while: biases, norms, tables and convolutions, which can have no side path.
+
+The stored values are never written to. The sum is made whenever the parameter is read, because offload and HSDP put
+its values on the device only just before that.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Shift:
+    """At full strength a parameter becomes `(parameter + difference) * (1 + growth)`. Both are in float32."""
+
+    difference: Tensor
+    growth: Tensor | None
+
+    def applied_to(self, values: Tensor, scale: float) -> nn.Parameter:
+        step = self.difference
+        if self.growth is not None:
+            step = step + (values + step) * self.growth
+        return nn.Parameter(values.add(step, alpha=scale).to(values.dtype), requires_grad=False)
+
+
+class _ShiftedParameters(dict[str, Any]):
+    """A module's parameters. Those that it reads by name come with their shifts."""
+
+    def __init__(self, parameters: Mapping[str, Any], shifts: Mapping[str, Shift], scale: float) -> None:
+        super().__init__(parameters)
+        self._shifts, self._scale = shifts, scale
+
+    def __getitem__(self, name: str) -> Any:
+        values = super().__getitem__(name)
+        if name not in self._shifts or type(values) is not nn.Parameter:  # HSDP's shard, which only FSDP2 itself reads
+            return values
+        return self._shifts[name].applied_to(values, self._scale)
+
+
+@contextmanager
+def shifted(module: nn.Module, shifts: Mapping[str, Shift], scale: float) -> Iterator[None]:
+    """`shifts` are by the names of the module's own parameters."""
+    own = module._parameters
+    module._parameters = _ShiftedParameters(own, shifts, scale)
+    try:
+        yield
+    finally:
+        own.update(module._parameters.items())  # HSDP exchanges parameters as it runs
+        module._parameters = own
