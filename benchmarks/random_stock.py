@@ -22,7 +22,7 @@ def _model(kind: Any, folder: Path, dtype: torch.dtype, device: torch.device) ->
     inner = getattr(model, "model", model)
     read = inner.encoder if hasattr(inner, "shared") else getattr(inner, "language_model", inner)
     for part in (model, read) if isinstance(model, transformers.PreTrainedModel) else (model,):
-        attach(part, [], lambda name: torch.float32 if exact & set(name.split(".")) else dtype, lambda _: [])
+        attach(part, None, lambda name: torch.float32 if exact & set(name.split(".")) else dtype)
     fill(model, device)
     return model.eval()
 

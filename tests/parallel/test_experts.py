@@ -14,6 +14,7 @@ from transformers.models.hunyuan_v1_moe import modeling_hunyuan_v1_moe as stock
 from impasto import DiffusionParallelConfig, Omni, OmniDiffusionSamplingParams
 from impasto.errors import ConfigError
 from impasto.parallel.experts import Experts
+from impasto.weights.formats import stored_weights
 from impasto.weights.reader import attach, fill
 from tests.support.rank import Rank, mesh_for
 from tests.support.requests import plain_request
@@ -41,7 +42,7 @@ def our_experts(reference, mesh, folder):
         for at, weight in enumerate([*reference.gate_up_proj[expert].chunk(2), reference.down_proj[expert]])
     }
     save_file(weights, file := folder / f"{dist.get_rank()}.safetensors")
-    attach(layers, [file], lambda _: torch.float32, lambda _: [])
+    attach(layers, stored_weights([file]), lambda _: torch.float32)
     fill(experts := Experts([tuple(each) for each in layers], mesh), torch.device("cpu"))
     return experts
 

@@ -14,6 +14,7 @@ from impasto.parallel.branches import place_rows, run_rows
 from impasto.parallel.group import Group, SequenceGroup, even_split
 from impasto.parallel.tensor import TensorSplit
 from impasto.parallel.tokens import TokenLayout
+from impasto.weights.formats import stored_weights
 from impasto.weights.placeholders import narrow
 from impasto.weights.reader import attach, fill
 from tests.support import rank
@@ -104,7 +105,7 @@ def test_a_rank_reads_exactly_its_heads_of_fused_layers(heads, size, cut, tmp_pa
     layers = nn.ModuleList(nn.Linear(3, heads * 2) for _ in range(3))
     whole = [layer.weight.detach().clone() for layer in layers]
     save_file(layers.state_dict(), file := tmp_path_factory.getbasetemp() / "fused.safetensors")
-    attach(layers, [file], lambda _: torch.float32, lambda _: [])
+    attach(layers, stored_weights([file]), lambda _: torch.float32)
     parts = []
     for index in range(size):
         fused = TensorSplit(Group(size, index)).columns(*layers, unit=2)

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 
+_MOST_GRAPHS = 64  # for one region. A file that mixes formats block by block needs one for each mixture.
+
 
 class Compiler:
     def __init__(self, enabled: bool) -> None:
@@ -29,6 +31,7 @@ class Compiler:
         if not self.enabled or any(len(tensor) < 2 for tensor in tensors):  # 0 and 1 would each need their own graph
             return region(*args, **kwargs)
         if region not in self._compiled:
+            torch._dynamo.config.recompile_limit = _MOST_GRAPHS
             self._compiled[region] = torch.compile(region, fullgraph=True, dynamic=False)
         # Detached, a view brings no guards on the tensor that it was cut from.
         inputs = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
@@ -37,7 +40,7 @@ class Compiler:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         try:
             return self._compiled[region](*inputs, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             logger.warning("Cannot compile, so running eagerly, which is slower: %s", one_line(error))
             self.enabled = False
             return region(*args, **kwargs)

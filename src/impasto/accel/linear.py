@@ -31,14 +31,18 @@ class Linear(nn.Linear):
         return F.linear(input, self.weight, self.bias)
 
 
+def suits_onednn(weights: int, dtype: torch.dtype, device: torch.device) -> bool:
+    is_large = weights >= _FEWEST_WEIGHTS
+    return is_large and dtype == torch.float32 and device.type == "cpu" and torch.backends.mkldnn.is_available()
+
+
 def use_own_linears(module: nn.Module, pack: bool) -> None:
     """With `pack`, weights take oneDNN's own layout, after which nothing else can read, shard or move them."""
     for layer in module.modules():
         if type(layer) is not nn.Linear:
             continue
         layer.__class__, weight = Linear, layer.weight
-        plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
-        if plain and weight.numel() >= _FEWEST_WEIGHTS and torch.backends.mkldnn.is_available():
+        if type(weight) is nn.Parameter and suits_onednn(weight.numel(), weight.dtype, weight.device):
             vars(layer)["uses_onednn"] = True
             if pack:
                 layer.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(weight), requires_grad=False)

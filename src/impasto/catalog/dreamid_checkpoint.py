@@ -1,12 +1,12 @@
 """DreamID-Omni as released: files from three repositories, with no configs, under the original models' names."""
 
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from impasto.catalog import hub
 from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.original_names import WAN_22_VAE, WAN_TEXT_ENCODER, renamed
 
 _FUSION = "dreamid_omni.safetensors"
 _OWN_FOLDER = "DreamID_Omni"  # upstream's download script puts this beside a folder for each of the others
@@ -46,7 +46,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "scheduler": dict(_class_name="UniPCMultistepScheduler", prediction_type="flow_prediction", use_flow_sigmas=True),
 }
 
-# From diffusers' and transformers' names to the stored ones. Every rule is applied, in turn.
+# From diffusers' names to the stored ones.
 _TOWER = {
     r"^video\.": "video_model.",
     r"^sound\.": "audio_model.",
@@ -64,37 +64,7 @@ _TOWER = {
     r"ffn\.net\.0\.proj": "ffn.0",
     r"ffn\.net\.2": "ffn.2",
 }
-_TEXT_ENCODER = {
-    "embed_tokens": "token_embedding",
-    "final_layer_norm": "norm",
-    r"^block\.": "blocks.",
-    r"layer\.0\.SelfAttention\.relative_attention_bias": "pos_embedding.embedding",
-    r"layer\.0\.SelfAttention": "attn",
-    r"layer\.0\.layer_norm": "norm1",
-    r"layer\.1\.layer_norm": "norm2",
-    r"layer\.1\.DenseReluDense": "ffn",
-    "wi_0": "gate.0",
-    "wi_1": "fc1",
-    r"\.wo\.": ".fc2.",
-}
-_VAE = {
-    r"(resnets\.\d+)\.norm1": r"\1.residual.0",
-    r"(resnets\.\d+)\.conv1": r"\1.residual.2",
-    r"(resnets\.\d+)\.norm2": r"\1.residual.3",
-    r"(resnets\.\d+)\.conv2": r"\1.residual.6",
-    "conv_shortcut": "shortcut",
-    "^quant_conv|conv_in": "conv1",
-    "post_quant_conv": "conv2",
-    "norm_out": "head.0",
-    "conv_out": "head.2",
-    r"mid_block\.resnets\.0": "middle.0",
-    r"mid_block\.attentions\.0": "middle.1",
-    r"mid_block\.resnets\.1": "middle.2",
-    "downsampler": "resnets.2",
-    "upsampler": "resnets.3",
-    r"(down|up)_blocks\.(\d+)\.resnets": r"\1samples.\2.\1samples",
-}
-_RULES = {"transformer": _TOWER, "text_encoder": _TEXT_ENCODER, "vae": _VAE}
+_RULES = {"transformer": _TOWER, "text_encoder": WAN_TEXT_ENCODER, "vae": WAN_22_VAE}
 
 
 @dataclass(frozen=True)
@@ -146,9 +116,7 @@ class DreamIdCheckpoint(Checkpoint):
             return [
                 f"generator.{each}" for each in (name, newer.replace("weight_v", "parametrizations.weight.original1"))
             ]
-        for pattern, replacement in _RULES.get(component, {}).items():
-            name = re.sub(pattern, replacement, name)
-        return [name]
+        return [renamed(name, _RULES.get(component, {}))]
 
     def weight_files(self, component: str) -> list[Path]:
         return [self.path(component)]

@@ -21,7 +21,7 @@ class Entry:
     dtype: str  # the file's own word, such as BF16, F8_E4M3 or Q4_K
     shape: tuple[int, ...]
     nbytes: int
-    offset: int = 0  # of its bytes, in a GGUF file
+    offset: int = 0  # of its bytes in the file
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,21 @@ def is_gguf(path: Path) -> bool:
 
 
 def _safetensors_header(path: Path) -> Header:
+    """The library checks that the tensors lie end to end, up to the end of the file, which gives their offsets."""
     with safe_open(path, "numpy") as file:
         slices = {key: file.get_slice(key) for key in file.offset_keys()}
-        tensors = {key: _safetensors_entry(each.get_dtype(), each.get_shape()) for key, each in slices.items()}
+        sizes = {key: prod(each.get_shape()) * _bits(each.get_dtype()) // 8 for key, each in slices.items()}
+        offset = path.stat().st_size - sum(sizes.values())
+        tensors = {}
+        for key, each in slices.items():
+            tensors[key] = Entry(each.get_dtype(), tuple(each.get_shape()), sizes[key], offset)
+            offset += sizes[key]
         return Header(tensors, file.metadata() or {})
 
 
-def _safetensors_entry(dtype: str, shape: list[int]) -> Entry:
+def _bits(dtype: str) -> int:
     digits = dtype.partition("_")[0].lstrip("BFIUC")  # BF16, F8_E4M3, U8; but BOOL has none
-    bits = int(digits) if digits.isdecimal() else 8
-    return Entry(dtype, tuple(shape), prod(shape) * bits // 8)
+    return int(digits) if digits.isdecimal() else 8
 
 
 def _gguf_header(path: Path) -> Header:
@@ -80,6 +85,8 @@ def _gguf_header(path: Path) -> Header:
 
 _READABLE = "fp8, int8, NVFP4, GGUF, bitsandbytes or torchao"
 _READABLE_METHODS = ("bitsandbytes", "torchao", "modelopt", "fp8", "fbgemm_fp8", "compressed-tensors", "bfl", "gguf")
+# Options of those methods that store a weight in another order or basis, under the same name.
+_REARRANGING = ("swap_weight_nibbles", "transform_config")
 # By how a key ends. The first that a file has names its format.
 _UNREADABLE = {
     ".wscales": "Nunchaku (SVDQuant)",
@@ -105,8 +112,11 @@ def refuse_unreadable_format(where: object, quantization_config: Any, keys: Coll
             raise unreadable_format(where, name)
     if not quantization_config:
         return
-    method = quantization_config.get("quant_method") if isinstance(quantization_config, dict) else quantization_config
-    if method is None:  # older bitsandbytes configs name none; the tensors tell
+    options = quantization_config if isinstance(quantization_config, dict) else {"quant_method": quantization_config}
+    for option in _REARRANGING:
+        if options.get(option):
+            raise unreadable_format(where, f"rearranged ({option})")
+    if (method := options.get("quant_method")) is None:  # older bitsandbytes configs name none; the tensors tell
         return
     if str(method).lower().startswith(("nunchaku", "svdq")):
         raise unreadable_format(where, _UNREADABLE[".wscales"])

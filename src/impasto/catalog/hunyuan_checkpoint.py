@@ -96,6 +96,12 @@ class HunyuanCheckpoint(Checkpoint):
     def class_name(self, component: str) -> str:
         return "PreTrainedTokenizerFast"
 
+    def owns(self, component: str, key: str) -> bool:
+        """The files hold every component. The vision tower's pooling head is never run."""
+        first = key.partition(".")[0]
+        owner = first if first in ("vae", "vision_model") else "transformer"
+        return owner == component and not key.startswith("vision_model.head.")
+
     def stored_names(self, component: str, name: str) -> list[str]:
         return [name if component == "transformer" else f"{component}.{name}"]
 

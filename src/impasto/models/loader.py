@@ -1,8 +1,10 @@
 """What a family needs to build itself on one rank."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import diffusers
@@ -21,13 +23,26 @@ from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, one_line
 from impasto.models.adapters import Adapters
+from impasto.models.packed_layers import is_packable, pack
 from impasto.parallel.hsdp import load_sharded
 from impasto.parallel.mesh import Mesh
 from impasto.parallel.tensor import TensorSplit
+from impasto.weights.formats import stored_weights
+from impasto.weights.matching import Naming
+from impasto.weights.placeholders import pieces_of
 from impasto.weights.reader import attach, fill
+
+logger = logging.getLogger(__name__)
 
 Module = TypeVar("Module", bound=nn.Module)
 _NONE: Mapping[str, str] = {}
+# The parts of a stored encoder that a family may do without, as patterns for the ends of keys.
+_SPARE_PARTS = (
+    r"(lm_head|output|text_projection|visual_projection)(\.weight)?",  # heads
+    r"(shared|embed_tokens)\.weight",  # the second copy of a tied vocabulary
+    r"(norm|output_norm|post_layernorm)\.(weight|bias)",  # after the last layer
+    r"(decoder|dec|visual|vision_tower|vision_model|multi_modal_projector)\..+",
+)
 
 
 @contextmanager
@@ -43,6 +58,14 @@ def _layers_of(module: nn.Module) -> list[nn.Module]:
     return [layer for child in module.children() for layer in _layers_of(child)]
 
 
+def _spare_layers(encoder: nn.Module, config: Any) -> list[str]:
+    """Patterns for the layers that the config has, and that come after the last one that is read."""
+    names = [name for name, _ in encoder.named_parameters()]
+    depth = getattr(config.get_text_config(), "num_hidden_layers", 0)
+    spare = (index for index in range(depth) if not any(f"layers.{index}." in name for name in names))
+    return [rf"(layers|blk)\.{index}\..+" for index in spare]
+
+
 class Loader:
     """A family takes a library's model with placeholders for weights, rearranges it, and then has it loaded."""
 
@@ -54,7 +77,9 @@ class Loader:
         dtype: torch.dtype,
         mesh: Mesh,
         compiler: Compiler,
+        keep_16_bits: bool = False,
     ) -> None:
+        """With `keep_16_bits`, matrices that are stored in 16 bits stay so in a float32 model."""
         self.checkpoint = model.checkpoint
         self.token_side = model.token_side
         self.config = config
@@ -65,6 +90,8 @@ class Loader:
         self.split = TensorSplit(mesh.tensor)
         self.offload = Offload(device, config.enable_layerwise_offload) if config.offloads else None
         self.adapters = Adapters(model, device, mesh.world)
+        self._keep_16_bits = keep_16_bits
+        self._reported: set[tuple[str, str, bool]] = set()
 
     def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
         config = self.checkpoint.config(component)
@@ -91,7 +118,9 @@ class Loader:
         with _without_weights():
             model = build(config)
         overflowing = model._keep_in_fp32_modules if self.dtype == torch.float16 else None
-        return self.load_text_side(self._attach(component, model, dtype or self.dtype, overflowing, renamed, movable))
+        spare = (*_SPARE_PARTS, *_spare_layers(model, config))
+        self._attach(component, model, dtype or self.dtype, overflowing, renamed, movable, spare)
+        return self.load_text_side(model)
 
     def tokenizer(self, component: str) -> Any:
         """Or a processor: of the class that the index names, as in stock."""
@@ -137,14 +166,42 @@ class Loader:
         return self.load_whole(module)
 
     def _load_block(self, block: nn.Module) -> None:
-        self._fill(block)
+        self._fill(block, may_pack=not self.config.quantization)
         if self.config.quantization:
             quantize(block, self.config.quantization, self.device, self.dtype)
         use_own_linears(block, pack=not (self.offload or self.mesh.hsdp or self.config.enable_sleep_mode))
 
-    def _fill(self, module: nn.Module) -> None:
+    def _fill(self, module: nn.Module, may_pack: bool = True) -> None:
         self.adapters.note_used(module)
+        for layer in list(module.modules()):
+            weights = list(layer.parameters(recurse=False))
+            is_packed = may_pack and self._pack(layer)
+            self._report_formats(weights, is_packed)
         fill(module, self.device, self.adapters.merge)
+
+    def _pack(self, layer: nn.Module) -> bool:
+        """Loads the layer's weight in the small form that its file holds, if it can be used so."""
+        if not is_packable(layer, self._keep_16_bits):
+            return False
+        weight = layer.get_parameter("weight")
+        adapters = self.adapters.beside(pieces_of(weight), weight.dtype)
+        if adapters is not None and isinstance(layer, nn.Embedding):
+            return False  # they are merged instead
+        pack(layer, self.device, self._keep_16_bits, adapters)
+        return True
+
+    def _report_formats(self, weights: Sequence[torch.Tensor], is_packed: bool) -> None:
+        """Logs, once for each component and format, what becomes of its quantized matrices."""
+        for piece in (piece for weight in weights for piece in pieces_of(weight)):
+            if piece.stored is None or piece.stored.format is None or len(piece.shape) != 2 or 1 in piece.shape:
+                continue
+            stays = is_packed and piece.stored.can_pack
+            if (report := (piece.component, piece.stored.format, stays)) in self._reported:
+                continue
+            self._reported.add(report)
+            if self.mesh.world.index == 0:
+                outcome = "stay so in memory" if stays else f"are widened to {self.dtype}".replace("torch.", "")
+                logger.info("The %s has %s weights that %s", piece.component, piece.stored.format, outcome)
 
     def _attach(
         self,
@@ -154,6 +211,7 @@ class Loader:
         in_float32: Any,
         renamed: Mapping[str, str] = _NONE,
         movable: Sequence[str] = ("",),
+        unneeded: Sequence[str] = (),
     ) -> nn.Module:
         def dtype_of(name: str) -> torch.dtype:
             return torch.float32 if set(in_float32 or ()) & set(name.split(".")) else dtype
@@ -161,8 +219,12 @@ class Loader:
         def other_names(name: str) -> list[str]:
             return self.checkpoint.stored_names(component, name) or ([renamed[name]] if name in renamed else [])
 
-        files = [] if self.config.diffusion_load_format == "dummy" else self.checkpoint.weight_files(component)
-        attach(model, files, dtype_of, other_names, movable, component)
+        stored = None
+        if self.config.diffusion_load_format != "dummy":
+            quantization = self.checkpoint.config(component).get("quantization_config")
+            files = self.checkpoint.weight_files(component)
+            stored = stored_weights(files, quantization, partial(self.checkpoint.owns, component))
+        attach(model, stored, dtype_of, Naming(other_names, movable, unneeded), component)
         self.adapters.note_stored(component, model)
         return model
 

@@ -5,23 +5,26 @@ Slicing and fusing placeholders costs nothing, so no rank ever reads what it wil
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from impasto.weights.stored import Stored, slices_of
+
 
 @dataclass(frozen=True)
 class Piece:
-    file: Path | None  # None draws random values
+    """Part of one weight, in the terms of the library's own layout, whatever the file's."""
+
+    stored: Stored | None  # None draws random values
     key: str
-    shape: tuple[int, ...]  # of the stored tensor
+    shape: tuple[int, ...]  # of the whole weight
     index: tuple[range, ...]  # one for each dimension
     component: str = ""  # of the checkpoint
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(kept.start, kept.stop) for kept in self.index)
+        return slices_of(self.index)
 
     def narrow(self, dim: int, start: int, stop: int) -> "Piece":
         kept = self.index[dim][max(start, 0) : max(stop, 0)]

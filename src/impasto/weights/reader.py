@@ -1,69 +1,40 @@
-"""Ties a model's parameters to a checkpoint's files, and later fills them."""
+"""Ties a model's parameters to a checkpoint's weights, and later fills them."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Mapping
 from math import prod
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from impasto.errors import CheckpointError
-from impasto.weights.files import open_weights, shape_of
+from impasto.weights.files import close_pickles
+from impasto.weights.matching import Naming, match
 from impasto.weights.placeholders import Piece, pieces_of, placeholder
+from impasto.weights.stored import Stored, whole
+
+_AS_NAMED = Naming()
 
 
 def attach(
     model: nn.Module,
-    files: Sequence[Path],
+    stored: Mapping[str, Stored] | None,
     dtype_of: Callable[[str], torch.dtype],
-    other_names: Callable[[str], Sequence[str]],
-    movable: Sequence[str] = ("",),
+    naming: Naming = _AS_NAMED,
     component: str = "",
 ) -> None:
-    """Turns every weight into a placeholder for its stored tensor; with no files, for random values.
-
-    `other_names` may stand for a weight's own; the first that is stored is used. `movable` are the prefixes of parts
-    that may be stored under other prefixes.
-    """
-    stored: dict[str, tuple[Path, list[int]]] = {}
-    for path in files:
-        with open_weights(path) as file:
-            stored.update({key: (path, shape_of(tensor)) for key, tensor in file.items()})
-    weights: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    keys = {name: key for name in weights for key in reversed(other_names(name)) if key in stored}
-    for part in movable:
-        inner = [name.removeprefix(part) for name in weights if name.startswith(part) and name not in keys]
-        prefix = _common_prefix(inner, stored) if inner else ""
-        keys |= {part + name: prefix + name for name in inner}
-    # Stored buffers, such as a VAE's statistics, are weights too.
-    weights |= {name: value for name, value in model.state_dict().items() if name in stored and value.ndim}
+    """Turns every weight into a placeholder for its stored one; with nothing stored, for random values."""
+    weights: Mapping[str, Stored | None] = {name: None for name, _ in model.named_parameters(remove_duplicate=False)}
+    if stored is not None:
+        weights = {name: found.weight for name, found in match(model, stored, naming, component).items()}
     for name, weight in weights.items():
-        key = keys.get(name, name)
-        if files and key not in stored:
-            raise CheckpointError(
-                f"{files[0].parent} has no tensor {[*other_names(name), key][0]!r}, which its config calls for"
-            )
-        source, shape = stored.get(key, (None, list(weight.shape)))
-        if shape != list(weight.shape):
-            raise CheckpointError(
-                f"{key!r} in {source} has shape {shape}, but its config calls for {list(weight.shape)}"
-            )
         owner, _, leaf = name.rpartition(".")
-        piece = Piece(source, key, tuple(shape), tuple(map(range, shape)), component)
-        setattr(model.get_submodule(owner), leaf, placeholder([piece], dtype_of(name)))
-
-
-def _common_prefix(names: list[str], stored: Mapping[str, object]) -> str:
-    """Where the model sits inside what was saved: a text encoder is often stored with a head or a vision tower."""
-    candidates = ["", *(key.removesuffix(names[0]) for key in stored if key.endswith(f".{names[0]}"))]
-    return max(candidates, key=lambda prefix: sum(prefix + name in stored for name in names))
+        module = model.get_submodule(owner)
+        shape = tuple(getattr(module, leaf).shape)
+        setattr(module, leaf, placeholder([Piece(weight, name, shape, whole(shape), component)], dtype_of(name)))
 
 
 def fill(model: nn.Module, device: torch.device, amend: Callable[[Piece, Tensor], None] = lambda *_: None) -> None:
     """Reads the model's remaining placeholders. `amend` may then change each piece's data in place."""
-    slots: list[tuple[Piece, Tensor]] = []
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
@@ -71,29 +42,27 @@ def fill(model: nn.Module, device: torch.device, amend: Callable[[Piece, Tensor]
             if pieces := pieces_of(parameter):
                 data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
                 parts = data.split([len(piece.index[0]) for piece in pieces]) if data.ndim else [data]
-                slots += zip(pieces, parts, strict=True)
+                for piece, part in zip(pieces, parts, strict=True):
+                    if part.numel():
+                        _read_into(part, piece)
+                        amend(piece, part)
                 setattr(module, name, nn.Parameter(data, requires_grad=False))
-    slots = sorted((slot for slot in slots if slot[1].numel()), key=lambda slot: str(slot[0].file))
-    for path, group in groupby(slots, key=lambda slot: slot[0].file):
-        if path is None:
-            for piece, target in group:
-                _randomise(target, piece)
-            continue
-        with open_weights(path) as file:
-            for piece, target in group:
-                target.copy_(file[piece.key][piece.slices])
-    for piece, target in slots:
-        amend(piece, target)
+    close_pickles()
 
 
 def read_piece(piece: Piece) -> Tensor:
     """A piece's values, in float32 on the CPU."""
     values = torch.empty([len(kept) for kept in piece.index])
-    if piece.file is None:
-        _randomise(values, piece)
-        return values
-    with open_weights(piece.file) as file:
-        return values.copy_(file[piece.key][piece.slices])
+    if values.numel():
+        _read_into(values, piece)
+    return values
+
+
+def _read_into(target: Tensor, piece: Piece) -> None:
+    if piece.stored is None:
+        _randomise(target, piece)
+    else:
+        target.copy_(piece.stored.read(piece.index))
 
 
 def _randomise(target: Tensor, piece: Piece) -> None:

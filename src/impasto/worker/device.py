@@ -13,6 +13,7 @@ import psutil
 import torch
 from torch.nn.attention import SDPBackend
 
+from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError
 
@@ -54,17 +55,29 @@ def claim_assigned_device(index: int | None) -> torch.device:
     return torch.device(accelerator.type, index)
 
 
-def choose_dtype(config: EngineConfig, device: torch.device, parameters: int) -> torch.dtype:
-    """Depends on nothing that changes, so that all ranks choose alike."""
+def choose_dtype(config: EngineConfig, device: torch.device, model: Model) -> torch.dtype:
+    """The type that the model computes in. It depends on nothing that changes, so that all ranks choose alike."""
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     if device.type != "cpu" or torch.cpu._is_amx_tile_supported():
         return torch.bfloat16
+    if _fits_in_host(config, 4 * model.parameters):
+        return torch.float32
+    # Without instructions for bfloat16, widening each weight as it is used is many times faster.
+    can_keep_16_bits = model.has_family and _fits_in_host(config, model.stored_bytes)
+    return torch.float32 if can_keep_16_bits and not torch.cpu._is_avx512_bf16_supported() else torch.bfloat16
+
+
+def must_keep_16_bits(config: EngineConfig, device: torch.device, model: Model) -> bool:
+    """Whether a CPU lacks the memory for float32 weights, so that each is widened only while it is used."""
+    return device.type == "cpu" and not _fits_in_host(config, 4 * model.parameters)
+
+
+def _fits_in_host(config: EngineConfig, model_bytes: int) -> bool:
     layout = config.parallel_config
     shards = layout.hsdp_shard_size if layout.use_hsdp else layout.tensor_parallel_size
     shards = layout.world_size if layout.enable_expert_parallel else shards  # experts are nearly all of such a model
-    needed = 4 * parameters * config.most_replicas * layout.world_size // shards
-    return torch.float32 if needed < 0.8 * psutil.virtual_memory().total else torch.bfloat16
+    return model_bytes * config.most_replicas * layout.world_size // shards < 0.8 * psutil.virtual_memory().total
 
 
 def peak_memory_mb(device: torch.device) -> float:

@@ -20,7 +20,8 @@ from impasto.executors.ray_placement import ClusterLaunch
 from impasto.messages import Launch, Ready
 from impasto.models.loader import Loader
 from impasto.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh, build_mesh
-from impasto.worker.device import choose_dtype, claim_assigned_device, claim_device, spare_bytes
+from impasto.weights.packed import Packed
+from impasto.worker.device import choose_dtype, claim_assigned_device, claim_device, must_keep_16_bits, spare_bytes
 from impasto.worker.pipeline_runner import PipelineRunner
 from impasto.worker.runner import Runner
 from impasto.worker.team import Teams
@@ -44,7 +45,7 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     else:
         device = claim_device(config, launch.replica, launch.rank)
     if not launch.model.has_family:
-        dtype = choose_dtype(config, device, launch.model.parameters)
+        dtype = choose_dtype(config, device, launch.model)
         stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
         return stock, Ready(device.type, _name(dtype), False, token_budget=0, weight_bytes=stock.weight_bytes())
     if world_size > 1:
@@ -67,6 +68,7 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
     unsteady = config.enforce_eager or config.offloads  # a graph needs its weights to stay where they are
     # Outside compiled code, torchao's int8 product reads its input on the host, which no capture allows.
     can_replay = runner.family.can_replay and config.quantization != "int8"
+    can_replay &= all(part.can_replay for part in runner.family.denoisers.modules() if isinstance(part, Packed))
     if device.type == "cuda" and world_size == 1 and can_replay and not unsteady:
         runner.forward = Graphs(runner.family, _MOST_GRAPHED_TOKENS)
     if compiler.enabled:
@@ -113,7 +115,8 @@ def _name(dtype: torch.dtype) -> str:
 
 @torch.no_grad()
 def load_runner(model: Model, config: EngineConfig, device: torch.device, mesh: Mesh, compiler: Compiler) -> Runner:
-    loader = Loader(model, config, device, choose_dtype(config, device, model.parameters), mesh, compiler)
+    dtype = choose_dtype(config, device, model)
+    loader = Loader(model, config, device, dtype, mesh, compiler, must_keep_16_bits(config, device, model))
     family = _family_class(model)(loader)
     loader.adapters.finish_merging()
     return Runner(family, mesh, None if config.cache_backend == "none" else config.cache_config)
