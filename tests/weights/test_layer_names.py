@@ -191,7 +191,9 @@ def peft_folder_with(config, folder):
     return save_lora(tensors, folder / "adapter_model.safetensors")
 
 
-@pytest.mark.parametrize("config", [codecs.BOM_UTF8 + b'{"lora_alpha": 3}\r\n', '{"lora_alpha": "3"}'.encode("utf-16")])
+@pytest.mark.parametrize(
+    "config", [codecs.BOM_UTF8 + b'{"lora_alpha": 3}\r\n', '{"lora_alpha": "3", "peft_type": "lora"}'.encode("utf-16")]
+)
 def test_a_config_that_was_edited_on_windows(config, stock, tmp_path):
     (difference,) = placed(stock("wan21").pipe, peft_folder_with(config, tmp_path))[0].values()
     assert torch.equal(difference, torch.full((64, 64), 3.0))

@@ -33,13 +33,11 @@ class SidePath(nn.Module):
         self.input_growths = _frozen(input_growths)
         self.outputs_of_parts = _frozen(outputs_of_parts)
 
-    def forward(self, features: Tensor, product: Tensor, multiply: Multiply | None) -> Tensor:
+    def forward(self, features: Tensor, product: Tensor, multiply: Multiply) -> Tensor:
         added = self.difference(features)
         if self.output_growth is not None:
             added = added + (product + added) * self.output_growth
         if self.input_growths is not None and self.outputs_of_parts is not None:
-            if multiply is None:
-                raise TypeError("DoRA along the inputs needs a way to multiply by the layer's weight")
             for growth, outputs in zip(self.input_growths, self.outputs_of_parts, strict=True):
                 grown = features * growth
                 added = added + (multiply(grown) + self.difference(grown)) * outputs
@@ -53,11 +51,11 @@ class SidePaths(nn.Module):
         super().__init__()
         self.paths, self.scales = nn.ModuleList(paths), tuple(scales)
 
-    def forward(self, input: Tensor, product: Tensor, multiply: Multiply | None = None) -> Tensor:
+    def forward(self, input: Tensor, product: Tensor, multiply: Multiply) -> Tensor:
         """`product` is `multiply(input)`: the layer's output before its bias."""
         for path, scale in zip(self.paths, self.scales, strict=True):
             product = product.add(path(input, product, multiply), alpha=scale)
-            multiply = None if multiply is None else partial(_multiply_beside, path, scale, multiply)
+            multiply = partial(_multiply_beside, path, scale, multiply)
         return product
 
 

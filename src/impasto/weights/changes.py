@@ -19,7 +19,7 @@ class Change:
     """At full strength, a stored tensor becomes `(tensor + difference) * gain`.
 
     Only DoRA has a gain: for the outputs, or for the inputs. At any other strength the tensor moves that share of the
-    way, as in LyCORIS and ComfyUI.
+    way, as in ComfyUI.
     """
 
     difference: Difference  # with all dimensions but the first joined

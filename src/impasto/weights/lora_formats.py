@@ -81,7 +81,7 @@ def _peft_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
 def _options(config: dict[str, Any], component: str) -> dict[str, Any]:
     """A pipeline saves each component's fields under its name."""
     options = config | {key.removeprefix(f"{component}."): value for key, value in config.items()}
-    if (method := options.get("peft_type") or "LORA") not in _PEFT_TYPES:
+    if (method := str(options.get("peft_type") or "LORA")).strip().upper() not in _PEFT_TYPES:
         raise AdapterError(f"is of peft's type {method!r:.60}; only LoRA, DoRA, LoKr and LoHa are supported")
     if str(start := options.get("init_lora_weights")).startswith(_STARTS_THAT_CHANGE_THE_MODEL):
         raise AdapterError(
