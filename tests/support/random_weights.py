@@ -38,7 +38,7 @@ def randomise(model: torch.nn.Module, prefix: str) -> None:
             mean, std = 0.0, gain
         elif leaf in ("bias", "learnable_gain", "alpha", "beta"):
             mean, std = 0.0, 0.05
-        elif leaf in ("gamma", "weight_g") or tensor.ndim == 1:  # norm scales
+        elif leaf in ("gamma", "weight_g") or tensor.ndim <= 1:  # norm scales
             mean, std = gain, 0.1
         else:
             mean, std = 0.0, gain * tensor[0].numel() ** -0.5

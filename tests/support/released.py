@@ -85,7 +85,8 @@ RELEASED = {
             ".": dict(hidden_size=4096, num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8)
             | dict(attention_head_dim=128, num_experts=64, moe_topk=8, moe_intermediate_size=3072, num_shared_expert=1)
             | dict(vocab_size=133120, max_position_embeddings=22800, patch_embed_hidden_dim=1024, image_base_size=1024)
-            | dict(vae=HUNYUAN["vae"] | _HUNYUAN_VAE)
+            | dict(vae=HUNYUAN["vae"] | _HUNYUAN_VAE, vae_downsample_factor=[16, 16])
+            | dict(vit_aligner=HUNYUAN["vit_aligner"] | dict(n_embed=4096))
         },
         _SQUARE,
     ),

@@ -51,7 +51,7 @@ def _byte_bpe() -> Parts:
     return dict(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]])
 
 
-def _qwen_tokenizer() -> Any:
+def qwen_tokenizer() -> Any:
     names = ["im_start", "im_end", "vision_start", "vision_end", "video_pad"]
     tokenizer = tf.Qwen2Tokenizer(**_byte_bpe(), chat_template=CHATML, image_token="<|image_pad|>")
     tokenizer.add_tokens([f"<|{n}|>" for n in names] + ["<think>", "</think>"], special_tokens=True)
@@ -80,7 +80,7 @@ def _gemma_tokenizer() -> Any:
 
 def qwen_processor() -> Any:
     images = tf.Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 112 * 112})
-    return tf.Qwen2VLProcessor(images, _qwen_tokenizer(), tf.Qwen2VLVideoProcessor(), chat_template=CHATML)
+    return tf.Qwen2VLProcessor(images, qwen_tokenizer(), tf.Qwen2VLVideoProcessor(), chat_template=CHATML)
 
 
 def _stack(layers: int = 2) -> Parts:
@@ -96,7 +96,7 @@ def _qwen_ends(tokenizer: Any) -> Parts:
 
 
 def qwen_vl(**text_size: Any) -> Parts:
-    tokenizer = _qwen_tokenizer()
+    tokenizer = qwen_tokenizer()
     token_id = tokenizer.convert_tokens_to_ids
     text = decoder_sizes() | text_size | _qwen_ends(tokenizer) | dict(rope_scaling=dict(mrope_section=[2, 1, 1]))
     config = published(
@@ -113,7 +113,7 @@ def qwen_vl(**text_size: Any) -> Parts:
 
 
 def qwen3(cls: Any, layers: int, model: str = "Z-Image-Turbo") -> Parts:
-    tokenizer = _qwen_tokenizer()
+    tokenizer = qwen_tokenizer()
     config = published(f"{model}/text_encoder", **decoder_sizes(layers), **_qwen_ends(tokenizer))
     return dict(tokenizer=tokenizer, text_encoder=made(cls, config))
 

@@ -24,7 +24,10 @@ _DEFAULTS: dict[str, Any] = dict(
 )
 _SETTINGS = dict(diff_infer_steps="num_inference_steps", diff_guidance_scale="guidance_scale") | {
     name: name
-    for name in ("flow_shift", "bot_task", "use_system_prompt", "drop_think", "temperature", "top_k", "top_p")
+    for name in (
+        *("flow_shift", "bot_task", "use_system_prompt", "drop_think"),
+        *("temperature", "top_k", "top_p", "max_new_tokens"),
+    )
 }
 
 

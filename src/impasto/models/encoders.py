@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -17,7 +18,8 @@ def language_model(loader: Loader, depth: int | None = None, component: str = "t
     """Without a vision tower or an output layer. With a `depth`, it ends there, and its output is not normalised."""
 
     def build(config: Any) -> nn.Module:
-        model = transformers.AutoModel.from_config(config.get_text_config())
+        # In the config's own dtype, constants such as Gemma's embedding scale would be rounded.
+        model = transformers.AutoModel.from_config(config.get_text_config(), dtype=torch.float32)
         if depth is not None and depth < len(model.layers):
             model.layers, model.norm = model.layers[:depth], nn.Identity()
         return model

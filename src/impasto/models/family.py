@@ -101,10 +101,13 @@ class Family(nn.Module, ABC, Generic[S]):
     def __init__(self, loader: Loader, tokenizer: str = "tokenizer") -> None:
         super().__init__()
         self.device, self.dtype, self.token_side = loader.device, loader.dtype, loader.token_side
-        self.tokenizer = loader.tokenizer(tokenizer)
+        self.tokenizer = self.load_tokenizer(loader, tokenizer)
         self.scheduler = loader.scheduler()  # a pattern: each request gets its own
         self.offload, self.adapters = loader.offload, loader.adapters
         self.cached = PromptCache(DEFAULT_BYTES * loader.config.enable_prompt_embed_cache)
+
+    def load_tokenizer(self, loader: Loader, component: str) -> Any:
+        return loader.tokenizer(component)
 
     @abstractmethod
     def prepare(self, settings: S, noise: Noise) -> State[S]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from impasto.catalog.image_settings import Flux1Settings
 from impasto.models.encoders import t5
 from impasto.models.family import Condition, guide
-from impasto.models.joint import Grid, JointFamily
+from impasto.models.joint import Grid, JointFamily, refuse_own_spacing, stock_transformer
 from impasto.models.joint_blocks import JointDenoiser
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
@@ -18,7 +18,8 @@ from impasto.models.vae import ImageVae
 class Flux1(JointFamily[Flux1Settings]):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        stock = loader.diffusers_model("transformer", diffusers.FluxTransformer2DModel)
+        refuse_own_spacing(loader)
+        stock = stock_transformer(loader, diffusers.FluxTransformer2DModel)
         timing, self.rope_widths = stock.time_text_embed, stock.config.axes_dims_rope
         self.clip = loader.text_encoder(transformers.CLIPTextModel)
         self.text_encoder, self.t5_tokenizer = t5(loader, "text_encoder_2"), loader.tokenizer("tokenizer_2")

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from impasto.catalog.image_settings import Flux2KleinSettings, Flux2Settings
 from impasto.models.encoders import language_model
 from impasto.models.family import Condition, State
-from impasto.models.joint import Grid, JointFamily, pack
-from impasto.models.joint_blocks import DoubleBlock, JointDenoiser, SingleBlock
+from impasto.models.joint import Grid, JointFamily, pack, refuse_own_spacing, stock_transformer
+from impasto.models.joint_blocks import DoubleBlock, JointDenoiser, SingleBlock, Stream
 from impasto.models.layers import swiglu
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
@@ -42,6 +42,9 @@ class Denoiser(JointDenoiser):
         self.image_modulation = loader.split.gathered(stock.double_stream_modulation_img.linear)
         self.text_modulation = loader.split.gathered(stock.double_stream_modulation_txt.linear)
         self.single_modulation = loader.split.gathered(stock.single_stream_modulation.linear)
+        for module in self.modules():
+            if isinstance(module, Stream):
+                module.eps = stock.config.eps
 
     def times_for_blocks(self, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.image_modulation(time), self.text_modulation(time), self.single_modulation(time)
@@ -52,7 +55,8 @@ class Flux2(JointFamily[Flux2Settings]):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        stock = loader.diffusers_model("transformer", diffusers.Flux2Transformer2DModel)
+        refuse_own_spacing(loader)
+        stock = stock_transformer(loader, diffusers.Flux2Transformer2DModel, diffusers.AutoencoderKLFlux2)
         self.config, guidance = stock.config, stock.time_guidance_embed.guidance_embedder
         self.text_encoder = language_model(loader, self.depth)
         self.embed_text = loader.load_text_side(stock.context_embedder)
@@ -103,6 +107,11 @@ class Flux2(JointFamily[Flux2Settings]):
 
 class Flux2Klein(Flux2):
     depth = Flux2KleinSettings.deepest_layer()
+
+    def __init__(self, loader: Loader) -> None:
+        # Its stock pipeline gives the network no guidance scale.
+        loader.require("transformer", diffusers.Flux2Transformer2DModel, guidance_embeds=False)
+        super().__init__(loader)
 
     def chat(self, prompt: str, max_tokens: int) -> dict[str, Tensor]:
         return self.tokenize(self.user_turn(prompt, thinking=False), max_tokens, padding="max_length")

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from impasto.catalog.inputs import Picture
 from impasto.catalog.settings import FlowSettings
+from impasto.models.config_keys import OneOf
 from impasto.models.family import Branch, Condition, Family, State, guide
+from impasto.models.loader import Loader
 from impasto.models.sampling import even_sigmas, flow_scheduler, initial_latents, pixels_of
-from impasto.models.vae import Autoencoder
+from impasto.models.vae import Autoencoder, latent_channels
 from impasto.request import Noise
 
 S = TypeVar("S", bound=FlowSettings)
@@ -25,6 +27,18 @@ def pack(latents: Tensor) -> Tensor:
 
 def unpack(tokens: Tensor, grid: Grid) -> Tensor:
     return F.pixel_shuffle(tokens[0].unflatten(0, (-1, *grid)).movedim(-1, 1), 2)
+
+
+def stock_transformer(loader: Loader, kind: Any, vae_kind: Any = None) -> Any:
+    """For the families in FLUX.1's layout, whose transformer takes the VAE's patches and gives as many channels."""
+    channels = 4 * latent_channels(loader, vae_kind)
+    loader.require("transformer", kind, in_channels=channels, out_channels=OneOf(channels, None), patch_size=1)
+    return loader.diffusers_model("transformer", kind)
+
+
+def refuse_own_spacing(loader: Loader) -> None:
+    """Some stock pipelines leave the sigmas to a scheduler whose config has this key, whatever its class."""
+    loader.require("scheduler", use_flow_sigmas=OneOf(False, None))
 
 
 class JointFamily(Family[S]):

@@ -28,6 +28,7 @@ class Stream(nn.Module):
     def __init__(self, inputs: AttentionInputs, out: Any = None, mlp: Any = None) -> None:
         super().__init__()
         self.inputs, self.out, self.mlp = inputs, out, mlp
+        self.eps = 1e-6  # of its layer norms
 
     @classmethod
     def of_image(cls, split: TensorSplit, attn: Any, mlp: nn.Module | None) -> "Stream":
@@ -43,13 +44,16 @@ class Stream(nn.Module):
         return cls(inputs) if mlp is None else cls(inputs, split.rows(attn.to_add_out, head_size), mlp)
 
     def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
-        return self.inputs(modulate(layer_norm(tokens), table[rows, 0], table[rows, 1]), rope)
+        return self.inputs(self._modulated(tokens, table, rows, 0), rope)
 
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
         tokens = tokens + table[rows, 2] * self.out(attended)
         if self.mlp is not None:
-            tokens = tokens + table[rows, 5] * self.mlp(modulate(layer_norm(tokens), table[rows, 3], table[rows, 4]))
+            tokens = tokens + table[rows, 5] * self.mlp(self._modulated(tokens, table, rows, 3))
         return _in_range(tokens)
+
+    def _modulated(self, tokens: Tensor, table: Tensor, rows: Tensor, at: int) -> Tensor:
+        return modulate(layer_norm(tokens, self.eps), table[rows, at], table[rows, at + 1])
 
 
 class DoubleBlock(nn.Module):
@@ -93,7 +97,7 @@ class SingleStream(Stream):
     """Attention and the MLP read the same input, and share their output layer and their gate."""
 
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
-        hidden = self.mlp(modulate(layer_norm(tokens), table[rows, 0], table[rows, 1]))
+        hidden = self.mlp(self._modulated(tokens, table, rows, 0))
         return _in_range(tokens + table[rows, 2] * self.out(attended, hidden))
 
 
@@ -137,7 +141,7 @@ class JointDenoiser(nn.Module):
         self.embed_image = embed_image
         self.blocks, self.single_blocks = nn.ModuleList(blocks), nn.ModuleList(single_blocks)
         self.final_modulation = loader.split.gathered(stock.norm_out.linear)
-        self.project = stock.proj_out
+        self.final_eps, self.project = stock.norm_out.norm.eps, stock.proj_out
 
     @classmethod
     def like_flux(cls, loader: Loader, stock: Any, timing: Any) -> "JointDenoiser":
@@ -153,7 +157,7 @@ class JointDenoiser(nn.Module):
         time = F.silu(time)
         values = self.through_blocks(image, text, time, branches)
         scale, shift = self.final_modulation(time)[image.rows].chunk(2, dim=1)
-        return image.layout.gather(self.project(modulate(layer_norm(values), shift, scale)))
+        return image.layout.gather(self.project(modulate(layer_norm(values, self.final_eps), shift, scale)))
 
     def embedded(self, branches: list[Branch], group: SequenceGroup) -> Tokens:
         image = Tokens.of_images(branches, group)

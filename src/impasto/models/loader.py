@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import diffusers
 import torch
 import transformers
 from accelerate import init_empty_weights
@@ -23,6 +22,7 @@ from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, one_line
 from impasto.models.adapters import Adapters
+from impasto.models.config_keys import build_model, build_scheduler, config_path, require, with_defaults
 from impasto.models.packed_layers import is_packable, pack
 from impasto.parallel.hsdp import load_sharded
 from impasto.parallel.mesh import Mesh
@@ -94,8 +94,12 @@ class Loader:
         self._reported: set[tuple[str, str, bool]] = set()
 
     def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
+        return self.model(component, lambda: build_model(self.checkpoint, component, kind), dtype)
+
+    def require(self, component: str, kind: Any = None, /, **supported: Any) -> None:
+        """Refuses other values of these config keys. A key that is left out has its default in `kind`, if given."""
         config = self.checkpoint.config(component)
-        return self.model(component, lambda: kind.from_config(config), dtype)
+        require(config_path(self.checkpoint, component), with_defaults(config, kind) if kind else config, **supported)
 
     def model(self, component: str, build: Callable[[], nn.Module], dtype: torch.dtype | None = None) -> Any:
         with _without_weights():
@@ -133,13 +137,7 @@ class Loader:
         return pipeline(**dict.fromkeys(inspect.signature(pipeline).parameters) | parts)
 
     def scheduler(self) -> Any:
-        config = self.checkpoint.config("scheduler")
-        if not hasattr(diffusers.schedulers, name := str(config.get("_class_name"))):
-            raise CheckpointError(f"{self.checkpoint.folder} names an unknown scheduler, {name!r}")
-        if config.get("stochastic_sampling"):  # stock draws that noise from no seed
-            raise CheckpointError(f"{self.checkpoint.folder} asks for stochastic_sampling, which is not supported")
-        kind = getattr(diffusers.schedulers, name)
-        return kind.from_config({key: config[key] for key in config.keys() & inspect.signature(kind).parameters})
+        return build_scheduler(self.checkpoint)
 
     def load_whole(self, module: Module) -> Module:
         self._fill(module)

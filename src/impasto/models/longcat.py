@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from impasto.catalog.image_settings import LongCatBaseSettings, LongCatEditSettings, LongCatSettings
 from impasto.catalog.inputs import Picture
 from impasto.models.family import Condition, State
-from impasto.models.joint import Grid, JointFamily, pack
+from impasto.models.joint import Grid, JointFamily, pack, stock_transformer
 from impasto.models.joint_blocks import JointDenoiser
 from impasto.models.loader import Loader
 from impasto.models.qwen_vl import QwenVl
@@ -28,7 +28,7 @@ _MAX_REWRITTEN_CHARACTERS = 4000  # of a prompt, which bounds the encoder's memo
 class _LongCat(JointFamily[S]):
     def __init__(self, loader: Loader, pipeline: Any, edits: bool) -> None:
         super().__init__(loader)
-        stock = loader.diffusers_model("transformer", diffusers.LongCatImageTransformer2DModel)
+        stock = stock_transformer(loader, diffusers.LongCatImageTransformer2DModel)
         self.rope_widths = stock.config.axes_dims_rope
         self.text_encoder = QwenVl(loader, "text_processor", sees=edits, writes=not edits)
         self.templates = loader.pipeline_constants(pipeline, text_processor=self.text_encoder.processor)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from impasto.catalog.video_settings import LtxSettings
 from impasto.errors import RequestError
+from impasto.models.config_keys import OneOf
 from impasto.models.encoders import language_model
 from impasto.models.family import Branch, Condition, Family, State
 from impasto.models.loader import Loader
@@ -28,6 +29,8 @@ _SCALES = ("guidance_scale", "stg_scale", "modality_scale", "guidance_rescale")
 class Ltx2(Family[LtxSettings]):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
+        patches = dict.fromkeys(["patch_size", "patch_size_t", "audio_patch_size", "audio_patch_size_t"], 1)
+        loader.require("transformer", activation_fn="gelu-approximate", qk_norm="rms_norm_across_heads", **patches)
         stock = loader.diffusers_model("transformer", diffusers.LTX2VideoTransformer3DModel)
         self.config, self.head_group = stock.config, loader.split.group
         self.ropes = (stock.rope, stock.cross_attn_rope), (stock.audio_rope, stock.cross_attn_audio_rope)
@@ -37,6 +40,7 @@ class Ltx2(Family[LtxSettings]):
         self.embed_text = loader.load_text_side(nn.ModuleList(projections))
         self.denoisers = nn.ModuleList([loader.load_denoiser(Denoiser(stock, loader))])
         self.vae = LtxVae(loader)
+        loader.require("transformer", in_channels=self.vae.channels, out_channels=OneOf(self.vae.channels, None))
         sound_vae = loader.diffusers_model("audio_vae", diffusers.AutoencoderKLLTX2Audio)
         del sound_vae.encoder
         self.sound_vae = loader.load_whole(sound_vae)
@@ -56,7 +60,7 @@ class Ltx2(Family[LtxSettings]):
         if noise.latents is not None:
             raise RequestError("LTX-2 takes a seed or a generator, not latents")
         sides, (video_rope, _), (sound_rope, _) = self._sides(settings), *self.ropes
-        length = round(settings.num_frames / settings.fps * sound_rope.audio_latents_per_second)
+        length = round(settings.num_frames / settings.fps * self._sound_latents_per_second)
         sound_shape = (1, self.sound_vae.config.latent_channels, length, self._mel_bins)
         video, sound = draw(noise, [(1, self.vae.channels, *sides), sound_shape], torch.float32, self.device)
         parts = video.flatten(2).transpose(1, 2), sound.transpose(1, 2).flatten(2)
@@ -114,6 +118,11 @@ class Ltx2(Family[LtxSettings]):
         latents = tokens.unflatten(1, (-1, self._mel_bins)).transpose(0, 1)[None].to(self.dtype)
         samples = self.vocoder(self.sound_vae.decoder(latents))[0]
         return Sound(samples.float().cpu().numpy(), self.vocoder.config.output_sampling_rate)
+
+    @property
+    def _sound_latents_per_second(self) -> float:
+        config = self.sound_vae.config
+        return config.sample_rate / config.mel_hop_length / self.sound_vae.temporal_compression_ratio
 
     @property
     def _mel_bins(self) -> int:

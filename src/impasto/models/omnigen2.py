@@ -8,11 +8,13 @@ from typing import Any
 import diffusers
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 
 from impasto.accel.compiler import Compiler
 from impasto.catalog.image_settings import OmniGen2Settings
 from impasto.catalog.inputs import Picture
+from impasto.models.config_keys import OneOf
 from impasto.models.encoders import language_model
 from impasto.models.family import Branch, Condition, Family, State, guide, times_of
 from impasto.models.loader import Loader
@@ -20,7 +22,7 @@ from impasto.models.lumina_blocks import Block, Layers, from_patches, to_patches
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import even_sigmas, flow_scheduler, initial_latents, pixels_of
 from impasto.models.tokens import Tokens
-from impasto.models.vae import ImageVae
+from impasto.models.vae import ImageVae, latent_channels
 from impasto.parallel.group import Group, SequenceGroup, constant
 from impasto.parallel.tensor import TensorSplit
 from impasto.request import Noise
@@ -98,7 +100,9 @@ class Denoiser(nn.Module):
 class OmniGen2(Family[OmniGen2Settings]):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader, tokenizer="processor")
-        self.tokenizer = getattr(self.tokenizer, "tokenizer", self.tokenizer)
+        channels = latent_channels(loader)
+        loader.require("transformer", patch_size=2, in_channels=channels, out_channels=OneOf(channels, None))
+        loader.require("scheduler", _class_name="FlowMatchEulerDiscreteScheduler")
         self.config = loader.checkpoint.config("transformer")
         self.shifts_by_size = loader.checkpoint.config("scheduler").get("dynamic_time_shift", True)
         stock = loader.model("transformer", lambda: stored_network(self.config))
@@ -108,6 +112,10 @@ class OmniGen2(Family[OmniGen2Settings]):
         self.text_refiner = loader.load_text_side(refiner)
         self.denoisers = nn.ModuleList([loader.load_denoiser(Denoiser(stock, loader))])
         self.vae = ImageVae(loader)
+
+    def load_tokenizer(self, loader: Loader, component: str) -> Any:
+        """Without the rest of the processor, which is never used, and whose classes transformers may have renamed."""
+        return loader.from_folder(transformers.AutoTokenizer, component)
 
     def encode_prompt(self, prompt: str, max_tokens: int) -> Tensor:
         turns = [{"role": "system", "content": _SYSTEM_LINE}, {"role": "user", "content": prompt}]

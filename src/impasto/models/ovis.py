@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from impasto.catalog.image_settings import OvisSettings
 from impasto.models.encoders import language_model
 from impasto.models.family import Condition
-from impasto.models.joint import Grid, JointFamily
+from impasto.models.joint import Grid, JointFamily, refuse_own_spacing, stock_transformer
 from impasto.models.joint_blocks import DoubleBlock, JointDenoiser, SingleBlock
 from impasto.models.layers import swiglu
 from impasto.models.loader import Loader
@@ -29,7 +29,8 @@ def _mlp(split: TensorSplit, stock: Any) -> nn.Module:
 class Ovis(JointFamily[OvisSettings]):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        stock = loader.diffusers_model("transformer", diffusers.OvisImageTransformer2DModel)
+        refuse_own_spacing(loader)
+        stock = stock_transformer(loader, diffusers.OvisImageTransformer2DModel)
         self.rope_widths = stock.config.axes_dims_rope
         self.templates = loader.pipeline_constants(diffusers.OvisImagePipeline)
         self.text_encoder = language_model(loader)

@@ -47,9 +47,10 @@ class QwenEditPlus(QwenEdit):
 class QwenLayered(QwenImage[QwenLayeredSettings]):
     """Its frames are the whole picture and then its layers, all RGBA. With no prompt, it writes a caption."""
 
-    sees = writes = True
+    sees = writes = has_layers = True
 
     def __init__(self, loader: Loader) -> None:
+        loader.require("transformer", zero_cond_t=False)  # stock would take all the layers for clean
         super().__init__(loader)
         self.templates = loader.pipeline_constants(diffusers.QwenImageLayeredPipeline)
 

@@ -16,7 +16,7 @@ from impasto.models.loader import Loader
 from impasto.models.qwen_vl import QwenVl
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import pixels_of
-from impasto.models.vae import FrameVae
+from impasto.models.vae import FrameVae, latent_channels
 
 S = TypeVar("S", bound=QwenSettings)
 
@@ -36,10 +36,16 @@ def _block(loader: Loader, stock: Any, last: bool) -> DoubleBlock:
 
 class QwenImage(JointFamily[S]):
     sees = writes = False  # what the text encoder is used for, besides reading
+    has_layers = False
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        stock = loader.diffusers_model("transformer", diffusers.QwenImageTransformer2DModel)
+        kind, vae_kind = diffusers.QwenImageTransformer2DModel, diffusers.AutoencoderKLQwenImage
+        channels = latent_channels(loader, vae_kind)
+        loader.require("transformer", kind, patch_size=2, in_channels=4 * channels, out_channels=channels)
+        loader.require("transformer", kind, guidance_embeds=False, use_layer3d_rope=self.has_layers)
+        loader.require("vae", vae_kind, input_channels=4 if self.has_layers else 3)
+        stock = loader.diffusers_model("transformer", kind)
         self.config, timing = stock.config, stock.time_text_embed
         self.text_encoder = QwenVl(loader, "processor", self.sees, self.writes)
         self.embed_text = loader.load_text_side(nn.Sequential(stock.txt_norm, stock.txt_in))
@@ -68,7 +74,7 @@ class QwenImage(JointFamily[S]):
             for own, sides in zip(frames, grids, strict=True)
         ]
         image_rope = rope_table(torch.cat(positions), self.config.axes_dims_rope)
-        edge = max(max(map(max, grids)) // 2, len(frames[0]) if self.config.use_layer3d_rope else 0)
+        edge = max(max(map(max, grids)) // 2, len(frames[0]) if self.has_layers else 0)
         clean = range(len(positions[0]), len(image_rope)) if self.config.zero_cond_t else range(0)
         bias = None if self.time_biases is None else self.time_biases.weight[0]
         conditions = []

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from impasto.catalog.image_settings import Sd3Settings
+from impasto.models.config_keys import OneOf
 from impasto.models.encoders import t5
 from impasto.models.family import Branch, Condition, State
 from impasto.models.joint import Grid, JointFamily, pack
@@ -18,7 +19,7 @@ from impasto.models.layers import PatchLinear, gelu_mlp
 from impasto.models.loader import Loader
 from impasto.models.sampling import flow_scheduler, initial_latents
 from impasto.models.tokens import Tokens
-from impasto.models.vae import ImageVae
+from impasto.models.vae import ImageVae, latent_channels
 from impasto.parallel.attention import self_attention
 from impasto.parallel.group import SequenceGroup, constant
 from impasto.request import Noise
@@ -78,7 +79,12 @@ class Denoiser(JointDenoiser):
 class Sd3(JointFamily[Sd3Settings]):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        stock = loader.diffusers_model("transformer", diffusers.SD3Transformer2DModel)
+        kind, channels = diffusers.SD3Transformer2DModel, latent_channels(loader)
+        loader.require("transformer", kind, patch_size=2, in_channels=channels, out_channels=OneOf(channels, None))
+        loader.require("transformer", qk_norm=OneOf(None, "rms_norm", "layer_norm", "fp32_layer_norm"))  # for each head
+        stock = loader.diffusers_model("transformer", kind)
+        if stock.config.pos_embed_max_size is None:  # stock then computes positions for each size
+            loader.require("transformer", pos_embed_max_size=OneOf(192, 384))
         self.text_width = stock.config.joint_attention_dim
         clip = transformers.CLIPTextModelWithProjection
         self.clips = nn.ModuleList(loader.text_encoder(clip, name) for name in ("text_encoder", "text_encoder_2"))

@@ -7,7 +7,6 @@ from fractions import Fraction
 from typing import Any
 
 import diffusers
-import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
@@ -15,11 +14,17 @@ from torch import Tensor, nn
 
 from impasto.accel.channel_norm import use_channel_norms
 from impasto.accel.single_frame import use_frame_convolutions
-from impasto.errors import CheckpointError
+from impasto.models.config_keys import OneOf, config_path, require, with_defaults
 from impasto.models.loader import Loader
 from impasto.parallel.bands import run_banded
 from impasto.parallel.group import Group
 from impasto.parallel.tiles import Tiling, run_tiled
+
+
+def latent_channels(loader: Loader, kind: Any = None) -> int:
+    """Of the checkpoint's VAE, before that is loaded."""
+    config = with_defaults(loader.checkpoint.config("vae"), kind or diffusers.AutoencoderKL)
+    return config.get("z_dim") or config["latent_channels"]
 
 
 class Decoder(nn.Module, ABC):
@@ -109,6 +114,7 @@ class Autoencoder(Decoder):
 
 class ImageVae(Autoencoder):
     def __init__(self, loader: Loader, kind: Any = None) -> None:
+        loader.require("vae", in_channels=3, out_channels=3)
         super().__init__(loader, kind or diffusers.AutoencoderKL)
         self.zoom = 2 ** (len(self.stock.config.block_out_channels) - 1)
         self.channels = self.stock.config.latent_channels
@@ -131,6 +137,7 @@ class Flux2Vae(ImageVae):
     """Its statistics are a batch norm's, over 2 x 2 patches."""
 
     def __init__(self, loader: Loader) -> None:
+        loader.require("vae", patch_size=(2, 2))
         super().__init__(loader, diffusers.AutoencoderKLFlux2)
         norm = self.stock.bn
         statistics = torch.stack([norm.running_mean, (norm.running_var + norm.eps).sqrt()])
@@ -179,6 +186,7 @@ class VideoVae(_CausalVae):
     """Wan's. It runs a few frames at a time, and each convolution remembers its last ones in a cache."""
 
     def __init__(self, loader: Loader) -> None:
+        loader.require("vae", scale_factor_temporal=self.frames_per_latent, temperal_downsample=(False, True, True))
         super().__init__(loader, diffusers.AutoencoderKLWan, torch.float32)  # as its model cards load it
         self._patch = self.stock.config.patch_size or 1
 
@@ -208,10 +216,14 @@ class LtxVae(Decoder):
     frames_per_latent = 8
 
     def __init__(self, loader: Loader) -> None:
-        config = loader.checkpoint.config("vae")
-        if config.get("timestep_conditioning") or np.any(config.get("decoder_inject_noise")):
-            raise CheckpointError(f"the VAE of {loader.checkpoint.folder} adds noise, which is not supported")
-        super().__init__(loader, diffusers.AutoencoderKLLTX2Video)
+        kind, config = diffusers.AutoencoderKLLTX2Video, loader.checkpoint.config("vae")
+        without_noise = OneOf(False, [False] * len(config.get("decoder_layers_per_block", range(4))))
+        loader.require("vae", timestep_conditioning=False, decoder_inject_noise=without_noise)  # drawn from no seed
+        loader.require("vae", out_channels=3)
+        super().__init__(loader, kind)
+        ratios = dict(spatial_compression_ratio=loader.token_side, temporal_compression_ratio=self.frames_per_latent)
+        # The class infers those that its config leaves out.
+        require(config_path(loader.checkpoint, "vae"), {key: getattr(self.stock, key) for key in ratios}, **ratios)
         self.zoom, self.channels = self.stock.spatial_compression_ratio, self.stock.config.latent_channels
         self.tile_side = self.stock.tile_sample_min_height // self.zoom
         self._mean, self._spread = (

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from impasto.catalog.checkpoint import INDEX
 from impasto.catalog.inputs import Picture
 from impasto.catalog.video_settings import WanSettings
+from impasto.models.config_keys import OneOf, require
 from impasto.models.encoders import t5
 from impasto.models.family import Branch, Condition, Family, S, State, guide
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import fresh_scheduler, initial_latents, pixels_of
-from impasto.models.vae import VideoVae
+from impasto.models.vae import VideoVae, latent_channels
 from impasto.models.wan_blocks import Denoiser, WanCondition, from_patches, to_patches
 from impasto.parallel.group import to_device
 from impasto.request import Noise
@@ -32,6 +33,24 @@ def _picture_encoder(config: Any) -> nn.Module:
     clip = transformers.CLIPVisionModel(config)
     clip.encoder.layers, clip.post_layernorm = clip.encoder.layers[:-1], nn.Identity()
     return clip
+
+
+def _check_configs(loader: Loader, names: list[str]) -> None:
+    """Two transformers share their inputs and positions, so they must agree on those."""
+    checkpoint, kind = loader.checkpoint, diffusers.WanTransformer3DModel
+    first, channels = checkpoint.config(names[0]), latent_channels(loader, diffusers.AutoencoderKLWan)
+    with_picture = 2 * channels + VideoVae.frames_per_latent
+    for name in names:
+        loader.require(name, kind, patch_size=(1, 2, 2), out_channels=channels)
+        loader.require(name, kind, in_channels=OneOf(channels, with_picture))
+        loader.require(name, **{key: first[key] for key in ("in_channels", "attention_head_dim") if key in first})
+        if len(names) == 2 or first.get("image_dim") is None:  # nothing then attends to CLIP's tokens
+            loader.require(name, image_dim=None, added_kv_proj_dim=None)
+    file, index = checkpoint.folder / INDEX, checkpoint.read(INDEX)
+    if first.get("in_channels") == with_picture:
+        require(file, index, expand_timesteps=OneOf(False, None))
+    if len(names) == 1:  # no step may be meant for the one that is absent
+        require(file, index, boundary_ratio=OneOf(None, 0.0 if names == ["transformer"] else 1.0))
 
 
 class WanBase(Family[S]):
@@ -54,6 +73,7 @@ class WanBase(Family[S]):
 class Wan(WanBase[WanSettings]):
     def __init__(self, loader: Loader) -> None:
         names = [name for name in ("transformer", "transformer_2") if name in loader.checkpoint.components()]
+        _check_configs(loader, names)
         stocks = [loader.diffusers_model(name, diffusers.WanTransformer3DModel) for name in names]
         super().__init__(loader, stocks)
         first = stocks[0]

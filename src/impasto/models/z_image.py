@@ -15,7 +15,7 @@ from impasto.models.lumina_blocks import Block, Layers, from_patches, to_patches
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import flow_scheduler, initial_latents
 from impasto.models.tokens import Tokens
-from impasto.models.vae import ImageVae
+from impasto.models.vae import ImageVae, latent_channels
 from impasto.parallel.group import Group, SequenceGroup
 from impasto.parallel.tensor import TensorSplit
 from impasto.request import Noise
@@ -76,7 +76,9 @@ class Denoiser(nn.Module):
 class ZImage(Family[ZImageSettings]):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        stock = loader.diffusers_model("transformer", diffusers.ZImageTransformer2DModel)
+        kind, channels = diffusers.ZImageTransformer2DModel, latent_channels(loader)
+        loader.require("transformer", kind, in_channels=channels, all_patch_size=[2], all_f_patch_size=[1])
+        stock = loader.diffusers_model("transformer", kind)
         self.config = stock.config
         self.text_encoder = language_model(loader, depth=-1)  # the model reads what goes into its last layer
         self.refine_caption = loader.load_text_side(CaptionRefiner(stock))

@@ -21,6 +21,7 @@ from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
 from impasto.models.sampling import generator_of
 from impasto.request import Output
 from impasto.worker.device import peak_memory_mb
+from impasto.worker.stock_components import load_models
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +72,14 @@ class PipelineRunner:
         self.device, self.dtype, self._call_arguments = device, dtype, model.checkpoint.call
         diffusers.utils.logging.disable_progress_bar()
         try:
+            models = load_models(model.checkpoint, dtype)
             self._pipeline = diffusers.DiffusionPipeline.from_pretrained(
-                model.checkpoint.folder, dtype=dtype, use_safetensors=True, local_files_only=True
+                model.checkpoint.folder, dtype=dtype, use_safetensors=True, local_files_only=True, **models
             ).to(device)
             if use_tiles:
                 self._pipeline.vae.enable_tiling()
+        except CheckpointError:
+            raise
         except Exception as error:  # any of diffusers' hundreds of pipelines, in any way
             raise CheckpointError(f"cannot load {model.checkpoint.folder}: {one_line(error)}") from None
         self._thread = ThreadPoolExecutor(1)

@@ -18,6 +18,7 @@ from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.executors.ray_placement import ClusterLaunch
 from impasto.messages import Launch, Ready
+from impasto.models.config_keys import ignored_keys
 from impasto.models.loader import Loader
 from impasto.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh, build_mesh
 from impasto.weights.packed import Packed
@@ -40,6 +41,9 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
         _family_class(launch.model)
     gc.freeze()
     gc.enable()
+    for warning in ignored_keys(launch.model.checkpoint):
+        if launch.replica == launch.rank == 0:
+            logger.warning("%s", warning)
     if isinstance(launch, ClusterLaunch):
         device = claim_assigned_device(launch.device)
     else:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
 from impasto.catalog.hunyuan_settings import HunyuanSettings
 from impasto.catalog.inputs import Picture
+from impasto.models.config_keys import OneOf, require
 from impasto.models.family import Branch, Condition, Family, Preparation, State, guide
 from impasto.models.hunyuan.blocks import Decoder
 from impasto.models.hunyuan.conversation import Conversation, Eyes, InputPicture, Sections
@@ -36,6 +37,18 @@ class HunyuanCondition(Condition):
     rows: int  # of the picture's tokens
 
 
+def _check_configs(checkpoint: HunyuanCheckpoint) -> None:
+    """Beyond the keys that the checkpoint refuses before its weights are fetched."""
+    file, config = checkpoint.folder / "config.json", checkpoint.config("transformer")
+    require(file, config, norm_type=OneOf("rms", "hf_rms"), add_classification_head=False, tie_word_embeddings=False)
+    require(file, config, vae_downsample_factor=[config["vae"]["ffactor_spatial"]] * 2)
+    require(file, config["vae"], in_channels=3, out_channels=3)
+    require(file, config.get("rope_scaling") or {}, type="custom")
+    require(file, config["vit_aligner"], projector_type="mlp_gelu", n_embed=config["hidden_size"])
+    generation = "generation_config.json"
+    require(checkpoint.folder / generation, checkpoint.read(generation), repetition_penalty=OneOf(1.0, None))
+
+
 class Hunyuan(Family[HunyuanSettings]):
     can_replay = False  # its router counts the tokens for each expert
 
@@ -43,6 +56,7 @@ class Hunyuan(Family[HunyuanSettings]):
         super().__init__(loader)
         checkpoint = loader.checkpoint
         assert isinstance(checkpoint, HunyuanCheckpoint)
+        _check_configs(checkpoint)
         config = checkpoint.config("transformer")
         stored = loader.model("transformer", lambda: StoredNetwork(config))
         self.conversation = Conversation(loader, stored, self.tokenizer, checkpoint.is_instruct)
