@@ -10,6 +10,7 @@ from impasto.errors import ConfigError
 from tests.support.loras import random_lora, save_lora
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests
+from tests.support.selection import slow
 from tests.support.stock import assert_same_picture
 
 FEATURES = {
@@ -30,6 +31,15 @@ LAYOUTS = {
 QUANTIZED, EXACT = {"int8", "fp8"}, {"offload", "layers", *LAYOUTS}
 PAIRS = [pair for pair in (*combinations(FEATURES, 2), *product(FEATURES, LAYOUTS)) if set(pair) != QUANTIZED]
 REFUSED = [(feature, "hsdp") for feature in ("offload", "layers", "int8", "fp8")]
+WORKING = [pair for pair in PAIRS if pair not in REFUSED]
+QUICK = [
+    ("offload", "ulysses"),
+    ("layers", "ring"),
+    ("cache", "cfg"),
+    ("lora", "hsdp"),
+    ("int8", "tensor"),
+    ("lora", "fp8"),
+]
 REQUESTS = [request | dict(num_inference_steps=5) for request in mixed_requests("qwen-image")[:2]]
 
 
@@ -50,7 +60,7 @@ def adapter(stock, tmp_path_factory):
     return save_lora(random_lora(stock("qwen-image").pipe), tmp_path_factory.mktemp("loras") / "style.safetensors")
 
 
-@pytest.mark.parametrize("pair", [pair for pair in PAIRS if pair not in REFUSED], ids="-".join)
+@pytest.mark.parametrize("pair", [pair if pair in QUICK else slow(pair) for pair in WORKING], ids="-".join)
 def test_a_pair_gives_the_picture_of_its_lossy_members(pair, checkpoint, adapter, world):
     folder = checkpoint("qwen-image")
     arguments = folder, pair, adapter

@@ -8,9 +8,12 @@ from impasto.parallel.group import SequenceGroup
 from tests.support.checkpoints import MATRIX
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests
+from tests.support.selection import slow_except
 
 
-@pytest.mark.parametrize("family", [*MATRIX, "omnigen2", "dreamid"])
+@pytest.mark.parametrize(
+    "family", slow_except([*MATRIX, "omnigen2", "dreamid"], "qwen-image", "z-image", "flux1", "wan22")
+)
 @torch.no_grad()
 def test_rows_of_one_signature_differ_only_in_the_tensors_that_are_copied_in(family, checkpoint):
     rank, (request, other, *_) = Rank(checkpoint(family)), mixed_requests(family)

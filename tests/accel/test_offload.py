@@ -42,6 +42,7 @@ def test_the_device_holds_one_component_or_two_layers(mode, blocks_held, checkpo
     assert held == {(blocks_held, 0)}
 
 
+@pytest.mark.slow
 def test_by_layer_the_released_qwen_image_leaves_most_of_a_24_gb_card_free(checkpoint, tmp_path):
     folder = write_released("qwen-image", checkpoint("qwen-image"), tmp_path / "full", shallow=False)
     family = Rank(folder, device=torch.device("meta"), dtype="bfloat16", diffusion_load_format="dummy").family

@@ -160,6 +160,7 @@ def test_async_requests_share_the_engine_and_can_be_aborted(checkpoint, stock):
         wait_until(lambda: not omni._engine.open_requests)
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_and_no_close_exits_cleanly(tmp_path):
     (tmp_path / "diffusers.py").write_text("raise SystemExit('a file in the working folder shadowed a library')")
     (tmp_path / "scripts").mkdir()

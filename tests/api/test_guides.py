@@ -67,6 +67,7 @@ def test_text_to_image(checkpoint, stock, tmp_path):
     assert_same_picture(decode_picture((tmp_path / "new/cat.png").read_bytes()), expected)
 
 
+@pytest.mark.slow
 def test_image_edit_with_the_guides_command(checkpoint, stock, tmp_path):
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
     picture.save(tmp_path / "qwen_image_output.png")
@@ -89,6 +90,7 @@ def test_image_edit_with_the_guides_command(checkpoint, stock, tmp_path):
     assert_same_picture(decode_picture((tmp_path / "edited_image.png").read_bytes()), expected)
 
 
+@pytest.mark.slow
 def test_text_to_video(checkpoint, stock, tmp_path):
     flags = ["--prompt", "A cat playing piano", "--num-frames=9", "--fps=12", "--output", "new/cat.mp4"]
     guidance = ["--guidance-scale=4", "--guidance-scale-high=3"]

@@ -15,6 +15,7 @@ from impasto.bench.sweep import plan_point
 from impasto.bench.sweep_report import table
 from impasto.bench.workload import _read
 from impasto.errors import ConfigError
+from tests.support.selection import slow
 from tests.support.server import COMMAND, impasto, is_gone, wait_until
 from tests.support.stock import decode_picture
 
@@ -68,7 +69,7 @@ def bench(port, tmp_path, *words):
     return result, json.loads((tmp_path / "out.json").read_text())
 
 
-@pytest.mark.parametrize("backend", [[], ["--backend", "openai"]])
+@pytest.mark.parametrize("backend", [[], slow(["--backend", "openai"])])
 def test_the_guides_command(backend, server, tmp_path):
     guide = "--model tiny --task t2i --dataset random --num-prompts 8 --request-rate inf --num-inference-steps 2"
     more = ["--width", "64", "--height", "48", "--slo", "--slo-scale", "1e6", "--save-dir", tmp_path / "kept"]
@@ -192,6 +193,7 @@ def test_a_sweep_measures_each_layout_and_outlives_one_that_fails(tmp_path):
         assert (200, 72, 43, 255) in [colour for _, colour in plot.getcolors(2**16)]  # of the bars
 
 
+@pytest.mark.slow
 def test_a_terminated_sweep_stops_its_server(tmp_path):
     with subprocess.Popen([*COMMAND, "bench", "sweep", "--replicas=1,2"], cwd=tmp_path) as sweep:
 
@@ -221,10 +223,10 @@ def test_a_point_takes_the_devices_that_it_needs_from_the_guides_file(tmp_path):
     ("words", "message"),
     [
         ([], "say what to sweep"),
-        (["--replicas=1,0"], "--replicas must be counts"),
+        slow(["--replicas=1,0"], "--replicas must be counts"),
         (["--layout=base", "--layout=ulysses_degre=2"], "did you mean 'ulysses-degree'"),
-        (["--layout=base", "--layout=tp=two"], "tp=two: tensor_parallel_size"),
-        (["--replicas=1", "--plot=plot.txt"], "--plot must end in"),
+        slow(["--layout=base", "--layout=tp=two"], "tp=two: tensor_parallel_size"),
+        slow(["--replicas=1", "--plot=plot.txt"], "--plot must end in"),
     ],
 )
 def test_a_bad_sweep_is_refused_before_any_server_starts(words, message):

@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.faults import Faults
 from tests.support.fork_server import FORK_SERVER
+from tests.support.selection import slow
 from tests.support.server import COMMAND, Server, impasto, is_gone, wait_until
 from tests.support.stage_files import FOUR_SINGLES
 from tests.support.stock import assert_same_picture, decode_picture
@@ -75,13 +76,13 @@ def test_generate_shows_progress_and_writes_stock_pictures(checkpoint, stock, tm
     ("words", "message"),
     [
         (["serve", "--num-replica", "2"], "--num-replica is not a supported flag (did you mean '--num-replicas'?)"),
-        (["serve", "--usp", "two"], "ulysses_degree: Input should be a valid integer"),
-        (["serve", "--dtype", "int4"], "dtype"),
-        (["serve", "--revision", "main", "--port=0"], "revision applies to a hub id"),
-        (["serve", "--port=0", "--default-sampling-params", '{"0": {"steps": 3}}'], "default_sampling_params"),
-        (["generate", "a cat", "--size", "8x8"], "must be at least 16"),
+        slow(["serve", "--usp", "two"], "ulysses_degree: Input should be a valid integer"),
+        slow(["serve", "--dtype", "int4"], "dtype"),
+        slow(["serve", "--revision", "main", "--port=0"], "revision applies to a hub id"),
+        slow(["serve", "--port=0", "--default-sampling-params", '{"0": {"steps": 3}}'], "default_sampling_params"),
+        slow(["generate", "a cat", "--size", "8x8"], "must be at least 16"),
         (["generate", "a cat", "-o", "cat.txt"], "must end in .png or"),
-        (["generate", "a cat", "-o", "absent/cat.png"], "cannot write"),
+        slow(["generate", "a cat", "-o", "absent/cat.png"], "cannot write"),
     ],
 )
 def test_a_mistake_gets_one_line(words, message, tmp_path):

@@ -44,6 +44,7 @@ def test_a_request_is_counted_timed_and_logged_once_under_its_id(one_at_a_time):
     assert "private" not in one_at_a_time.log
 
 
+@pytest.mark.slow
 def test_the_gauges_tell_waiting_from_running(one_at_a_time):
     def gauges():
         totals = scrape(one_at_a_time)

@@ -17,6 +17,8 @@ from tests.support.ray_cluster import RayCluster
 from tests.support.server import Server, impasto, is_gone, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
 
+pytestmark = pytest.mark.slow
+
 RAY = ("--distributed-executor-backend", "ray")
 SETTINGS = dict(negative_prompt="blurry", true_cfg_scale=3.0, width=64, height=48)
 WORKER, ACTOR = "impasto.worker", "RankActor"
@@ -81,7 +83,6 @@ def replicas(server):
     return server.http.get("/admin/replicas").json()["replicas"]
 
 
-@pytest.mark.slow
 def test_a_replica_across_two_nodes_is_stock_and_ends_with_its_driver(cluster, checkpoint, stock, tmp_path):
     hub = MockHub({"acme/painter": {"main": checkpoint("qwen-image")}})
     nodes = [cluster.add_node(env=hub.environment(tmp_path / name)) for name in "ab"]
@@ -109,7 +110,6 @@ def test_a_replica_across_two_nodes_is_stock_and_ends_with_its_driver(cluster, c
     wait_until(lambda: not cluster.running(WORKER) + cluster.running(ACTOR))
 
 
-@pytest.mark.slow
 def test_a_lost_node_loses_no_request_and_its_replica_returns_on_a_new_one(cluster, checkpoint, stock):
     doomed, survivor = cluster.add_node(), cluster.add_node()
     flags = ("--num-replicas", 2, "--omni-lb-policy", "round-robin")
@@ -142,7 +142,6 @@ def test_a_lost_node_loses_no_request_and_its_replica_returns_on_a_new_one(clust
         assert "Traceback" not in server.log and "SIGTERM received" not in server.log
 
 
-@pytest.mark.slow
 def test_tensor_parallelism_waits_for_one_node_and_a_node_without_the_model_is_named(cluster, checkpoint, tmp_path):
     model = shutil.copytree(checkpoint("qwen-image"), tmp_path / "model")
     cluster.add_node(), cluster.add_node()
@@ -155,7 +154,6 @@ def test_tensor_parallelism_waits_for_one_node_and_a_node_without_the_model_is_n
         assert f"the node 127.0.0.1 has no folder {model}" in server.log
 
 
-@pytest.mark.slow
 def test_ranks_see_their_replicas_gpus_and_never_settle_for_the_cpu(cluster, checkpoint):
     cluster.add_node(cpus=2, gpus=2, env={"CUDA_VISIBLE_DEVICES": "98,99"})  # Ray believes in them; torch does not
     with serve(cluster, checkpoint("qwen-image"), "--cfg-parallel-size", 2, wait=False) as server:

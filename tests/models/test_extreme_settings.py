@@ -6,6 +6,7 @@ from impasto.errors import RequestError
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests
+from tests.support.selection import slow_except
 
 EXTREMES = [(1e-300, 1e-30, 0.01), (1e300, 1e30, 1000.0, 100.0, 1.0)]
 
@@ -18,7 +19,7 @@ def accepts(rank, request):
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")  # a sigma that rounds to 0 is shifted to 0
-@pytest.mark.parametrize("family", MATRIX | NATIVE)
+@pytest.mark.parametrize("family", slow_except(MATRIX | NATIVE, "qwen-image", "z-image", "flux1", "wan22"))
 def test_the_most_extreme_number_that_is_accepted_gives_a_finite_picture(family, checkpoint):
     rank, request = Rank(checkpoint(family)), mixed_requests(family)[0] | dict(num_inference_steps=2)
     fields = rank.model.family.settings.model_fields

@@ -50,7 +50,7 @@ def test_one_forward_equals_the_stock_transformer(family, rank, stock):
     torch.testing.assert_close(positive[:used], expected[:used], atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("family", ALL)
+@pytest.mark.parametrize("family", slow_except(ALL, *MATRIX))
 def test_requests_give_the_stock_pixels(family, rank, stock):
     for request in [plain_request(family), *mixed_requests(family)]:
         assert_same_picture(rank(family).one(**request), stock(family).pixels(**request))
@@ -65,7 +65,7 @@ def test_requests_give_the_stock_pixels(family, rank, stock):
         ("qwen-image", dict(negative_prompt="")),
         ("qwen-image", dict(negative_prompt=None)),
         ("qwen-image", dict(prompt="")),
-        ("qwen-image", dict(prompt="{braces} " * 200)),
+        slow("qwen-image", dict(prompt="{braces} " * 200)),
         ("z-image", dict(sigmas=[1.0, 0.7, 0.2])),
         ("z-image", dict(max_sequence_length=9)),
         ("z-image", dict(cfg_truncation=0.2)),
@@ -85,23 +85,23 @@ def test_requests_give_the_stock_pixels(family, rank, stock):
         ("qwen-edit-2509", dict(negative_prompt=None)),
         ("qwen-layered", dict(cfg_normalize=True)),
         ("qwen-layered", dict(layers=3)),
-        ("qwen-layered", dict(prompt="")),
-        ("qwen-layered", dict(prompt=" ", use_en_prompt=True)),
+        slow("qwen-layered", dict(prompt="")),
+        slow("qwen-layered", dict(prompt=" ", use_en_prompt=True)),
         ("flux1", dict(guidance_scale=1.5)),
         ("flux1", dict(prompt_2="a dog")),
         ("flux1", dict(true_cfg_scale=3.0, negative_prompt="dull", negative_prompt_2="grey")),
         ("flux1", dict(max_sequence_length=512, height=70)),
         ("flux2-dev", dict(guidance_scale=1.5)),
         ("flux2-dev", dict(text_encoder_out_layers=(0, 4, 30))),
-        ("flux2-dev", dict(height=None, width=None, max_sequence_length=512)),
+        slow("flux2-dev", dict(height=None, width=None, max_sequence_length=512)),
         ("flux2-klein", dict(guidance_scale=1.0)),
         ("flux2-klein", dict(sigmas=[1.0, 0.7, 0.5, 0.2])),
         ("sd3-medium", dict(prompt_2="a dog", prompt_3="a bird", negative_prompt_3="grey")),
         ("sd3-medium", dict(clip_skip=1)),
         ("sd3-medium", dict(sigmas=[1.0, 0.7, 0.2])),
         ("sd3-medium", dict(skip_guidance_layers=[0, 3], skip_layer_guidance_stop=1.0, skip_layer_guidance_scale=1.5)),
-        ("longcat", dict(enable_prompt_rewrite=True)),
-        ("longcat", dict(enable_prompt_rewrite=True, prompt="\u732b")),
+        slow("longcat", dict(enable_prompt_rewrite=True)),
+        slow("longcat", dict(enable_prompt_rewrite=True, prompt="\u732b")),
         ("longcat", dict(enable_cfg_renorm=False)),
         ("longcat", dict(cfg_renorm_min=0.9)),
         ("longcat", dict(prompt='a sign that says "the image", isn\'t it')),
@@ -110,7 +110,7 @@ def test_requests_give_the_stock_pixels(family, rank, stock):
         ("ltx2", dict(frame_rate=12.0, motion_speed=0.5)),
         ("ltx2", dict(guidance_rescale=0.0, audio_guidance_scale=0.0)),
         ("ltx2", dict(modality_scale=1.0, audio_modality_scale=1.0)),
-        ("ltx2", dict(max_sequence_length=1024)),
+        slow("ltx2", dict(max_sequence_length=1024)),
         ("ltx23", dict(stg_scale=2.0, spatio_temporal_guidance_blocks=[0, 1])),
         ("ltx23", dict(stg_scale=0.0, audio_stg_scale=0.0)),
     ],
@@ -144,7 +144,7 @@ def test_one_step_gives_a_picture_where_stock_divides_by_zero(rank, checkpoint):
     assert_same_picture(rank("qwen-image").one(**request), unstretched.pixels(**request))
 
 
-@pytest.mark.parametrize("family", [*ALL, *NATIVE])
+@pytest.mark.parametrize("family", slow_except([*ALL, *NATIVE], *MATRIX, *NATIVE))
 @pytest.mark.parametrize("join_at", [slow((0, 0, 0, 0)), (2, 0, 1, 3)], ids=["together", "joining"])
 def test_a_picture_does_not_depend_on_its_neighbours(family, join_at, rank):
     requests = mixed_requests(family)

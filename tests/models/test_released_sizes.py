@@ -121,7 +121,8 @@ def test_at_released_widths_no_graph_breaks_and_no_size_compiles_again(family, r
     assert first >= 2
 
 
-@pytest.mark.parametrize("family", slow_except(RELEASED, "z-image"))
+@pytest.mark.parametrize("family", RELEASED)
+@pytest.mark.slow
 def test_at_released_depths_a_rank_holds_its_share(family, released, process):
     sharded = ["tensor", "hsdp"] if family in ("qwen-image", "z-image", "wan21", "ltx2") else ["tensor"]
     layouts = [{}, *(LAYOUTS[name] for name in sharded)]
@@ -131,13 +132,14 @@ def test_at_released_depths_a_rank_holds_its_share(family, released, process):
 
 
 @pytest.mark.parametrize("axis", ["tensor_parallel_size", "ulysses_degree"])
+@pytest.mark.slow
 def test_hunyuans_eighty_billion_weights_fit_eight_cards_by_their_experts(axis, released, process):
     (held,) = process.run(weight_bytes, released("hunyuan", False), {axis: 8, "enable_expert_parallel": True})
     experts = 32 * 64 * 3 * 4096 * 3072 * 2
     assert experts / 8 < held < experts / 8 + 15e9
 
 
-@pytest.mark.parametrize("family", REQUESTS)
+@pytest.mark.parametrize("family", slow_except(REQUESTS, "z-image"))
 def test_the_benchmarks_stock_pipeline_has_our_random_weights(family, checkpoint):
     request, stock = plain_request(family), Stock(checkpoint(family))
     stock.pipe = random_pipeline(checkpoint(family), torch.float32, torch.device("cpu"))

@@ -19,6 +19,7 @@ from impasto.weights.reader import attach, fill
 from tests.support.rank import Rank, mesh_for
 from tests.support.requests import plain_request
 from tests.support.routing import without_near_ties
+from tests.support.selection import slow
 from tests.support.stock import assert_same_picture
 
 
@@ -72,8 +73,8 @@ def compare(layout, folder):
     ("size", "layout"),
     [
         (2, dict(tensor_parallel_size=2)),
-        (3, dict(data_parallel_size=3)),
-        (4, dict(ulysses_degree=2, cfg_parallel_size=2)),
+        slow(3, dict(data_parallel_size=3)),
+        slow(4, dict(ulysses_degree=2, cfg_parallel_size=2)),
         (4, dict(ring_degree=2, tensor_parallel_size=2)),
     ],
 )

@@ -173,6 +173,7 @@ def caption(folder, layout):
     return rank.family.prepare(job.settings, job.noise).revised_prompt
 
 
+@pytest.mark.slow
 def test_a_sharded_encoder_writes_the_same_text_on_every_rank(world, checkpoint):
     (alone,) = world(1).run(caption, checkpoint("qwen-layered"), {})
     assert alone

@@ -32,6 +32,7 @@ from tests.support import checkpoints
 from tests.support.rank import Rank
 from tests.support.released import write_released
 from tests.support.requests import plain_request
+from tests.support.selection import slow_except
 
 H100 = find_device("h100", 8)
 ONE_OF_EACH = {
@@ -60,7 +61,7 @@ def qwen(released):
     return released("qwen-image", negative_prompt=" ")
 
 
-@pytest.mark.parametrize("pipeline", FAMILIES)
+@pytest.mark.parametrize("pipeline", slow_except(FAMILIES, "QwenImagePipeline", "WanPipeline"))
 def test_every_family_gets_a_plan_that_counts_its_weights(pipeline, checkpoint):
     folder = checkpoint(ONE_OF_EACH[pipeline])
     census, work = measure(folder, "float32")
@@ -131,6 +132,7 @@ def test_memory_is_saved_only_when_nothing_else_fits(qwen):
         rank_layouts(*qwen, replace(small, memory=GIB), 1, "both", {})
 
 
+@pytest.mark.slow
 def test_a_video_model_is_counted_as_released(released):
     census, work = released("wan21")
     assert (work.tokens, work.branches) == (21 * 30 * 52, 2)
@@ -146,6 +148,7 @@ def test_the_best_plans_are_valid_flags_for_every_device(qwen, gpus, card, goal)
         assert plan.memory <= 0.9 * device.memory
 
 
+@pytest.mark.slow
 def test_the_command_prints_one_to_run_and_imports_no_torch():
     code = "import sys; from impasto.cli.main import main; main(); assert 'torch' not in sys.modules"
     words = shlex.split("plan demo --gpus 4 --gpu H100 --goal throughput --size 256x128 --steps 7")

@@ -212,6 +212,7 @@ def test_urls_are_fetched_only_from_allowed_hosts(editor, server, host, expected
     assert "too many redirects" in post(editor, url=f"{url}/loop").json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_layers_come_as_several_pictures_in_any_format(checkpoint, stock):
     request = plain_request("qwen-layered", prompt="")
     layers, (picture,) = stock("qwen-layered").pixels(**request), request.pop("pictures")
@@ -239,6 +240,7 @@ def test_omni_takes_multi_modal_data(checkpoint, expected, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_generate_takes_image_files(checkpoint, stock, tmp_path):
     FIRST.save(tmp_path / "in.png")
     words = [

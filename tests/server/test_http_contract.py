@@ -18,6 +18,7 @@ from openai.types import ImageGenCompletedEvent, ImageGenPartialImageEvent
 
 from tests.support.fuzzing import assert_keeps_to_its_schema
 from tests.support.requests import as_file, sample_picture
+from tests.support.selection import slow
 from tests.support.server import Server, read_answer, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
 
@@ -185,7 +186,7 @@ def test_a_body_over_the_limit_is_a_413(api):
         assert api.http.post(path, content=content, headers={"Content-Type": "application/json"}).status_code == 413
 
 
-@pytest.mark.parametrize("filling", [b"[],", b"AAA"])
+@pytest.mark.parametrize("filling", [b"[],", slow(b"AAA")])
 def test_health_answers_while_big_json_is_read(filling, api):
     """Read in one call, the lists would keep the interpreter for many seconds. Those are the server's CPU seconds."""
     opening, closing = (b"[", b"[]]") if b"[" in filling else (b'"', b'"')

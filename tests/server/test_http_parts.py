@@ -11,6 +11,7 @@ from impasto.errors import RequestError
 from impasto.server.bodies.json_body import MAX_STRUCTURE, parse_json
 from impasto.server.events import error_event
 from impasto.server.picture_urls import PICTURES_PATH, PictureUrls
+from tests.support.selection import slow
 from tests.support.server import impasto
 
 TEXTS = st.builds(str.__mul__, st.text(st.sampled_from('a"\\/\n猫🐈u'), max_size=5), st.sampled_from([1, 700]))
@@ -61,9 +62,9 @@ def test_a_streams_error_tells_nothing_of_an_unexpected_cause():
     ("flags", "message"),
     [
         (["--max-steps=1", "--enforce-eager"], "lower the default with --default-sampling-params"),
-        (["--max-steps=0"], "max_steps"),
-        (["--ssl-keyfile", __file__], "ssl_keyfile needs ssl_certfile"),
-        (["--ssl-certfile", __file__], "must be PEM"),
+        slow(["--max-steps=0"], "max_steps"),
+        slow(["--ssl-keyfile", __file__], "ssl_keyfile needs ssl_certfile"),
+        slow(["--ssl-certfile", __file__], "must be PEM"),
     ],
 )
 def test_a_setting_that_cannot_work_stops_the_start(flags, message):

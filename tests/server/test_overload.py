@@ -17,6 +17,7 @@ import pytest
 from benchmarks.chaos_gauges import sample, still_growing
 from impasto.server.bodies.uploads import take_uploads
 from tests.support.requests import as_file, sample_picture
+from tests.support.selection import slow
 from tests.support.server import Server, impasto, is_gone, read_answer, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
 
@@ -99,7 +100,10 @@ def test_a_key_guards_every_route_but_health(pair):
 
 @pytest.mark.parametrize(
     ("flags", "environment", "message"),
-    [([], {"VLLM_API_KEY": ""}, "an API key is empty"), (["--shutdown-timeout=nan"], {}, "--shutdown-timeout must")],
+    [
+        ([], {"VLLM_API_KEY": ""}, "an API key is empty"),
+        slow(["--shutdown-timeout=nan"], {}, "--shutdown-timeout must"),
+    ],
 )
 def test_a_bad_setting_stops_the_start(flags, environment, message):
     assert impasto("serve", "--port=0", *flags, env=environment, timeout=60).stderr.startswith(f"impasto: {message}")
@@ -151,6 +155,7 @@ def test_a_trickling_head_or_body_is_cut_off_and_a_steady_upload_is_not(impatien
             assert client.recv(1) == b""
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_no_device_and_is_dropped(impatient, clients):
     client = clients(
         impatient.begin(
@@ -199,6 +204,7 @@ def test_300_abandoned_requests_leave_nothing_behind(pair, folder):
     assert pair.http.get("/admin/replicas").json()["queued_bytes"] == 0
 
 
+@pytest.mark.slow
 def test_50_edits_leave_no_file(pair, folder):
     before = set(folder.rglob("*"))
     for _ in range(49):

@@ -101,6 +101,7 @@ class TestImageModel:
         for path in ("/playground/model", "/playground/routes.py", "/playground/"):
             assert demo.http.get(path, headers=stranger).status_code == 401
 
+    @pytest.mark.slow
     def test_the_key_lasts_for_the_tab_and_a_wrong_one_is_asked_for_again(self, page):
         page.reload()
         expect(page.locator("#model")).to_have_text("demo")
@@ -139,6 +140,7 @@ class TestImageModel:
         assert f"seed {2**62 + 1}" in page.text_content("#status")
         assert (pixels(run_command(page, tmp_path)) == made).all()
 
+    @pytest.mark.slow
     def test_any_prompt_passes_through_the_shell_unchanged(self, page, tmp_path):
         rng = random.Random(0)
         for _ in range(20):
@@ -146,6 +148,7 @@ class TestImageModel:
             script = 'curl() { for last; do :; done; printf %s "$last"; }\n' + page.text_content("#curl")
             assert json.loads(subprocess.check_output(["sh", "-c", script], cwd=tmp_path))["prompt"] == prompt
 
+    @pytest.mark.slow
     def test_cancel_stops_the_work_and_the_replica_shows_it(self, page, demo):
         fill(page, num_inference_steps=200, width=1024, height=1024)
         page.click("#generate")
@@ -160,6 +163,7 @@ class TestImageModel:
         page.click("#generate")
         expect(page.locator("#error")).to_contain_text("num_inference_steps")
 
+    @pytest.mark.slow
     def test_it_fits_a_phone_and_follows_the_dark_scheme(self, page):
         background = "getComputedStyle(document.body).backgroundColor"
         light = page.evaluate(background)
@@ -171,6 +175,7 @@ class TestImageModel:
         assert page.evaluate(background) != light
 
 
+@pytest.mark.slow
 def test_an_edit_model_takes_pictures_and_a_mask(page, checkpoint, tmp_path):
     files = [tmp_path / name for name in ('it\'s "a";type=x,\\.png', "b.png", "mask.png")]
     for seed, file in enumerate(files):
@@ -188,6 +193,7 @@ def test_an_edit_model_takes_pictures_and_a_mask(page, checkpoint, tmp_path):
         assert (pixels(run_command(page, tmp_path)) == made).all()
 
 
+@pytest.mark.slow
 def test_a_video_plays_and_a_cancelled_job_is_deleted(page, checkpoint, tmp_path):
     with Server(checkpoint("wan21"), "--enforce-eager", "--video-store", tmp_path / "store") as server:
         page.goto(server.url)

@@ -10,6 +10,7 @@ import pytest
 
 from impasto.server.job_store import JobStore
 from tests.support.faults import Faults
+from tests.support.selection import slow
 from tests.support.server import COMMAND, Server, is_gone, read_answer, wait_until
 
 CLIP = dict(prompt="a cat", height=64, width=96, num_frames=5, num_inference_steps=2)
@@ -88,7 +89,7 @@ def is_loading(process):
 
 
 @pytest.mark.parametrize("stage", [is_importing, is_loading])
-@pytest.mark.parametrize("words", [["serve", "--port=0"], ["generate", "a cat"]], ids=["serve", "generate"])
+@pytest.mark.parametrize("words", [["serve", "--port=0"], slow(["generate", "a cat"])], ids=["serve", "generate"])
 def test_ctrl_c_during_start_up_waits_for_no_worker_and_is_quiet(words, stage, tmp_path):
     options = dict(cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True)
     options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job's is ignored

@@ -81,6 +81,7 @@ def test_omni_gives_the_whole_clip_as_one_array(checkpoint, stock):
     assert_same_picture((output.images[0][0] * 255).round(), stock("wan21").pixels(**CLIP))
 
 
+@pytest.mark.slow
 def test_generate_writes_an_mp4(checkpoint, stock, tmp_path):
     flags = [f"--{name}={value}" for name, value in CLIP.items() if name != "prompt"]
     result = impasto(

@@ -235,6 +235,7 @@ def test_the_sound_is_stocks(family, checkpoint, stock):
         np.testing.assert_allclose(output.sound.samples, expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_file_has_the_sound(checkpoint, stock, tmp_path):
     request = plain_request("ltx2", num_frames=25)
     expected = stock("ltx2").call(**request, output_type="np").audio[0].numpy()

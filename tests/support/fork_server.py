@@ -83,26 +83,32 @@ def _serve(listener, folder):
 
 def _exit_after(function, *arguments):
     """Runs a forked process's work, and never returns to the code that forked it."""
+    status = 1
     try:
         function(*arguments)
+        status = 0
+    except SystemExit as reason:
+        print(reason, file=sys.stderr)
     except BaseException:
         traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
 
 
 def _supervise(line, folder):
     """Forks one worker, and tells the engine how it ended."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _, descriptors, *_ = socket.recv_fds(line, 1, 3)
+    _, descriptors, *_ = socket.recv_fds(line, 1, 4)
     engine = Connection(line.detach())
-    engine_pid, cwd, environment = engine.recv()
+    engine_pid, command = engine.recv()
     if (pid := os.fork()) == 0:
         os.setsid()  # before the engine hears of it, since the engine kills by group
         Path(folder, f"{engine_pid}-{os.getpid()}").touch()
         engine.send(os.getpid())
         engine.close()
-        _exit_after(_run_worker, *descriptors, cwd, environment)
+        _exit_after(_run_worker, descriptors, *command)
     for descriptor in descriptors:
         os.close(descriptor)
     _, status = os.waitpid(pid, 0)
@@ -111,16 +117,18 @@ def _supervise(line, folder):
         engine.send(os.waitstatus_to_exitcode(status))
 
 
-def _run_worker(channel, output, errors, cwd, environment):
-    os.dup2(output, 1)
-    os.dup2(errors, 2)
+def _run_worker(descriptors, module, words, cwd, environment):
+    streams, channels = descriptors[:3], descriptors[3:]
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    sys.stdin = os.fdopen(0)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
-    sys.path[:] = environment["PYTHONPATH"].split(os.pathsep)
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.modules.pop("sitecustomize", None)
     if importlib.util.find_spec("sitecustomize"):  # which is how faults.py gets in
         importlib.import_module("sitecustomize")
-    sys.argv[1:] = [str(channel)]
-    runpy.run_module("impasto.worker", run_name="__main__")
+    sys.argv[1:] = [*words, *map(str, channels)]
+    runpy.run_module(module, run_name="__main__")

@@ -1,4 +1,4 @@
-"""The engine's side of `fork_server.py`: its workers are forked there, and it is none the wiser.
+"""The front's side of `fork_server.py`: the processes that it starts from `impasto.worker` are forked there.
 
 As a script, `python -P forked_worker.py FOLDER -m MODULE ...` (or `FOLDER SCRIPT ...`) runs a program in that way.
 It imports only the standard library, so that the program's own imports stay as they are.
@@ -12,23 +12,28 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+_HELPERS = ("impasto.worker.census", "impasto.worker.signature")  # which answer one question through a pipe
 
-class ForkedWorker:
-    """The part of `subprocess.Popen` that the engine uses."""
 
-    def __init__(self, folder, channel, environment):
+class ForkedProcess:
+    """`python -m MODULE WORDS... CHANNELS...`, with the part of `subprocess.Popen` that the engine uses."""
+
+    def __init__(self, folder, module, environment, words=(), channels=()):
         with socket.socket(socket.AF_UNIX) as line:
             line.connect(f"{folder}/socket")
-            socket.send_fds(line, [b"."], [channel, 1, 2])
+            socket.send_fds(line, [b"."], [0, 1, 2, *channels])
             self._line = Connection(line.detach())
-        self._line.send((os.getpid(), str(Path.cwd()), dict(environment)))
+        self._line.send((os.getpid(), (module, words, str(Path.cwd()), dict(environment))))
         self.pid = self._line.recv()
         self.returncode = None
 
     def poll(self):
-        if self.returncode is None and self._line.poll():
-            self.returncode = self._line.recv()
-            self._line.close()
+        return self.wait() if self.returncode is not None or self._line.poll() else None
+
+    def wait(self):
+        if self.returncode is None:
+            with self._line:
+                self.returncode = self._line.recv()
         return self.returncode
 
 
@@ -37,22 +42,33 @@ def popen_that_forks_workers(find_folder):
 
     class Popen(subprocess.Popen):
         def __new__(cls, args, *rest, **options):
-            if isinstance(args, list) and args[-3:-1] == ["-m", "impasto.worker"]:
-                return ForkedWorker(find_folder(), int(args[-1]), options["env"])
+            if _module_of(args) == "impasto.worker":
+                return ForkedProcess(find_folder(), "impasto.worker", options["env"], channels=options["pass_fds"])
             return super().__new__(cls)
+
+        def __init__(self, args, *rest, **options):
+            if _module_of(args) in _HELPERS:  # this script lends the helper its pipes
+                args = [sys.executable, "-P", __file__, find_folder(), *args[2:]]
+            super().__init__(args, *rest, **options)
 
     return Popen
 
 
+def _module_of(command):
+    return command[3] if isinstance(command, list) and command[1:3] == ["-P", "-m"] else None
+
+
 def _run(folder, *words):
     subprocess.Popen = popen_that_forks_workers(lambda: folder)
-    if words[0] == "-m":
+    if words[0] != "-m":
+        sys.argv = list(words)
+        runpy.run_path(words[0], run_name="__main__")
+    elif words[1] in _HELPERS:
+        sys.exit(ForkedProcess(folder, words[1], os.environ, words[2:]).wait())
+    else:
         sys.argv = list(words[1:])
         sys.path.insert(0, str(Path.cwd()))
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = list(words)
-        runpy.run_path(words[0], run_name="__main__")
 
 
 if __name__ == "__main__":

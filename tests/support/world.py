@@ -43,6 +43,8 @@ class World:
 
     def run(self, function, *args, **kwargs):
         """Every rank's result. After a failure the ranks are out of step, so the next call gets new ones."""
+        if not all(process.is_alive() for process in self._processes):
+            self.close()
         if not self._processes:
             self._start()
         self._signal(signal.SIGCONT)

@@ -5,6 +5,7 @@ from impasto.messages import Admit, Decode, Preview, Step
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
+from tests.support.selection import slow_except
 
 
 def with_previews(rank, request):
@@ -17,7 +18,7 @@ def with_previews(rank, request):
     return pictures, rank.runner.execute(Decode([job.id])).outputs[job.id].data
 
 
-@pytest.mark.parametrize("family", MATRIX | NATIVE)
+@pytest.mark.parametrize("family", slow_except(MATRIX | NATIVE, "qwen-image", "flux2-klein", "ltx2"))
 def test_a_preview_changes_nothing_and_the_last_would_be_the_result(family, checkpoint):
     rank, request = Rank(checkpoint(family)), plain_request(family, num_inference_steps=2)
     previews, result = with_previews(rank, request)
