@@ -44,6 +44,7 @@ class Job:
     priority: int = 0  # lower goes first
     slo_seconds: float | None = None
     resume: Snapshot | None = None
+    warnings: tuple[str, ...] = ()  # for the caller: what was asked for, and can have no effect
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,8 @@ class StockRun:
     settings: Settings
     request: Request
     seeds: tuple[int, ...]
+    variant: str | None = None  # of the weights, such as fp16
+    left_out: frozenset[str] = frozenset()  # components that are never read, and so may be missing
 
 
 @dataclass(frozen=True)

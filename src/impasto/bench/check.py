@@ -46,7 +46,7 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
     """Each side first runs another seed, which warms it up. One leaves the devices before the other comes."""
     if config.lora_path or config.diffusion_load_format == "dummy" or config.distributed_executor_backend == "ray":
         raise ConfigError("check compares the checkpoint's own weights on this machine: no LoRA, dummy weights or Ray")
-    if config.replaced_components or names_a_file(config.model):
+    if config.weights_paths or set(config.component_paths.values()) - {"none"} or names_a_file(config.model):
         raise ConfigError("check gives stock diffusers the model's own folder, so no file may replace a component")
     seed = request.seed or 0
     with closing(Engine(config.model_copy(update={"enable_prompt_embed_cache": False}))) as engine:
@@ -60,7 +60,9 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
         seconds, ready, settings = time.perf_counter() - started, engine.ready, timed.jobs[0].settings
     assert ready is not None
     device = ready.device if ready.device == "cpu" else f"{ready.device}:{config.replica_devices[0][0]}"
-    order = StockRun(engine.model.checkpoint.folder, device, ready.dtype, offload, settings, request, (seed + 1, seed))
+    checkpoint = engine.model.checkpoint
+    order = StockRun(checkpoint.folder, device, ready.dtype, offload, settings, request, (seed + 1, seed))
+    order = replace(order, variant=checkpoint.variant, left_out=checkpoint.left_out)
     stock, stock_seconds = _run_stock(order, config)
     if stock.shape != ours.shape:
         raise GenerationError(f"the stock pipeline made pixels of shape {stock.shape}, and Impasto {ours.shape}")

@@ -10,13 +10,12 @@ from typing import Any, ClassVar, Self
 
 from impasto.catalog import hub
 from impasto.catalog.headers import Entry, read_header
-from impasto.catalog.sources import SMALL_SUFFIXES, Source, read_json
+from impasto.catalog.sources import PICKLE_SUFFIXES, SMALL_SUFFIXES, Source, read_json
 from impasto.catalog.weight_names import variant_of
 from impasto.errors import CheckpointError
 
 INDEX = "model_index.json"
 DENOISERS = ("transformer", "transformer_2")
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
 
 
@@ -50,7 +49,6 @@ class Replacement:
     folder: Source | None = None  # with its config; None keeps the base model's
     weights: Source | None = None  # a file or a folder
     keys: frozenset[str] | None = field(default=None, repr=False)  # its share of an all-in-one file
-    facts: dict[str, Any] = field(default_factory=dict)  # what a transformer's keys say of it
 
     def __str__(self) -> str:
         return str(self.weights or self.folder)
@@ -67,6 +65,7 @@ class Checkpoint:
     replaced: Mapping[str, Replacement] = field(default_factory=dict, kw_only=True)
     left_out: frozenset[str] = field(default=frozenset(), kw_only=True)  # named by the index, and never read
     listing: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)  # the repository's files
+    distilled: bool | None = field(default=None, kw_only=True)  # where that is known better than the index knows it
 
     def read(self, name: str) -> dict[str, Any]:
         """A JSON file, by its path inside the folder or by an absolute one."""
@@ -143,6 +142,15 @@ class Checkpoint:
         """The component whose config gives the model's sizes. Wan 2.2 may have only its second transformer."""
         return next((name for name in DENOISERS if name in self.components()), "transformer")
 
+    @property
+    def has_two_stages(self) -> bool:
+        """Whether the steps have a high-noise and a low-noise part, even if one transformer runs both."""
+        return "transformer_2" in self.components() or self.read(INDEX).get("boundary_ratio") is not None
+
+    @property
+    def is_distilled(self) -> bool:
+        return bool(self.read(INDEX).get("is_distilled")) if self.distilled is None else self.distilled
+
     def weighted_components(self) -> list[str]:
         return list(filter(has_weights, self.components()))
 
@@ -184,7 +192,7 @@ class Checkpoint:
         for path in self.weight_files(component):
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing; download the checkpoint again")
-            if path.suffix not in _PICKLES:
+            if path.suffix not in PICKLE_SUFFIXES:
                 tensors |= read_header(path).tensors
         return {key: entry for key, entry in tensors.items() if self.owns(component, key)}
 
@@ -199,4 +207,4 @@ class Checkpoint:
         return sum(entry.nbytes for entry in self.tensors(component).values()) + self._pickled_bytes(component)
 
     def _pickled_bytes(self, component: str) -> int:
-        return sum(_pickle_size(path) for path in self.weight_files(component) if path.suffix in _PICKLES)
+        return sum(_pickle_size(path) for path in self.weight_files(component) if path.suffix in PICKLE_SUFFIXES)

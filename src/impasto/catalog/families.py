@@ -124,7 +124,7 @@ FAMILIES = {
         settings=image.ZImageSettings,
         heads_key="n_heads",
         cards={
-            "Tongyi-MAI/Z-Image-Turbo": dict(num_inference_steps=9, guidance_scale=0.0),
+            "Tongyi-MAI/Z-Image-Turbo": dict(num_inference_steps=8, guidance_scale=0.0),
             "Tongyi-MAI/Z-Image": dict(guidance_scale=4.0),
         },
     ),
@@ -156,6 +156,7 @@ FAMILIES = {
             "black-forest-labs/FLUX.2-klein-4B": dict(num_inference_steps=4, guidance_scale=1.0),
             "black-forest-labs/FLUX.2-klein-9B": dict(num_inference_steps=4, guidance_scale=1.0),
             "black-forest-labs/FLUX.2-klein-base-4B": {},
+            "black-forest-labs/FLUX.2-klein-base-9B": {},
         },
     ),
     "StableDiffusion3Pipeline": FamilySpec(
@@ -165,6 +166,7 @@ FAMILIES = {
         parts=("text_encoder_2", "tokenizer_2"),
         optional=("text_encoder_3", "tokenizer_3"),
         cards={
+            "stabilityai/stable-diffusion-3-medium-diffusers": {},
             "stabilityai/stable-diffusion-3.5-medium": dict(num_inference_steps=40, guidance_scale=4.5),
             "stabilityai/stable-diffusion-3.5-large": dict(guidance_scale=3.5),
             "stabilityai/stable-diffusion-3.5-large-turbo": dict(num_inference_steps=4, guidance_scale=0.0),

@@ -1,12 +1,13 @@
 """The settings and rules of each family that makes pictures."""
 
+from collections.abc import Iterator
 from math import ceil, prod, sqrt
 from typing import Annotated, ClassVar
 
 from PIL import Image
 from pydantic import Field, NonNegativeInt
 
-from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque, sides_for
 from impasto.catalog.settings import FlowSettings, Prompt, Scale, Share, Shift, Steps
 from impasto.config.ceilings import MAX_PICTURES
@@ -15,15 +16,28 @@ from impasto.errors import RequestError
 Resolution = Annotated[int, Field(ge=32, le=2048)]  # the side of a square with the wanted area
 
 
-class QwenSettings(FlowSettings):
-    rounds_size_down = True
+class TrueCfgSettings(FlowSettings):
+    """For models whose pipelines guide only with a negative prompt. Here, to ask for a scale is enough."""
 
-    true_cfg_scale: Scale = 4.0
-    max_sequence_length: int = Field(default=512, ge=1, le=1024)
+    rounds_size_down = True
+    cfg_scale_name = "true_cfg_scale"
+    blank_prompt: ClassVar[str] = ""
 
     @property
     def guided(self) -> bool:
-        return self.true_cfg_scale > 1 and self.negative_prompt is not None
+        return getattr(self, self.cfg_scale_name) > 1 and self.negative_prompt is not None
+
+    def _adapt(self, given: Given) -> None:
+        is_asked = self.model_fields_set & {"true_cfg_scale", "negative_prompt_2"}
+        if is_asked and self.negative_prompt is None and getattr(self, self.cfg_scale_name) > 1:
+            vars(self)["negative_prompt"] = self.blank_prompt  # derived, so it does not count as set
+
+
+class QwenSettings(TrueCfgSettings):
+    blank_prompt = " "  # as on its model cards
+
+    true_cfg_scale: Scale = 4.0
+    max_sequence_length: int = Field(default=512, ge=1, le=1024)
 
 
 class QwenEditSettings(QwenSettings):
@@ -96,9 +110,7 @@ class ZImageSettings(FlowSettings):
         return self.guidance_scale > 0
 
 
-class Flux1Settings(FlowSettings):
-    rounds_size_down = True
-
+class Flux1Settings(TrueCfgSettings):
     num_inference_steps: Steps = 28
     guidance_scale: Scale = 3.5  # an input of the network, where it has one
     true_cfg_scale: Scale = 1.0
@@ -106,9 +118,11 @@ class Flux1Settings(FlowSettings):
     negative_prompt_2: Prompt | None = None
     max_sequence_length: int = Field(default=512, ge=1, le=512)
 
-    @property
-    def guided(self) -> bool:
-        return self.true_cfg_scale > 1 and self.negative_prompt is not None
+    def idle_guidance(self, given: Given) -> Iterator[str]:
+        yield from super().idle_guidance(given)
+        is_asked = "guidance_scale" in given.names and self.guidance_scale not in (0, 1)
+        if is_asked and not given.checkpoint.config("transformer").get("guidance_embeds"):
+            yield "guidance_scale has no effect, since this checkpoint has no input for it; true_cfg_scale guides it"
 
 
 class CfgSettings(FlowSettings):
@@ -133,6 +147,15 @@ class Flux2Settings(CfgSettings):
     @property
     def guided(self) -> bool:
         return super().guided and not self._distilled
+
+    def idle_guidance(self, given: Given) -> Iterator[str]:
+        if not self._distilled:
+            yield from super().idle_guidance(given)
+        elif "guidance_scale" in given.names and self.guidance_scale not in (0, 1) and not self._embeds_scale(given):
+            yield "guidance_scale has no effect, since this checkpoint is distilled"
+
+    def _embeds_scale(self, given: Given) -> bool:
+        return bool(given.checkpoint.config("transformer").get("guidance_embeds", True))
 
     @classmethod
     def deepest_layer(cls) -> int:
@@ -173,7 +196,7 @@ class Flux2KleinSettings(Flux2Settings):
     text_encoder_out_layers: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (9, 18, 27)
 
     def _adapt(self, given: Given) -> None:
-        self._distilled = bool(given.checkpoint.read(INDEX).get("is_distilled"))
+        self._distilled = given.checkpoint.is_distilled
         super()._adapt(given)
 
 
@@ -192,6 +215,14 @@ class Sd3Settings(CfgSettings):
     skip_layer_guidance_stop: Share = 0.2
     flow_shift: Shift | None = None
     mu: float | None = Field(default=None, ge=-10, le=10)
+
+    def idle_guidance(self, given: Given) -> Iterator[str]:
+        yield from super().idle_guidance(given)
+        if "skip_layer_guidance_scale" in given.names and not self.skip_guidance_layers:
+            yield "skip_layer_guidance_scale has no effect without skip_guidance_layers"
+        for name in sorted(given.names & {"prompt_3", "negative_prompt_3"}):
+            if "text_encoder_3" not in given.checkpoint.components():
+                yield f"{name} has no effect, since this checkpoint has no third text encoder"
 
     def _adapt(self, given: Given) -> None:
         config = given.checkpoint.config("transformer")
@@ -262,6 +293,15 @@ class OmniGen2Settings(CfgSettings):
     @property
     def guides_by_pictures(self) -> bool:
         return self.guided and self.image_guidance_scale > 1 and bool(self.inputs.references)
+
+    def idle_guidance(self, given: Given) -> Iterator[str]:
+        yield from super().idle_guidance(given)
+        if (
+            "image_guidance_scale" in given.names
+            and self.image_guidance_scale not in (0, 1)
+            and not self.guides_by_pictures
+        ):
+            yield "image_guidance_scale has no effect: it needs an input image, and a value above 1"
 
     @property
     def rows(self) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from impasto.catalog import hub
+from impasto.catalog.cards import NO_CARD, choose_card
 from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint
 from impasto.catalog.dreamid_checkpoint import DreamIdCheckpoint
 from impasto.catalog.families import DEMO, FAMILIES, FamilySpec
@@ -13,8 +14,10 @@ from impasto.catalog.headers import is_gguf, refuse_unreadable_format
 from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
 from impasto.catalog.lora import Lora, startup_loras
 from impasto.catalog.pipeline import LACKS, ClipPipelineSettings, PipelineSettings, describe_pipeline
+from impasto.catalog.releases import RELEASES
 from impasto.catalog.replacements import with_files_examined, with_replacements
-from impasto.catalog.sources import cached_snapshot, is_cache_folder
+from impasto.catalog.single_file import with_base_model
+from impasto.catalog.sources import cached_snapshot, is_cache_folder, names_a_file
 from impasto.config.engine import PATH_SETTINGS, EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
 from impasto.errors import CheckpointError, ConfigError
@@ -27,7 +30,7 @@ _FOR_FAMILIES = (
     *("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format", "cache_backend", "quantization"),
     *("enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode", "elastic"),
     *PATH_SETTINGS,
-    "stored_formats",
+    *("stored_formats", "model_card"),
 )
 
 
@@ -40,6 +43,7 @@ class Model:
     parameters: int  # 0 if the weights are not read
     loras: tuple[Lora, ...] = ()  # merged into the weights
     stored_bytes: int = 0  # of the tensors that its components own; 0 if the weights are not read
+    card_id: str | None = None  # the released model whose card gives its defaults
 
     @property
     def has_family(self) -> bool:
@@ -49,6 +53,8 @@ class Model:
 
 def open_model(config: EngineConfig, weights: bool = True) -> Model:
     """Downloads in three rounds, so that a wrong model or layout is refused before the large files are fetched."""
+    if names_a_file(config.model):
+        config = with_base_model(config)
     checkpoint = _find_checkpoint(config).with_configs()
     pipeline = checkpoint.pipeline
     if config.model_class_name not in (None, pipeline):
@@ -61,7 +67,40 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
     reads_weights = weights and config.diffusion_load_format != "dummy"
     if model.checkpoint.replaced:
         model = replace(model, checkpoint=with_files_examined(model.checkpoint, model.family, download=reads_weights))
+    if model.has_family:
+        model = _with_card(model, config)
     return _with_weights(model, config) if reads_weights else model
+
+
+def reopen_model(model: Model, config: EngineConfig) -> Model:
+    """On another machine: the same commits of what came from the hub, and the same paths of the rest."""
+    checkpoint = model.checkpoint
+    folders = {name: each.folder.pinned for name, each in checkpoint.replaced.items() if each.folder}
+    weights = {name: each.weights.pinned for name, each in checkpoint.replaced.items() if each.weights}
+    absent = {name: path for name, path in config.component_paths.items() if name in checkpoint.left_out}
+    pinned = dict(
+        model=checkpoint.repo or (DEMO if config.model == DEMO else str(checkpoint.folder)),
+        revision=checkpoint.folder.name if checkpoint.repo else None,
+        model_card=(model.card_id or NO_CARD) if model.has_family else None,
+        transformer_weights_path=None,
+        component_paths=folders | absent,
+        component_weights_paths={
+            name: each.weights.pinned for name, each in checkpoint.replaced.items() if each.weights
+        },
+    )
+    reopened = open_model(config.model_copy(update=pinned))
+    return replace(reopened, checkpoint=replace(reopened.checkpoint, distilled=checkpoint.distilled))
+
+
+def _with_card(model: Model, config: EngineConfig) -> Model:
+    checkpoint = model.checkpoint
+    card_id = choose_card(checkpoint, model.family, config)
+    card = model.family.cards[card_id] if card_id else {}
+    if "guidance_scale_2" in card and not checkpoint.has_two_stages:
+        card = {name: value for name, value in card.items() if name != "guidance_scale_2"}
+    if card_id in RELEASES and (config.model_card or checkpoint.denoiser in checkpoint.replaced):
+        checkpoint = replace(checkpoint, distilled=RELEASES[card_id].distilled)  # the index speaks of other weights
+    return replace(model, checkpoint=checkpoint, card=card | checkpoint.defaults(), card_id=card_id)
 
 
 def _with_weights(model: Model, config: EngineConfig) -> Model:
@@ -76,6 +115,10 @@ def _with_weights(model: Model, config: EngineConfig) -> Model:
     if model.has_family:
         _refuse_unreadable_formats(checkpoint, by_keys=True)
         _check_stored_formats(checkpoint, config)
+    elif pickled := [part for part in weighted if checkpoint.weight_files(part)[0].suffix != ".safetensors"]:
+        raise CheckpointError(
+            f"{checkpoint.path(pickled[0])} holds no safetensors weights, which a stock pipeline needs"
+        )
     return replace(
         model,
         parameters=sum(map(checkpoint.count_parameters, weighted)),
@@ -137,8 +180,7 @@ def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) ->
     if layout.enable_expert_parallel and not family.has_experts:
         raise ConfigError(f"enable_expert_parallel needs a model with experts, and {family.name} has none")
     _check_layout(layout, heads)
-    card = next((card for known, card in family.cards.items() if known.lower() == name.lower()), {})
-    return Model(checkpoint, family, card | checkpoint.defaults(), token_side, parameters=0)
+    return Model(checkpoint, family, {}, token_side, parameters=0)
 
 
 def _with_needed_components(checkpoint: Checkpoint, family: FamilySpec, name: str) -> Checkpoint:
@@ -155,6 +197,8 @@ def _with_needed_components(checkpoint: Checkpoint, family: FamilySpec, name: st
     unread = set(present) - {*needed, *(part for part in DENOISERS if part in family.components)}
     if wasted := sorted(unread & checkpoint.replaced.keys()):
         raise ConfigError(f"this {family.name} model never reads its {wasted[0]}, so it cannot be replaced")
+    if checkpoint.has_two_stages and not set(DENOISERS) <= set(present):
+        logger.warning("This model has only its %s, which therefore runs every step", checkpoint.denoiser)
     return replace(checkpoint, left_out=checkpoint.left_out | unread)
 
 

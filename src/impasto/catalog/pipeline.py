@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ConfigDict, PrivateAttr, TypeAdapter, ValidationError
@@ -39,6 +40,14 @@ class PipelineSettings(Settings):
     @property
     def guided(self) -> bool:
         return False
+
+    def idle_guidance(self, given: Given) -> Iterator[str]:
+        call = given.checkpoint.call
+        name = "true_cfg_scale" if "true_cfg_scale" in call else "guidance_scale"
+        scale = self._arguments.get(name, call.get(name, {}).get("default"))
+        is_asked = "negative_prompt" in given.names and (self.negative_prompt or "").strip()
+        if is_asked and isinstance(scale, int | float) and scale <= 1:
+            yield f"negative_prompt has no effect in most pipelines at {name}={scale:g}"
 
     @property
     def size(self) -> str:
@@ -86,6 +95,8 @@ class PipelineSettings(Settings):
                 problem = error.errors()[0] | {"loc": (name,)}
                 problems = [problem | short if problem["type"] == "missing" else problem]
                 raise RequestError(describe_invalid(problems)) from None
+        if self._arguments.get("true_cfg_scale", 1) > 1 and "negative_prompt" in usable:
+            self._arguments.setdefault("negative_prompt", " ")  # or these pipelines do not guide
 
     def _scale(self, given: Given) -> Inputs:
         """A pipeline that takes no size keeps its picture's."""

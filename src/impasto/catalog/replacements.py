@@ -1,6 +1,7 @@
 """Puts the files and folders that the settings name in the place of a checkpoint's own components."""
 
 import logging
+import re
 from dataclasses import replace
 
 from impasto.catalog import all_in_one
@@ -9,7 +10,6 @@ from impasto.catalog.architectures import (
     TEXT_ENCODER,
     VAE,
     Architecture,
-    Facts,
     Shapes,
     architecture_of,
     facts_of_config,
@@ -91,11 +91,10 @@ def with_files_examined(checkpoint: Checkpoint, family: FamilySpec, download: bo
         refuse_unreadable_format(str(source), checkpoint.config(component).get("quantization_config"), shapes)
         groups = all_in_one.keys_by_component(shapes, checkpoint.pipeline)
         own = _own_keys(component, source, shapes, groups)
-        facts: Facts = {}
         if component in DENOISERS:
-            facts = _check_transformer(checkpoint, family, component, {key: shapes[key] for key in own or shapes})
+            _check_transformer(checkpoint, family, component, {key: shapes[key] for key in own or shapes})
             replaced |= _supplied(replace(checkpoint, replaced=replaced), source, groups)
-        replaced[component] = replace(replaced[component], keys=own, facts=facts)
+        replaced[component] = replace(replaced[component], keys=own)
     return replace(checkpoint, replaced=replaced)
 
 
@@ -129,21 +128,31 @@ def _supplied(checkpoint: Checkpoint, source: Source, groups: Groups) -> dict[st
     return supplied
 
 
-def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: str, shapes: Shapes) -> Facts:
-    """What the weights say of themselves. Keys that are unknown here are left for the worker to judge."""
+def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: str, shapes: Shapes) -> None:
+    """Refuses another model's weights. Keys that are unknown here are left for the worker to judge."""
     source, found = checkpoint.replaced[component].weights, recognise(shapes)
     if found is None:
-        return {}
+        return
     if not isinstance(found, Architecture) or found != architecture_of(checkpoint.pipeline):
         raise CheckpointError(f"{source} is {describe(found)}, not a transformer of {family.name}{way_out(found)}")
     facts, expected = facts_of_weights(found, shapes), facts_of_config(found, checkpoint.config(component))
     for name in sorted(facts.keys() & expected.keys()):
+        if name == "zero_cond_t" and not expected[name]:
+            raise CheckpointError(f"{source} is marked as Qwen-Image-Edit-2511 or later; name that as its base model")
         if facts[name] != expected[name]:
             raise CheckpointError(
                 f"{source} is another {found.name} model than its config describes: {name} is {facts[name]} in the"
                 f" weights, and {expected[name]} in the config. Name its own base model, or serve the file alone"
             )
-    return facts
+    if source and checkpoint.has_two_stages and (named := stage_named(source)) not in (None, component):
+        logger.warning("%r is given as the %s, but by its name it is the %s", str(source), component, named)
+
+
+def stage_named(source: Source) -> str | None:
+    """Which of Wan 2.2's transformers a name speaks of: the first is for high noise, and the second for low."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", source.path.name).lower())
+    levels = {word.removesuffix("noise") for word in words} & {"high", "low"}
+    return {"high": "transformer", "low": "transformer_2"}[levels.pop()] if len(levels) == 1 else None
 
 
 def describe(found: Architecture | str | None) -> str:

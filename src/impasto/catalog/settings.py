@@ -1,6 +1,7 @@
 """The settings of one picture. A family's subclass adds its own, with its diffusers pipeline's defaults."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
@@ -29,6 +30,8 @@ Shift = Annotated[float, Field(ge=0.01, le=100)]  # far beyond these, a schedule
 Side = Annotated[int, Field(ge=1, le=16383)]  # the most that every output format can hold
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 _GUIDANCE_NAMES = {"guidance_scale", "true_cfg_scale"}
+_NEED_GUIDANCE = {"negative_prompt", "negative_prompt_2", "negative_prompt_3", "audio_negative_prompt"}
+_NEED_GUIDANCE |= {"skip_guidance_layers", "cfg_normalization", "cfg_normalize", "cfg_renorm_min"}
 # vLLM-Omni's defaults, which its clients send to every model. They ask nothing of a model that lacks the setting.
 _NEUTRAL = dict(guidance_rescale=0.0, eta=0.0, layers=4, resolution=640, partial_images=0)
 _NEUTRAL |= dict(frame_interpolation_exp=1, frame_interpolation_scale=1.0)
@@ -39,6 +42,15 @@ def is_neutral(name: str, value: Any) -> bool:
     if name == "bot_task":  # its benchmark sends one to every model
         return True
     return name in _NEUTRAL and (value == _NEUTRAL[name] or str(value).lower() == str(_NEUTRAL[name]).lower())
+
+
+def unused_guidance_name(asked: dict[str, Any], settings: "Settings") -> Iterator[str]:
+    """A warning for the scale that the model lacks, where it stands beside the model's own and asks for another."""
+    if len(others := _GUIDANCE_NAMES.difference(type(settings).model_fields)) == 1:
+        (other,), (own,) = others, _GUIDANCE_NAMES - others
+        said = {str(asked.get(other)), f"{asked.get(other)}.0"}  # a form or a flag gives text
+        if said.isdisjoint(map(str, (None, 0.0, 1.0, getattr(settings, own)))):
+            yield f"{other} has no effect: this model's guidance is set with {own}"
 
 
 def _check_count(what: str, count: int, allowed: range) -> None:
@@ -56,6 +68,7 @@ class Settings(BaseModel):
     max_aspect_ratio: ClassVar[int] = 20  # of an input picture
     aliases: ClassVar[dict[str, str]] = {}  # other names of settings
     voice_counts: ClassVar[range] = range(1)
+    cfg_scale_name: ClassVar[str] = "guidance_scale"  # the setting that turns the negative branch on
     takes_mask: ClassVar[bool] = False
     transparent: ClassVar[bool] = False  # its pictures have an alpha channel
 
@@ -100,6 +113,18 @@ class Settings(BaseModel):
     @abstractmethod
     def guided(self) -> bool:
         """Whether a step has a negative branch."""
+
+    def idle_guidance(self, given: Given) -> Iterator[str]:
+        """A warning for each guidance setting that was asked for, and can have no effect."""
+        scale = getattr(self, self.cfg_scale_name, 1)
+        if self.guided:
+            return
+        if self.cfg_scale_name in given.names and 0 < scale < 1:
+            yield f"{self.cfg_scale_name} has no effect below 1 (got {scale:g})"
+        for name in sorted(given.names):
+            value = getattr(self, name, None)
+            if name in _NEED_GUIDANCE and (value.strip() if isinstance(value, str) else value):
+                yield f"{name} has no effect, since guidance is off at {self.cfg_scale_name}={scale:g}"
 
     @property
     def prompts(self) -> list[str]:

@@ -15,6 +15,7 @@ from impasto.catalog.weight_names import choose_weights
 from impasto.errors import CheckpointError, nearest
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _IN_REPO = re.compile(rf"{_REPO}(?:/(?P<name>[^:]*))?(?::(?P<type>\w+))?")
@@ -96,6 +97,13 @@ def names_a_file(given: str) -> bool:
 
 def find_source(given: str, revision: str | None = None) -> Source:
     """From a local path, `REPO`, `REPO/PATH`, `REPO:Q4_K_M` or a hub URL. Nothing is downloaded yet."""
+    source = _find(given, revision)
+    if source.is_file and source.path.suffix.lower() not in ("", *WEIGHT_SUFFIXES, *PICKLE_SUFFIXES):
+        raise CheckpointError(f"{source} is not a .safetensors or .gguf file; name such a file, or a folder")
+    return source
+
+
+def _find(given: str, revision: str | None) -> Source:
     if os.path.exists(local := os.path.expanduser(given)):  # noqa: PTH110, PTH111
         path = Path(local).absolute()
         return Source(path.parent, path.name) if path.is_file() else Source(cached_snapshot(path, revision))

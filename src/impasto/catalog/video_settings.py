@@ -1,5 +1,6 @@
 """The settings and rules of each family that makes video."""
 
+from collections.abc import Iterator
 from typing import ClassVar, Literal
 
 from PIL import Image
@@ -28,6 +29,21 @@ class WanSettings(ClipSettings):
     def guided(self) -> bool:
         return self.guidance_scale > 1
 
+    def idle_guidance(self, given: Given) -> Iterator[str]:
+        yield from super().idle_guidance(given)
+        if self.guidance_scale_2 is None:
+            return
+        ratio = (
+            given.checkpoint.read(INDEX).get("boundary_ratio") if self.boundary_ratio is None else self.boundary_ratio
+        )
+        if "guidance_scale_2" in given.names and self.guidance_scale_2 not in (0, 1):
+            if not self.guided:
+                yield f"guidance_scale_2 has no effect, since guidance is off at guidance_scale={self.guidance_scale:g}"
+            elif not ratio:
+                yield "guidance_scale_2 has no effect, since no step lies below the boundary_ratio"
+        if "guidance_scale" in given.names and self.guided and ratio == 1:
+            yield "guidance_scale only turns guidance on: at boundary_ratio=1 the steps take guidance_scale_2"
+
     @property
     def latent_frames(self) -> int:
         """As in the pipeline, a multiple of four is rounded up."""
@@ -52,7 +68,7 @@ class WanSettings(ClipSettings):
 
     def _adapt(self, given: Given) -> None:
         for name in ("guidance_scale_2", "boundary_ratio"):
-            if getattr(self, name) is not None and "transformer_2" not in given.checkpoint.components():
+            if getattr(self, name) is not None and not given.checkpoint.has_two_stages:
                 raise RequestError(f"{name} needs a checkpoint with two transformers, such as Wan2.2-T2V-A14B")
         if len(given.pictures) > self.latent_frames:
             raise RequestError("a first and a last image need at least 5 frames")
@@ -89,6 +105,16 @@ class LtxSettings(ClipSettings, FlowSettings):
     @property
     def guided(self) -> bool:
         return max(self.guidance_scale, self.audio_guidance_scale) > 1
+
+    def idle_guidance(self, given: Given) -> Iterator[str]:
+        yield from super().idle_guidance(given)
+        can_perturb = given.checkpoint.config("transformer").get("perturbed_attn")
+        for name in sorted(given.names & {"stg_scale", "audio_stg_scale"}):
+            if getattr(self, name) > 0 and not can_perturb:
+                yield f"{name} has no effect, since this checkpoint cannot perturb its attention"
+        for name in sorted(given.names & {"modality_scale", "audio_modality_scale"}):
+            if 0 < getattr(self, name) < 1 and max(self.modality_scale, self.audio_modality_scale) <= 1:
+                yield f"{name} has no effect below 1"
 
     @property
     def rows(self) -> int:

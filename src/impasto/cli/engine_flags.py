@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from impasto.cli.flag_file import as_given
 from impasto.config.engine import EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
-from impasto.config.upstream import IDLE_SWITCHES, OTHER_NAMES
+from impasto.config.upstream import BY_COMPONENT, IDLE_SWITCHES, OTHER_NAMES
 
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "ulysses_degree": ["--usp"], "ring_degree": ["--ring"]} | {
     "pipeline_parallel_size": ["-pp"],
@@ -38,6 +38,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
                 options["action"] = argparse.BooleanOptionalAction
             elif get_origin(info.annotation) is Literal:
                 options["metavar"] = "|".join(get_args(info.annotation))
+            elif name in BY_COMPONENT:
+                options["metavar"] = "JSON"
             else:
                 options["metavar"] = name.rpartition("_")[2].upper()
             if info.annotation is not bool:

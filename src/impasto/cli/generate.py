@@ -29,7 +29,7 @@ _VIDEO_SUFFIXES = (".mp4",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder (default: demo)")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, a folder or a file (default: demo)")
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: out.png, or out.mp4)")
     add_request_flags(parser)

@@ -5,6 +5,7 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from impasto.config.build import build_config
+from impasto.config.engine import PATH_SETTINGS
 from impasto.errors import ConfigError
 from impasto.logs import configure_logging
 
@@ -18,7 +19,7 @@ _REQUEST = {
     "true_cfg_scale": ["--cfg-scale"],
     "negative_prompt": [],
 }
-_ENGINE = ("revision", "dtype", "gpu_memory_utilization")
+_ENGINE = ("revision", "dtype", "gpu_memory_utilization", "model_card", *PATH_SETTINGS, "transformer_path", "vae_path")
 _SHORT = dict(num_replicas="replicas", cfg_parallel_size="CFG", ulysses_degree="Ulysses", ring_degree="Ring")
 _SHORT |= dict(tensor_parallel_size="TP", text_encoder_tp_size="text TP", use_hsdp="HSDP", elastic="elastic")
 _SHORT |= dict(enable_expert_parallel="experts", quantization="quantization")
@@ -27,7 +28,7 @@ _SHORT |= dict(enable_cpu_offload="offload", enable_layerwise_offload="layer off
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id or a folder")
+    add("model", metavar="MODEL", help="a hub id, a folder or a file")
     add("--gpus", "--num-gpus", default="1", metavar="N", help="how many devices (default: 1)")
     add("--gpu", metavar="NAME", help="such as h100, a100, l40s, 4090 or cpu (default: this machine's)")
     add("--gpu-memory", type=float, metavar="GIB", help="in place of the card's")

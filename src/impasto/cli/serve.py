@@ -12,7 +12,7 @@ from impasto.logs import configure_logging
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder (default: demo)")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, a folder or a file (default: demo)")
     parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="long flags and their values, in YAML; flags beat it")
     parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")

@@ -61,6 +61,9 @@ class EngineConfig(BaseModel):
     component_weights_paths: dict[str, LocalOrHubPath] = Field(
         default={}, description="as --component-weights-paths.NAME PATH: other weights, under the same config"
     )
+    model_card: str | None = Field(
+        default=None, description="the id whose defaults apply (see `impasto models`), or none; by default inferred"
+    )
     model_class_name: str | None = Field(default=None, description="refuse a checkpoint of any other pipeline class")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         default="auto", description="auto is bfloat16 on a GPU, and on most CPUs float32"

@@ -1,5 +1,6 @@
 """Turns a request into jobs: applies the defaults, and refuses by name what cannot be done."""
 
+import logging
 import secrets
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -9,12 +10,14 @@ from pydantic import BaseModel, Field, ValidationError
 from impasto.catalog.inputs import Given
 from impasto.catalog.lora import requested_lora
 from impasto.catalog.model import Model
-from impasto.catalog.settings import Settings
+from impasto.catalog.settings import Settings, unused_guidance_name
 from impasto.config.ceilings import MAX_OUTPUTS
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError, RequestError, describe_invalid
 from impasto.messages import Job
 from impasto.request import Noise, Request
+
+logger = logging.getLogger(__name__)
 
 # A request that gives one of these sets aside a default for the other, which would beat it.
 _SPELLED_OUT = {"num_inference_steps": "sigmas", "seconds": "num_frames"}
@@ -52,6 +55,8 @@ class Intake:
             self._draw_defaults = {key: operator.pop(key) for key in _Draw.model_fields if key in operator}
             self._validate(_Draw, self._draw_defaults)
             self.defaults = self._settings(Request("", operator))
+            for warning in self._warnings(Request("", operator), self.defaults):
+                logger.warning("default_sampling_params: %s", warning)
             self._defaults = self.defaults.model_dump(exclude_unset=True)
         except RequestError as error:
             raise ConfigError(f"default_sampling_params: {error}") from None
@@ -79,10 +84,25 @@ class Intake:
         scheduling: dict[str, Any] = dict(
             rows=settings.rows, priority=urgency.priority, slo_seconds=urgency.slo_ms and urgency.slo_ms / 1000
         )
+        warnings = self._warnings(request, settings)
+        for warning in warnings:
+            logger.warning("Request %s: %s", request_id, warning)
         return [
-            Job(f"{request_id}/{index}", settings, noise, tokens, request.decode, previews, **scheduling)
+            Job(
+                f"{request_id}/{index}",
+                settings,
+                noise,
+                tokens,
+                request.decode,
+                previews,
+                **scheduling,
+                warnings=warnings,
+            )
             for index, noise in enumerate(noises)
         ]
+
+    def _warnings(self, request: Request, settings: Settings) -> tuple[str, ...]:
+        return (*unused_guidance_name(request.settings, settings), *settings.idle_guidance(self._given(request)))
 
     def _given(self, request: Request) -> Given:
         names = frozenset(self._model.family.settings.aliases.get(name, name) for name in _present(request.settings))

@@ -11,7 +11,7 @@ import psutil
 import ray
 
 from impasto.catalog.families import DEMO
-from impasto.catalog.model import Model, open_model
+from impasto.catalog.model import Model, reopen_model
 from impasto.errors import CheckpointError, ConfigError, ImpastoError
 from impasto.executors.local import LocalGroup
 from impasto.executors.ray_placement import ClusterLaunch, Seat
@@ -68,19 +68,23 @@ class RankActor:
 
 
 def _find_model(launch: ClusterLaunch, host: str) -> Model:
-    """A hub model goes into this node's own cache, at the commit that the server found."""
+    """What comes from the hub goes into this node's own cache, at the commit that the server found."""
     config, checkpoint = launch.config, launch.model.checkpoint
-    if checkpoint.repo is not None:
-        config = config.model_copy(update={"revision": checkpoint.folder.name})
-    elif checkpoint.folder.is_dir():
-        return launch.model
-    elif config.model != DEMO:
+    given = [source for each in checkpoint.replaced.values() for source in (each.folder, each.weights) if source]
+    if missing := [source.path for source in given if source.repo is None and not source.path.exists()]:
+        raise CheckpointError(
+            f"the node {host} has no {missing[0]}; mount it at that path on every node, or name it as REPO/FILE"
+        )
+    if checkpoint.repo is None and checkpoint.folder.is_dir():
+        if not any(source.repo for source in given):
+            return launch.model
+    elif checkpoint.repo is None and config.model != DEMO:
         raise CheckpointError(
             f"the node {host} has no folder {checkpoint.folder}; mount the model at that path on every node,"
             " or serve it by its hub id"
         )
     try:
-        return open_model(config)
+        return reopen_model(launch.model, config)
     except CheckpointError as error:
         raise CheckpointError(f"on the node {host}, {error}") from None
 

@@ -131,7 +131,7 @@ class Wan(WanBase[WanSettings]):
     def advance(self, state: State[WanSettings], predictions: list[Tensor]) -> None:
         prediction, settings = predictions[0], state.settings
         if settings.guided:
-            second = self._network(state) == 1 and settings.guidance_scale_2 is not None
+            second = self._is_low_noise(state) and settings.guidance_scale_2 is not None
             scale = settings.guidance_scale_2 if second else settings.guidance_scale
             prediction = guide(prediction, predictions[1], scale or 0.0)
         state.take_step(from_patches(prediction, state.latents.shape))
@@ -145,7 +145,10 @@ class Wan(WanBase[WanSettings]):
         return self.vae.decode(self.final_latents(state))[0]
 
     def _network(self, state: State[WanSettings]) -> int:
-        """The first at high noise, and the second below the boundary."""
+        """The first at high noise, and the second below the boundary. A lone one runs every step."""
+        return int(self._is_low_noise(state) and len(self.denoisers) > 1)
+
+    def _is_low_noise(self, state: State[WanSettings]) -> bool:
         ratio = self.boundary_ratio if state.settings.boundary_ratio is None else state.settings.boundary_ratio
         boundary = (ratio or 0) * state.scheduler.config.num_train_timesteps
-        return int(state.timesteps[state.step] < boundary and len(self.denoisers) > 1)
+        return bool(state.timesteps[state.step] < boundary)

@@ -41,7 +41,7 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
             allow_methods=options.allowed_methods,
             allow_headers=options.allowed_headers,
             allow_credentials=options.allow_credentials,
-            expose_headers=["X-Request-Id", "X-Seed", "Retry-After", "Content-Disposition"],
+            expose_headers=["X-Request-Id", "X-Seed", "X-Warning", "Retry-After", "Content-Disposition"],
         )
     app.add_middleware(metrics.RequestRecord, registry=service.engine.metrics.registry)
     for routes in (health, metrics, docs_page, images, chat, videos, sleep, admin, playground):

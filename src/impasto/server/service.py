@@ -124,6 +124,7 @@ class Service:
         """If the client goes away, the gate ends the route's task, and with it the work."""
         ticket = self.engine.submit(prepared, **callbacks)
         http.state.place.submitted, http.state.request_id = True, ticket.id
+        http.state.warnings = prepared.jobs[0].warnings
         http.state.place.task.add_done_callback(lambda _: ticket.cancel())
         return ticket
 

@@ -22,8 +22,10 @@ def _load(order: StockRun) -> Any:
     index, dtypes = diffusers.DiffusionPipeline.load_config(order.folder), {"default": getattr(torch, order.dtype)}
     if index["_class_name"].startswith("Wan"):  # as its model cards load it
         dtypes |= dict.fromkeys(("vae", "image_encoder"), torch.float32)
-    absent = {name: None for name, entry in index.items() if entry == [None, None]}
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(order.folder, dtype=dtypes, local_files_only=True, **absent)
+    absent = {name: None for name, entry in index.items() if entry == [None, None] or name in order.left_out}
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(
+        order.folder, dtype=dtypes, variant=order.variant, local_files_only=True, **absent
+    )
     if order.request.pictures and isinstance(pipeline, diffusers.WanPipeline):  # TI2V-5B's other pipeline
         pipeline = diffusers.WanImageToVideoPipeline(**pipeline.components, expand_timesteps=True)
     if order.offload and order.device != "cpu":

@@ -22,7 +22,10 @@ async def metrics(service: Served) -> Response:
 
 
 class RequestRecord:
-    """An accepted request's answer has the id of the engine's log line. This gives the others a line and an id."""
+    """An accepted request's answer has the id of the engine's log line. This gives the others a line and an id.
+
+    It also puts an accepted request's warnings on its answer, whichever route made that.
+    """
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
@@ -37,6 +40,8 @@ class RequestRecord:
                     path = PICTURES_PATH if PICTURES_PATH in scope["path"] else scope["path"]  # the rest is a secret
                     logger.info("Request %s to %.100r was refused with %d", request_id, path, status)
                 MutableHeaders(scope=message)["X-Request-Id"] = request_id
+            elif message["type"] == "http.response.start" and (warnings := scope.get("state", {}).get("warnings")):
+                MutableHeaders(scope=message)["X-Warning"] = "; ".join(warnings)
             await send(message)
 
         await self._app(scope, receive, noting if scope.get("method") == "POST" else send)

@@ -31,6 +31,7 @@ _POLL_HINT = {"openai-poll-after-ms": "500"}
 async def create_video(http: HttpRequest, service: Served) -> Response:
     request, uploads = await _read(http, service)
     (job,) = (await service.prepare(request, uploads)).jobs
+    http.state.warnings = job.warnings
     return JSONResponse(await service.video_jobs().create(job, request, uploads))
 
 

@@ -1,0 +1,124 @@
+"""Chooses the model card whose defaults a checkpoint gets, and says why."""
+
+import logging
+from collections.abc import Iterator
+
+from impasto.catalog.architectures import Facts, architecture_of, facts_of_config
+from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.clues import Clue, Shortlist, fact_clues, name_clues, source_clues
+from impasto.catalog.families import DEMO, FamilySpec
+from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
+from impasto.catalog.releases import RELEASES, plain_name, sounds_distilled
+from impasto.catalog.sources import Source
+from impasto.config.engine import EngineConfig
+from impasto.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+NO_CARD = "none"
+
+
+def find_card(given: str, ids: list[str]) -> str | None:
+    """The id that a user means: in any case and with any separators, with or without its owner."""
+    return next((each for each in ids if plain_name(given) in map(plain_name, (each, each.rpartition("/")[2]))), None)
+
+
+def choose_card(checkpoint: Checkpoint, family: FamilySpec, config: EngineConfig) -> str | None:
+    """The id of one of the family's cards. None leaves the pipeline's own defaults."""
+    if config.model_card is not None:
+        card, reason = _given_card(config.model_card, family), "model_card"
+    elif config.model == DEMO:
+        card, reason = DEMO, "its name"
+    else:
+        card, reason = _inferred_card(checkpoint, family)
+    if card is None:
+        logger.info("The defaults are the %s pipeline's, with no model card (%s)", family.name, reason)
+    else:
+        logger.info("The defaults are those of the card of %s, chosen by %s", card, reason)
+    return card
+
+
+def _given_card(given: str, family: FamilySpec) -> str | None:
+    if given.lower() == NO_CARD:
+        return None
+    if card := find_card(given, list(family.cards)):
+        return card
+    raise ConfigError(f"model_card {given!r:.80} is not of {family.name}; give {', '.join(family.cards)} or {NO_CARD}")
+
+
+def _inferred_card(checkpoint: Checkpoint, family: FamilySpec) -> tuple[str | None, str]:
+    ids, facts = [each for each in family.cards if each in RELEASES], _facts(checkpoint)
+    if not ids:
+        return None, "the family has none"
+    shortlist, clues = Shortlist(ids), list(_clues(checkpoint, ids))
+    shortlist.narrow([*fact_clues(facts, ids), *clues])
+    is_doubtful = len({RELEASES[each].distilled for each in shortlist.ids}) > 1
+    is_full_size = any(RELEASES[each].facts.get("blocks", -1) == facts.get("blocks") for each in shortlist.ids)
+    if is_full_size:
+        shortlist.narrow(_shift_clues(checkpoint, ids))
+
+    cards = [family.cards[each] for each in shortlist.ids]
+    if is_full_size or (shortlist.reasons and all(card == cards[0] for card in cards)):
+        card = min(shortlist.ids, key=lambda each: RELEASES[each].distilled)  # too many steps still give a picture
+        reason = " and ".join(shortlist.reasons) or "its size"
+    else:
+        card, reason = None, "neither its configs nor its name point to one"
+    if doubt := _doubt(card, is_doubtful, shortlist, clues):
+        logger.warning(
+            "%s. It gets the defaults of %s; to choose, give --model-card %s, or --default-sampling-params",
+            *(doubt, card or "its pipeline", " or ".join(ids)),
+        )
+    return card, reason
+
+
+def _doubt(card: str | None, is_doubtful: bool, shortlist: Shortlist, clues: list[Clue]) -> str | None:
+    """Why the checkpoint may want few steps where it gets many, or the other way round."""
+    if is_doubtful:
+        return "Nothing in this checkpoint or its name says for sure whether it is a distilled or a base model"
+    is_distilled = card is not None and RELEASES[card].distilled
+    for clue in shortlist.overruled:
+        if clue in clues and {RELEASES[each].distilled for each in clue.ids} == {not is_distilled}:
+            return f"By {clue.reason} this is a {'base' if is_distilled else 'distilled'} model, against other signs"
+    if not is_distilled and (clue := next((clue for clue in clues if sounds_distilled(clue.name)), None)):
+        return f"By {clue.reason} this is a distilled model, and no card here is known to fit it"
+    return None
+
+
+def _facts(checkpoint: Checkpoint) -> Facts:
+    if isinstance(checkpoint, HunyuanCheckpoint):
+        return {"instruct": checkpoint.is_instruct}
+    if (architecture := architecture_of(checkpoint.pipeline)) is None:
+        return {}
+    stages = {"two_stages": checkpoint.has_two_stages}
+    return stages | facts_of_config(architecture, checkpoint.config("transformer"))
+
+
+def _clues(checkpoint: Checkpoint, ids: list[str]) -> Iterator[Clue]:
+    """Strongest first: a replaced transformer's, then what the base says of itself, then where the base lies."""
+    index = checkpoint.read(INDEX) if checkpoint.has_index else {}
+    saved_from = list(name_clues("its _name_or_path", checkpoint.config("transformer").get("_name_or_path"), ids))
+    if (own := checkpoint.replaced.get(checkpoint.denoiser)) and own.weights:
+        if own.folder == own.weights:
+            yield from saved_from
+        yield from source_clues(own.weights, ids)
+    if isinstance(distilled := index.get("is_distilled"), bool):
+        yield Clue(
+            f"is_distilled={distilled}", frozenset(each for each in ids if RELEASES[each].distilled == distilled)
+        )
+    if checkpoint.repo and (card := find_card(checkpoint.repo, ids)):
+        yield Clue("its id", frozenset([card]), checkpoint.repo)
+    yield from saved_from
+    yield from name_clues("its _name_or_path", index.get("_name_or_path"), ids)
+    yield from source_clues(Source(checkpoint.folder, repo=checkpoint.repo), ids)
+
+
+def _shift_clues(checkpoint: Checkpoint, ids: list[str]) -> list[Clue]:
+    if not any(RELEASES[each].shift for each in ids):
+        return []
+    scheduler = checkpoint.config("scheduler")
+    shift = scheduler.get("flow_shift", scheduler.get("shift"))
+    return [
+        Clue(
+            f"its scheduler's shift of {shift!r:.20}", frozenset(each for each in ids if RELEASES[each].shift == shift)
+        )
+    ]

@@ -1,0 +1,66 @@
+"""The clues to which released model a checkpoint or a file is, and what they leave open."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from impasto.catalog.architectures import Facts
+from impasto.catalog.headers import read_header
+from impasto.catalog.releases import RELEASES, plain_name
+from impasto.catalog.sources import WEIGHT_SUFFIXES, Source
+
+_TITLES = ("modelspec.title", "general.name")  # in a safetensors and in a GGUF header
+
+
+@dataclass(frozen=True)
+class Clue:
+    reason: str  # follows the word "by" in the log
+    ids: frozenset[str]  # of the releases that it allows
+    name: str = ""  # if it is one
+
+
+@dataclass
+class Shortlist:
+    """The releases that the clues so far allow. An earlier clue beats a later one that contradicts it."""
+
+    ids: list[str]
+    reasons: list[str] = field(default_factory=list)
+    overruled: list[Clue] = field(default_factory=list)
+
+    def narrow(self, clues: Iterable[Clue]) -> None:
+        for clue in clues:
+            if not (kept := [each for each in self.ids if each in clue.ids]):
+                self.overruled.append(clue)
+            elif kept != self.ids or (clue.name and not self.reasons):
+                self.ids = kept
+                self.reasons.append(clue.reason)
+
+
+def fact_clues(facts: Facts, ids: Collection[str]) -> Iterator[Clue]:
+    """The size comes last, since a pruned or a small copy has none of the released ones."""
+    releases = {each: RELEASES[each] for each in ids}
+    for name, value in sorted(facts.items(), key=lambda fact: fact[0] == "blocks"):
+        agreeing = frozenset(each for each, release in releases.items() if release.agrees_with(name, value))
+        yield Clue(f"its {value} blocks" if name == "blocks" else f"{name}={value!r:.40}", agreeing)
+
+
+def name_clues(what: str, path: Any, ids: Collection[str]) -> Iterator[Clue]:
+    """From the last part of a path or a hub id; and then from each earlier part that names the family too."""
+    releases = {each: RELEASES[each] for each in ids}
+    parts = [part for part in reversed(re.split(r"[/\\]", path)) if part] if isinstance(path, str) else []
+    for part in parts:
+        if part is parts[0] or any(re.search(release.brand, plain_name(part)) for release in releases.values()):
+            named = frozenset(each for each, release in releases.items() if release.is_named(part))
+            yield Clue(f"{what} {part!r:.100}", named, part)
+
+
+def source_clues(source: Source, ids: Collection[str]) -> Iterator[Clue]:
+    """From the title in a file's header, and then from where the file or folder lies."""
+    if source.path.suffix in WEIGHT_SUFFIXES and source.path.is_file():
+        metadata = read_header(source.path).metadata
+        for key in _TITLES:
+            yield from name_clues(f"the file's {key}", metadata.get(key), ids)
+    yield from name_clues("the name", str(source), ids)
+    if source.repo is None:
+        yield from name_clues("the name", str(source.path.resolve()), ids)  # where a link leads

@@ -1,0 +1,78 @@
+"""Finds the base model of a transformer that is given alone, as one file."""
+
+import logging
+
+from impasto.catalog.all_in_one import UNPREFIXED, keys_by_component
+from impasto.catalog.architectures import Architecture, Facts, facts_of_weights, recognise
+from impasto.catalog.cards import NO_CARD, find_card
+from impasto.catalog.checkpoint import DENOISERS
+from impasto.catalog.clues import Shortlist, fact_clues, source_clues
+from impasto.catalog.families import FAMILIES
+from impasto.catalog.headers import read_header, refuse_unreadable_format
+from impasto.catalog.releases import RELEASES
+from impasto.catalog.replacements import describe, stage_named, way_out
+from impasto.catalog.sources import PICKLE_SUFFIXES, Source, find_source
+from impasto.config.engine import EngineConfig
+from impasto.errors import CheckpointError, ConfigError
+
+logger = logging.getLogger(__name__)
+
+_NAME_A_BASE = "name its base model, as in `impasto serve BASE --transformer-weights-path FILE`"
+
+
+def with_base_model(config: EngineConfig) -> EngineConfig:
+    """The same settings, with the base as the model and the file as its transformer's weights."""
+    source = find_source(config.model, config.revision)
+    if source.path.suffix in PICKLE_SUFFIXES:
+        raise CheckpointError(f"{source} is a pickle, whose keys cannot be read this early; {_NAME_A_BASE}")
+    if source.repo:
+        logger.info("Fetching %r, to see which model it is", str(source))
+        source.fetch([source])
+    shapes = {key: entry.shape for key, entry in read_header(source.path).tensors.items()}
+    refuse_unreadable_format(source, None, shapes)
+    own = {key: shapes[key] for key in keys_by_component(shapes, "").get(UNPREFIXED, shapes)}
+    if (found := recognise(own) or recognise(shapes)) is None:
+        raise CheckpointError(f"the keys of {source} are unknown here; if it is a transformer, {_NAME_A_BASE}")
+    if not isinstance(found, Architecture):
+        raise CheckpointError(f"{source} is {describe(found)}, not a transformer that can be served{way_out(found)}")
+
+    base = _base_of(source, found, facts_of_weights(found, own), config)
+    component = _stage_of(source, base, config) if RELEASES[base].facts.get("two_stages") else "transformer"
+    if component in config.weights_paths:
+        raise ConfigError(f"the model {config.model!r} is a file, so the weights of the {component} are given twice")
+    logger.info("%r is a %s transformer; the rest comes from %s", str(source), found.name, base)
+    weights = config.component_weights_paths | {component: source.pinned}
+    revision = None if source.repo else config.revision
+    return config.model_copy(update=dict(model=base, revision=revision, component_weights_paths=weights))
+
+
+def _base_of(source: Source, architecture: Architecture, facts: Facts, config: EngineConfig) -> str:
+    pipelines = [each for each in architecture.pipelines if config.model_class_name in (None, each)]
+    ids = [each for name in pipelines or architecture.pipelines for each in FAMILIES[name].cards if each in RELEASES]
+    if config.model_card is not None and config.model_card.lower() != NO_CARD:
+        if card := find_card(config.model_card, ids):
+            return card
+        raise ConfigError(f"model_card {config.model_card!r:.80} does not fit {source}; give one of {', '.join(ids)}")
+    if "transformer_2" in config.replaced_components:
+        facts = facts | {"two_stages": True}
+    shortlist = Shortlist(ids)
+    shortlist.narrow([*fact_clues(facts, ids), *source_clues(source, ids)])
+    if len(shortlist.ids) > 1:
+        raise CheckpointError(
+            f"{source} is a {architecture.name} transformer, and neither its keys nor its name say of which model;"
+            f" {_NAME_A_BASE}, where BASE is {' or '.join(shortlist.ids)}"
+        )
+    return shortlist.ids[0]
+
+
+def _stage_of(source: Source, base: str, config: EngineConfig) -> str:
+    """Which of Wan 2.2's two transformers the file is. The other must be named too."""
+    unnamed = [each for each in DENOISERS if each not in config.replaced_components]
+    own = stage_named(source)
+    if len(unnamed) < 2:
+        return own or (unnamed or DENOISERS)[0]
+    other, noise = ("transformer", "high") if own == "transformer_2" else ("transformer_2", "low")
+    raise CheckpointError(
+        f"{source} is one of the two transformers of {base}; add the {noise}-noise one with --component-paths.{other}"
+        f" FILE. To keep the base model's, serve {base} with --component-paths.{own or 'transformer'} and this file"
+    )
