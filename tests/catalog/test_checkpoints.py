@@ -76,8 +76,8 @@ def test_a_revision_downloads_only_what_it_needs_and_then_works_offline(hub, rel
     assert "100%" in result.stderr
     everything = {str(path.relative_to(released)) for path in released.rglob("*") if path.is_file()}
     assert set(hub.downloads) == everything - set(CLUTTER)
-    # The known id brings its model card's 9 steps and no guidance.
-    expected = Stock(released).pixels("a cat", 3, width=64, height=48, num_inference_steps=9, guidance_scale=0.0)
+    # The known id brings its model card's 8 steps and no guidance.
+    expected = Stock(released).pixels("a cat", 3, width=64, height=48, num_inference_steps=8, guidance_scale=0.0)
     assert_same_picture(decode_picture((tmp_path / "online.png").read_bytes()), expected)
 
     hub.downloads.clear()

@@ -22,7 +22,7 @@ ALL = [*MATRIX, *VARIANTS]
 
 @pytest.fixture(scope="module")
 def rank(checkpoint):
-    return cache(lambda family: Rank(checkpoint(family)))
+    return cache(lambda family: Rank(checkpoint(family), model_card="none"))  # stock knows no card
 
 
 @pytest.mark.parametrize("family", ALL)
@@ -82,7 +82,7 @@ def test_requests_give_the_stock_pixels(family, rank, stock):
         ("wan22", dict(guidance_scale_2=None)),
         ("wan22", dict(guidance_scale_2=0.0)),
         ("qwen-edit", dict(input_resolution=96)),
-        ("qwen-edit-2509", dict(negative_prompt=None)),
+        ("qwen-edit-2509", dict(negative_prompt=None, true_cfg_scale=1.0)),
         ("qwen-layered", dict(cfg_normalize=True)),
         ("qwen-layered", dict(layers=3)),
         slow("qwen-layered", dict(prompt="")),

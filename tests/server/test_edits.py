@@ -37,7 +37,14 @@ def left_half(picture):
 
 @pytest.fixture(scope="module")
 def editor(checkpoint):
-    flags = ["--dtype=float32", "--enforce-eager", "--usp=2", "--allowed-media-domains", "127.0.0.1"]
+    flags = [
+        "--dtype=float32",
+        "--enforce-eager",
+        "--usp=2",
+        "--model-card=none",
+        "--allowed-media-domains",
+        "127.0.0.1",
+    ]
     with Server(checkpoint(FAMILY), *flags) as running:
         yield running
 

@@ -13,7 +13,12 @@ DEFAULTS = json.dumps(dict(height=64, width=64, num_frames=5, num_inference_step
 @pytest.fixture(scope="module")
 def wan(checkpoint, tmp_path_factory):
     flags = ["--dtype=float32", "--enforce-eager", "--max-steps=3", "--max-frames=9", "--max-prompt-length=50"]
-    flags += ["--max-generated-image-size=4096", "--video-store", tmp_path_factory.mktemp("videos")]
+    flags += [
+        "--model-card=none",
+        "--max-generated-image-size=4096",
+        "--video-store",
+        tmp_path_factory.mktemp("videos"),
+    ]
     with Server(checkpoint("wan22-5b"), *flags, "--default-sampling-params", DEFAULTS) as running:
         yield running
 

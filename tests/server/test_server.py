@@ -67,7 +67,8 @@ def test_64_requests_released_together_each_get_their_own_stock_picture(server, 
     assert len({response.headers["x-request-id"] for response in responses}) == 64
     assert len({response.json()["data"][0]["b64_json"] for response in responses}) == 64
     for body, response in zip(bodies, responses, strict=True):
-        assert_same_picture(decode_picture(response.json()["data"][0]["b64_json"]), stock("qwen-image").pixels(**body))
+        expected = stock("qwen-image").pixels(**body | {"negative_prompt": body["negative_prompt"] or " "})
+        assert_same_picture(decode_picture(response.json()["data"][0]["b64_json"]), expected)
 
 
 def test_equal_requests_with_equal_client_ids_are_all_answered(server):

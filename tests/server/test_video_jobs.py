@@ -30,7 +30,8 @@ IN_TURN = "--max-num-seqs=1", "--scheduling-policy=fifo"  # so that a short job 
 
 
 def serve(checkpoint, store, *flags, family=FAMILY, **options):
-    return Server(checkpoint(family), "--dtype=float32", "--enforce-eager", "--video-store", store, *flags, **options)
+    flags = ("--dtype=float32", "--enforce-eager", "--model-card=none", "--video-store", store, *flags)
+    return Server(checkpoint(family), *flags, **options)
 
 
 def create(server, settings=CLIP, **fields):

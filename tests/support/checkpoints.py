@@ -124,6 +124,10 @@ _INDEXES = {
 }
 
 
+# Under their own names these would get the released models' cards, and stock would not.
+_FOLDERS = {"qwen-image": "tiny-qwen", "z-image": "tiny-z"}
+
+
 @contextmanager
 def _isolated() -> Iterator[None]:
     """Run on one thread, leaving the caller's thread count and global RNG as they were."""
@@ -137,8 +141,8 @@ def _isolated() -> Iterator[None]:
 
 
 def build(family: str, root: Path) -> Path:
-    """Write the checkpoint to root/family unless it is there already. Delete it to force a rebuild."""
-    spec, target = FAMILIES[family], root / family
+    """Write the checkpoint under root unless it is there already. Delete it to force a rebuild."""
+    spec, target = FAMILIES[family], root / _FOLDERS.get(family, family)
     if target.is_dir():
         return target
     root.mkdir(parents=True, exist_ok=True)

@@ -82,6 +82,8 @@ def mixed_requests(family):
             request["num_frames"] = max((9, 5, 1, 1)[index], 5 if fewest == 2 else 1)
         if family.startswith(("flux2", "hunyuan")):
             request.pop("negative_prompt", None)
+        if family == "wan22":  # as in stock, and not as on its card
+            request["guidance_scale_2"] = request[scale]
     if family.startswith("sd3"):
         requests[1] |= dict(skip_guidance_layers=[1, 2], skip_layer_guidance_stop=0.6)
     if family == "hunyuan-instruct":  # the first writes as it does by default, and the third chooses its shape

@@ -102,6 +102,8 @@ def facts_of_weights(architecture: Architecture, shapes: Shapes) -> Facts:
             facts["zero_cond_t"] = True
     elif architecture.name == "Stable Diffusion 3":
         facts["qk_norm"] = bool(_keys_like("ln_q|norm_q", shapes))
+    elif architecture.name == "LTX-2":
+        facts["cross_attn_mod"] = bool(_keys_like("prompt_scale_shift_table", shapes))  # since LTX-2.3
     elif architecture.name == "Wan":
         facts["image_dim"] = bool(_keys_like("img_emb|image_embedder", shapes))
         for key in _keys_like(r"patch_embedding\.weight$", shapes):
@@ -112,7 +114,7 @@ def facts_of_weights(architecture: Architecture, shapes: Shapes) -> Facts:
 
 def facts_of_config(architecture: Architecture, config: Mapping[str, Any]) -> Facts:
     """The same facts, from a transformer's config."""
-    switches = ("use_additional_t_cond", "zero_cond_t", "qk_norm", "image_dim")
+    switches = ("use_additional_t_cond", "zero_cond_t", "qk_norm", "image_dim", "cross_attn_mod")
     facts: Facts = {name: bool(config.get(name)) for name in switches}
     facts["guidance_embeds"] = bool(config.get("guidance_embeds", architecture.name == "FLUX.2"))
     sizes = {"blocks": config.get(architecture.blocks_key), "in_channels": config.get("in_channels")}

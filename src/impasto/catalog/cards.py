@@ -55,7 +55,9 @@ def _inferred_card(checkpoint: Checkpoint, family: FamilySpec) -> tuple[str | No
     is_doubtful = len({RELEASES[each].distilled for each in shortlist.ids}) > 1
     is_full_size = any(RELEASES[each].facts.get("blocks", -1) == facts.get("blocks") for each in shortlist.ids)
     if is_full_size:
-        shortlist.narrow(_shift_clues(checkpoint, ids))
+        by_shift = _shift_clues(checkpoint, ids)
+        shortlist.narrow(by_shift)
+        clues += by_shift
 
     cards = [family.cards[each] for each in shortlist.ids]
     if is_full_size or (shortlist.reasons and all(card == cards[0] for card in cards)):
@@ -89,8 +91,9 @@ def _facts(checkpoint: Checkpoint) -> Facts:
         return {"instruct": checkpoint.is_instruct}
     if (architecture := architecture_of(checkpoint.pipeline)) is None:
         return {}
-    stages = {"two_stages": checkpoint.has_two_stages}
-    return stages | facts_of_config(architecture, checkpoint.config("transformer"))
+    expands = bool(checkpoint.read(INDEX).get("expand_timesteps"))
+    of_index = dict(two_stages=checkpoint.has_two_stages, expand_timesteps=expands)
+    return of_index | facts_of_config(architecture, checkpoint.config("transformer"))
 
 
 def _clues(checkpoint: Checkpoint, ids: list[str]) -> Iterator[Clue]:
@@ -100,11 +103,11 @@ def _clues(checkpoint: Checkpoint, ids: list[str]) -> Iterator[Clue]:
     if (own := checkpoint.replaced.get(checkpoint.denoiser)) and own.weights:
         if own.folder == own.weights:
             yield from saved_from
-        yield from source_clues(own.weights, ids)
+        # A local file's folder is often the whole family's, and says less than the base that the user chose.
+        yield from source_clues(own.weights, ids, with_folders=bool(own.weights.repo) or not own.weights.is_file)
     if isinstance(distilled := index.get("is_distilled"), bool):
-        yield Clue(
-            f"is_distilled={distilled}", frozenset(each for each in ids if RELEASES[each].distilled == distilled)
-        )
+        alike = frozenset(each for each in ids if RELEASES[each].distilled == distilled)
+        yield Clue(f"is_distilled={distilled}", alike)
     if checkpoint.repo and (card := find_card(checkpoint.repo, ids)):
         yield Clue("its id", frozenset([card]), checkpoint.repo)
     yield from saved_from
@@ -117,8 +120,5 @@ def _shift_clues(checkpoint: Checkpoint, ids: list[str]) -> list[Clue]:
         return []
     scheduler = checkpoint.config("scheduler")
     shift = scheduler.get("flow_shift", scheduler.get("shift"))
-    return [
-        Clue(
-            f"its scheduler's shift of {shift!r:.20}", frozenset(each for each in ids if RELEASES[each].shift == shift)
-        )
-    ]
+    alike = frozenset(each for each in ids if RELEASES[each].shift == shift)
+    return [Clue(f"its scheduler's shift of {shift!r:.20}", alike)]

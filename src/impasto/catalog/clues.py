@@ -55,12 +55,12 @@ def name_clues(what: str, path: Any, ids: Collection[str]) -> Iterator[Clue]:
             yield Clue(f"{what} {part!r:.100}", named, part)
 
 
-def source_clues(source: Source, ids: Collection[str]) -> Iterator[Clue]:
+def source_clues(source: Source, ids: Collection[str], with_folders: bool = True) -> Iterator[Clue]:
     """From the title in a file's header, and then from where the file or folder lies."""
     if source.path.suffix in WEIGHT_SUFFIXES and source.path.is_file():
         metadata = read_header(source.path).metadata
         for key in _TITLES:
             yield from name_clues(f"the file's {key}", metadata.get(key), ids)
-    yield from name_clues("the name", str(source), ids)
-    if source.repo is None:
-        yield from name_clues("the name", str(source.path.resolve()), ids)  # where a link leads
+    paths = [str(source)] if source.repo else [str(source), str(source.path.resolve())]  # and where a link leads
+    for path in paths:
+        yield from name_clues("the name", path if with_folders else path.rpartition("/")[2], ids)

@@ -84,9 +84,7 @@ def reopen_model(model: Model, config: EngineConfig) -> Model:
         model_card=(model.card_id or NO_CARD) if model.has_family else None,
         transformer_weights_path=None,
         component_paths=folders | absent,
-        component_weights_paths={
-            name: each.weights.pinned for name, each in checkpoint.replaced.items() if each.weights
-        },
+        component_weights_paths=weights,
     )
     reopened = open_model(config.model_copy(update=pinned))
     return replace(reopened, checkpoint=replace(reopened.checkpoint, distilled=checkpoint.distilled))

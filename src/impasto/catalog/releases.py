@@ -56,7 +56,9 @@ def _sd3(named: str, unless: str, blocks: int, qk_norm: bool = True, distilled: 
 
 def _wan(named: str, unless: str, blocks: int, channels: int, two_stages: bool, shift: float | None = None) -> Release:
     sees = channels == 36 and not two_stages
-    facts = dict(blocks=blocks, in_channels=channels, two_stages=two_stages, image_dim=sees)
+    facts = dict(
+        blocks=blocks, in_channels=channels, two_stages=two_stages, image_dim=sees, expand_timesteps=channels == 48
+    )
     return Release("wan", named, unless, facts, shift=shift)
 
 

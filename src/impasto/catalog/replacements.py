@@ -1,7 +1,6 @@
 """Puts the files and folders that the settings name in the place of a checkpoint's own components."""
 
 import logging
-import re
 from dataclasses import replace
 
 from impasto.catalog import all_in_one
@@ -19,6 +18,7 @@ from impasto.catalog.architectures import (
 from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint, Replacement, config_name, has_weights
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.headers import refuse_unreadable_format
+from impasto.catalog.noise_levels import noise_level
 from impasto.catalog.sources import Source, find_source
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, ConfigError, nearest
@@ -150,9 +150,7 @@ def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: st
 
 def stage_named(source: Source) -> str | None:
     """Which of Wan 2.2's transformers a name speaks of: the first is for high noise, and the second for low."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", source.path.name).lower())
-    levels = {word.removesuffix("noise") for word in words} & {"high", "low"}
-    return {"high": "transformer", "low": "transformer_2"}[levels.pop()] if len(levels) == 1 else None
+    return {"high": "transformer", "low": "transformer_2"}.get(noise_level(source.path))
 
 
 def describe(found: Architecture | str | None) -> str:

@@ -33,9 +33,9 @@ class WanSettings(ClipSettings):
         yield from super().idle_guidance(given)
         if self.guidance_scale_2 is None:
             return
-        ratio = (
-            given.checkpoint.read(INDEX).get("boundary_ratio") if self.boundary_ratio is None else self.boundary_ratio
-        )
+        ratio = self.boundary_ratio
+        if ratio is None:
+            ratio = given.checkpoint.read(INDEX).get("boundary_ratio")
         if "guidance_scale_2" in given.names and self.guidance_scale_2 not in (0, 1):
             if not self.guided:
                 yield f"guidance_scale_2 has no effect, since guidance is off at guidance_scale={self.guidance_scale:g}"

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
@@ -87,19 +88,8 @@ class Intake:
         warnings = self._warnings(request, settings)
         for warning in warnings:
             logger.warning("Request %s: %s", request_id, warning)
-        return [
-            Job(
-                f"{request_id}/{index}",
-                settings,
-                noise,
-                tokens,
-                request.decode,
-                previews,
-                **scheduling,
-                warnings=warnings,
-            )
-            for index, noise in enumerate(noises)
-        ]
+        job = partial(Job, decode=request.decode, previews=previews, warnings=warnings, **scheduling)
+        return [job(f"{request_id}/{index}", settings, noise, tokens) for index, noise in enumerate(noises)]
 
     def _warnings(self, request: Request, settings: Settings) -> tuple[str, ...]:
         return (*unused_guidance_name(request.settings, settings), *settings.idle_guidance(self._given(request)))
