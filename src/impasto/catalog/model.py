@@ -7,7 +7,8 @@ from typing import Any
 
 from impasto.catalog import hub
 from impasto.catalog.cards import NO_CARD, choose_card
-from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint
+from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.components import with_needed_components
 from impasto.catalog.dreamid_checkpoint import DreamIdCheckpoint
 from impasto.catalog.families import DEMO, FAMILIES, FamilySpec
 from impasto.catalog.headers import is_gguf, refuse_unreadable_format
@@ -168,7 +169,7 @@ def _find_checkpoint(config: EngineConfig) -> Checkpoint:
 def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:
     name, family, layout = config.model, FAMILIES[pipeline], config.parallel_config
     if checkpoint.has_index:
-        checkpoint = _with_needed_components(with_replacements(checkpoint, family, config), family, name)
+        checkpoint = with_needed_components(with_replacements(checkpoint, family, config), family, name)
     elif given := [setting for setting in PATH_SETTINGS if getattr(config, setting)]:
         raise ConfigError(f"{pipeline!r:.80} is not in the diffusers layout, so {given[0]} cannot apply")
     try:
@@ -179,25 +180,6 @@ def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) ->
         raise ConfigError(f"enable_expert_parallel needs a model with experts, and {family.name} has none")
     _check_layout(layout, heads)
     return Model(checkpoint, family, {}, token_side, parameters=0)
-
-
-def _with_needed_components(checkpoint: Checkpoint, family: FamilySpec, name: str) -> Checkpoint:
-    """Leaves out what is never read, so that it need not be there, and refuses a checkpoint that lacks the rest."""
-    present = checkpoint.components()
-    needed = [checkpoint.denoiser, *(part for part in family.components if part not in family.optional)]
-    if "text_encoder_3" in family.optional and "text_encoder_3" in present:
-        needed += ["text_encoder_3", "tokenizer_3"]
-    may_see = "image_encoder" in family.optional and checkpoint.denoiser in present
-    if may_see and checkpoint.config("transformer").get("image_dim"):
-        needed += ["image_encoder", "image_processor"]
-    if missing := [part for part in needed if part not in present]:
-        raise CheckpointError(f"the {INDEX} of {name!r} names no {missing[0]}")
-    unread = set(present) - {*needed, *(part for part in DENOISERS if part in family.components)}
-    if wasted := sorted(unread & checkpoint.replaced.keys()):
-        raise ConfigError(f"this {family.name} model never reads its {wasted[0]}, so it cannot be replaced")
-    if checkpoint.has_two_stages and not set(DENOISERS) <= set(present):
-        logger.warning("This model has only its %s, which therefore runs every step", checkpoint.denoiser)
-    return replace(checkpoint, left_out=checkpoint.left_out | unread)
 
 
 def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:
