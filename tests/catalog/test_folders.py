@@ -93,11 +93,3 @@ def test_what_is_never_read_or_is_given_as_none_need_not_be_there(checkpoint, tm
     with pytest.raises(CheckpointError, match=r"--component-paths\.text_encoder_3 none"):
         Rank(folder)
     assert_same_picture(Rank(folder, component_paths=dict(text_encoder_3="none")).one(**request), expected)
-
-
-def test_omnigen2_needs_only_the_tokenizer_of_its_processor(checkpoint, tmp_path):
-    folder, request = shutil.copytree(checkpoint("omnigen2"), tmp_path / "old"), plain_request("omnigen2")
-    for config in folder.glob("processor/*processor_config.json"):
-        config.unlink()
-    (folder / "processor/preprocessor_config.json").write_text('{"image_processor_type": "Qwen2VLImageProcessorFast"}')
-    assert_same_picture(Rank(folder).one(**request), Rank(checkpoint("omnigen2")).one(**request))

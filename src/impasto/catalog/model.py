@@ -114,10 +114,6 @@ def _with_weights(model: Model, config: EngineConfig) -> Model:
     if model.has_family:
         _refuse_unreadable_formats(checkpoint, by_keys=True)
         _check_stored_formats(checkpoint, config)
-    elif pickled := [part for part in weighted if checkpoint.weight_files(part)[0].suffix != ".safetensors"]:
-        raise CheckpointError(
-            f"{checkpoint.path(pickled[0])} holds no safetensors weights, which a stock pipeline needs"
-        )
     return replace(
         model,
         parameters=sum(map(checkpoint.count_parameters, weighted)),

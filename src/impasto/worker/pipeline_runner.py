@@ -74,12 +74,7 @@ class PipelineRunner:
         try:
             models = load_models(model.checkpoint, dtype)
             self._pipeline = diffusers.DiffusionPipeline.from_pretrained(
-                model.checkpoint.folder,
-                dtype=dtype,
-                variant=model.checkpoint.variant,
-                use_safetensors=True,
-                local_files_only=True,
-                **models,
+                model.checkpoint.folder, dtype=dtype, use_safetensors=True, local_files_only=True, **models
             ).to(device)
             if use_tiles:
                 self._pipeline.vae.enable_tiling()
