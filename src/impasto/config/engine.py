@@ -37,7 +37,8 @@ def _absolute(path: Any) -> str:
 
 
 def _path_text(path: Any) -> str:
-    if not isinstance(path, str | os.PathLike) or not str(path).strip():
+    is_number = type(path) is int  # a dotted flag reads a folder named 2512 as JSON
+    if not (isinstance(path, str | os.PathLike) or is_number) or not str(path).strip():
         raise ValueError("must be a path, REPO/FILE or REPO:Q4_K_M")
     return str(path)
 
