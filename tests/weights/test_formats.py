@@ -124,6 +124,7 @@ INT8, ONE = torch.zeros(32, 32, dtype=torch.int8), torch.tensor(1.0)
         (layer_with(), {"quant_method": "sdnq"}, "'sdnq'"),
         (layer_with(), {"quant_method": "modelopt", "swap_weight_nibbles": True}, "swap_weight_nibbles"),
         (layer_with(), {"quant_method": "modelopt"}, "no weight_scale"),
+        (layer_with(torch.full((32, 32), 448.0).to(FP8)) | {"scaled_fp8": ONE}, None, "no weight_scale"),
         (layer_with(INT8), None, "unscaled I8"),
         (layer_with(weight_scale=ONE, comfy_quant=json_tensor({"format": "mxfp8"})), None, "'mxfp8'"),
         (layer_with(INT8, weight_scale=ONE, comfy_quant=json_tensor({"format": "convrot_w4a4"})), None, "convrot_w4a4"),

@@ -27,6 +27,7 @@ from impasto.weights.stored import ColumnScaled, Plain, Reshaped, Stored
 _SCALE_NAMES = ("weight_scale", "scale_weight", "weight_scale_inv")  # despite the last name, all are multiplied in
 _OF_ACTIVATIONS = ("input_scale", "scale_input", "input_zero_point")  # which are not quantized here
 _USUAL_TILE = 128
+_BEYOND_WEIGHTS = 128  # scaled codes fill fp8's range, up to 448; no layer's own weights come near
 _COMFY_PREFIX = "model.diffusion_model."
 _COMFY_CODES = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
 _COMFY_OPTIONS = {"format", "convrot", "convrot_groupsize", "group_size"}
@@ -80,6 +81,7 @@ class _Unsorted:
     def __init__(self, tensors: Mapping[str, RawTensor], files: Sequence[Path], config: Mapping[str, Any]) -> None:
         self.tensors = dict(tensors)
         self._config = config
+        self._has_scales = any(key.endswith((*_SCALE_NAMES, "scaled_fp8", "comfy_quant")) for key in tensors)
         self._metadata = {key: value for path in files for key, value in metadata_of(path).items()}
         try:
             layers = json.loads(self._metadata.get("_quantization_metadata", "{}")).get("layers", {})
@@ -135,8 +137,7 @@ class _Unsorted:
         options = self._comfy_options(raw, layer)
         scales = next(filter(None, (self._take(layer, name) for name in _SCALE_NAMES)), None)
         if scales is None:
-            is_float8 = raw.entry.dtype.startswith("F8") and len(raw.shape) == 2
-            if options.get("convrot") or (is_float8 and self._config):
+            if options.get("convrot") or self._lacks_its_scale(raw):
                 raise ValueError("it has no weight_scale")
             return None
         if overall := self._take(layer, "weight_scale_2"):
@@ -156,6 +157,15 @@ class _Unsorted:
         tile = self._tile(shape, scales, options.get("group_size"))
         matrix = ScaledWeight(raw, shape, code_type, scales, tile, rotation=rotation)
         return matrix if shape == raw.shape else Reshaped(raw, raw.shape, matrix)
+
+    def _lacks_its_scale(self, raw: RawTensor) -> bool:
+        """Whether an fp8 matrix needs the scale that it lacks. ComfyUI's scaled files may hold some plain ones too."""
+        if not raw.entry.dtype.startswith("F8") or len(raw.shape) != 2:
+            return False
+        if self._config:
+            return True
+        is_vocabulary = "embed_tokens" in raw.key or "shared" in raw.key  # T5's has values in the hundreds
+        return self._has_scales and not is_vocabulary and bool(raw.mapped().float().abs().max() >= _BEYOND_WEIGHTS)
 
     def _nvfp4(self, raw: RawTensor, scales: RawTensor, overall: RawTensor, options: Mapping[str, Any]) -> Stored:
         if options.get("convrot"):
