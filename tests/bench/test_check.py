@@ -2,12 +2,14 @@
 
 import pytest
 
-from impasto.bench.check import Findings
+from impasto.bench.check import Findings, check
+from impasto.config.build import build_config
 from impasto.errors import ConfigError
 from impasto.messages import StockRun
 from impasto.request import Request
 from impasto.worker import stock as stock_process
 from tests.support.checkpoints import MATRIX
+from tests.support.quantized import quantized_copies
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
 from tests.support.selection import slow_except
@@ -49,6 +51,12 @@ def test_the_stock_pipeline_gets_the_request_that_we_run(family, checkpoint):
 def test_a_setting_that_stock_lacks_is_refused_by_name(checkpoint):
     with pytest.raises(ConfigError, match="no argument for flow_shift"):
         stock_process.run(order_for(Rank(checkpoint("wan21")), **plain_request("wan21", flow_shift=2)))
+
+
+def test_a_folder_that_stock_would_misread_is_no_reference(checkpoint, tmp_path):
+    folder, _ = quantized_copies(checkpoint("z-image"), tmp_path, "fp8-bfl", components=["transformer"])
+    with pytest.raises(ConfigError, match="scales stock diffusers would drop"):
+        check(build_config(model=folder), Request("a cat", {}), offload=False)
 
 
 @pytest.mark.parametrize(("mean", "worst", "is_same"), [(0.4, 1, True), (2, 90, True), (9, 90, False)])

@@ -237,6 +237,7 @@ def as_llama_cpp(weights, architecture):
     [
         ("z-image", "text_encoder", "qwen3"),
         ("qwen-image", "text_encoder", "qwen2vl"),
+        ("qwen-edit", "text_encoder", "qwen2vl"),  # with the base model's vision tower
         ("flux2-dev", "text_encoder", "llama"),
         ("ltx2", "text_encoder", "gemma3"),
         ("flux1", "text_encoder_2", "t5encoder"),
@@ -249,8 +250,9 @@ def test_text_encoders_under_llama_cpps_names(family, component, architecture, c
     assert_same_picture(Rank(folder, component_paths={component: file}).one(**request), Rank(folder).one(**request))
 
 
-def test_an_editor_names_the_vision_tower_that_a_gguf_text_encoder_lacks(checkpoint, tmp_path):
+def test_an_editor_names_the_vision_tower_that_neither_its_gguf_nor_its_base_has(checkpoint, tmp_path):
     folder = checkpoint("qwen-edit")
     file = save_gguf(as_llama_cpp(weights_of(folder, "text_encoder"), "qwen2vl"), tmp_path / "text.gguf", "qwen2vl")
+    base = shutil.copytree(folder, tmp_path / "base", ignore=shutil.ignore_patterns("model.safetensors"))
     with pytest.raises(CheckpointError, match="no vision tower"):
-        Rank(folder, component_paths={"text_encoder": file})
+        Rank(base, component_paths={"text_encoder": file})

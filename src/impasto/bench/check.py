@@ -11,6 +11,7 @@ from math import inf, log10
 
 import numpy as np
 
+from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.sources import names_a_file
 from impasto.config.engine import EngineConfig
 from impasto.engine.engine import Engine
@@ -52,6 +53,7 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
     with closing(Engine(config.model_copy(update={"enable_prompt_embed_cache": False}))) as engine:
         if engine.model.checkpoint.pipeline in _WITHOUT_STOCK or not engine.model.has_family:
             raise ConfigError(f"{engine.model.family.name} runs only here, or only as its stock pipeline")
+        _refuse_what_stock_misreads(engine.model.checkpoint)
         warm_up, timed = (engine.prepare(replace(request, count=1, seed=each)) for each in (seed + 1, seed))
         engine.started.result()
         another = engine.submit(warm_up).result().outputs[0].data
@@ -77,6 +79,15 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
         psnr=psnr(ours, stock),
         mean_between_seeds=float(between_seeds.mean()),
     )
+
+
+def _refuse_what_stock_misreads(checkpoint: Checkpoint) -> None:
+    """Stock casts quantized codes and drops their scales, unless a config names one of its quantizers."""
+    for component in checkpoint.weighted_components():
+        keys = checkpoint.tensors(component)
+        has_scales = any(key.endswith(("scale_weight", "weight_scale", "weight_scale_inv")) for key in keys)
+        if has_scales and not checkpoint.config(component).get("quantization_config"):
+            raise ConfigError(f"the {component} has quantized weights whose scales stock diffusers would drop")
 
 
 def _run_stock(order: StockRun, config: EngineConfig) -> tuple[np.ndarray, float]:

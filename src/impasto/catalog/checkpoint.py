@@ -49,6 +49,7 @@ class Replacement:
     folder: Source | None = None  # with its config; None keeps the base model's
     weights: Source | None = None  # a file or a folder
     keys: frozenset[str] | None = field(default=None, repr=False)  # its share of an all-in-one file
+    borrowed: tuple[Path, ...] = ()  # the base model's files that hold the rest of `keys`
 
     def __str__(self) -> str:
         return str(self.weights or self.folder)
@@ -169,6 +170,7 @@ class Checkpoint:
     def weight_files(self, component: str) -> list[Path]:
         if source := self._own_weights(component):
             where, paths = source.path, [file.path for file in source.weights(self._library(component))]
+            paths += self.replaced[component].borrowed
         else:
             where, paths = self.folder / component, [self.folder / name for name in self.weight_names(component)]
         if not paths:

@@ -1,6 +1,7 @@
 """Puts the files and folders that the settings name in the place of a checkpoint's own components."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 
 from impasto.catalog import all_in_one
@@ -17,7 +18,7 @@ from impasto.catalog.architectures import (
 )
 from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint, Replacement, config_name, has_weights
 from impasto.catalog.families import FamilySpec
-from impasto.catalog.headers import refuse_unreadable_format
+from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.noise_levels import noise_level
 from impasto.catalog.sources import Source, find_source
 from impasto.config.engine import EngineConfig
@@ -26,6 +27,7 @@ from impasto.errors import CheckpointError, ConfigError, nearest
 logger = logging.getLogger(__name__)
 
 Groups = dict[str, frozenset[str]]  # a file's keys, by component
+_VISION = "visual."  # in the keys of Qwen2.5-VL's vision tower
 _WAY_OUT = {
     LORA: "give it with --lora-path",
     VAE: "give it with --component-paths.vae",
@@ -95,7 +97,31 @@ def with_files_examined(checkpoint: Checkpoint, family: FamilySpec, download: bo
             _check_transformer(checkpoint, family, component, {key: shapes[key] for key in own or shapes})
             replaced |= _supplied(replace(checkpoint, replaced=replaced), source, groups)
         replaced[component] = replace(replaced[component], keys=own)
+        if download and family.needs_pictures and "vision_config" in checkpoint.config(component):
+            replaced[component] = _with_vision_tower(checkpoint, component, replaced[component], own or shapes)
     return replace(checkpoint, replaced=replaced)
+
+
+def _with_vision_tower(
+    checkpoint: Checkpoint, component: str, replacement: Replacement, keys: Collection[str]
+) -> Replacement:
+    """An editor's text encoder borrows the base model's vision tower if it has none, as no GGUF file does."""
+    if not keys or any(_VISION in key for key in keys):
+        return replacement
+    names = checkpoint.weight_names(component)
+    if (checkpoint.folder / (index := f"{component}/model.safetensors.index.json")).is_file():
+        shards = {shard for key, shard in checkpoint.read(index).get("weight_map", {}).items() if _VISION in key}
+        names = [f"{component}/{shard}" for shard in sorted(shards)]
+    checkpoint.fetch(names)
+    files = [path for name in names if (path := checkpoint.folder / name).is_file() and path.suffix == ".safetensors"]
+    tower = {key for path in files for key in read_header(path).tensors if _VISION in key}
+    if not tower:
+        raise CheckpointError(
+            f"{replacement} has no vision tower, which this model needs, and the base model has no weights to take it"
+            f" from; keep the base model's {component}, or give a file that has the tower"
+        )
+    logger.info("%r has no vision tower, so the base model's is read", str(replacement))
+    return replace(replacement, keys=frozenset({*keys, *tower}), borrowed=tuple(files))
 
 
 def _own_keys(component: str, source: Source, shapes: Shapes, groups: Groups) -> frozenset[str] | None:
