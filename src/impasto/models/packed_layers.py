@@ -66,7 +66,8 @@ def pack(layer: Any, device: torch.device, keep_16_bits: bool, adapters: nn.Modu
     # Library code asks a layer's weight for its dtype and device. Any other use of this one fails.
     layer.weight = nn.Parameter(torch.empty(0, 0, dtype=weight.dtype, device=device), requires_grad=False)
     if isinstance(layer, nn.Embedding):
-        layer.__class__ = _packed_embedding(type(layer))
+        kind: Any = type(layer)
+        layer.__class__ = _packed_embedding(kind)
         return
     layer.__class__ = PackedLinear
     layer.adapters = adapters
@@ -93,6 +94,6 @@ def _parts(pieces: Sequence[Piece], dtype: torch.dtype, keep_16_bits: bool) -> l
 
 
 @cache
-def _packed_embedding(kind: type[nn.Embedding]) -> type[nn.Embedding]:
+def _packed_embedding(kind: Any) -> Any:
     """A library's subclass, such as Gemma's, keeps what it does around the look-up."""
     return PackedEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, PackedEmbedding), {})

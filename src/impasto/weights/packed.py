@@ -43,7 +43,7 @@ def join(parts: Sequence[Packed], device: torch.device) -> list[Packed]:
     for _form, neighbours in groupby(parts, key=lambda part: part.form):
         first, *others = neighbours
         for name, tensor in list(first.named_parameters()):
-            tensors = [tensor, *(other.get_parameter(name) for other in others)]
+            tensors: list[Tensor] = [tensor, *(other.get_parameter(name) for other in others)]
             owner, _, leaf = name.rpartition(".")
             setattr(first.get_submodule(owner), leaf, _frozen(torch.cat(tensors).to(device)))
         joined.append(first.to(device))
