@@ -21,7 +21,7 @@ def distance(picture, reference):
 @pytest.mark.parametrize(("device", "dtype"), DEVICES)
 @pytest.mark.parametrize("method", ["int8", "fp8"])
 @pytest.mark.parametrize(
-    "family", slow_except(["qwen-image", "flux1", "z-image", "wan21", "ltx2", "dreamid"], "z-image", "wan21")
+    "family", slow_except(["qwen-image", "flux1", "z-image", "wan21", "ltx2", "dreamid"], "z-image")
 )
 def test_the_blocks_shrink_and_the_picture_stays_near(family, method, device, dtype, checkpoint):
     whole, small = (

@@ -9,6 +9,7 @@ import torch
 from impasto.errors import CheckpointError
 from tests.support.mock_hub import MockHub
 from tests.support.rank import Rank
+from tests.support.selection import slow
 from tests.support.server import impasto
 from tests.support.stock import Stock, assert_same_picture, decode_picture
 
@@ -90,12 +91,12 @@ def test_a_revision_downloads_only_what_it_needs_and_then_works_offline(hub, rel
     ("words", "message"),
     [
         (["acme/absent"], "'acme/absent' is not a folder here, nor a model on the hub"),
-        (["acme/gated"], "is gated: accept its terms"),
-        (["acme/bare"], "has no model_index.json"),
-        ([TURBO, "--revision", "v9"], "has no revision 'v9'"),
+        slow(["acme/gated"], "is gated: accept its terms"),
+        slow(["acme/bare"], "has no model_index.json"),
+        slow([TURBO, "--revision", "v9"], "has no revision 'v9'"),
         ([TURBO], "is a 'UnheardOfPipeline' checkpoint, which cannot be served"),
         ([TURBO, "--revision", "v2", "-tp", "8"], "tensor_parallel_size=8 is more than the model's 6 attention heads"),
-        (["./no/such/folder"], "is not a folder here, nor a hub id"),
+        slow(["./no/such/folder"], "is not a folder here, nor a hub id"),
     ],
 )
 def test_a_model_that_cannot_serve_gets_one_line_before_any_weights(words, message, hub, tmp_path):
@@ -112,10 +113,12 @@ def test_an_unreachable_hub_gets_one_line(hub, tmp_path):
     ("pattern", "damage", "message"),
     [
         ("transformer/*00002-of*", lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated or damaged"),
-        ("text_encoder/*00001-of*", lambda path: path.write_text("version https://git-lfs"), "truncated or damaged"),
+        slow(
+            "text_encoder/*00001-of*", lambda path: path.write_text("version https://git-lfs"), "truncated or damaged"
+        ),
         ("transformer/*00002-of*", lambda path: path.unlink(), "is missing"),
-        ("transformer/config.json", lambda path: path.write_text("{"), "is damaged"),
-        ("vae/config.json", lambda path: path.unlink(), "No such file"),
+        slow("transformer/config.json", lambda path: path.write_text("{"), "is damaged"),
+        slow("vae/config.json", lambda path: path.unlink(), "No such file"),
     ],
 )
 def test_a_damaged_file_is_named(pattern, damage, message, released, tmp_path):

@@ -130,6 +130,7 @@ def test_the_picture_routes_apply_an_adapter_over_the_start_up_ones(checkpoint, 
         assert server.workers() == workers
 
 
+@pytest.mark.slow
 def test_a_video_job_keeps_its_adapter_over_a_restart(checkpoint, stock, tmp_path):
     folder, request = checkpoint("wan21"), plain_request("wan21", num_inference_steps=2)
     path = save_lora(random_lora(stock("wan21").pipe), tmp_path / "loras/a.safetensors")

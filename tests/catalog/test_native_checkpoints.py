@@ -44,6 +44,7 @@ def test_hunyuan_comes_from_the_hub_without_its_code(checkpoint, tmp_path):
     assert_same_picture(decode_picture((tmp_path / "a.png").read_bytes()), expected)
 
 
+@pytest.mark.slow
 def test_dreamid_comes_from_its_three_repositories(checkpoint, tmp_path):
     root = shutil.copytree(checkpoint("dreamid"), tmp_path / "repos")
     shutil.move(root / "impasto_sizes.json", root / "DreamID_Omni")

@@ -272,6 +272,7 @@ def test_an_idle_engine_does_not_wake(pair, monkeypatch):
     assert not polls
 
 
+@pytest.mark.slow
 def test_a_killed_worker_loses_no_request_and_comes_back(own_pair, stock):
     victim, longer = workers(own_pair)[0], dict(SMALL, num_inference_steps=30)
     victim.suspend()  # so that its share is still open at the kill

@@ -86,6 +86,7 @@ def expected(checkpoint):
     return Rank(checkpoint("dreamid")).outputs([plain_request("dreamid")])[0]
 
 
+@pytest.mark.slow
 def test_the_video_routes_take_faces_and_voices(expected, checkpoint, tmp_path):
     request = plain_request("dreamid")
     faces, voices = map(as_file, request.pop("pictures")), list(map(as_recording, request.pop("voices")))
@@ -124,5 +125,6 @@ def four_branches(folder):
     return rows
 
 
+@pytest.mark.slow
 def test_cfg_parallel_gives_each_of_four_ranks_one_branch(world, checkpoint):
     assert world(4).run(four_branches, checkpoint("dreamid")) == [[(1, 1)]] * 4

@@ -144,7 +144,9 @@ def test_one_step_gives_a_picture_where_stock_divides_by_zero(rank, checkpoint):
     assert_same_picture(rank("qwen-image").one(**request), unstretched.pixels(**request))
 
 
-@pytest.mark.parametrize("family", slow_except([*ALL, *NATIVE], *MATRIX, *NATIVE))
+@pytest.mark.parametrize(
+    "family", slow_except([*ALL, *NATIVE], "qwen-edit-2511", "z-image", "flux1", "sd3-medium", "wan22", "ltx2", *NATIVE)
+)
 @pytest.mark.parametrize("join_at", [slow((0, 0, 0, 0)), (2, 0, 1, 3)], ids=["together", "joining"])
 def test_a_picture_does_not_depend_on_its_neighbours(family, join_at, rank):
     requests = mixed_requests(family)
@@ -163,7 +165,7 @@ def test_one_forward_holds_every_branch_of_every_request(family, rank):
     assert forwards == [[9, 9, 24, 24, 24, 24, 1]] * 2 + [[9, 9, 24, 24, 1], [24, 24, 1], [1]]
 
 
-@pytest.mark.parametrize("family", slow_except(ALL, "qwen-image", "z-image", "flux2-dev", "wan22"))
+@pytest.mark.parametrize("family", slow_except(ALL, "qwen-image", "z-image"))
 def test_bfloat16_is_as_near_to_float32_as_stock_bfloat16_is(family, checkpoint, stock):
     request = plain_request(family)
     ours, theirs = Rank(checkpoint(family), dtype="bfloat16"), Stock(checkpoint(family), torch.bfloat16)

@@ -82,6 +82,7 @@ def test_a_prompt_beyond_the_models_reach_is_refused(rank):
         assert "reads at most 2048" in str(error)
 
 
+@pytest.mark.slow
 def test_an_edit_through_the_sdk_reports_its_text_and_its_chosen_size(rank, checkpoint):
     request = plain_request(FAMILY, height=None, width=None, bot_task="recaption", max_new_tokens=40)
     (expected,) = rank.outputs([request])

@@ -1,7 +1,7 @@
 """Every family under every method and every legal pair, on real ranks, against one rank.
 
 The requests mostly have 1 to 48 tokens and the models 4 or 6 heads, so most degrees divide neither.
-`make test` runs the cases in QUICK, and `make test-all` runs them all.
+`make test` runs the cases in QUICK, on two of the requests. `make test-all` adds the whole matrix.
 """
 
 from contextlib import nullcontext
@@ -80,26 +80,29 @@ def name_of(layout):
     return "-".join(f"{key.removesuffix('_size')}={value}" for key, value in layout.items())
 
 
-def cases():
-    """xdist hands out a group at a time. A family's cases share its reference, and a layout's share its mesh."""
-    quick = [(family, layout_of(methods)) for family, methods in QUICK]
-    whole = [*((family, layout) for layout in LAYOUTS for family in MATRIX | NATIVE), *EXTRA]
-    for family, layout in [*quick, *(case for case in whole if case not in quick)]:
+def quick_cases():
+    """xdist hands out a group at a time, and a family's cases share its reference."""
+    for family, methods in QUICK:
+        name = "-".join([family, *methods])
+        yield pytest.param(family, layout_of(methods), id=name, marks=pytest.mark.xdist_group(family))
+
+
+def all_cases():
+    """Grouped by layout, since a layout's cases share its mesh."""
+    for family, layout in [*((family, layout) for layout in LAYOUTS for family in MATRIX | NATIVE), *EXTRA]:
         size = DiffusionParallelConfig(**layout).world_size
-        name = f"{family}-{name_of(layout)}"
-        if (family, layout) in quick:
-            marks = [pytest.mark.xdist_group(family)]
-        else:
-            marks = [pytest.mark.xdist_group(name_of(layout)), pytest.mark.slow]
-        yield pytest.param(family, layout, size, "gloo", id=name, marks=marks)
-        yield pytest.param(family, layout, size, "nccl", id=f"{name}-nccl", marks=[*marks, pytest.mark.gpu(size)])
+        name, group = f"{family}-{name_of(layout)}", pytest.mark.xdist_group(name_of(layout))
+        yield pytest.param(family, layout, size, "gloo", id=name, marks=group)
+        yield pytest.param(family, layout, size, "nccl", id=f"{name}-nccl", marks=[group, pytest.mark.gpu(size)])
 
 
-def generate(folder, family, layout):
+def generate(folder, family, layout, quick=False):
     """The first step has one guided request, the last ones have one token, and those between have a mixed batch."""
-    rank = Rank(folder, **layout)
+    rank, requests, join_at = Rank(folder, **layout), mixed_requests(family), (0, 1, 1, 2)
+    if quick:
+        requests, join_at = [requests[0], requests[-1]], (0, 1)
     with nullcontext() if layout else without_near_ties(rank):
-        return rank.run(mixed_requests(family), join_at=(0, 1, 1, 2)), rank.latents
+        return rank.run(requests, join_at=join_at), rank.latents
 
 
 def test_the_matrix_has_every_family_of_the_registry():
@@ -123,13 +126,29 @@ def test_a_pair_of_methods_is_in_a_quick_case_or_is_refused(pair):
 
 @pytest.fixture(scope="session")
 def one_rank(world, checkpoint):
-    return cache(lambda family, backend: world(1, backend).run(generate, checkpoint(family), family, {})[0])
+    @cache
+    def result(family, backend, quick=False):
+        return world(1, backend).run(generate, checkpoint(family), family, {}, quick)[0]
+
+    return result
 
 
-@pytest.mark.parametrize(("family", "layout", "size", "backend"), list(cases()))
+@pytest.mark.parametrize(("family", "layout"), list(quick_cases()))
+def test_every_method_gives_one_ranks_result(family, layout, world, checkpoint, one_rank):
+    results = world(4).run(generate, checkpoint(family), family, layout, quick=True)
+    assert_same_results(results, one_rank(family, "gloo", quick=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "layout", "size", "backend"), list(all_cases()))
 def test_every_layout_gives_one_ranks_result(family, layout, size, backend, world, checkpoint, one_rank):
-    pictures, latents = zip(*world(size, backend).run(generate, checkpoint(family), family, layout), strict=True)
-    expected_pictures, expected_latents = one_rank(family, backend)
+    results = world(size, backend).run(generate, checkpoint(family), family, layout)
+    assert_same_results(results, one_rank(family, backend))
+
+
+def assert_same_results(results, expected):
+    pictures, latents = zip(*results, strict=True)
+    expected_pictures, expected_latents = expected
     for index in range(len(expected_latents)):
         for by_rank in latents:
             np.testing.assert_allclose(by_rank[index], expected_latents[index], atol=1e-4, rtol=0)

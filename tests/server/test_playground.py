@@ -133,6 +133,7 @@ class TestImageModel:
         page.click("#reuse")
         assert (pixels(generate(page)) == first).all()
 
+    @pytest.mark.slow
     def test_text_stays_text_and_the_command_makes_the_same_picture(self, page, tmp_path):
         fill(page, prompt=AWKWARD, negative_prompt=AWKWARD, seed=2**62 + 1, num_inference_steps=2)
         made = pixels(generate(page))

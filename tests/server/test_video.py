@@ -70,6 +70,7 @@ def test_the_encoder_keeps_colours():
     assert np.abs(decode_clip(encode_video(frames, 24))[0].astype(int) - frames).max() <= 4
 
 
+@pytest.mark.slow
 def test_omni_gives_the_whole_clip_as_one_array(checkpoint, stock):
     settings = {name: value for name, value in CLIP.items() if name != "prompt"}
     layout = dict(use_hsdp=True, ring_degree=2, vae_patch_parallel_size=2)

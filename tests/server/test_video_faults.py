@@ -98,6 +98,7 @@ def test_every_route_answers_while_the_encoder_is_blocked(path, wan, folder):
     (folder / "hold.reached").unlink()
 
 
+@pytest.mark.slow
 def test_out_of_memory_on_one_rank_fails_that_job_and_no_later_one(wan, faults):
     fresh = wan.http.post("/v1/videos/sync", json=CLIP).raise_for_status().content
     for at in (2, "decode"):  # the second strikes the retry
