@@ -16,6 +16,7 @@ from impasto.worker.warm_up import warm_up
 from tests.support.loras import assert_applied_both_ways, both_ways, kohya_lora, random_lora, save_lora, stock_with
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
+from tests.support.selection import slow, slow_except
 from tests.support.stock import assert_same_picture, levels_apart
 
 PARTS = {
@@ -29,7 +30,12 @@ LAYER = "transformer.transformer_blocks.0.attn.to_q"
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen-image", "qwen-edit-2511", "z-image", "flux2-klein", "longcat", "ovis", "wan21-i2v", *PARTS],
+    slow_except(
+        ["qwen-image", "qwen-edit-2511", "z-image", "flux2-klein", "longcat", "ovis", "wan21-i2v", *PARTS],
+        "qwen-image",
+        "z-image",
+        "flux1",
+    ),
 )
 def test_an_adapter_of_every_layer_gives_the_stock_picture(family, checkpoint, stock, tmp_path):
     weights = random_lora(stock(family).pipe, PARTS.get(family, ["transformer"]))
@@ -38,7 +44,7 @@ def test_an_adapter_of_every_layer_gives_the_stock_picture(family, checkpoint, s
     assert_applied_both_ways(checkpoint(family), request, path, 0.7, expected)
 
 
-@pytest.mark.parametrize("family", ["omnigen2", "wan21", "z-image"])
+@pytest.mark.parametrize("family", slow_except(["omnigen2", "wan21", "z-image"], "z-image"))
 def test_merging_and_the_side_path_agree_in_bfloat16(family, checkpoint, tmp_path):
     folder, request = checkpoint(family), plain_request(family, num_inference_steps=2)
     stored = load_file(folder / "transformer/diffusion_pytorch_model.safetensors")
@@ -149,9 +155,9 @@ def run_batch(folder, shelf, settings):
     [
         dict(tensor_parallel_size=2),
         dict(ulysses_degree=2, enable_layerwise_offload=True),
-        dict(ring_degree=2, enable_cpu_offload=True),
-        dict(cfg_parallel_size=2),
-        dict(data_parallel_size=2),
+        slow(dict(ring_degree=2, enable_cpu_offload=True)),
+        slow(dict(cfg_parallel_size=2)),
+        slow(dict(data_parallel_size=2)),
         dict(use_hsdp=True, hsdp_shard_size=2),
     ],
     ids=lambda settings: "-".join(settings),

@@ -62,6 +62,7 @@ def _run(folder, *words):
     subprocess.Popen = popen_that_forks_workers(lambda: folder)
     if words[0] != "-m":
         sys.argv = list(words)
+        sys.path.insert(0, str(Path(words[0]).parent))
         runpy.run_path(words[0], run_name="__main__")
     elif words[1] in _HELPERS:
         sys.exit(ForkedProcess(folder, words[1], os.environ, words[2:]).wait())
