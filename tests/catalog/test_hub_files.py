@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support.mock_hub import MockHub
+from tests.support.server import impasto
+from tests.support.stock import assert_same_picture, decode_picture
 
 TURBO, WAN = "Tongyi-MAI/Z-Image-Turbo", "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
 PLAIN = "diffusion_pytorch_model.safetensors"
@@ -117,3 +119,21 @@ def test_a_lone_file_finds_its_base_or_says_what_to_give(opened, checkpoint, tmp
     assert "add the low-noise one with --component-paths.transformer_2" in half["error"]
     assert (pair["base"], pair["transformer"], pair["transformer_2"]) == (WAN, high.name, low.name)
     assert turned == pair
+
+
+@pytest.mark.slow
+def test_a_lone_file_on_the_hub_draws_with_its_cards_defaults(hub, stock, tmp_path):
+    words = ["a cat", "--size=64x48", "--seed=3", "--dtype=float32", "--enforce-eager", "-o", tmp_path / "cat.png"]
+    result = impasto("generate", f"acme/files/{COMFY}", *words, env=hub.environment(tmp_path))
+    assert result.returncode == 0, result.stderr
+    expected = stock("z-image").pixels("a cat", 3, width=64, height=48, num_inference_steps=8, guidance_scale=0.0)
+    assert_same_picture(decode_picture((tmp_path / "cat.png").read_bytes()), expected)
+
+
+@pytest.mark.slow
+def test_a_plan_fetches_no_weights_and_passes_the_paths_on(hub, tmp_path):
+    flags = ["--transformer-weights-path", "acme/files:Q4_K_M", "--component-paths.vae", "acme/variants/vae"]
+    result = impasto("plan", TURBO, "--gpu=h100", *flags, env=hub.environment(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert "8 steps" in result.stdout and not weights_in(hub)
+    assert """weights-path acme/files:Q4_K_M --component-paths '{"vae": "acme/variants/vae"}'""" in result.stdout

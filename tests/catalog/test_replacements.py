@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from impasto.catalog.architectures import architecture_of, facts_of_config, facts_of_weights, recognise
@@ -12,6 +13,7 @@ from impasto.catalog.model import open_model
 from impasto.config.build import build_config
 from impasto.errors import CheckpointError, ConfigError
 from tests.support.checkpoints import MATRIX, VARIANTS
+from tests.support.original_layout import to_original
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
 from tests.support.stock import Stock, assert_same_picture, levels_apart
@@ -43,6 +45,30 @@ def test_a_transformers_keys_say_what_its_config_says(family, checkpoint):
         assert recognise(shapes) == architecture
         facts = facts_of_weights(architecture, shapes)
         assert facts.items() <= facts_of_config(architecture, base.config("transformer")).items()
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "z-image",
+        "flux1",
+        "flux1-schnell",
+        "flux2-dev",
+        "flux2-klein",
+        "sd3-medium",
+        "wan21-i2v",
+        "wan22",
+        "ltx2",
+        "ltx23",
+    ],
+)
+def test_the_original_layouts_keys_say_the_same(family, checkpoint):
+    base = opened(checkpoint(family)).checkpoint
+    architecture, plain = architecture_of(base.pipeline), base.shapes("transformer")
+    original = to_original(base.class_name("transformer"), {key: torch.empty(shape) for key, shape in plain.items()})
+    shapes = {key: tuple(tensor.shape) for key, tensor in original.items()}
+    assert shapes != plain and recognise(shapes) == architecture
+    assert facts_of_weights(architecture, shapes) == facts_of_weights(architecture, plain)
 
 
 def test_replaced_components_give_the_picture_of_a_folder_that_holds_them(checkpoint, stock, tmp_path):

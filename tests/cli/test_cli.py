@@ -32,7 +32,7 @@ def test_help_imports_nothing_slow():
 
 def test_models_lists_the_cards():
     rows = [line.split() for line in impasto("models").stdout.splitlines()]
-    assert ["Tongyi-MAI/Z-Image-Turbo", "Z-Image", "1024x1024", "9", "off"] in rows
+    assert ["Tongyi-MAI/Z-Image-Turbo", "Z-Image", "1024x1024", "8", "off"] in rows
     assert rows[1][:2] == ["demo", "Qwen-Image"]
 
 

@@ -170,6 +170,16 @@ def refusal(cluster, *flags, env=None):
     return result.stderr
 
 
+def test_a_node_fetches_a_replaced_component_into_its_own_cache(cluster, checkpoint, stock, tmp_path):
+    hub = MockHub({"acme/parts": {"main": checkpoint("qwen-image")}})
+    base = shutil.copytree(checkpoint("qwen-image"), tmp_path / "base", ignore=shutil.ignore_patterns("vae"))
+    cluster.add_node(env=hub.environment(tmp_path / "node"))
+    flags = ("--component-paths.vae", "acme/parts/vae")
+    with closing(hub), serve(cluster, base, *flags, env=hub.environment(tmp_path / "head")) as server:
+        assert [file.parent.name for file in (tmp_path / "node").rglob("*.safetensors")] == ["vae"]
+        assert_same_picture(picture(server, 1, steps=2), expected(stock, 1, steps=2))
+
+
 def test_a_wrong_address_is_named(head):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

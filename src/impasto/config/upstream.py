@@ -114,10 +114,13 @@ def _quantization_of(component: str, name: str, options: dict[str, Any]) -> dict
     method = options.pop("method", None) or options.pop("quant_method", None)
     if options.get("activation_scheme") == "dynamic":
         del options["activation_scheme"]
-    if str(method).lower() == "gguf" and (file := options.pop("gguf_model", None)) is not None:
-        settings = {"component_weights_paths": {str(component): file}}
-    else:
-        settings = {}
+    settings: dict[str, Any] = {}
+    if "gguf_model" in options:
+        if str(method).lower() != "gguf":
+            raise fault(name, f"{name}: gguf_model needs the method gguf (got {method!r:.60})")
+        if (file := options.pop("gguf_model")) is None:
+            raise fault(name, f"{name}: gguf_model has no value; give a file, REPO/FILE or REPO:Q4_K_M")
+        settings["component_weights_paths"] = {str(component): file}
     if str(method).lower() in STORED_FORMATS:
         settings["stored_formats"] = {str(component): str(method).lower()}
         options = {key: value for key, value in options.items() if key not in _STORED_OPTIONS}
