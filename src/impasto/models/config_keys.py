@@ -128,8 +128,8 @@ def _known_keys(checkpoint: Checkpoint, component: str) -> set[str] | None:
     if checkpoint.pipeline == "OmniGen2Pipeline" and component in _OMNIGEN2_KEYS:
         return _OMNIGEN2_KEYS[component]
     name = _scheduler_name(checkpoint) if component == "scheduler" else checkpoint.class_name(component)
-    kind = getattr(diffusers, name, None) or getattr(ltx2, name, None)
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.ConfigMixin)):
+    kind: Any = getattr(diffusers, name, None) or getattr(ltx2, name, None)
+    if diffusers.ConfigMixin not in getattr(kind, "__mro__", ()):
         return None
     # A scheduler's config keeps the keys of those that it has been swapped for.
     relatives = kind._get_compatibles() if issubclass(kind, diffusers.SchedulerMixin) else []

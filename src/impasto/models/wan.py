@@ -3,6 +3,7 @@
 An input picture becomes more channels; or, in TI2V-5B, the first frame itself.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +36,7 @@ def _picture_encoder(config: Any) -> nn.Module:
     return clip
 
 
-def _check_configs(loader: Loader, names: list[str]) -> None:
+def _check_configs(loader: Loader, names: Sequence[str]) -> None:
     """Two transformers share their inputs and positions, so they must agree on those."""
     checkpoint, kind = loader.checkpoint, diffusers.WanTransformer3DModel
     first, channels = checkpoint.config(names[0]), latent_channels(loader, diffusers.AutoencoderKLWan)
@@ -50,7 +51,7 @@ def _check_configs(loader: Loader, names: list[str]) -> None:
     if first.get("in_channels") == with_picture:
         require(file, index, expand_timesteps=OneOf(False, None))
     if len(names) == 1:  # no step may be meant for the one that is absent
-        require(file, index, boundary_ratio=OneOf(None, 0.0 if names == ["transformer"] else 1.0))
+        require(file, index, boundary_ratio=OneOf(None, 0.0 if "transformer" in names else 1.0))
 
 
 class WanBase(Family[S]):
