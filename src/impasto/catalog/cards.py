@@ -81,8 +81,8 @@ def _doubt(card: str | None, is_doubtful: bool, shortlist: Shortlist, clues: lis
     for clue in shortlist.overruled:
         if clue in clues and {RELEASES[each].distilled for each in clue.ids} == {not is_distilled}:
             return f"By {clue.reason} this is a {'base' if is_distilled else 'distilled'} model, against other signs"
-    if not is_distilled and (clue := next((clue for clue in clues if sounds_distilled(clue.name)), None)):
-        return f"By {clue.reason} this is a distilled model, and no card here is known to fit it"
+    if not is_distilled and (named := [clue for clue in clues if sounds_distilled(clue.name)]):
+        return f"By {named[0].reason} this is a distilled model, and no card here is known to fit it"
     return None
 
 

@@ -3,7 +3,6 @@
 import logging
 import secrets
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
@@ -88,8 +87,8 @@ class Intake:
         warnings = self._warnings(request, settings)
         for warning in warnings:
             logger.warning("Request %s: %s", request_id, warning)
-        job = partial(Job, decode=request.decode, previews=previews, warnings=warnings, **scheduling)
-        return [job(f"{request_id}/{index}", settings, noise, tokens) for index, noise in enumerate(noises)]
+        options: dict[str, Any] = dict(decode=request.decode, previews=previews, warnings=warnings) | scheduling
+        return [Job(f"{request_id}/{index}", settings, noise, tokens, **options) for index, noise in enumerate(noises)]
 
     def _warnings(self, request: Request, settings: Settings) -> tuple[str, ...]:
         return (*unused_guidance_name(request.settings, settings), *settings.idle_guidance(self._given(request)))
