@@ -114,7 +114,13 @@ def test_doubt_about_distillation_is_a_warning(family, name, changes, card, warn
 
 @pytest.mark.parametrize(
     ("base", "file", "card"),
-    [("Z-Image", "zImageTurbo_v2", TURBO), ("Z-Image-Turbo", "z_image_bf16", BASE), ("Z-Image-Turbo", "mine", TURBO)],
+    [
+        ("Z-Image", "zImageTurbo_v2", TURBO),
+        ("Z-Image-Turbo", "z_image_base_bf16", BASE),
+        ("Z-Image-Turbo", "mine", TURBO),
+        ("Z-Image-Turbo", "z_image_fp8_scaled", TURBO),  # which names only the family
+        ("mine", "z_image_bf16", BASE),
+    ],
 )
 def test_a_replaced_transformers_name_comes_before_the_bases(base, file, card, opened, checkpoint, tmp_path):
     (folder := tmp_path / "files/z-image").mkdir(parents=True)

@@ -20,7 +20,8 @@ from tests.support.quantized import quantize, save_gguf, weights_file
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
 from tests.support.selection import slow_except
-from tests.support.stock import Stock, assert_same_picture, levels_apart
+from tests.support.server import Server
+from tests.support.stock import Stock, assert_same_picture, decode_picture, levels_apart
 from tests.support.tiny_pipelines import CAUSAL_BLOCKS
 
 COMFY = "model.diffusion_model."
@@ -58,6 +59,14 @@ def test_every_familys_transformer_in_the_original_layout(family, checkpoint, tm
     assert_same_as_folder(family, folder, **paths)
 
 
+def stock_z_image(folder, written):
+    """With the values of a quantized single file, under the names that diffusers' own converter gives them."""
+    stock = Stock(folder)
+    convert = single_file_utils.convert_z_image_transformer_checkpoint_to_diffusers
+    stock.pipe.transformer.load_state_dict(convert(dict(written.values)))
+    return stock
+
+
 def on_rank(folder, file, request):
     return Rank(folder, transformer_weights_path=file, tensor_parallel_size=2).one(**request)
 
@@ -66,13 +75,25 @@ def on_rank(folder, file, request):
     "name", slow_except(["fp8-comfy-older", "int8-convrot-header", "gguf-Q4_0", "nvfp4-comfy"], "gguf-Q4_0")
 )
 def test_a_quantized_single_file_is_cut_among_ranks(name, checkpoint, world, tmp_path):
-    """The truth takes its names from diffusers' own converter."""
     folder, request = checkpoint("z-image"), plain_request("z-image", num_inference_steps=2)
-    written, stock = quantize(original_of(folder), name, prefix=COMFY), Stock(folder)
-    convert = single_file_utils.convert_z_image_transformer_checkpoint_to_diffusers
-    stock.pipe.transformer.load_state_dict(convert(dict(written.values)))
+    written = quantize(original_of(folder), name, prefix=COMFY)
     picture = world(2).run(on_rank, folder, written.save(tmp_path / "model"), request)[0]
-    assert_same_picture(picture, stock.pixels(**request))
+    assert_same_picture(picture, stock_z_image(folder, written).pixels(**request))
+
+
+def test_a_local_turbo_folder_with_a_scaled_fp8_file_is_served_at_eight_unguided_steps(checkpoint, tmp_path):
+    source = checkpoint("z-image")
+    folder = shutil.copytree(source, tmp_path / "Z-Image-Turbo", ignore=shutil.ignore_patterns("transformer"))
+    shutil.copytree(source / "transformer", folder / "transformer", ignore=shutil.ignore_patterns("*.safetensors"))
+    written = quantize(original_of(source), "fp8-comfy-older", prefix=COMFY)
+    with Server(
+        folder, "--transformer-weights-path", written.save(tmp_path / "mine"), "--enforce-eager", "--dtype=float32"
+    ) as server:
+        answer = server.openai.images.generate(prompt="a cat", size="96x64", extra_body={"seed": 1})
+    expected = stock_z_image(source, written).pixels(
+        "a cat", 1, width=96, height=64, num_inference_steps=8, guidance_scale=0
+    )
+    assert_same_picture(decode_picture(answer.data[0].b64_json), expected)
 
 
 def test_flux_norms_as_comfyui_now_saves_them(checkpoint, tmp_path):

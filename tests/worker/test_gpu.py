@@ -7,6 +7,7 @@ import torch
 from impasto.accel.graphs import Graphs
 from impasto.worker.warm_up import warm_up
 from tests.support.checkpoints import MATRIX, NATIVE, VARIANTS
+from tests.support.quantized import quantized_copies
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
 from tests.support.server import Server
@@ -49,6 +50,15 @@ def test_bfloat16_is_near_stocks_bfloat16(family, checkpoint):
     ours, expected = Rank(checkpoint(family), device=CUDA, dtype="bfloat16").one(**request), stock.pixels(**request)
     another = stock.pixels(**request | dict(seed=1))
     assert np.abs(ours.astype(int) - expected).mean() < 0.2 * np.abs(another.astype(int) - expected).mean()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["fp8-comfy", "fp8-blockwise", "int8-convrot", "gguf-Q4_0"])
+def test_packed_weights_give_stocks_picture_of_their_values(name, compiled, checkpoint, tmp_path):
+    folder, truth = quantized_copies(checkpoint("z-image"), tmp_path, name)
+    rank, request = Rank(folder, compiled, CUDA), plain_request("z-image")
+    assert_same_picture(rank.one(**request), stock_on_gpu(truth, torch.float32).pixels(**request))
+    assert rank.compiler.enabled == compiled
 
 
 @pytest.mark.parametrize("family", STEADY)

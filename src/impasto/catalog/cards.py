@@ -100,11 +100,16 @@ def _clues(checkpoint: Checkpoint, ids: list[str]) -> Iterator[Clue]:
     """Strongest first: a replaced transformer's, then what the base says of itself, then where the base lies."""
     index = checkpoint.read(INDEX) if checkpoint.has_index else {}
     saved_from = list(name_clues("its _name_or_path", checkpoint.config("transformer").get("_name_or_path"), ids))
+    of_weights: list[Clue] = []
     if (own := checkpoint.replaced.get(checkpoint.denoiser)) and own.weights:
         if own.folder == own.weights:
             yield from saved_from
         # A local file's folder is often the whole family's, and says less than the base that the user chose.
-        yield from source_clues(own.weights, ids, with_folders=bool(own.weights.repo) or not own.weights.is_file)
+        with_folders = bool(own.weights.repo) or not own.weights.is_file
+        of_weights = list(source_clues(own.weights, ids, with_folders))
+    # So does a name that gives only the family, as z_image_fp8 does.
+    vague = [clue for clue in of_weights if any(plain_name(clue.name) == RELEASES[each].brand for each in ids)]
+    yield from (clue for clue in of_weights if clue not in vague)
     if isinstance(distilled := index.get("is_distilled"), bool):
         alike = frozenset(each for each in ids if RELEASES[each].distilled == distilled)
         yield Clue(f"is_distilled={distilled}", alike)
@@ -113,6 +118,7 @@ def _clues(checkpoint: Checkpoint, ids: list[str]) -> Iterator[Clue]:
     yield from saved_from
     yield from name_clues("its _name_or_path", index.get("_name_or_path"), ids)
     yield from source_clues(Source(checkpoint.folder, repo=checkpoint.repo), ids)
+    yield from vague
 
 
 def _shift_clues(checkpoint: Checkpoint, ids: list[str]) -> list[Clue]:
