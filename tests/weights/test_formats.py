@@ -125,6 +125,7 @@ INT8, ONE = torch.zeros(32, 32, dtype=torch.int8), torch.tensor(1.0)
         (layer_with(), {"quant_method": "modelopt", "swap_weight_nibbles": True}, "swap_weight_nibbles"),
         (layer_with(), {"quant_method": "modelopt"}, "no weight_scale"),
         (layer_with(torch.full((32, 32), 448.0).to(FP8)) | {"scaled_fp8": ONE}, None, "no weight_scale"),
+        (layer_with(torch.linspace(-448, 448, 1024).view(32, 32).to(FP8)), None, "no weight_scale"),
         (layer_with(INT8), None, "unscaled I8"),
         (layer_with(weight_scale=ONE, comfy_quant=json_tensor({"format": "mxfp8"})), None, "'mxfp8'"),
         (layer_with(INT8, weight_scale=ONE, comfy_quant=json_tensor({"format": "convrot_w4a4"})), None, "convrot_w4a4"),
@@ -142,6 +143,19 @@ def test_what_cannot_be_read_is_refused_by_name(tensors, config, named, tmp_path
     save_file(tensors, file := tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=named):
         attach(nn.Sequential(nn.Linear(32, 32, bias=False)), stored_weights([file], config), lambda _: torch.float32)
+
+
+@pytest.mark.parametrize("name", ["fp8-bfl", "gguf-Q8_0"])
+def test_a_file_with_no_suffix_is_told_by_its_content(name, tmp_path):
+    written = quantize({"a.weight": torch.linspace(-1, 1, 64).view(2, 32)}, name)
+    blob = written.save(tmp_path / "model").rename(tmp_path / "0a1b2c")
+    assert_close(stored_weights([blob])["a.weight"].read((range(2), range(32))), written.values["a.weight"])
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (file := tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\nsize 12\n")
+    with pytest.raises(CheckpointError, match="git lfs pull"):
+        stored_weights([file])
 
 
 def test_an_int8_layer_that_the_header_leaves_out_is_refused_since_it_may_be_rotated(tmp_path):

@@ -10,7 +10,7 @@ from impasto.errors import CheckpointError
 from tests.support.quantized import weights_file
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
-from tests.support.stock import levels_apart
+from tests.support.stock import Stock, assert_same_picture, levels_apart
 
 
 def changed_copy(folder, component, root, added=(), removed=()):
@@ -45,7 +45,8 @@ def test_a_tensor_that_would_be_left_over_stops_the_start(family, component, key
         ("z-image", "text_encoder", ["lm_head.weight", "layers.0.self_attn.rotary_emb.inv_freq"]),
         ("flux1", "text_encoder", ["text_model.embeddings.position_ids", "text_projection.weight", "logit_scale"]),
         ("wan21", "text_encoder", ["spiece_model", "decoder.final_layer_norm.weight"]),
-        ("wan21", "transformer", ["blocks.0.attn2.norm_added_q.weight"]),
+        ("wan21", "transformer", ["blocks.0.attn2.norm_added_q.weight", "model_sampling.sigmas"]),
+        ("z-image", "vae", ["model_ema.decay", "model_ema.num_updates"]),
         ("qwen-edit-2511", "transformer", ["__index_timestep_zero__"]),
     ],
 )
@@ -53,6 +54,14 @@ def test_parts_that_are_known_to_be_unneeded_change_nothing(family, component, k
     folder, request = checkpoint(family), plain_request(family, num_inference_steps=1)
     changed = changed_copy(folder, component, tmp_path, added=keys)
     assert levels_apart(Rank(changed).one(**request), Rank(folder).one(**request)) == 0
+
+
+def test_sd3s_own_clip_l_has_no_projection_which_stands_for_the_identity(checkpoint, tmp_path):
+    folder, request = checkpoint("sd3-medium"), plain_request("sd3-medium", num_inference_steps=2)
+    stock = Stock(folder)
+    torch.nn.init.eye_(stock.pipe.text_encoder.text_projection.weight)
+    changed = changed_copy(folder, "text_encoder", tmp_path, removed=["text_projection.weight"])
+    assert_same_picture(Rank(changed).one(**request), stock.pixels(**request))
 
 
 def test_a_vaes_statistics_may_not_be_missing(checkpoint, tmp_path):

@@ -125,6 +125,13 @@ def as_ldm_vae(weights):
     return {key: each[..., None, None] if each.ndim == 2 else each for key, each in renamed(weights, rules).items()}
 
 
+def test_flux_2s_own_vae_file(checkpoint, tmp_path):
+    folder = checkpoint("flux2-klein")
+    inside = {"^quant_conv": "encoder.quant_conv", "^post_quant_conv": "decoder.post_quant_conv"}
+    weights = renamed(as_ldm_vae(weights_of(folder, "vae")), inside)
+    assert_same_as_folder("flux2-klein", folder, vae=saved(weights, tmp_path / "ae.safetensors"))
+
+
 def test_an_all_in_one_file_gives_its_vae_and_text_encoders_too(checkpoint, tmp_path):
     folder, request = checkpoint("flux1"), plain_request("flux1", num_inference_steps=2)
     parts = {

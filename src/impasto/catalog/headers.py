@@ -1,6 +1,7 @@
 """What a safetensors or GGUF file says of its tensors, read without torch and without touching a weight."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -38,6 +39,8 @@ def read_header(path: Path) -> Header:
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing; download the checkpoint again") from None
     except (SafetensorError, OSError, ValueError, LookupError) as error:
+        if _begins_with(path, b"version https://git-lfs"):
+            raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from None
         raise CheckpointError(f"{path} is truncated or damaged ({error}); delete it and download it again") from None
 
 
@@ -48,7 +51,14 @@ def _read(path: Path, version: tuple[int, ...]) -> Header:
 
 
 def is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf"
+    """By its name; or, as for a blob in the hub's cache that has no suffix, by how it begins."""
+    return path.suffix.lower() == ".gguf" if path.suffix else _begins_with(path, b"GGUF")
+
+
+def _begins_with(path: Path, start: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(start)) == start
+    return False
 
 
 def _safetensors_header(path: Path) -> Header:

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from impasto.catalog.headers import Entry, is_gguf, read_header, unreadable_format
+from impasto.catalog.headers import Entry, read_header, unreadable_format
+from impasto.catalog.sources import PICKLE_SUFFIXES
 from impasto.errors import CheckpointError
 
 # By the names that safetensors and GGUF share. GGUF's other types are blocks of bytes.
@@ -93,7 +94,7 @@ def close_pickles() -> None:
 
 
 def _is_pickle(path: Path) -> bool:
-    return path.suffix.lower() not in (".safetensors", ".sft") and not is_gguf(path)
+    return path.suffix in PICKLE_SUFFIXES
 
 
 def _entry_of(tensor: Tensor) -> Entry:

@@ -1,6 +1,7 @@
 """Tells each weight's format from the tensors beside it. Most quantized files mix formats, layer by layer."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,7 +28,11 @@ from impasto.weights.stored import ColumnScaled, Plain, Reshaped, Stored
 _SCALE_NAMES = ("weight_scale", "scale_weight", "weight_scale_inv")  # despite the last name, all are multiplied in
 _OF_ACTIVATIONS = ("input_scale", "scale_input", "input_zero_point")  # which are not quantized here
 _USUAL_TILE = 128
-_BEYOND_WEIGHTS = 128  # scaled codes fill fp8's range, up to 448; no layer's own weights come near
+# Scaled codes fill fp8's range, up to 448. No layer's own weights come near, but T5's tables do.
+_LARGE_CODE = 128
+_LARGE_MEAN = 4
+_SAMPLED_ROWS = 16
+_TABLES = re.compile("embed_tokens|token_embedding|shared|attention_bias|pos_embedding")
 _COMFY_PREFIX = "model.diffusion_model."
 _COMFY_CODES = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
 _COMFY_OPTIONS = {"format", "convrot", "convrot_groupsize", "group_size"}
@@ -164,8 +169,13 @@ class _Unsorted:
             return False
         if self._config:
             return True
-        is_vocabulary = "embed_tokens" in raw.key or "shared" in raw.key  # T5's has values in the hundreds
-        return self._has_scales and not is_vocabulary and bool(raw.mapped().float().abs().max() >= _BEYOND_WEIGHTS)
+        if _TABLES.search(raw.key) or not raw.entry.nbytes:
+            return False
+        if self._has_scales:
+            return bool(raw.mapped().float().abs().max() >= _LARGE_CODE)
+        # A tool may have stripped every scale. A few rows of each matrix show that, and cost little to read.
+        sample = raw.mapped()[:_SAMPLED_ROWS].float().abs()
+        return bool(sample.max() >= _LARGE_CODE and sample.mean() >= _LARGE_MEAN)
 
     def _nvfp4(self, raw: RawTensor, scales: RawTensor, overall: RawTensor, options: Mapping[str, Any]) -> Stored:
         if options.get("convrot"):

@@ -34,7 +34,8 @@ _CONVERTERS = {
     "AutoencoderKLLTX2Video": "convert_ltx2_vae_to_diffusers",
     "AutoencoderKLLTX2Audio": "convert_ltx2_audio_vae_to_diffusers",
 }
-_VAE_PREFIX = re.compile(r"^(vae|audio_vae|first_stage_model)\.")
+# FLUX.2's VAE keeps its two middle convolutions inside the encoder and the decoder.
+_VAE_PREFIX = re.compile(r"^((vae|audio_vae|first_stage_model)\.)?((en|de)coder\.(?=(post_)?quant_conv))?")
 _INTERLEAVING = ("llama", "mistral3")  # llama.cpp's architectures that pair a head's features with their neighbours
 
 

@@ -11,17 +11,20 @@ from impasto.errors import CheckpointError
 from impasto.weights.files import endings_of
 from impasto.weights.layouts import Found, Layout, Weights, by_endings, by_keys, other_layouts
 from impasto.weights.original_layouts import Shapes
-from impasto.weights.stored import Plain, Rows, Stored
+from impasto.weights.stored import Identity, Plain, Rows, Stored
 
 # Stored tensors that no model needs, as patterns for the end of a key.
 _UNNEEDED = (
     "position_ids|inv_freq|rope_freqs.weight|num_batches_tracked",  # follow from the config, or count in training
     "scaled_fp8|logit_scale|spiece_model|tekken_model",  # ComfyUI's marker, CLIP's temperature, and tokenizers
-    "[kv]_scale",  # for a cache of keys and values in fp8
+    r"model_sampling\.(log_)?sigmas|model_ema\.(decay|num_updates)",  # a sampler's table, and a trainer's counters
+    r"[kv]_scale|\w+_quantizer\._amax",  # for a cache of keys and values in fp8, and from ModelOpt's calibration
     r"norm_added_q\.weight|norm_final\.weight",  # in Wan's and Z-Image's files, and never run
     r"per_channel_statistics\.(channel|mean-of-stds.*)",  # of LTX's VAE
 )
 _STATISTICS = re.compile(r"_(mean|var|std)$")  # the buffers that are learnt
+_PROJECTION = "text_projection.weight"
+_SHARD = re.compile(r"-\d+-of-\d+")
 _CLEAN_REFERENCES = "__index_timestep_zero__"  # ComfyUI's marker for what diffusers' config calls zero_cond_t
 
 
@@ -44,6 +47,10 @@ def match(model: nn.Module, stored: Weights, naming: Naming, component: str) -> 
         fullest = max(other_layouts(model, shapes, stored), key=len)
         layout = layout | fullest if len(fullest) > len(layout) else fullest | layout
     layout = {name: layout[name] for name in shapes if name in layout}
+    if component == "text_encoder" and _PROJECTION in shapes.keys() - layout.keys() and layout:
+        # Stable Diffusion 3's own CLIP-L file has none, and diffusers takes the identity for it.
+        beside = next(iter(layout.values()))
+        layout[_PROJECTION] = Found(beside.key, Identity(beside.weight.raw, shapes[_PROJECTION]))
     for name, found in layout.items():
         layout[name] = Found(found.key, _fitted(found, shapes[name]))
     if missing := [name for name in required if name not in layout]:
@@ -92,6 +99,8 @@ def _missing_error(name: str, stored: Weights, component: str) -> CheckpointErro
     where = files[0] if len(files) == 1 else files[0].parent if files else f"the {component}"
     if files and is_gguf(files[0]) and "visual." in name:
         advice = "a GGUF text encoder has no vision tower, which this model needs, so use a safetensors one"
+    elif len(files) == 1 and _SHARD.search(files[0].name):
+        advice = "it is one shard of several, so give their folder"
     else:
         advice = f"it is incomplete, or is not this model's {component}"
     return CheckpointError(f"{where} has no tensor {name!r}, which its config calls for; {advice}")

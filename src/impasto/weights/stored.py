@@ -73,6 +73,14 @@ class Plain(Stored):
 
 
 @dataclass(frozen=True)
+class Identity(Stored):
+    """The identity matrix, which a file may leave out."""
+
+    def read(self, index: Index) -> Tensor:
+        return torch.eye(self.shape[0], self.shape[1])[slices_of(index)]
+
+
+@dataclass(frozen=True)
 class View(Stored):
     """Another weight, rearranged."""
 
