@@ -29,6 +29,7 @@ def test_offload_changes_no_pixel(family, device, checkpoint):
 
 
 @pytest.mark.parametrize(("mode", "blocks_held"), [(MODES[0], 12), (MODES[1], 2)])
+@pytest.mark.slow
 def test_the_device_holds_one_component_or_two_layers(mode, blocks_held, checkpoint):
     rank, held = Rank(checkpoint("qwen-image-memory"), **{mode: True}), set()
     blocks, text_layers = rank.family.denoisers[0].blocks, rank.family.text_encoder.stock.model.language_model.layers

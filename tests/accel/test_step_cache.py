@@ -9,7 +9,7 @@ from impasto.errors import ConfigError
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
-from tests.support.selection import slow_except
+from tests.support.selection import slow, slow_except
 from tests.support.stock import assert_same_picture
 from training.shapes import Scene, recognise
 
@@ -61,7 +61,8 @@ def test_a_requests_cache_is_its_own(family, checkpoint):
 @pytest.mark.parametrize(
     "layout",
     [
-        *({axis: 2} for axis in ("ulysses_degree", "ring_degree", "cfg_parallel_size", "tensor_parallel_size")),
+        dict(ulysses_degree=2),
+        *(slow({axis: 2}) for axis in ("ring_degree", "cfg_parallel_size", "tensor_parallel_size")),
         dict(use_hsdp=True, hsdp_shard_size=2),
     ],
     ids=str,

@@ -96,6 +96,7 @@ def test_an_infinite_rate_sends_everything_at_once(mock, tmp_path):
     assert (figures["completed_requests"], figures["model"]) == (120, "mock")
 
 
+@pytest.mark.slow
 def test_a_trace_is_sent_on_its_schedule(mock, tmp_path):
     (tmp_path / "trace").write_text(
         '{"prompt": "a", "timestamp": 10}\n{"prompt": "b", "timestamp": 10.5, "slo_ms": 1e-6}'
@@ -107,6 +108,7 @@ def test_a_trace_is_sent_on_its_schedule(mock, tmp_path):
 
 
 @pytest.mark.parametrize(("flags", "urgency"), [([], {"slo_ms": 9e5, "priority": -1}), (["--no-send-urgency"], {})])
+@pytest.mark.slow
 def test_a_traces_urgency_reaches_the_server_unless_it_is_withheld(flags, urgency, mock, tmp_path):
     (tmp_path / "trace").write_text('{"prompt": "a", "slo_ms": 9e5, "priority": -1}')
     words = ["--dataset=trace", "--dataset-path", tmp_path / "trace", "--slo", "--warmup-requests=0", *flags]
@@ -128,6 +130,7 @@ def test_a_sweeps_table_shows_the_deadlines_met_when_they_were_counted():
     assert "SLO" not in table([ran, lost])
 
 
+@pytest.mark.slow
 def test_shapes_are_drawn_by_weight(mock, tmp_path):
     shapes = json.dumps([{"width": 32, "weight": 9}, {"width": 64, "num_inference_steps": 7, "weight": 1}])
     bench(mock.server_port, tmp_path, "--num-prompts=60", "--warmup-requests=0", "--random-request-config", shapes)
@@ -148,6 +151,7 @@ def test_shapes_are_drawn_by_weight(mock, tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_edit_and_video_tasks_use_their_routes(task, calls, sent, mock, tmp_path):
     _, figures = bench(mock.server_port, tmp_path, "--task", task, "--num-prompts=1", "--warmup-requests=0")
     assert [f"{method} {path}" for method, path, *_ in mock.seen[1:]] == calls

@@ -12,6 +12,7 @@ def test_a_lone_request_takes_the_time_that_the_rates_were_taken_from(degree, pu
     assert simulate(H100, fifo(degree), 8, LONE) == [pytest.approx(published, rel=0.06)]
 
 
+@pytest.mark.slow
 def test_elastic_is_as_quick_as_one_team_and_meets_the_deadlines_that_fifo_misses():
     assert simulate(H100, ELASTIC, 8, LONE) == [pytest.approx(simulate(H100, fifo(8), 8, LONE)[0], rel=0.1)]
     trace = arrivals(MIX, H100.alone, busy=6, count=200)
@@ -19,6 +20,7 @@ def test_elastic_is_as_quick_as_one_team_and_meets_the_deadlines_that_fifo_misse
     assert all(attainment(trace, simulate(H100, fifo(degree), 8, trace)) < 0.95 for degree in (1, 2, 4, 8))
 
 
+@pytest.mark.slow
 def test_a_thousand_devices_answer_every_request():
     trace = arrivals(MIX, H100.alone, busy=500, count=200)
     assert attainment(trace, simulate(H100, ELASTIC, 1024, trace)) == 1

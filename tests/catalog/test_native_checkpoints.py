@@ -90,6 +90,7 @@ def test_a_pickle_is_never_run_and_a_short_one_is_named(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("as_zip", [True, False])
+@pytest.mark.slow
 def test_the_vocoder_loads_under_either_naming_and_either_pickle_format(as_zip, checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("dreamid"), tmp_path / "model")
     file, renamed = folder / "MMAudio/ext_weights/best_netG.pt", {}

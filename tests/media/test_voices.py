@@ -107,6 +107,7 @@ def test_the_video_routes_take_faces_and_voices(expected, checkpoint, tmp_path):
     assert np.corrcoef(decode_sound(file)[0][0, : len(samples)], samples)[0, 1] > 0.9
 
 
+@pytest.mark.slow
 def test_offline(expected, checkpoint):
     request = plain_request("dreamid")
     media = dict(image=request.pop("pictures"), audio=[(each.samples, each.rate) for each in request.pop("voices")])

@@ -107,6 +107,7 @@ def test_alphas_come_from_the_metadata_or_from_a_peft_folder(checkpoint, stock, 
     assert_applied_both_ways(folder, REQUEST, tmp_path / "peft", 1.0, expected)
 
 
+@pytest.mark.slow
 def test_each_of_wan_22s_transformers_gets_its_own_file(checkpoint, stock, tmp_path):
     folder, request = checkpoint("wan22"), plain_request("wan22")
     high, low = (

@@ -41,6 +41,7 @@ def test_it_thinks_then_rewrites_and_draws_from_both(rank):
     assert levels_apart(forgetful.data, direct.data) == 0
 
 
+@pytest.mark.slow
 def test_thoughts_that_use_up_the_budget_are_kept_and_are_no_rewritten_prompt(rank):
     requests = [
         plain_request(FAMILY, **each) for each in ({}, dict(drop_think=True, system_prompt=""), dict(bot_task="think"))
@@ -57,6 +58,7 @@ def test_the_seed_decides_the_text(rank):
 
 
 @pytest.mark.parametrize("narrow", [dict(top_k=1), dict(top_p=1e-6), dict(temperature=1e-6)])
+@pytest.mark.slow
 def test_each_narrow_way_of_sampling_is_greedy(narrow, rank):
     requests = [plain_request(FAMILY, bot_task="recaption", **each) for each in (narrow, dict(temperature=0), {})]
     text, greedy, sampled = (output.revised_prompt for output in rank.outputs(requests, decode=False))

@@ -54,7 +54,7 @@ CASES = {
 QUICK = ["2 of 4", "always bands of columns"]
 
 
-@pytest.mark.parametrize(("family", "frames"), [("z-image", ()), ("qwen-image", (1,)), ("wan21", (2,))])
+@pytest.mark.parametrize(("family", "frames"), [("z-image", ()), slow("qwen-image", (1,)), ("wan21", (2,))])
 @pytest.mark.parametrize(
     ("case", "backend"),
     [(case, "gloo") if case in QUICK else slow(case, "gloo") for case in CASES]
@@ -92,7 +92,7 @@ def check_decoder(folder, layout, shapes, tiled):
     return ours.decode(torch.zeros(1, 128, 1, 2, 29)).shape  # its last tile would be too narrow to reflect
 
 
-@pytest.mark.parametrize("mode", ["tile", "spatial_shard_width"])
+@pytest.mark.parametrize("mode", [slow("tile"), "spatial_shard_width"])
 def test_ltx_reflects_at_the_borders_and_has_its_own_tiles(mode, checkpoint, world):
     layout = dict(ulysses_degree=3, vae_patch_parallel_size=3, vae_parallel_mode=mode)
     shapes = [(2, 3, 3), (1, 5, 4), (2, 2, 18)]  # the first gives each rank one line

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 import httpx
+import pytest
 
 from tests.support.server import Server, wait_until
 from tests.support.stock import decode_picture
@@ -13,6 +14,7 @@ from tests.support.stock import decode_picture
 PUBLIC = "https://pictures.example/impasto"
 
 
+@pytest.mark.slow
 def test_pictures_come_over_tls_and_their_public_urls_expire(tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]

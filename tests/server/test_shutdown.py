@@ -57,6 +57,7 @@ def test_health_from_loading_to_a_drain_that_finishes_all_that_was_accepted(chec
     assert JobStore(tmp_path, str(server.model), "reader").get(job)["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_the_request_timeout_ends_what_hangs(checkpoint, tmp_path):
     with serve(checkpoint, tmp_path, "--request-timeout=0.5") as server, server.paused():
         late = server.http.post("/v1/videos", json=CLIP).json()["id"]
