@@ -71,6 +71,11 @@ def test_case_separators_and_formats_do_not_change_what_a_name_says(separator, c
     [
         ("z-image", "Z-Image-Turbo", {}, TURBO, "the name 'Z-Image-Turbo'"),
         ("z-image", "models--Tongyi-MAI--Z-Image-Turbo/snapshots/0a1b", {}, TURBO, "the name 'models--Tongyi"),
+        ("z-image", "Z-Image-Turbo-based-anime", {}, TURBO, "the name"),
+        ("z-image", "Z-Image-Turbo-database", {}, TURBO, "the name"),
+        ("z-image", "Z-Image-2601", {}, BASE, "the name"),
+        ("z-image", "Z-Image-Turbo-2601", {}, TURBO, "the name"),
+        ("qwen-image", "Qwen-Image-Anime-Edition", {}, "Qwen/Qwen-Image", "the name"),
         ("z-image", "z-image/base", {}, BASE, "the name 'base'"),
         ("z-image", "mine", {INDEX: {"_name_or_path": TURBO}}, TURBO, "its _name_or_path"),
         ("qwen-image", "Qwen-Image-2512", {}, "Qwen/Qwen-Image", "the name"),
@@ -119,6 +124,11 @@ def test_doubt_about_distillation_is_a_warning(family, name, changes, card, warn
         ("Z-Image-Turbo", "z_image_base_bf16", BASE),
         ("Z-Image-Turbo", "mine", TURBO),
         ("Z-Image-Turbo", "z_image_fp8_scaled", TURBO),  # which names only the family
+        ("Z-Image-Turbo", "photo_zImage_fp8", TURBO),
+        ("Z-Image", "zImageTurboBased_v1", TURBO),
+        ("Z-Image", "turbo_zImage", TURBO),
+        ("Z-Image-Turbo", "zimagebase", BASE),
+        ("Z-Image-Turbo", "base_zImage", BASE),
         ("mine", "z_image_bf16", BASE),
     ],
 )

@@ -131,7 +131,9 @@ def test_ltx2s_connectors_come_from_its_file_only_if_it_has_all_of_them(has_proj
         ("z-image", "transformer", "is a Z-Image transformer, not a transformer of FLUX.1"),
         ("flux1-schnell", "transformer", "guidance_embeds is False in the weights, and True in the config"),
         ("flux1", "vae", "is a VAE, .* --component-paths.vae"),
-        ("flux1", "text_encoder_2", "is a text encoder, .* --component-paths.text_encoder"),
+        ("flux1", "text_encoder_2", "is a text encoder, .* --component-paths.text_encoder_2$"),
+        ("flux1", "text_encoder", "is a text encoder, .* --component-paths.text_encoder$"),
+        ("z-image", "text_encoder", "is a text encoder, .* reads only CLIP and T5"),
     ],
 )
 def test_another_kind_of_file_is_refused_as_what_it_is(family, component, message, checkpoint):

@@ -66,8 +66,13 @@ LORA, VAE, TEXT_ENCODER = "a LoRA", "a VAE", "a text encoder"
 _ADAPTER = r"lora[_.](?:[AB]|down|up)|lokr_w1(?:_a)?|hada_w1_a|diff(?:_b|_m)?"
 _OTHER_KINDS = {
     "a Stable Diffusion UNet": r"input_blocks\.0|down_blocks\.0\.resnets\.0\.time_emb_proj",
+    "FLUX.1 Redux's image adapter": "redux_down",
     TEXT_ENCODER: r"embed_tokens|token_embd|token_embedding|encoder\.block\.0",
     VAE: r"decoder\.(?:conv_in|conv1)",
+}
+_SEVERAL_ENCODERS = {  # CLIP's places, and then T5's
+    "FluxPipeline": ("text_encoder", "text_encoder_2"),
+    "StableDiffusion3Pipeline": ("text_encoder", "text_encoder_2", "text_encoder_3"),
 }
 
 
@@ -88,6 +93,15 @@ def recognise(shapes: Shapes) -> Architecture | str | None:
         if all(_keys_like(sign, shapes) for sign in architecture.signs):
             return architecture
     return next((kind for kind, sign in _OTHER_KINDS.items() if _keys_like(sign, shapes)), None)
+
+
+def encoder_places(shapes: Shapes, pipeline: str) -> list[str]:
+    """The components of a pipeline that a text encoder's file may be. None of them, if it is of no kind they take."""
+    if pipeline not in _SEVERAL_ENCODERS:
+        return ["mllm" if pipeline == "OmniGen2Pipeline" else "text_encoder"]
+    *clips, t5 = _SEVERAL_ENCODERS[pipeline]
+    places = clips if _keys_like(r"embeddings\.token_embedding", shapes) else []
+    return [*places, t5] if _keys_like(r"encoder\.block\.0|enc\.blk\.0", shapes) else places
 
 
 def facts_of_weights(architecture: Architecture, shapes: Shapes) -> Facts:

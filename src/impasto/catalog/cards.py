@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from impasto.catalog.architectures import Facts, architecture_of, facts_of_config
 from impasto.catalog.checkpoint import INDEX, Checkpoint
-from impasto.catalog.clues import Clue, Shortlist, fact_clues, name_clues, source_clues
+from impasto.catalog.clues import Clue, Shortlist, fact_clues, name_clues, source_clues, weights_clues
 from impasto.catalog.families import DEMO, FamilySpec
 from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
 from impasto.catalog.releases import RELEASES, plain_name, sounds_distilled
@@ -47,7 +47,7 @@ def _given_card(given: str, family: FamilySpec) -> str | None:
 
 
 def _inferred_card(checkpoint: Checkpoint, family: FamilySpec) -> tuple[str | None, str]:
-    ids, facts = [each for each in family.cards if each in RELEASES], _facts(checkpoint)
+    ids, facts = [each for each in family.cards if each in RELEASES], facts_of_checkpoint(checkpoint)
     if not ids:
         return None, "the family has none"
     shortlist, clues = Shortlist(ids), list(_clues(checkpoint, ids))
@@ -86,7 +86,7 @@ def _doubt(card: str | None, is_doubtful: bool, shortlist: Shortlist, clues: lis
     return None
 
 
-def _facts(checkpoint: Checkpoint) -> Facts:
+def facts_of_checkpoint(checkpoint: Checkpoint) -> Facts:
     if isinstance(checkpoint, HunyuanCheckpoint):
         return {"instruct": checkpoint.is_instruct}
     if (architecture := architecture_of(checkpoint.pipeline)) is None:
@@ -104,11 +104,9 @@ def _clues(checkpoint: Checkpoint, ids: list[str]) -> Iterator[Clue]:
     if (own := checkpoint.replaced.get(checkpoint.denoiser)) and own.weights:
         if own.folder == own.weights:
             yield from saved_from
-        # A local file's folder is often the whole family's, and says less than the base that the user chose.
-        with_folders = bool(own.weights.repo) or not own.weights.is_file
-        of_weights = list(source_clues(own.weights, ids, with_folders))
-    # So does a name that gives only the family, as z_image_fp8 does.
-    vague = [clue for clue in of_weights if any(plain_name(clue.name) == RELEASES[each].brand for each in ids)]
+        of_weights = list(weights_clues(own.weights, ids))
+    # A name that gives only the family says less than the base that the user chose.
+    vague = [clue for clue in of_weights if any(RELEASES[each].is_vague(clue.name) for each in ids)]
     yield from (clue for clue in of_weights if clue not in vague)
     if isinstance(distilled := index.get("is_distilled"), bool):
         alike = frozenset(each for each in ids if RELEASES[each].distilled == distilled)

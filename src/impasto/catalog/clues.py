@@ -64,3 +64,8 @@ def source_clues(source: Source, ids: Collection[str], with_folders: bool = True
     paths = [str(source)] if source.repo else [str(source), str(source.path.resolve())]  # and where a link leads
     for path in paths:
         yield from name_clues("the name", path if with_folders else path.rpartition("/")[2], ids)
+
+
+def weights_clues(source: Source, ids: Collection[str]) -> Iterator[Clue]:
+    """Of weights that replace a base model's. A local file's folder is often the whole family's, so it is left out."""
+    return source_clues(source, ids, with_folders=bool(source.repo) or not source.is_file)

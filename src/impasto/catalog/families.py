@@ -47,6 +47,7 @@ class FamilySpec:
     has_experts: bool = False
     inputs: str = "none"  # the pictures that it takes, for the docs
     warm_up: dict[str, Any] = field(default_factory=dict)  # settings that keep the warm-up short
+    chat_tokenizer: str | None = None  # the component whose chat template a prompt is set in
 
     @property
     def components(self) -> list[str]:
@@ -121,6 +122,7 @@ FAMILIES = {
     "ZImagePipeline": FamilySpec(
         name="Z-Image",
         implementation="z_image:ZImage",
+        chat_tokenizer="tokenizer",
         settings=image.ZImageSettings,
         heads_key="n_heads",
         cards={
@@ -143,6 +145,7 @@ FAMILIES = {
     "Flux2Pipeline": FamilySpec(
         name="FLUX.2-dev",
         implementation="flux2:Flux2",
+        chat_tokenizer="tokenizer",
         settings=image.Flux2Settings,
         inputs="0 to 10",
         cards={"black-forest-labs/FLUX.2-dev": {}},
@@ -150,6 +153,7 @@ FAMILIES = {
     "Flux2KleinPipeline": FamilySpec(
         name="FLUX.2-klein",
         implementation="flux2:Flux2Klein",
+        chat_tokenizer="tokenizer",
         settings=image.Flux2KleinSettings,
         inputs="0 to 10",
         cards={
@@ -191,12 +195,14 @@ FAMILIES = {
     "OvisImagePipeline": FamilySpec(
         name="Ovis-Image",
         implementation="ovis:Ovis",
+        chat_tokenizer="tokenizer",
         settings=image.OvisSettings,
         cards={"AIDC-AI/Ovis-Image-7B": {}},
     ),
     "OmniGen2Pipeline": FamilySpec(
         name="OmniGen2",
         implementation="omnigen2:OmniGen2",
+        chat_tokenizer="processor",
         settings=image.OmniGen2Settings,
         text=("mllm", "processor"),
         inputs="0 to 5",

@@ -7,13 +7,15 @@ from typing import Any
 
 from impasto.catalog import hub
 from impasto.catalog.cards import NO_CARD, choose_card
-from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint
+from impasto.catalog.component_folders import component_in, refuse_wrong_folders
 from impasto.catalog.components import with_needed_components
 from impasto.catalog.dreamid_checkpoint import DreamIdCheckpoint
 from impasto.catalog.families import DEMO, FAMILIES, FamilySpec
 from impasto.catalog.headers import is_gguf, refuse_unreadable_format
 from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
 from impasto.catalog.lora import Lora, startup_loras
+from impasto.catalog.other_models import warn_of_other_models
 from impasto.catalog.pipeline import LACKS, ClipPipelineSettings, PipelineSettings, describe_pipeline
 from impasto.catalog.releases import RELEASES
 from impasto.catalog.replacements import with_files_examined, with_replacements
@@ -68,6 +70,7 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
     reads_weights = weights and config.diffusion_load_format != "dummy"
     if model.checkpoint.replaced:
         model = replace(model, checkpoint=with_files_examined(model.checkpoint, model.family, download=reads_weights))
+        warn_of_other_models(model.checkpoint, model.family)
     if model.has_family:
         model = _with_card(model, config)
     return _with_weights(model, config) if reads_weights else model
@@ -159,6 +162,11 @@ def _find_checkpoint(config: EngineConfig) -> Checkpoint:
     for kind in (HunyuanCheckpoint, DreamIdCheckpoint):
         if (checkpoint := kind(folder.absolute(), repo)).is_there():
             return checkpoint
+    if repo is None and (component := component_in(folder.absolute())):
+        raise CheckpointError(
+            f"{name!r} has no {INDEX}, and holds only a model's {component}; name the whole model, as in"
+            f" `impasto serve BASE --component-paths.{component} FOLDER`"
+        )
     raise CheckpointError(f"{name!r} has no {INDEX}, so it is not a checkpoint in the diffusers layout")
 
 
@@ -166,12 +174,15 @@ def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) ->
     name, family, layout = config.model, FAMILIES[pipeline], config.parallel_config
     if checkpoint.has_index:
         checkpoint = with_needed_components(with_replacements(checkpoint, family, config), family, name)
+        refuse_wrong_folders(checkpoint, family)
     elif given := [setting for setting in PATH_SETTINGS if getattr(config, setting)]:
         raise ConfigError(f"{pipeline!r:.80} is not in the diffusers layout, so {given[0]} cannot apply")
     try:
         token_side, heads = family.token_side(checkpoint), checkpoint.config("transformer")[family.heads_key]
     except KeyError as error:
-        raise CheckpointError(f"the configs of {name!r} lack {error}, so it is not a {family.name} model") from None
+        own = [each.folder for part, each in checkpoint.replaced.items() if each.folder and part in ("vae", *DENOISERS)]
+        where = " with ".join(repr(str(each)) for each in (name, *own))
+        raise CheckpointError(f"the configs of {where} lack {error}, so it is not a {family.name} model") from None
     if layout.enable_expert_parallel and not family.has_experts:
         raise ConfigError(f"enable_expert_parallel needs a model with experts, and {family.name} has none")
     _check_layout(layout, heads)

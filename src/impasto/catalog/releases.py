@@ -12,6 +12,11 @@ _FORMAT_WORDS = re.compile(
 )
 _UNDISTILLED = "base|deturbo|(de|un|non)distill"
 _DISTILLED = "turbo|distill|schnell|lightning|lightx2v"
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+# These say nothing inside another word, as in "based" or "edition", unless that is only known words run together.
+_SHORT_WORDS = re.compile("base|edit|dev")
+_RUN_TOGETHER = re.compile("(z|image|qwen|flux|klein|longcat|turbo|base|edit(ing|or)?|dev|plus|b|v|fp?)+")
+_DATE = r"2[5-9](0\d|1[0-2])"  # of a later release, such as 2601
 
 
 def plain_name(name: str) -> str:
@@ -19,8 +24,23 @@ def plain_name(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", _FORMAT_WORDS.sub("", name.lower()))
 
 
+def words_of(name: str) -> list[str]:
+    """In lower case: `flux`, `fill` and `v`, of `fluxFill_v2`."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def _searchable(name: str) -> str:
+    """The plain name, less the short words that are only parts of longer ones."""
+
+    def masked(match: re.Match[str]) -> str:
+        word = match[0].lower()
+        return word if _RUN_TOGETHER.fullmatch(word) else _SHORT_WORDS.sub("x", word)
+
+    return plain_name(_WORD.sub(masked, name))
+
+
 def sounds_distilled(name: str) -> bool:
-    return bool(re.search(_DISTILLED, plain_name(name))) and not re.search(_UNDISTILLED, plain_name(name))
+    return bool(re.search(_DISTILLED, _searchable(name))) and not re.search(_UNDISTILLED, _searchable(name))
 
 
 @dataclass(frozen=True)
@@ -33,7 +53,12 @@ class Release:
     shift: float | None = None  # its scheduler's, where a relative's differs. A fine-tune may have either
 
     def is_named(self, name: str) -> bool:
-        return bool(re.search(self.named, plain_name(name))) and not re.search(self.unless, plain_name(name))
+        return bool(re.search(self.named, _searchable(name))) and not re.search(self.unless, _searchable(name))
+
+    def is_vague(self, name: str) -> bool:
+        """Whether a name ends with the family and gives no model of it, as `photo_zImage_fp8` does."""
+        plain = _searchable(name)
+        return bool(re.search(f"({self.brand})$", plain)) and not re.search(f"{_DISTILLED}|{_UNDISTILLED}", plain)
 
     def agrees_with(self, name: str, value: object) -> bool:
         return self.facts.get(name, value) == value
@@ -64,6 +89,7 @@ def _wan(named: str, unless: str, blocks: int, channels: int, two_stages: bool, 
 
 _WAN_22 = "wan22|a14b|(high|low)noise"
 _ONLY_I2V = "(?<!t)i2v"
+_ONLY_TURBO = f"zimageturbo$|^(?!.*({_UNDISTILLED})).*(turbo|distill)"
 
 # By hub id, as the families' cards are.
 RELEASES = {
@@ -73,7 +99,9 @@ RELEASES = {
     "Qwen/Qwen-Image-Edit-2511": _qwen(r"edit2(51\d|[6-9]\d\d)", zero_cond_t=True),
     "Qwen/Qwen-Image-Layered": _qwen("imagelayered", layered=True),
     "Tongyi-MAI/Z-Image-Turbo": Release("zimage", "turbo|distill", _UNDISTILLED, dict(blocks=30), True, shift=3.0),
-    "Tongyi-MAI/Z-Image": Release("zimage", f"{_UNDISTILLED}|zimage$", "zimageturbo$", dict(blocks=30), shift=6.0),
+    "Tongyi-MAI/Z-Image": Release(
+        "zimage", f"{_UNDISTILLED}|zimage({_DATE})?$", _ONLY_TURBO, dict(blocks=30), shift=6.0
+    ),
     "black-forest-labs/FLUX.1-dev": Release("flux", "dev", facts=dict(blocks=19, guidance_embeds=True)),
     "black-forest-labs/FLUX.1-schnell": Release(
         "flux", "schnell", facts=dict(blocks=19, guidance_embeds=False), distilled=True

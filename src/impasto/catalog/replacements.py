@@ -12,6 +12,7 @@ from impasto.catalog.architectures import (
     Architecture,
     Shapes,
     architecture_of,
+    encoder_places,
     facts_of_config,
     facts_of_weights,
     recognise,
@@ -31,7 +32,6 @@ _VISION = "visual."  # in the keys of Qwen2.5-VL's vision tower
 _WAY_OUT = {
     LORA: "give it with --lora-path",
     VAE: "give it with --component-paths.vae",
-    TEXT_ENCODER: "give it with --component-paths.text_encoder",
 }
 
 
@@ -92,7 +92,7 @@ def with_files_examined(checkpoint: Checkpoint, family: FamilySpec, download: bo
         shapes = checkpoint.shapes(component)
         refuse_unreadable_format(str(source), checkpoint.config(component).get("quantization_config"), shapes)
         groups = all_in_one.keys_by_component(shapes, checkpoint.pipeline)
-        own = _own_keys(component, source, shapes, groups)
+        own = _own_keys(checkpoint.pipeline, component, source, shapes, groups)
         if component in DENOISERS:
             _check_transformer(checkpoint, family, component, {key: shapes[key] for key in own or shapes})
             replaced |= _supplied(replace(checkpoint, replaced=replaced), source, groups)
@@ -124,7 +124,7 @@ def _with_vision_tower(
     return replace(replacement, keys=frozenset({*keys, *tower}), borrowed=tuple(files))
 
 
-def _own_keys(component: str, source: Source, shapes: Shapes, groups: Groups) -> frozenset[str] | None:
+def _own_keys(pipeline: str, component: str, source: Source, shapes: Shapes, groups: Groups) -> frozenset[str] | None:
     """None where all of the file is this component's."""
     rest = groups.get(all_in_one.UNPREFIXED, frozenset())
     if component in DENOISERS:
@@ -135,7 +135,12 @@ def _own_keys(component: str, source: Source, shapes: Shapes, groups: Groups) ->
         return groups[component]
     expected = VAE if component.endswith("vae") else TEXT_ENCODER
     if found not in (None, expected):
-        raise CheckpointError(f"{source} is {describe(found)}, not the {component}{way_out(found)}")
+        raise CheckpointError(f"{source} is {describe(found)}, not the {component}{way_out(found, shapes, pipeline)}")
+    places = encoder_places(shapes, pipeline)
+    if found == TEXT_ENCODER and component.startswith("text_encoder") and places and component not in places:
+        raise CheckpointError(
+            f"{source} is another text encoder than the {component}{way_out(found, shapes, pipeline)}"
+        )
     return None
 
 
@@ -160,7 +165,8 @@ def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: st
     if found is None:
         return
     if not isinstance(found, Architecture) or found != architecture_of(checkpoint.pipeline):
-        raise CheckpointError(f"{source} is {describe(found)}, not a transformer of {family.name}{way_out(found)}")
+        advice = way_out(found, shapes, checkpoint.pipeline)
+        raise CheckpointError(f"{source} is {describe(found)}, not a transformer of {family.name}{advice}")
     facts, expected = facts_of_weights(found, shapes), facts_of_config(found, checkpoint.config(component))
     for name in sorted(facts.keys() & expected.keys()):
         if name == "zero_cond_t" and not expected[name]:
@@ -183,8 +189,13 @@ def describe(found: Architecture | str | None) -> str:
     return f"a {found.name} transformer" if isinstance(found, Architecture) else found or "of no known model"
 
 
-def way_out(found: Architecture | str | None) -> str:
-    """A clause to append to the refusal of a file."""
+def way_out(found: Architecture | str | None, shapes: Shapes, pipeline: str | None = None) -> str:
+    """A clause to append to the refusal of a file. `pipeline` is the base model's, if one is named."""
+    if found == TEXT_ENCODER:
+        if pipeline is None:
+            return "; name a base model, and give it with --component-paths.NAME, such as text_encoder"
+        flags = [f"--component-paths.{place}" for place in encoder_places(shapes, pipeline)]
+        return f"; give it with {' or '.join(flags)}" if flags else "; this model reads only CLIP and T5 encoders"
     if isinstance(found, Architecture):
         return f"; give it with --transformer-weights-path to a {found.name} base model, or serve it alone"
     return f"; {_WAY_OUT[found]}" if found in _WAY_OUT else ""

@@ -9,6 +9,7 @@ from impasto.catalog.checkpoint import DENOISERS
 from impasto.catalog.clues import Shortlist, fact_clues, source_clues
 from impasto.catalog.families import FAMILIES
 from impasto.catalog.headers import read_header, refuse_unreadable_format
+from impasto.catalog.other_models import unserved_model
 from impasto.catalog.releases import RELEASES
 from impasto.catalog.replacements import describe, stage_named, way_out
 from impasto.catalog.sources import PICKLE_SUFFIXES, Source, find_source
@@ -34,7 +35,9 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
     if (found := recognise(own) or recognise(shapes)) is None:
         raise CheckpointError(f"the keys of {source} are unknown here; if it is a transformer, {_NAME_A_BASE}")
     if not isinstance(found, Architecture):
-        raise CheckpointError(f"{source} is {describe(found)}, not a transformer that can be served{way_out(found)}")
+        raise CheckpointError(
+            f"{source} is {describe(found)}, not a transformer that can be served{way_out(found, shapes)}"
+        )
 
     base = _base_of(source, found, facts_of_weights(found, own), config)
     component = _stage_of(source, base, config) if RELEASES[base].facts.get("two_stages") else "transformer"
@@ -53,6 +56,11 @@ def _base_of(source: Source, architecture: Architecture, facts: Facts, config: E
         if card := find_card(config.model_card, ids):
             return card
         raise ConfigError(f"model_card {config.model_card!r:.80} does not fit {source}; give one of {', '.join(ids)}")
+    if other := unserved_model(source, architecture):
+        raise CheckpointError(
+            f"by its name {source} is of {other}, which cannot be served from a single file; serve that model's"
+            f" diffusers folder or hub id. If the name misleads, {_NAME_A_BASE}"
+        )
     if "transformer_2" in config.replaced_components:
         facts = facts | {"two_stages": True}
     shortlist = Shortlist(ids)
