@@ -81,6 +81,16 @@ def test_wan22_runs_with_one_of_its_transformers(absent, boundary, checkpoint, t
     request = plain_request("wan22")
     assert_same_picture(Rank(folder).one(**request), Stock(folder).pixels(**request))
 
+    request.pop("guidance_scale_2", None)
+    alone = Stock(folder).pixels(**request)
+    edit(folder / "model_index.json", boundary_ratio=0.875)
+    assert_same_picture(Rank(folder).one(**request), alone)
+    assert_same_picture(Rank(checkpoint("wan22"), component_paths={absent: "none"}).one(**request), alone)
+
+    file = checkpoint("wan22") / absent / "diffusion_pytorch_model.safetensors"
+    both = Rank(checkpoint("wan22")).one(**request)
+    assert_same_picture(Rank(folder, component_paths={absent: str(file)}).one(**request), both)
+
 
 def test_what_is_never_read_or_is_given_as_none_need_not_be_there(checkpoint, tmp_path):
     folder, request = shutil.copytree(checkpoint("sd3-medium"), tmp_path / "lean"), plain_request("sd3-medium")

@@ -10,7 +10,7 @@ from impasto.catalog.lora import LoraFile, fingerprint_of
 from impasto.catalog.lora_keys import LoraKey, parse_key
 from impasto.weights.changes import Changes
 from impasto.weights.layer_names import LayerNames
-from impasto.weights.lora_formats import AdapterError, read_entries
+from impasto.weights.lora_formats import AdapterError, read_adapter
 from impasto.weights.placeholders import Piece
 from tests.support.adapter_kinds import adapter_of_everything, lora
 from tests.support.loras import kohya_lora, save_lora
@@ -36,7 +36,7 @@ def spelled(prefix, layer):
 def placed(pipe, path):
     """What the adapter adds to each tensor that it changes, by component; and its warnings."""
     models = {name: part for name, part in pipe.components.items() if isinstance(part, torch.nn.Module)}
-    changes, found = Changes(read_entries(LoraFile(path, 0, fingerprint_of(path)), list(models))), {}
+    changes, found = Changes(*read_adapter(LoraFile(path, 0, fingerprint_of(path)), list(models))), {}
     for component, model in models.items():
         shapes = {key: tuple(each.shape) for key, each in model.named_parameters()}
         pieces = [Piece(None, key, shape, tuple(map(range, shape)), component) for key, shape in shapes.items()]

@@ -99,9 +99,14 @@ class Checkpoint:
         return {}
 
     def path(self, component: str) -> Path:
-        """The folder that holds the component's config."""
-        own = self._own_folder(component)
-        return own.path if own else self.folder / component
+        """The folder that holds the component's config. A transformer that the base model lacks takes the other's."""
+        lenders = DENOISERS if component in DENOISERS and component in self.replaced else ()
+        for name in (component, *lenders):
+            if own := self._own_folder(name):
+                return own.path
+            if (self.folder / name / config_name(name)).is_file():
+                return self.folder / name
+        return self.folder / component
 
     def _own_folder(self, component: str) -> Source | None:
         return self.replaced[component].folder if component in self.replaced else None

@@ -1,24 +1,28 @@
 """Finds LoRA adapters on disk, and refuses those whose fault shows without reading a weight."""
 
 import json
+import logging
 import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.checkpoint import DENOISERS, Checkpoint
 from impasto.catalog.lora_keys import LoraKey, parse_key
-from impasto.catalog.noise_levels import noise_level
+from impasto.catalog.noise_levels import NoiseLevel, noise_level
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError, RequestError, describe_invalid
 
+logger = logging.getLogger(__name__)
+
 _SUFFIX = ".safetensors"
+_STAGES: dict[NoiseLevel, str] = {"high": "transformer", "low": "transformer_2"}
 _OTHER_METHODS = {".oft_": "OFT", ".boft_": "BOFT", ".a1.weight": "GLoRA", ".on_input": "IA3", ".ia3_l": "IA3"}
 
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -68,20 +72,41 @@ def startup_loras(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Lora, .
     scales = config.lora_scale or (1.0,)
     scales *= len(config.lora_path) // len(scales)
     paths = [Path(path) for path in config.lora_path]
-    in_turn = config.lora_backend == "distill" and _has_second(checkpoint) and len(paths) == 2
+    in_turn = config.lora_backend == "distill" and _has_both(checkpoint) and len(paths) == 2
     try:
         if in_turn and all(len(_weight_files(path)) == 1 for path in paths):
-            files = [
-                (_inspected(_weight_files(path)[0], name, for_second),)
-                for path, name, for_second in zip(paths, config.lora_path, (False, True), strict=True)
-            ]
-            return tuple(map(Lora, files, scales, config.lora_path))
-        return tuple(
-            Lora(_files(path, name, checkpoint), scale, name)
-            for path, name, scale in zip(paths, config.lora_path, scales, strict=True)
-        )
+            files = list(map(_file_in_turn, paths, config.lora_path, _STAGES))
+        else:
+            files = [_files(path, name, checkpoint) for path, name in zip(paths, config.lora_path, strict=True)]
+        loras = tuple(map(Lora, files, scales, config.lora_path))
+        if checkpoint.has_two_stages:
+            for lora in loras:
+                _log_transformers(lora)
     except RequestError as error:
         raise ConfigError(f"lora_path: {error}") from None
+    return loras
+
+
+def _file_in_turn(path: Path, name: str, turn: NoiseLevel) -> tuple[LoraFile, ...]:
+    (file,) = _weight_files(path)
+    found = _inspected(file, name, for_second=turn == "low")
+    if (level := _level(file, path)) in _STAGES and level != turn:
+        logger.warning(
+            "The LoRA %r is for %s noise by its name, but lora_backend=distill gives it to the %s-noise transformer;"
+            " give the high-noise adapter first, or leave out lora_backend",
+            name,
+            level,
+            turn,
+        )
+    return (found,)
+
+
+def _log_transformers(lora: Lora) -> None:
+    for file in lora.files:
+        keyed = {key.component for key in _parsed_keys(file.path, lora.name)}.intersection(DENOISERS)
+        changed = {"transformer_2"} if keyed and file.for_second else keyed
+        stages = [f"the {level}-noise {component}" for level, component in _STAGES.items() if component in changed]
+        logger.info("The LoRA %r goes to %s", str(file.path), " and ".join(stages) or "neither transformer")
 
 
 def requested_lora(given: Any, folder: str | None, checkpoint: Checkpoint) -> Lora:
@@ -120,8 +145,14 @@ def _inside(root: Path, path: Path) -> Path | None:
     return None
 
 
-def _has_second(checkpoint: Checkpoint) -> bool:
-    return "transformer_2" in checkpoint.components()
+def _has_both(checkpoint: Checkpoint) -> bool:
+    return set(DENOISERS) <= set(checkpoint.components())
+
+
+def _level(file: Path, named: Path, root: Path | None = None) -> NoiseLevel:
+    """Links are not followed, since the names that the user sees are those that tell."""
+    file, named = (Path(os.path.normpath(each.absolute())) for each in (file, named))
+    return noise_level(file, named, root)
 
 
 def _weight_files(path: Path) -> list[Path]:
@@ -131,9 +162,11 @@ def _weight_files(path: Path) -> list[Path]:
 def _files(path: Path, name: str, checkpoint: Checkpoint, root: Path | None = None) -> tuple[LoraFile, ...]:
     """A folder holds one file; or, for a model with two transformers, one for each."""
     paths = [each for each in _weight_files(path) if root is None or _inside(root, each)]
-    levels = [noise_level(each) if _has_second(checkpoint) else "unsaid" for each in paths]
+    levels = [_level(each, path, root) if checkpoint.has_two_stages else "unsaid" for each in paths]
     if len(paths) != 1 and sorted(levels) != ["high", "low"]:
         raise RequestError(f"the LoRA folder {name!r:.200} has {len(paths)} {_SUFFIX} files; name one file")
+    if checkpoint.has_two_stages and not _has_both(checkpoint):
+        return (_for_lone_transformer(dict(zip(levels, paths, strict=True)), name, checkpoint.denoiser),)
     files = tuple(_inspected(each, name, level == "low") for each, level in zip(paths, levels, strict=True))
     if levels == ["unclear"] and all(key.component != "transformer_2" for key in _parsed_keys(paths[0], name)):
         raise RequestError(
@@ -141,6 +174,25 @@ def _files(path: Path, name: str, checkpoint: Checkpoint, root: Path | None = No
             " Its name leaves that open: give the file a name with either high_noise or low_noise"
         )
     return files
+
+
+def _for_lone_transformer(paths: dict[NoiseLevel, Path], name: str, present: str) -> LoraFile:
+    """The transformer that is there takes any single file, and its own of a pair."""
+    own: NoiseLevel = "high" if present == "transformer" else "low"
+    path = paths.get(own) or next(iter(paths.values()))
+    found = _inspected(path, name, for_second=False)
+    keys_name_second = any(key.component == "transformer_2" for key in _parsed_keys(path, name))
+    for other in (_STAGES.keys() - {own}) & paths.keys():
+        outcome = f"its {other}-noise file is not read" if own in paths else "it is applied there all the same"
+        logger.warning(
+            "The LoRA %.200r names %s noise, but this model has only its %s-noise %s; %s",
+            name,
+            other,
+            own,
+            present,
+            outcome,
+        )
+    return replace(found, for_second=own == "low" and not keys_name_second)
 
 
 def _inspected(path: Path, name: str, for_second: bool) -> LoraFile:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from impasto.models.fitting import shift, side_path
 from impasto.parallel.group import Group
 from impasto.weights.changes import Changes
 from impasto.weights.layer_names import LayerNames
-from impasto.weights.lora_formats import AdapterError, read_entries
+from impasto.weights.lora_formats import AdapterError, read_adapter
 from impasto.weights.placeholders import Piece, pieces_of
 
 logger = logging.getLogger(__name__)
@@ -172,7 +173,8 @@ class Adapters:
         return fitted
 
     def _read(self, lora: Lora) -> Changes:
-        return Changes([entry for file in lora.files for entry in read_entries(file, self._components)])
+        entries, warnings = zip(*(read_adapter(file, self._components) for file in lora.files), strict=True)
+        return Changes(list(chain(*entries)), list(chain(*warnings)))
 
     def _finish(self, lora: Lora, changes: Changes) -> None:
         """Some stored layers are never loaded, since nothing reads their output. Changing those too is harmless."""

@@ -50,8 +50,6 @@ def _check_configs(loader: Loader, names: Sequence[str]) -> None:
     file, index = checkpoint.folder / INDEX, checkpoint.read(INDEX)
     if first.get("in_channels") == with_picture:
         require(file, index, expand_timesteps=OneOf(False, None))
-    if len(names) == 1:  # no step may be meant for the one that is absent
-        require(file, index, boundary_ratio=OneOf(None, 0.0 if "transformer" in names else 1.0))
 
 
 class WanBase(Family[S]):

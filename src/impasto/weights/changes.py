@@ -7,6 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from impasto.catalog.checkpoint import DENOISERS
 from impasto.weights.differences import Difference, Full, stacked
 from impasto.weights.layer_names import LayerNames, Place
 from impasto.weights.lora_formats import AdapterError, Entry
@@ -51,7 +52,9 @@ class Change:
 class Changes:
     """The entries of one adapter, which are placed on the model a component at a time."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Entry], warnings: Sequence[str] = ()) -> None:
+        self._warnings = warnings
+        self._for_denoisers = [entry.name for entry in entries if entry.component in DENOISERS]
         self._count = len(entries)
         self._waiting = list(entries)
         self._placed: dict[tuple[str, str], Change] = {}
@@ -80,19 +83,29 @@ class Changes:
             else:
                 raise AdapterError(f"has {entry.name!r:.200} twice, under two names")
         self._require_majority()
+        self._require_denoiser()
 
     def finish(self) -> list[str]:
         """After the last component. Returns warnings, which continue a sentence that begins with the adapter's name."""
         self._lacking += [entry.name for entry in self._waiting]
         self._waiting = []
         self._require_majority()
+        self._require_denoiser()
         skipped = {"this model lacks": self._lacking, "it also has under diffusers' names": self._repeated}
-        return [
+        return list(self._warnings) + [
             f"has weights for layers that {reason}, such as {min(names)!r:.200}:"
             f" {len(names)} of its {self._count} changes are skipped"
             for reason, names in skipped.items()
             if names
         ]
+
+    def _require_denoiser(self) -> None:
+        """Models share text encoders, so a fit there does not show that the adapter is for this one."""
+        if self._for_denoisers and set(self._for_denoisers) <= set(self._lacking):
+            raise AdapterError(
+                f"matches no layer of this model's transformer, so it seems to be for another model;"
+                f" its first is {min(self._for_denoisers)!r:.200}"
+            )
 
     def _require_majority(self) -> None:
         if not self._lacking or 2 * len(self._lacking) < self._count:

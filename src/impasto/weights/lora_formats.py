@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from math import isfinite
+from math import isfinite, sqrt
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,8 +43,8 @@ class Entry:
         return f"{self.component}.{self.layer}"
 
 
-def read_entries(file: LoraFile, components: Sequence[str]) -> list[Entry]:
-    """`components` are the model's."""
+def read_adapter(file: LoraFile, components: Sequence[str]) -> tuple[list[Entry], list[str]]:
+    """The entries for a model with these components, and warnings that continue a sentence, as an error's does."""
     with safe_open(file.path, "pt") as opened:
         weights = {key: opened.get_tensor(key) for key in opened.offset_keys()}
         metadata = opened.metadata() or {}
@@ -56,10 +56,33 @@ def read_entries(file: LoraFile, components: Sequence[str]) -> list[Entry]:
     if file.for_second:
         moved["transformer"] = "transformer_2"
     entries: list[Entry] = []
+    unused = _unused_configs(file.path, metadata)
+    warnings: set[str] = set()
     for (component, name), tensors in _by_layer(weights).items():
         layer = _Layer(name, tensors, _options(config, component))
         entries += layer.entries(moved.get(component, component))
-    return entries
+        warnings |= {warning for warning, other in unused.items() if layer.would_differ_with(other, component)}
+    return entries, sorted(warnings)
+
+
+def _unused_configs(path: Path, metadata: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """Alphas that diffusers and ComfyUI do not read either, as peft's fields, each under the warning that it earns."""
+    unused = {}
+    if path.stem != "adapter_model":
+        with suppress(OSError, ValueError, RecursionError):
+            if isinstance(config := json.loads(path.with_name("adapter_config.json").read_bytes()), dict):
+                warning = (
+                    "has an adapter_config.json beside it that would change its strength, and is not read;"
+                    " if that is its config, rename the weights to adapter_model.safetensors"
+                )
+                unused[warning] = config
+    if (alpha := metadata.get("ss_network_alpha")) is not None:
+        warning = (
+            f"has ss_network_alpha={alpha!r:.40} in its metadata, which would change its strength, and is not read;"
+            " to follow it, multiply the scale by alpha / rank, or save the file with .alpha tensors"
+        )
+        unused[warning] = {"lora_alpha": alpha, "alpha": alpha}
+    return unused
 
 
 def _peft_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
@@ -100,7 +123,7 @@ def _by_layer(weights: dict[str, Tensor]) -> dict[tuple[str, str], dict[str, Ten
             continue
         if parsed is None:
             raise AdapterError(f"has weights that would not be applied, such as {key!r:.200}")
-        if not tensor.float().isfinite().all():
+        if parsed.role != "alpha" and not tensor.float().isfinite().all():  # an alpha is checked if it is used
             raise AdapterError(f"has weights for {parsed.layer!r:.200} that are not finite")
         if layers[parsed.component, parsed.layer].setdefault(parsed.role, tensor) is not tensor:
             raise AdapterError(f"has {key!r:.200} twice, under two names")
@@ -117,6 +140,7 @@ class _Layer:
     def __init__(self, name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> None:
         self._name, self._tensors, self._options = name, tensors, options
         self._stored_alpha = tensors.pop("alpha", None)
+        self._scaled_by: tuple[str, int] | None = None  # the option that gives its alpha, and its rank
 
     def entries(self, component: str) -> Iterator[Entry]:
         if (weight := self._weight()) is not None:
@@ -127,6 +151,21 @@ class _Layer:
         if self._tensors:
             key = f"{self._name}.{min(self._tensors)}"
             raise AdapterError(f"has weights that would not be applied, such as {key!r:.200}")
+
+    def would_differ_with(self, config: dict[str, Any], component: str) -> bool:
+        """After `entries`: whether this config would scale the layer otherwise. A stored alpha overrules any."""
+        if self._scaled_by is None or self._stored_alpha is not None:
+            return False
+        option, rank = self._scaled_by
+        own = self._factor(option, rank)
+        with suppress(AdapterError, AttributeError, re.error):  # a config that makes no sense is no way out
+            return _Layer(self._name, {}, _options(config, component))._factor(option, rank) != own
+        return False
+
+    def _factor(self, option: str, rank: int) -> float:
+        self._scaled_by = option, rank
+        is_stabilized = option == "lora_alpha" and self._options.get("use_rslora")
+        return self._alpha(option, rank) / (sqrt(rank) if is_stabilized else rank)
 
     def _weight(self) -> Difference | None:
         if self._has("up", "down"):
@@ -139,8 +178,7 @@ class _Layer:
 
     def _lora(self) -> Difference:
         up, down = self._pair("up", "down")
-        rank = len(down)
-        factor = self._alpha("lora_alpha", rank) / (rank**0.5 if self._options.get("use_rslora") else rank)
+        factor = self._factor("lora_alpha", len(down))
         if (bias := self._tensors.pop("up_bias", None)) is not None:
             if bias.shape != up.shape[:1]:
                 raise self._misfit()
@@ -149,7 +187,7 @@ class _Layer:
 
     def _loha(self) -> Difference:
         up, down = self._pair("hada_w1_a", "hada_w1_b")
-        first = LowRank(up * (self._alpha("alpha", len(down)) / len(down)), down)
+        first = LowRank(up * self._factor("alpha", len(down)), down)
         second = LowRank(*self._pair("hada_w2_a", "hada_w2_b"))
         if (first.outputs, first.inputs) != (second.outputs, second.inputs):
             raise self._misfit()
@@ -159,7 +197,7 @@ class _Layer:
         grid, block = self._whole_or_pair("lokr_w1"), self._whole_or_pair("lokr_w2")
         ranks = [len(each.down) for each in (block, grid) if isinstance(each, LowRank)]
         if ranks:
-            factor = self._alpha("alpha", ranks[0]) / ranks[0]
+            factor = self._factor("alpha", ranks[0])
         elif "alpha" in self._options:  # peft scales two whole factors too, by the rank that it was asked for
             rank = self._option("r", "rank_pattern", 8)
             factor = self._alpha("alpha", rank) / rank
@@ -189,7 +227,9 @@ class _Layer:
             return self._option(option, "alpha_pattern", rank)
         if self._stored_alpha.numel() != 1:
             raise AdapterError(f"has an alpha for {self._name!r:.200} that is not one number")
-        return float(self._stored_alpha)
+        if not isfinite(alpha := float(self._stored_alpha)):
+            raise AdapterError(f"has an alpha for {self._name!r:.200} that is not finite")
+        return alpha
 
     def _option(self, option: str, exceptions: str, default: float) -> float:
         """A number in peft's config, where patterns may give some layers their own."""
