@@ -88,6 +88,7 @@ def test_wan22_runs_with_one_of_its_transformers(absent, boundary, checkpoint, t
     assert_same_picture(Rank(checkpoint("wan22"), component_paths={absent: "none"}).one(**request), alone)
 
     file = checkpoint("wan22") / absent / "diffusion_pytorch_model.safetensors"
+    request["guidance_scale_2"] = 2.0
     both = Rank(checkpoint("wan22")).one(**request)
     assert_same_picture(Rank(folder, component_paths={absent: str(file)}).one(**request), both)
 

@@ -98,7 +98,7 @@ def _with_card(model: Model, config: EngineConfig) -> Model:
     checkpoint = model.checkpoint
     card_id = choose_card(checkpoint, model.family, config)
     card = model.family.cards[card_id] if card_id else {}
-    if "guidance_scale_2" in card and not checkpoint.has_two_stages:
+    if not set(DENOISERS) <= set(checkpoint.components()):  # a lone transformer keeps one scale, unless asked
         card = {name: value for name, value in card.items() if name != "guidance_scale_2"}
     if card_id in RELEASES and (config.model_card or checkpoint.denoiser in checkpoint.replaced):
         checkpoint = replace(checkpoint, distilled=RELEASES[card_id].distilled)  # the index speaks of other weights
