@@ -29,6 +29,7 @@ def changed_copy(folder, component, root, added=(), removed=()):
         ("z-image", "transformer", "layers.0.attention.to_q.weight_quantizer._scale", "quantization"),
         ("z-image", "transformer", "layers.0.attention.to_q.lora_A.weight", "lora_path"),
         ("z-image", "text_encoder", "layers.3.mlp.up_proj.weight", "another variant"),
+        ("qwen-edit", "text_encoder", "visual.blocks.9.norm1.weight", "another variant"),
         ("z-image", "vae", "quant_conv.weight", "another variant"),
         ("flux1-schnell", "transformer", "time_text_embed.guidance_embedder.linear_1.bias", "base model"),
         ("qwen-edit-2509", "transformer", "__index_timestep_zero__", "Qwen-Image-Edit-2511"),

@@ -40,7 +40,7 @@ def read_header(path: Path) -> Header:
         raise CheckpointError(f"{path} is missing; download the checkpoint again") from None
     except (SafetensorError, OSError, ValueError, LookupError) as error:
         if _begins_with(path, b"version https://git-lfs"):
-            raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from None
+            raise CheckpointError(f"{path} is truncated or damaged (a Git LFS pointer); run `git lfs pull`") from None
         raise CheckpointError(f"{path} is truncated or damaged ({error}); delete it and download it again") from None
 
 

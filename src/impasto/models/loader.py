@@ -1,7 +1,6 @@
 """What a family needs to build itself on one rank."""
 
 import inspect
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -27,22 +26,14 @@ from impasto.models.packed_layers import is_packable, pack
 from impasto.parallel.hsdp import load_sharded
 from impasto.parallel.mesh import Mesh
 from impasto.parallel.tensor import TensorSplit
+from impasto.weights.format_log import FormatLog
 from impasto.weights.formats import stored_weights
-from impasto.weights.matching import Naming
+from impasto.weights.matching import Naming, spare_parts
 from impasto.weights.placeholders import pieces_of
 from impasto.weights.reader import attach, fill
 
-logger = logging.getLogger(__name__)
-
 Module = TypeVar("Module", bound=nn.Module)
 _NONE: Mapping[str, str] = {}
-# The parts of a stored encoder that a family may do without, as patterns for the ends of keys.
-_SPARE_PARTS = (
-    r"(lm_head|output|text_projection|visual_projection)(\.weight)?",  # heads
-    r"(shared|embed_tokens)\.weight",  # the second copy of a tied vocabulary
-    r"(norm|output_norm|post_layernorm)\.(weight|bias)",  # after the last layer
-    r"(decoder|dec|visual|vision_tower|vision_model|multi_modal_projector)\..+",
-)
 
 
 @contextmanager
@@ -56,14 +47,6 @@ def _layers_of(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList):
         return list(module)
     return [layer for child in module.children() for layer in _layers_of(child)]
-
-
-def _spare_layers(encoder: nn.Module, config: Any) -> list[str]:
-    """Patterns for the layers that the config has, and that come after the last one that is read."""
-    names = [name for name, _ in encoder.named_parameters()]
-    depth = getattr(config.get_text_config(), "num_hidden_layers", 0)
-    spare = (index for index in range(depth) if not any(f"layers.{index}." in name for name in names))
-    return [rf"(layers|blk)\.{index}\..+" for index in spare]
 
 
 class Loader:
@@ -91,7 +74,7 @@ class Loader:
         self.offload = Offload(device, config.enable_layerwise_offload) if config.offloads else None
         self.adapters = Adapters(model, device, mesh.world)
         self._keep_16_bits = keep_16_bits
-        self._reported: set[tuple[str, str, bool]] = set()
+        self._formats = FormatLog(dtype, is_silent=mesh.world.index > 0)
 
     def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
         return self.model(component, lambda: build_model(self.checkpoint, component, kind), dtype)
@@ -122,8 +105,7 @@ class Loader:
         with _without_weights():
             model = build(config)
         overflowing = model._keep_in_fp32_modules if self.dtype == torch.float16 else None
-        spare = (*_SPARE_PARTS, *_spare_layers(model, config))
-        self._attach(component, model, dtype or self.dtype, overflowing, renamed, movable, spare)
+        self._attach(component, model, dtype or self.dtype, overflowing, renamed, movable, spare_parts(model, config))
         return self.load_text_side(model)
 
     def tokenizer(self, component: str) -> Any:
@@ -174,7 +156,7 @@ class Loader:
         for layer in list(module.modules()):
             weights = list(layer.parameters(recurse=False))
             is_packed = may_pack and self._pack(layer)
-            self._report_formats(weights, is_packed)
+            self._formats.note(weights, is_packed)
         fill(module, self.device, self.adapters.merge)
 
     def _pack(self, layer: nn.Module) -> bool:
@@ -187,19 +169,6 @@ class Loader:
             return False  # they are merged instead
         pack(layer, self.device, self._keep_16_bits, adapters)
         return True
-
-    def _report_formats(self, weights: Sequence[torch.Tensor], is_packed: bool) -> None:
-        """Logs, once for each component and format, what becomes of its quantized matrices."""
-        for piece in (piece for weight in weights for piece in pieces_of(weight)):
-            if piece.stored is None or piece.stored.format is None or len(piece.shape) != 2 or 1 in piece.shape:
-                continue
-            stays = is_packed and piece.stored.can_pack
-            if (report := (piece.component, piece.stored.format, stays)) in self._reported:
-                continue
-            self._reported.add(report)
-            if self.mesh.world.index == 0:
-                outcome = "stay so in memory" if stays else f"are widened to {self.dtype}".replace("torch.", "")
-                logger.info("The %s has %s weights that %s", piece.component, piece.stored.format, outcome)
 
     def _attach(
         self,

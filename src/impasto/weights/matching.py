@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -22,6 +23,14 @@ _UNNEEDED = (
     r"norm_added_q\.weight|norm_final\.weight",  # in Wan's and Z-Image's files, and never run
     r"per_channel_statistics\.(channel|mean-of-stds.*)",  # of LTX's VAE
 )
+# And those that a family may do without in an encoder.
+_SPARE_PARTS = (
+    r"(lm_head|output|text_projection|visual_projection)(\.weight)?",  # heads
+    r"(shared|embed_tokens)\.weight",  # the second copy of a tied vocabulary
+    r"(norm|output_norm|post_layernorm)\.(weight|bias)",  # after the last layer
+    r"(decoder|dec)\..+",  # T5's
+)
+_VISION_TOWER = r"(visual|vision_tower|vision_model|multi_modal_projector)\..+"
 _STATISTICS = re.compile(r"_(mean|var|std)$")  # the buffers that are learnt
 _PROJECTION = "text_projection.weight"
 _SHARD = re.compile(r"-\d+-of-\d+")
@@ -35,6 +44,15 @@ class Naming:
     other_names: Callable[[str], Sequence[str]] = lambda _: ()  # for a weight; the first that is stored is used
     movable: Sequence[str] = ("",)  # the prefixes of parts that may be stored under other prefixes
     unneeded: Sequence[str] = ()  # patterns for the ends of keys, of parts that this model does without
+
+
+def spare_parts(encoder: nn.Module, config: Any) -> list[str]:
+    """Patterns for what a stored encoder may have beyond this one, which is cut to the part that is read."""
+    names = [name for name, _ in encoder.named_parameters()]
+    depth = getattr(config.get_text_config(), "num_hidden_layers", 0)
+    cut = [index for index in range(depth) if not any(f"layers.{index}." in name for name in names)]
+    sees = any("patch_embed" in name for name in names)
+    return [*_SPARE_PARTS, *(rf"(layers|blk)\.{index}\..+" for index in cut), *([] if sees else [_VISION_TOWER])]
 
 
 def match(model: nn.Module, stored: Weights, naming: Naming, component: str) -> Layout:
