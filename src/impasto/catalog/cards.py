@@ -28,7 +28,7 @@ def choose_card(checkpoint: Checkpoint, family: FamilySpec, config: EngineConfig
     if config.model_card is not None:
         card, reason = _given_card(config.model_card, family), "model_card"
     elif config.model == DEMO:
-        card, reason = DEMO, "its name"
+        return DEMO  # which is no choice to explain
     else:
         card, reason = _inferred_card(checkpoint, family)
     if card is None:
