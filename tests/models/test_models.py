@@ -171,11 +171,12 @@ def test_one_forward_holds_every_branch_of_every_request(family, rank):
 def test_bfloat16_is_as_near_to_float32_as_stock_bfloat16_is(family, checkpoint, stock):
     request = plain_request(family)
     ours, theirs = Rank(checkpoint(family), dtype="bfloat16"), Stock(checkpoint(family), torch.bfloat16)
+    reference = stock(family)  # loaded here, since building a model draws numbers too
     with patch("torch.randn", wraps=torch.randn) as randn:
         their_pixels = theirs.pixels(**request)
     drawn_as, randn = randn.call_args.kwargs["dtype"], torch.randn  # most draw their noise in the model's dtype
     with patch("torch.randn", lambda *shape, dtype, **rest: randn(*shape, dtype=drawn_as, **rest).float()):
-        exact = stock(family).pixels(**request).astype(float)
+        exact = reference.pixels(**request).astype(float)
     our_error, their_error = (np.abs(each - exact).mean() for each in (ours.one(**request), their_pixels))
     assert their_error < 14, "stock drew other noise"
     assert our_error < 1.5 * their_error
