@@ -21,6 +21,8 @@ def _model(kind: Any, folder: Path, dtype: torch.dtype, device: torch.device) ->
     # The keys are relative to the part of a text encoder that Impasto loads.
     inner = getattr(model, "model", model)
     read = inner.encoder if hasattr(inner, "shared") else getattr(inner, "language_model", inner)
+    if isinstance(model, transformers.Qwen2_5_VLForConditionalGeneration):
+        read = model
     for part in (model, read) if isinstance(model, transformers.PreTrainedModel) else (model,):
         attach(part, None, lambda name: torch.float32 if exact & set(name.split(".")) else dtype)
     fill(model, device)

@@ -19,6 +19,7 @@ def _parts(model, *components):
 
 _QWEN = _parts("Qwen-Image", "transformer", "text_encoder", "vae")
 _FLUX = _parts("FLUX.1-dev", "transformer", "text_encoder", "vae")
+_FLUX["transformer"]["axes_dims_rope"] = [16, 56, 56]  # its class's default, which the tiny config overrides
 _WAN = _parts(WAN_I2V, "text_encoder") | _parts("Wan2.2-I2V-A14B-Diffusers", "vae")
 _WAN_22 = published("Wan2.2-I2V-A14B-Diffusers/transformer_2", in_channels=16)
 _WAN_SMALL = published("Wan2.1-T2V-14B-Diffusers/transformer", num_attention_heads=12, num_layers=30, ffn_dim=8960)
