@@ -151,6 +151,8 @@ class Checkpoint:
     @property
     def has_two_stages(self) -> bool:
         """Whether the steps have a high-noise and a low-noise part, even if one transformer runs both."""
+        if not self.has_index:
+            return False
         return "transformer_2" in self.components() or self.read(INDEX).get("boundary_ratio") is not None
 
     @property
