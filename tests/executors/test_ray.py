@@ -48,18 +48,11 @@ time.sleep(0.2)
 """
 
 
-@pytest.fixture(scope="module")
-def head():
-    with RayCluster() as cluster:
-        yield cluster
-
-
 @pytest.fixture
-def cluster(head):
-    """Each test adds its own nodes."""
-    yield head
-    for node in list(head.nodes)[1:]:
-        head.remove_node(node)
+def cluster():
+    """Not shared: Ray counts a killed node's GPUs for a while, and the next test's server would wait for them."""
+    with RayCluster() as started:
+        yield started
 
 
 def serve(cluster, model, *flags, wait=True, env=None):
@@ -180,19 +173,19 @@ def test_a_node_fetches_a_replaced_component_into_its_own_cache(cluster, checkpo
         assert_same_picture(picture(server, 1, steps=2), expected(stock, 1, steps=2))
 
 
-def test_a_wrong_address_is_named(head):
+def test_a_wrong_address_is_named(cluster):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert f"no Ray cluster answers at '{address}'" in refusal(head, "--ray-address", address)
-    assert "must be auto or the head node's HOST:PORT" in refusal(head, "--ray-address", f"ray://{head.address}")
+        assert f"no Ray cluster answers at '{address}'" in refusal(cluster, "--ray-address", address)
+    assert "must be auto or the head node's HOST:PORT" in refusal(cluster, "--ray-address", f"ray://{cluster.address}")
 
 
-def test_devices_are_refused(head):
-    assert "devices cannot apply on Ray" in refusal(head, "--ray-address", head.address, "--devices", 0)
+def test_devices_are_refused(cluster):
+    assert "devices cannot apply on Ray" in refusal(cluster, "--ray-address", cluster.address, "--devices", 0)
 
 
-def test_without_ray_the_extra_is_named(head, tmp_path):
+def test_without_ray_the_extra_is_named(cluster, tmp_path):
     (tmp_path / "ray.py").write_text("raise ModuleNotFoundError(\"No module named 'ray'\")")
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    assert "impasto[ray]" in refusal(head, "--ray-address", head.address, env={"PYTHONPATH": path})
+    assert "impasto[ray]" in refusal(cluster, "--ray-address", cluster.address, env={"PYTHONPATH": path})
