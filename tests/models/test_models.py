@@ -63,7 +63,6 @@ def test_requests_give_the_stock_pixels(family, rank, stock):
         ("qwen-image", dict(max_sequence_length=5)),
         ("qwen-image", dict(height=50, width=70)),
         ("qwen-image", dict(negative_prompt="")),
-        ("qwen-image", dict(negative_prompt=None)),
         ("qwen-image", dict(prompt="")),
         slow("qwen-image", dict(prompt="{braces} " * 200)),
         ("z-image", dict(sigmas=[1.0, 0.7, 0.2])),
@@ -122,6 +121,14 @@ def test_each_setting_changes_the_picture_as_in_stock(family, settings, rank, st
     ours = rank(family).one(**plain | settings)
     assert_same_picture(ours, stock(family).pixels(**plain | settings))
     assert not np.array_equal(ours, rank(family).one(**plain))
+
+
+def test_qwen_image_is_unguided_as_in_stock_when_no_guidance_is_asked_for(rank, stock):
+    guided = plain_request("qwen-image", prompt=LONG_PROMPT, seed=1)
+    unasked = {name: value for name, value in guided.items() if name not in ("negative_prompt", "true_cfg_scale")}
+    ours = rank("qwen-image").one(**unasked)
+    assert_same_picture(ours, stock("qwen-image").pixels(**unasked))
+    assert not np.array_equal(ours, rank("qwen-image").one(**guided))
 
 
 def test_flow_shift_replaces_the_schedulers(rank, checkpoint):
