@@ -142,7 +142,8 @@ def test_outside_the_mask_the_latents_are_the_pictures_own(family, checkpoint, s
 def test_at_its_own_working_size_an_editor_equals_untouched_stock(family, checkpoint, stock):
     request = dict(prompt="a cat", seed=1, num_inference_steps=2, pictures=plain_request(family)["pictures"][-1:])
     request |= {"qwen-layered": dict(layers=1), "longcat-edit": dict(guidance_scale=1.0)}.get(family, dict(height=64))
-    assert_same_picture(Rank(checkpoint(family)).one(**request), stock(family).pixels(**request))
+    rank = Rank(checkpoint(family), model_card="none")  # stock knows no card
+    assert_same_picture(rank.one(**request), stock(family).pixels(**request))
 
 
 @pytest.mark.parametrize(

@@ -199,7 +199,7 @@ def quantize(weights, *formats, prefix=""):
         if layer == key or weight.ndim != 2 or weight.shape[1] % 32:
             result.tensors[prefix + key] = result.values[key] = weight
             continue
-        encoded = FORMATS[formats[index % len(formats)]](weight)
+        encoded = FORMATS[formats[index % len(formats)]](weight.float())
         result.tensors |= {f"{prefix}{layer}.{name}": tensor for name, tensor in encoded.tensors.items()}
         result.values[key] = encoded.values.contiguous()
         described |= {layer: encoded.described} if encoded.described else {}
