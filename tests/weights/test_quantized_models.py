@@ -78,6 +78,23 @@ def test_every_family_takes_quantized_transformers_and_text_encoders(family, cop
     assert_same_picture(Rank(folder).one(**request), Stock(truth).pixels(**request))
 
 
+def resident_after_freeing(folder, size):
+    """The change in this process's memory, when it frees that many bytes and then serves a request."""
+    rank, process = Rank(folder), psutil.Process()
+    rank.one(**REQUEST)
+    widened = torch.ones(size, dtype=torch.uint8)
+    before = process.memory_info().rss
+    del widened
+    rank.one(**REQUEST)
+    return process.memory_info().rss - before
+
+
+def test_a_cpu_rank_does_not_hoard_the_memory_of_widened_weights(copies, world):
+    size = 2**28
+    changes = world(2).run(resident_after_freeing, copies("z-image", "fp8-comfy")[0], size)
+    assert max(changes) < -size / 2
+
+
 def test_ltx_2_takes_gguf(copies):
     """Its text encoder scales what it looks up in the vocabulary."""
     folder, truth = copies("ltx2", *GGUF)

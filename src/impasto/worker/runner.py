@@ -19,7 +19,8 @@ from impasto.models.family import Branch, Family, Preparation, State
 from impasto.parallel.branches import run_rows
 from impasto.parallel.mesh import Mesh
 from impasto.request import Output
-from impasto.worker.device import peak_memory_mb
+from impasto.weights.packed import Packed
+from impasto.worker.device import peak_memory_mb, return_freed_memory
 from impasto.worker.predictor import predict
 from impasto.worker.snapshot import restore, take_snapshot
 from impasto.worker.team import Crew, Teams
@@ -39,6 +40,9 @@ class Runner:
         self._crew: Crew | None = None  # during a command that it leads
         self._parked: Parked | None = None
         self._previous_step: torch.Event | None = None
+        self._widens_on_host = family.device.type == "cpu" and any(
+            isinstance(each, Packed) for each in family.modules()
+        )
 
     @torch.no_grad()
     def execute(self, command: Command) -> Done:
@@ -81,6 +85,8 @@ class Runner:
             case Wake() if self._parked:
                 self._parked.fetch()
                 self._parked = None
+        if self._widens_on_host:  # each widened matrix leaves a hole in the heap, and the holes add up to gigabytes
+            return_freed_memory()
         return replace(done, peak_memory_mb=peak_memory_mb(self.family.device))
 
     def weight_bytes(self) -> int:
