@@ -15,6 +15,7 @@ from benchmarks.simulator import H100, Machine, Policy, simulate
 from benchmarks.traffic import MIX, SMALL_MIX, TARGET, Arrival, Size, arrivals, attainment, load_served
 from impasto.config.build import build_config
 from impasto.engine.engine import Engine
+from impasto.engine.group_state import GroupState, Pending
 from impasto.messages import Step
 from impasto.request import Request
 from tests.support.checkpoints import build
@@ -81,9 +82,12 @@ def real(count: int) -> dict[str, Curve]:
         alone, *_ = [{size: time_alone(engine, size) for size in SMALL_MIX} for engine in engines]
         print("seconds alone:", {size: round(seconds, 2) for size, seconds in alone.items()})
         dispatcher = engines[-1]._dispatcher
-        dispatcher.on_command_done = lambda _, flight, seconds: (
-            isinstance(flight.command, Step) and errors.append(abs(flight.expected / seconds - 1))
-        )
+
+        def note_error(group: GroupState, pending: Pending, now: float) -> None:
+            if pending.kind is Step:
+                errors.append(abs(pending.expected / (now - pending.sent) - 1))
+
+        dispatcher.on_command_done = note_error
         traces = {load: arrivals(SMALL_MIX, alone.get, 2 * load, count) for own in loads.values() for load in own}
         runs = {
             (policy.name, load): replay(engine, traces[load])

@@ -1,6 +1,6 @@
 """Sends mixed requests to a real server while its workers are killed, stopped and made to fail.
 
-    python -m benchmarks.chaos [--requests 5000] [--faults 30] [--seed 0] [-- more flags for impasto serve]
+    python -m benchmarks.chaos [--requests 5000] [--faults 30] [--seed 0] [--pools] [-- more flags for impasto serve]
 
 The run is in rounds: a share of the requests, one fault in their midst, and then a sample of what the server holds.
 """
@@ -28,14 +28,10 @@ from tests.support.server import Server
 
 FAMILY = "flux2-klein"  # which both draws and edits
 FLAGS = ("--dtype=float32", "--enforce-eager", "--num-replicas=2", "--watchdog-timeout=2")
-KINDS = (
-    "kill",
-    "stop",
-    "raise",
-    "crowded",
-    "exit",
-    "hang",
-)  # "kill" is SIGKILL from outside; see `Faults` for the rest
+POOL_FLAGS = ("--encoder-devices=2", "--decoder-devices=3")
+# "kill" is SIGKILL from outside, for a replica or a pool's worker. See `Faults` for the rest, and for what follows "@".
+KINDS = ("kill", "stop", "raise", "crowded", "exit", "hang", "raise@encode", "exit@decode")
+POOL_KINDS = ("kill@encode", "kill@decode", "stop@encode", "hang@decode")
 BAD_OUTCOMES = ("lost", "answered twice", "wrong picture", "failed")
 _MOST_VARIANTS = 200
 
@@ -67,19 +63,23 @@ class Report:
 
 class Chaos:
     def __init__(self, server: Server, faults: Faults, folder: Path, options: argparse.Namespace) -> None:
-        self._server, self._faults, self._folder, self._options = server, faults, folder, options
+        self._server = server
+        self._faults = faults
+        self._folder = folder
+        self._options = options
         self._dice = random.Random(options.seed)
         self._clients = Clients(server)
         self.report = Report(options.faults, self._clients.outcomes, self._clients.errors)
 
     async def run(self) -> None:
         requests, rounds, started = self._options.requests, self._options.faults, time.monotonic()
-        kinds = [kind for _ in range(0, rounds, len(KINDS)) for kind in self._dice.sample(KINDS, len(KINDS))]
+        deck = self._options.kinds or (KINDS + POOL_KINDS if self._options.pools else KINDS)
+        kinds = [kind for _ in range(0, rounds, len(deck)) for kind in self._dice.sample(deck, len(deck))]
         variants = self._references(min(_MOST_VARIANTS, max(4, requests // 8)))
         calls = [draw_call(variants, self._dice) for _ in range(requests)]
         self._faults.arm("nan", POISON)
         gc.freeze()  # a collection of this process's libraries would count as a slow health check
-        print(f"{'seconds':>8}{'requests':>10}{'fault':>9}", *(f"{name:>12}" for name in Sample._fields), sep="")
+        print(f"{'seconds':>8}{'requests':>10}{'fault':>14}", *(f"{name:>12}" for name in Sample._fields), sep="")
         with HealthProbe(self._server.url) as probe:
             self.report.health_seconds = probe.seconds
             for index, kind in enumerate(kinds[:rounds]):
@@ -90,10 +90,10 @@ class Chaos:
                     self.report.samples.append(taken := sample(self._server.process.pid, self._folder))
                 else:
                     taken = ()
-                progress = f"{time.monotonic() - started:8.0f}{self.report.outcomes.total():10}{kind:>9}"
+                progress = f"{time.monotonic() - started:8.0f}{self.report.outcomes.total():10}{kind:>14}"
                 print(progress, *(f"{value:12.0f}" for value in taken), sep="", flush=True)
         self.report.health_failures = probe.failures
-        self.report.restarts = sum(each["restarts"] for each in self._server.readiness()["replicas"])
+        self.report.restarts = sum(each["restarts"] for each in _groups(self._server.readiness()))
 
     def _references(self, count: int) -> list[Variant]:
         """One at a time, before any fault."""
@@ -107,16 +107,15 @@ class Chaos:
         return variants
 
     async def _round(self, calls: list[Call], kind: str) -> None:
-        strike_at, choice, pending = (
-            self._dice.randint(len(calls) // 8, len(calls) // 3),
-            self._dice.random(),
-            enumerate(calls),
-        )
+        strike_at = self._dice.randint(len(calls) // 8, len(calls) // 3)
+        choice = self._dice.random()
+        pending = enumerate(calls)
+        action, _, stage = kind.partition("@")
 
         async def client() -> None:
             for index, call in pending:
-                if index == strike_at and not (kind == "kill" and await asyncio.to_thread(self._kill, choice)):
-                    self._faults.arm("exit" if kind == "kill" else kind, "picture", times=1)
+                if index == strike_at and not (action == "kill" and await asyncio.to_thread(self._kill, stage, choice)):
+                    self._faults.arm("exit" if action == "kill" else action, "picture", at=stage or None, times=1)
                 await self._clients.send(call)
 
         await asyncio.gather(*(client() for _ in range(self._options.concurrency)))
@@ -124,10 +123,11 @@ class Chaos:
         self._faults.clear()
         self._faults.arm("nan", POISON)
 
-    def _kill(self, choice: float) -> bool:
-        """False if no serving worker is a process below our own server, as on a cluster."""
-        replicas = self._server.http.get("/admin/replicas").json()["replicas"]
-        serving = [pid for each in replicas if each["state"] == "ready" for pid in each["pids"]]
+    def _kill(self, stage: str, choice: float) -> bool:
+        """Kills a worker of the stage's pool, or of a replica. False if none is below our server, as on a cluster."""
+        state = self._server.http.get("/admin/replicas").json()
+        groups = [each for each in state["pool_workers"] if stage in each["stages"]] if stage else state["replicas"]
+        serving = [pid for each in groups if each["state"] == "ready" for pid in each["pids"]]
         below = psutil.Process(self._server.process.pid).children(recursive=True)
         if ours := [process for process in below if process.pid in serving]:
             with suppress(psutil.NoSuchProcess):
@@ -139,8 +139,12 @@ class Chaos:
         while True:
             await asyncio.sleep(0.2)
             state = self._server.readiness()
-            if {each["state"] for each in state["replicas"]} == {"ready"} and not state["waiting"] + state["running"]:
+            if {each["state"] for each in _groups(state)} == {"ready"} and not state["waiting"] + state["running"]:
                 return
+
+
+def _groups(state: dict) -> list[dict]:
+    return state["replicas"] + state["pool_workers"]
 
 
 def run(model: Path, options: argparse.Namespace) -> Report:
@@ -148,7 +152,8 @@ def run(model: Path, options: argparse.Namespace) -> Report:
         faults, folder = Faults(Path(scratch, "faults")), Path(scratch, "server")
         folder.mkdir()
         environment = faults.env | {"TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
-        with Server(model, *FLAGS, *options.flags, env=environment, cwd=folder, key=secrets.token_hex()) as server:
+        flags = [*FLAGS, *(POOL_FLAGS if options.pools else ()), *options.flags]
+        with Server(model, *flags, env=environment, cwd=folder, key=secrets.token_hex()) as server:
             chaos = Chaos(server, faults, folder, options)
             try:
                 asyncio.run(asyncio.wait_for(chaos.run(), options.time_limit))
@@ -167,6 +172,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--faults", type=int, default=30)
     parser.add_argument("--concurrency", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pools", action="store_true", help="give the encoder and the decoder a worker each")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS + POOL_KINDS, help="only these faults")
     parser.add_argument("--health-limit", type=float, default=0.25, metavar="SECONDS")
     parser.add_argument("--time-limit", type=float, default=1800, metavar="SECONDS")
     parser.add_argument("--log", type=Path, metavar="FILE", help="keep the server's log here")

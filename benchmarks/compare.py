@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.contenders import Contender, Timing, diffusers, impasto, independent_pair
 from benchmarks.workloads import Body, requests
-from impasto.accel.linear import onednn_linear
+from impasto.torch_private import onednn_linear, onednn_packed
 from impasto.worker.device import keep_freed_memory
 from tests.support.checkpoints import build
 from tests.support.rank import Rank
@@ -27,8 +27,9 @@ _WORKLOADS = {name: name for name in ("single", "burst", "mixed", "replicas")}
 _WORKLOADS |= {"scaling": "single", "elastic-single": "single", "elastic-saturated": "replicas"}
 
 
-def field_for(comparison: str, folder: Path, cores: list[int]) -> Field:
-    one, two = cores[:1], cores[:2]
+def field_for(comparison: str, folder: Path, cores: list[int], other_checkout: Path | None) -> Field:
+    one = cores[:1]
+    two = cores[:2]
     if comparison == "replicas":
         return {"1 replica, 1 core": impasto(folder, one), "2 replicas": impasto(folder, two, "--num-replicas=2")}
     if comparison.startswith("elastic"):
@@ -44,7 +45,10 @@ def field_for(comparison: str, folder: Path, cores: list[int]) -> Field:
             field |= {"stock, 1 core": diffusers(folder, [one])}
             field |= {"cache-dit, Ulysses 2": diffusers(folder, [[core] for core in two])}
         return field
-    return {"stock": diffusers(folder, [cores]), "impasto": impasto(folder, cores)}
+    field = {"stock": diffusers(folder, [cores]), "impasto": impasto(folder, cores)}
+    if other_checkout:
+        field["the other checkout"] = impasto(folder, cores, checkout=other_checkout)
+    return field
 
 
 def matrix_rate(threads: int) -> float:
@@ -52,7 +56,7 @@ def matrix_rate(threads: int) -> float:
     torch.set_num_threads(threads)
     keep_freed_memory()
     tokens, weight, best = torch.randn(2048, 512), torch.randn(2048, 512), float("inf")
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight)
+    packed = onednn_packed(weight)
     # For several seconds: a shared machine can run at half speed for longer than a few products take.
     for multiply in [lambda: tokens @ weight.T] * 100 + [lambda: onednn_linear(tokens, packed, None)] * 500:
         started = time.perf_counter()
@@ -81,7 +85,7 @@ def loop_operations(folder: Path, body: Body) -> int:
     """In the blocks' matrix products and attention, over both branches."""
     config, rank = json.loads((folder / "transformer/config.json").read_text()), Rank(folder)
     width, total = config["num_attention_heads"] * config["attention_head_dim"], 0
-    for branch in rank.family.branches(rank.state(**body)):
+    for branch in rank.family.denoiser.branches(rank.state(**body)):
         image, text = len(branch.tokens), len(branch.condition.text)
         block = 24 * (image + text) * width**2 + 4 * (image + text) ** 2 * width
         total += block * config["num_layers"] - 18 * text * width**2  # nothing reads the last block's text
@@ -129,6 +133,7 @@ def main() -> None:
     parser.add_argument("comparisons", nargs="+", choices=[*_WORKLOADS, "overtaking"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, help="of the comparisons with stock")
+    parser.add_argument("--against", type=Path, help="another checkout of Impasto, to join the comparisons with stock")
     args = parser.parse_args()
     cores, against_stock = sorted(os.sched_getaffinity(0)), {}
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as shared:
@@ -140,12 +145,13 @@ def main() -> None:
                 overtaking(folder, cores, args.rounds)
                 continue
             with ExitStack() as stack:
-                field = {name: stack.enter_context(each) for name, each in field_for(comparison, folder, cores).items()}
+                unstarted = field_for(comparison, folder, cores, args.against)
+                field = {name: stack.enter_context(each) for name, each in unstarted.items()}
                 timings = compare(_WORKLOADS[comparison], field, reference, args.rounds)
             if "stock" in timings:
                 operations = sum(loop_operations(folder, body) for body in requests(comparison, 0))
                 least = operations / (rate := matrix_rate(len(cores)))
-                stock, ours = (median(timing.seconds for timing in each) for each in timings.values())
+                stock, ours = (median(timing.seconds for timing in timings[name]) for name in ("stock", "impasto"))
                 against_stock[comparison], limit = [stock, ours, least], stock / least
                 print(f"limit: {least:.2f} s, {limit:.2f}x, for the blocks alone at {rate / 1e9:.0f} GFLOP/s")
             for name, measured in timings.items() if comparison == "single" else ():

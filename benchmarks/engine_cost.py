@@ -11,15 +11,15 @@ import statistics
 import sys
 import time
 
-import numpy as np
-
-from impasto.catalog.image_settings import ZImageSettings
+from benchmarks.simulator import answer_to
 from impasto.config.build import build_config
+from impasto.config.stages import Stage
 from impasto.engine.dispatcher import Dispatcher
 from impasto.engine.driver import Driver
 from impasto.engine.ledger import Entry, Ticket
-from impasto.messages import Decode, Done, Job, Ready, Step
-from impasto.request import Noise, Output
+from impasto.families.z_image.settings import ZImageSettings
+from impasto.messages import Job, Ready, Step
+from impasto.request import Noise
 
 REPLICAS, BATCH, STEPS, ROUNDS = 2, 8, 10_000, 5
 TOKENS = 16  # so few that every batch is full; larger jobs would make it grow with the queue, and its cost with it
@@ -28,25 +28,28 @@ TOKENS = 16  # so few that every batch is full; larger jobs would make it grow w
 class InstantGroup:
     description = "nowhere"
 
-    def __init__(self, on_step):
+    def __init__(self, replica, on_step):
         self.pids = []
-        self._on_step = on_step
-        self._commands = asyncio.Queue()
-        self._output = Output(np.zeros((1, 1, 3), np.uint8), 0)
-        self.send = self._commands.put_nowait
+        self._replica, self._on_step = replica, on_step
+        self._lanes = asyncio.Queue()
 
-    async def start(self):
-        return Ready("cpu", "float32", False, token_budget=10**9, weight_bytes=0)
+    async def start(self, samples):
+        overlapping = frozenset([Stage.ENCODE, Stage.DECODE])
+        return Ready("cpu", "float32", False, token_budget=10**9, weight_bytes=0, overlapping=overlapping)
+
+    def send(self, lane, command):
+        self._lanes.put_nowait(lane)
 
     async def receive(self):
         await asyncio.sleep(0)  # as a socket would, so that the other replica gets its turn
-        command = await self._commands.get()
-        if isinstance(command, Step):
+        lane = await self._lanes.get()
+        pending = self._replica.pending[lane]
+        if pending.kind is Step:
             self._on_step()
-        return [Done(dict.fromkeys(command.ids, self._output) if isinstance(command, Decode) else {})]
+        return [answer_to(pending)]
 
     async def close(self):
-        self._commands = None
+        self._lanes = None
 
 
 def seconds_per_step(waiting):
@@ -67,10 +70,11 @@ def seconds_per_step(waiting):
             if len(marks) == 2:
                 driver.close()
 
-    driver = Driver(dispatcher, lambda _: InstantGroup(on_step))
+    driver = Driver(dispatcher, lambda index: InstantGroup(dispatcher.replicas[index], on_step))
     for _ in range(waiting + REPLICAS * BATCH):
         submit()
     driver.run(lambda: None)
+    driver.started.result()  # raises the cause if the workers failed to start
     return (marks[1] - marks[0]) / STEPS
 
 

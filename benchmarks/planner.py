@@ -12,9 +12,11 @@ from typing import Any
 
 from impasto.catalog.model import open_model
 from impasto.config.build import build_config
-from impasto.plan.census import Census, Workload
+from impasto.costs.census import Census
+from impasto.costs.model import Efficiency
+from impasto.plan.census import Workload
 from impasto.plan.hardware import find_device
-from impasto.plan.predict import Forecast, Rates
+from impasto.plan.predict import Forecast
 from impasto.worker.census import count
 from tests.support import checkpoints
 from tests.support.released import write_released
@@ -24,7 +26,7 @@ _GUIDED = dict(negative_prompt=" ", true_cfg_scale=4)
 _REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
     "FLUX.1-dev": ("flux1", dict(num_inference_steps=28)),
     "Qwen-Image 2048": ("qwen-image", dict(_GUIDED, width=2048, height=2048)),
-    "Qwen-Image 1024": ("qwen-image", _GUIDED),
+    "Qwen-Image 1024": ("qwen-image", dict(_GUIDED, width=1024, height=1024)),
     "Z-Image-Turbo": ("z-image", dict(num_inference_steps=9, guidance_scale=0)),
     "Wan": ("wan21", {}),  # stands in for Wan2.2-5B: the ratio of replicas does not depend on the model
     "single": ("qwen-image-bench", dict(_GUIDED, width=512, height=512, num_inference_steps=4)),
@@ -41,6 +43,8 @@ Cases = dict[str, tuple[Census, Workload]]
 
 @dataclass(frozen=True)
 class Figure:
+    """One measurement, and the run that it was taken from."""
+
     request: str
     gpu: str
     value: float  # seconds for each request; or, as a ratio, the speed-up over one device
@@ -48,10 +52,10 @@ class Figure:
     compiled: bool = False  # taken as eager unless its source says otherwise
     is_ratio: bool = False
 
-    def predict(self, cases: Cases, rates: Rates) -> float:
+    def predict(self, cases: Cases, rates: Efficiency) -> float:
         def seconds(layout: dict[str, Any]) -> float:
             config = build_config(enforce_eager=not self.compiled, **layout)
-            return Forecast(*cases[self.request], find_device(self.gpu, 1), config, rates).seconds / config.num_replicas
+            return 1 / Forecast(*cases[self.request], find_device(self.gpu, 1), config, rates).throughput
 
         return seconds({}) / seconds(self.layout) if self.is_ratio else seconds(self.layout)
 
@@ -83,6 +87,7 @@ HELD_OUT = [
 
 
 def cpu_figures(page: str) -> list[Figure]:
+    """Our own timings, read from the performance page: one rank first, and then each layout of two."""
     section = page.partition("## Two ranks against one")[2].partition("\n## ")[0]
 
     def number(pattern: str) -> float:
@@ -99,10 +104,13 @@ def cpu_figures(page: str) -> list[Figure]:
 
 
 def count_cases(root: Path) -> Cases:
-    cases, counted = {}, {}
+    """The census and the workload of each request."""
+    cases = {}
+    counted = {}
     for name, (family, request) in _REQUESTS.items():
         if family not in counted:
-            folder, is_small = checkpoints.build(family, root), name == "single"
+            is_small = name == "single"
+            folder = checkpoints.build(family, root)
             folder = folder if is_small else write_released(family, folder, root / f"full-{family}", shallow=False)
             model = open_model(build_config(model=folder), weights=False)
             counted[family] = model, Census(**count(model, "float32" if is_small else "bfloat16"))
@@ -111,42 +119,46 @@ def count_cases(root: Path) -> Cases:
     return cases
 
 
-def fit(cases: Cases) -> Rates:
-    """Least squares of the logarithms, one rate at a time, from round numbers."""
+def fit(cases: Cases) -> Efficiency:
+    """The rates that suit `FITTED` best: least squares of the logarithms, one rate at a time, from round numbers."""
 
-    def loss(rates: Rates) -> float:
+    def loss(rates: Efficiency) -> float:
         return sum(log(figure.predict(cases, rates) / figure.value) ** 2 for figure in FITTED)
 
-    best = Rates(0.7, 60, 200, 0.3, 2.5e-3)
+    best = Efficiency(0.7, 60, 200, 0.3, 2.5e-3)
     for factor, _, name in product((1.3, 1.1, 1.02), range(8), asdict(best)):
         trials = (replace(best, **{name: getattr(best, name) * change}) for change in (1, factor, 1 / factor))
         best = min((rates for rates in trials if max(rates.matmul_share, rates.link_share) <= 1), key=loss)
     return best
 
 
-def report(title: str, figures: list[Figure], cases: Cases, rates: Rates) -> None:
+def report(title: str, figures: list[Figure], cases: Cases, rates: Efficiency) -> None:
     print(f"\n{title}\n\n| Request | Device | Layout | Measured | Predicted | Error |\n|---|---|---|--:|--:|--:|")
     errors = []
     for figure in figures:
-        predicted, unit = figure.predict(cases, rates), "x" if figure.is_ratio else " s"
+        predicted = figure.predict(cases, rates)
+        unit = "x" if figure.is_ratio else " s"
+        compiled = ", compiled" if figure.compiled else ""
         errors.append(predicted / figure.value - 1)
         layout = ", ".join(f"{name.removeprefix('num_').split('_')[0]} {n}" for name, n in figure.layout.items())
         print(
-            f"| {figure.request} | {figure.gpu} | {layout or 'one device'}{', compiled' * figure.compiled} |"
+            f"| {figure.request} | {figure.gpu} | {layout or 'one device'}{compiled} |"
             f" {figure.value:.2f}{unit} | {predicted:.2f}{unit} | {errors[-1]:+.0%} |"
         )
     sizes = list(map(abs, errors))
     print(f"\nMedian error {median(sizes):.0%}, worst {max(sizes):.0%};", end=" ")
-    print(f"{sum(size <= 0.2 for size in sizes)} of {len(sizes)} within 20%.")
+    near = [size for size in sizes if size <= 0.2]
+    print(f"{len(near)} of {len(sizes)} within 20%.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fit", action="store_true", help="fit the rates again, and use those")
-    refit, on_cpu = parser.parse_args().fit, cpu_figures(PAGE.read_text())
+    refit = parser.parse_args().fit
+    on_cpu = cpu_figures(PAGE.read_text())
     with tempfile.TemporaryDirectory() as root:
         cases = count_cases(Path(root))
-    print(rates := fit(cases) if refit else Rates())
+    print(rates := fit(cases) if refit else Efficiency())
     report("Published figures that the rates are fitted to", FITTED, cases, rates)
     report("Published figures that are held out", HELD_OUT, cases, rates)
     report("Our own, on CPU cores; the profile's rate was set by a timing of one rank", on_cpu, cases, rates)

@@ -1,20 +1,26 @@
-"""The engine's real dispatcher, with a clock that jumps and workers that only take the time that a cost model says."""
+"""The engine's real dispatcher, with a clock that jumps and workers that only take the time that a cost model says.
+
+A device's stages take turns here: side by side they would share its arithmetic, which the model knows nothing of.
+"""
 
 import heapq
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from math import inf
 from typing import Any
 
 from benchmarks.traffic import Arrival, Size
-from impasto.catalog.image_settings import ZImageSettings
 from impasto.config.build import build_config
+from impasto.config.stages import Stage
+from impasto.engine.actions import Send, Start
 from impasto.engine.costs import Costs
-from impasto.engine.dispatcher import Dispatcher, Send, Start
+from impasto.engine.dispatcher import Dispatcher
+from impasto.engine.group_state import Pending
 from impasto.engine.ledger import Entry, Ticket
-from impasto.messages import Admit, Assist, Command, Decode, Done, Job, Ready, Save, Snapshot, Step
+from impasto.families.z_image.settings import ZImageSettings
+from impasto.messages import MAIN_LANE, Admit, Assist, Course, Decode, Done, Encode, Job, Ready, Save, Snapshot, Step
 from impasto.request import Noise
 
 _SERVER_DEVICES = 8  # more are several servers, behind a balancer that picks the one with the fewest open requests
@@ -32,11 +38,11 @@ class Machine:
         return Job(name, settings, Noise(0), self.rows * (size[0] // 16) ** 2, rows=self.rows, slo_seconds=slo_seconds)
 
     def alone(self, size: Size) -> float:
-        return self.costs.expected(Admit, [job := self.job("", size)]) + self.costs.left(job, size[1])
+        return self.costs.expected(Encode, [job := self.job("", size)]) + self.costs.left(job, size[1])
 
 
 # FLUX.1-dev. The rates give xDiT's published 4.30 s for 28 steps at 1024 px, and 1.63 s on four cards.
-_H100_RATES = {Admit: [0.04, 0], Step: [0.010, 0.0123, 24e-6, 1.63e-9, 0.003, 6e-6], Decode: [0.01, 25e-6, 0.005]}
+_H100_RATES = {Encode: [0.04, 0], Step: [0.010, 0.0123, 24e-6, 1.63e-9, 0.003, 6e-6], Decode: [0.01, 25e-6, 0.005]}
 H100 = Machine(Costs.of_rates(_H100_RATES), rows=1, token_budget=32768)
 
 
@@ -59,14 +65,12 @@ class _Simulation:
         each = min(devices, _SERVER_DEVICES)
         config = build_config(num_replicas=each // policy.degree, watchdog_timeout=0, **policy.settings)
         self.servers = [Dispatcher(config, lambda: self.now, parameters=10**9) for _ in range(devices // each)]
-        samples = [machine.job("", (side, 2)) for side in (256, 1024)]
-        timings = [(kind, job, self._seconds(kind, [job], 1)) for kind in (Admit, Step, Decode) for job in samples]
+        samples = [machine.job("", (side, 2)).estimate for side in (256, 1024)]
+        timings = [(kind, job, self._seconds(kind, [job], 1)) for kind in (Encode, Step, Decode) for job in samples]
         for server in self.servers:
             for action in server.poll():
                 assert isinstance(action, Start)
-                server.started(
-                    action.replica, Ready("cpu", "", False, machine.token_budget * policy.degree, 0, timings)
-                )
+                server.started(action.group, Ready("cpu", "", False, machine.token_budget * policy.degree, 0, timings))
 
     def run_until(self, end: float) -> None:
         while self._events and self._events[0][0] <= end:
@@ -80,21 +84,30 @@ class _Simulation:
         answers: list[tuple[int, Done]] = []
         for action in server.poll():
             assert isinstance(action, Send)
-            replica, command = server.replicas[action.replica], action.command
-            if not isinstance(command, Assist):
-                assert replica.flight is not None
-                seconds, answers = self._seconds(type(command), replica.flight.jobs, replica.flight.degree), []
+            pending = server.replicas[action.group].pending[MAIN_LANE]
+            if pending.kind is not Assist:
+                seconds, answers = self._seconds(pending.kind, pending.loads, pending.degree), []
                 heapq.heappush(self._events, (self.now + seconds, next(self._order), server, answers))
-            answers.append((replica.index, _answer(command, replica.scheduler.running)))
+            answers.append((action.group, answer_to(pending)))
 
-    def _seconds(self, kind: type, jobs: Sequence[Job], team: int) -> float:
-        return self._machine.costs.expected(kind, jobs, team * self._degree) * self._rng.lognormvariate(0, _JITTER)
+    def _seconds(self, kind: type, loads: Sequence[Course], team: int) -> float:
+        return self._machine.costs.expected(kind, loads, team * self._degree) * self._rng.lognormvariate(0, _JITTER)
 
 
-def _answer(command: Command, running: dict[str, Any]) -> Done:
-    if isinstance(command, Save):
-        return Done(snapshots={name: Snapshot(running[name].steps_done, b"") for name in command.ids})
-    return Done(dict.fromkeys(command.ids) if isinstance(command, Decode) else {})
+def answer_to(pending: Pending) -> Done:
+    """What workers would say if every job went as the front estimates."""
+    done = Done(lane=pending.lane)
+    for task, course in zip(pending.tasks, pending.loads, strict=True):
+        if pending.kind is Admit:
+            done.courses[task.id] = course
+        elif pending.kind is Step:
+            stage = Stage.DECODE if course.steps_left == 1 else Stage.DENOISE
+            done.courses[task.id] = replace(course, stage=stage, steps_done=course.steps_done + 1)
+        elif pending.kind is Save:
+            done.snapshots[task.id] = Snapshot(course.steps_done, b"")
+        elif pending.kind is Decode:
+            done.outputs[task.id] = None
+    return done
 
 
 def simulate(machine: Machine, policy: Policy, devices: int, trace: Sequence[Arrival]) -> list[float]:

@@ -65,7 +65,7 @@ def _deselect_what_lacks_gpus(config, items):
         import torch
 
         count = torch.cuda.device_count() * config.option.ranks_per_gpu
-    beyond = [item for item in items if (mark := item.get_closest_marker("gpu")) and mark.args[0] > count]
+    beyond = [item for item in items if any(mark.args[0] > count for mark in item.iter_markers("gpu"))]
     config.hook.pytest_deselected(items=beyond)
     left_out = set(beyond)
     items[:] = [item for item in items if item not in left_out]

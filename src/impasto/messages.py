@@ -1,7 +1,7 @@
 """What the engine and its workers say to each other.
 
-Every rank of a replica gets the same commands in the same order, and answers each one. Messages are pickled, and
-travel only over a socket pair that the worker inherits.
+Every rank of a group gets the same commands in the same order, and answers each one. Messages are pickled, and travel
+only over a socket pair that the worker inherits.
 """
 
 import pickle
@@ -9,14 +9,21 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
+from impasto.config.stages import Stage
 from impasto.errors import ImpastoError
 from impasto.request import Noise, Output, Request
 
 HEADER = struct.Struct("!Q")  # the length of the pickle that follows
+
+# A lane is a worker's thread, with its own stream on the device. It runs one command at a time. A stage that overlaps
+# the others has a lane named after it, and every other command runs on the main one.
+Lane = Stage
+MAIN_LANE = Stage.DENOISE
 
 
 def frame(message: object) -> bytes:
@@ -26,8 +33,26 @@ def frame(message: object) -> bytes:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """What a job's steps have changed so far, from which any replica can go on."""
+
     steps_done: int
     data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Course:
+    """Where a job stands. The denoiser reports it in every answer that concerns the job."""
+
+    stage: Stage  # that it needs next
+    steps_done: int
+    steps: int  # in all, which a second-order sampler makes more than were asked for
+    rows: int  # of its next step: its guidance branches
+    tokens: int  # of its next step, over all rows, with the text's
+    preview: int | None = None  # which of its previews must be decoded before that step
+
+    @property
+    def steps_left(self) -> int:
+        return self.steps - self.steps_done
 
 
 @dataclass(frozen=True)
@@ -37,14 +62,19 @@ class Job:
     id: str
     settings: Settings
     noise: Noise
-    tokens: int  # in one step, over all branches
+    tokens: int  # of a step, as the front estimates them
     decode: bool = True
-    previews: tuple[int, ...] = ()  # the steps after which one is due
-    rows: int = 1  # its branches
+    previews: int = 0  # to spread over its steps
+    rows: int = 1  # of a step, as the front estimates them
     priority: int = 0  # lower goes first
     slo_seconds: float | None = None
     resume: Snapshot | None = None
     warnings: tuple[str, ...] = ()  # for the caller: what was asked for, and can have no effect
+
+    @property
+    def estimate(self) -> Course:
+        """The course that serves until the denoiser has reported the real one."""
+        return Course(Stage.ENCODE, 0, self.settings.num_inference_steps, self.rows, self.tokens)
 
 
 @dataclass(frozen=True)
@@ -53,32 +83,41 @@ class Launch:
 
     config: EngineConfig
     model: Model
-    replica: int
+    group: int  # its place in `config.groups`
     rank: int
-    rendezvous: str  # a private folder that the ranks of the replica share
+    rendezvous: str  # a private folder that the ranks of the group share
+    samples: dict[str, bytes] = field(default_factory=dict, repr=False)  # to warm up on, if a pool encodes
 
 
 @dataclass(frozen=True)
 class Ready:
+    """A worker's answer to its launch, once it is warm."""
+
     device: str
     dtype: str
     compiled: bool
     token_budget: int
     weight_bytes: int
-    timings: Sequence[tuple[type, Job, float]] = ()  # of the warm-up: a command's class, its job and its seconds
-    place: str = ""  # its rendezvous
+    timings: Sequence[tuple[type, Course, float]] = ()  # of the warm-up: a command's class, its size and its seconds
+    rendezvous: str = ""
+    overlapping: frozenset[Stage] = frozenset()  # the stages that have a lane of their own
+    samples: dict[str, bytes] = field(default_factory=dict, repr=False)  # its warm-up's handoffs, for the next stage
+    device_name: str = ""  # as its driver gives it, such as NVIDIA H100 80GB HBM3
 
 
 @dataclass(frozen=True)
 class Team:
     """Elastic replicas that carry out one command together."""
 
-    places: tuple[str, ...]
+    members: tuple[str, ...]  # each one's rendezvous
     leader: int  # its position among them
 
 
 @dataclass(frozen=True)
-class Admit:
+class Encode:
+    """Turns each job's prompts and input pictures into the data that the denoiser starts from."""
+
+    stage: ClassVar = Stage.ENCODE
     jobs: list[Job]
 
     @property
@@ -87,24 +126,47 @@ class Admit:
 
 
 @dataclass(frozen=True)
+class Admit:
+    """Gives encoded jobs to the denoiser, which draws their noise and sets their schedules."""
+
+    stage: ClassVar = Stage.DENOISE
+    ids: list[str]
+    handoffs: dict[str, bytes] = field(default_factory=dict, repr=False)  # of the jobs that a pool encoded
+
+
+@dataclass(frozen=True)
 class Step:
+    """Takes one denoising step of each job, as one batch."""
+
+    stage: ClassVar = Stage.DENOISE
     ids: list[str]
     team: Team | None = None
-
-    def without(self, ids: list[str]) -> "Step":
-        return Step([job_id for job_id in self.ids if job_id not in ids])
 
 
 @dataclass(frozen=True)
 class Decode:
+    """Turns the final latents of each job into its output."""
+
+    stage: ClassVar = Stage.DECODE
     ids: list[str]
     team: Team | None = None
+    handoffs: dict[str, bytes] = field(default_factory=dict, repr=False)  # for a pool's worker
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Decodes what these jobs would give if they went straight on from their last step."""
+
+    stage: ClassVar = Stage.DECODE
+    ids: list[str]
+    handoffs: dict[str, bytes] = field(default_factory=dict, repr=False)  # for a pool's worker
 
 
 @dataclass(frozen=True)
 class Assist:
     """Helps the team's leader with its Step or Decode."""
 
+    stage: ClassVar = Stage.DENOISE
     team: Team
     ids: list[str] = field(default_factory=list)
 
@@ -113,19 +175,16 @@ class Assist:
 class Save:
     """Takes snapshots of these jobs; and with `leave`, forgets the jobs."""
 
+    stage: ClassVar = Stage.DENOISE
     ids: list[str]
     leave: bool = False
 
 
 @dataclass(frozen=True)
-class Preview:
-    """Decodes what these jobs would give if they went straight on from their last step, and keeps them."""
-
-    ids: list[str]
-
-
-@dataclass(frozen=True)
 class Drop:
+    """Forgets these jobs, at whatever stage. With none, it only shows that the workers are alive."""
+
+    stage: ClassVar = Stage.DENOISE
     ids: list[str]
 
 
@@ -133,15 +192,19 @@ class Drop:
 class Sleep:
     """Moves the weights to the host's memory. No job is held."""
 
+    stage: ClassVar = Stage.DENOISE
     ids: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Wake:
+    """Brings the weights back to the device."""
+
+    stage: ClassVar = Stage.DENOISE
     ids: list[str] = field(default_factory=list)
 
 
-Command = Admit | Step | Decode | Assist | Save | Preview | Drop | Sleep | Wake
+Command = Encode | Admit | Step | Decode | Preview | Assist | Save | Drop | Sleep | Wake
 
 
 @dataclass(frozen=True)
@@ -150,11 +213,13 @@ class Done:
 
     outputs: dict[str, Output] = field(default_factory=dict)
     failures: dict[str, ImpastoError] = field(default_factory=dict)
+    courses: dict[str, Course] = field(default_factory=dict)
+    handoffs: dict[str, bytes] = field(default_factory=dict, repr=False)  # for a next stage on another device
     previews: dict[str, Output] = field(default_factory=dict)
-    peak_memory_mb: float = 0.0
     snapshots: dict[str, Snapshot] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # of a Step: the step cache spared these their forward
-    unready: list[str] = field(default_factory=list)  # of a Step: these went on preparing instead, and are kept
+    peak_memory_mb: float = 0.0
+    lane: Lane = MAIN_LANE
 
 
 @dataclass(frozen=True)

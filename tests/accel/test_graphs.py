@@ -18,9 +18,10 @@ from tests.support.selection import slow_except
 def test_rows_of_one_signature_differ_only_in_the_tensors_that_are_copied_in(family, checkpoint):
     rank, (request, other, *_) = Rank(checkpoint(family)), mixed_requests(family)
     captured, later, unlike = (
-        rank.family.branches(rank.state(**each)) for each in (request, request | dict(seed=1, prompt="a cow"), other)
+        rank.family.denoiser.branches(rank.state(**each))
+        for each in (request, request | dict(seed=1, prompt="a cow"), other)
     )
     tensors = []
     assert hash(_signature(captured, [])) == hash(_signature(later, tensors)) != hash(_signature(unlike, []))
-    replayed = rank.family(_holding(captured, iter(tensors)), SequenceGroup())
-    torch.testing.assert_close(replayed, rank.family(later, SequenceGroup()), atol=0, rtol=0)
+    replayed = rank.family.denoiser(_holding(captured, iter(tensors)), SequenceGroup())
+    torch.testing.assert_close(replayed, rank.family.denoiser(later, SequenceGroup()), atol=0, rtol=0)

@@ -32,7 +32,10 @@ def test_offload_changes_no_pixel(family, device, checkpoint):
 @pytest.mark.slow
 def test_the_device_holds_one_component_or_two_layers(mode, blocks_held, checkpoint):
     rank, held = Rank(checkpoint("qwen-image-memory"), **{mode: True}), set()
-    blocks, text_layers = rank.family.denoisers[0].blocks, rank.family.text_encoder.stock.model.language_model.layers
+    blocks, text_layers = (
+        rank.family.denoiser.networks[0].blocks,
+        rank.family.encoder.text_encoder.stock.model.language_model.layers,
+    )
 
     def count(*_):
         held.add(tuple(sum(held_bytes(each.parameters()) > 0 for each in layers) for layers in (blocks, text_layers)))
@@ -47,7 +50,7 @@ def test_the_device_holds_one_component_or_two_layers(mode, blocks_held, checkpo
 def test_by_layer_the_released_qwen_image_leaves_most_of_a_24_gb_card_free(checkpoint, tmp_path):
     folder = write_released("qwen-image", checkpoint("qwen-image"), tmp_path / "full", shallow=False)
     family = Rank(folder, device=torch.device("meta"), dtype="bfloat16", diffusion_load_format="dummy").family
-    layers = [*family.denoisers[0].blocks, *family.text_encoder.stock.model.language_model.layers]
+    layers = [*family.denoiser.networks[0].blocks, *family.encoder.text_encoder.stock.model.language_model.layers]
     sizes = sorted(held_bytes(layer.parameters()) for layer in layers)
     whole = held_bytes(family.parameters())
     assert whole > 54e9

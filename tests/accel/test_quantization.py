@@ -27,7 +27,7 @@ def test_the_blocks_shrink_and_the_picture_stays_near(family, method, device, dt
     whole, small = (
         Rank(checkpoint(family), device=torch.device(device), dtype=dtype, quantization=each) for each in (None, method)
     )
-    sizes = [held_bytes(rank.family.denoisers[0].blocks.parameters()) for rank in (whole, small)]
+    sizes = [held_bytes(rank.family.denoiser.networks[0].blocks.parameters()) for rank in (whole, small)]
     assert sizes[1] < 0.7 * sizes[0]
     request = plain_request(family)
     expected, another = whole.one(**request), whole.one(**request | dict(seed=1))

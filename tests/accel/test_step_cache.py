@@ -41,7 +41,7 @@ def test_it_skips_along_a_line_within_its_bounds_and_never_along_a_zigzag():
 def counted(folder, requests, **settings):
     """The latents, and the number of forwards that this rank ran."""
     rank, forwards = Rank(folder, **settings), []
-    rank.family.register_forward_pre_hook(lambda *_: forwards.append(1))
+    rank.family.denoiser.register_forward_pre_hook(lambda *_: forwards.append(1))
     rank.run(requests)
     return rank.latents, len(forwards)
 
@@ -54,7 +54,7 @@ def test_a_requests_cache_is_its_own(family, checkpoint):
     assert_same_picture(rank.run([second, first], join_at=(0, 2))[1], fresh)
     state = rank.state(**first)
     for _ in range(9):
-        rank.family.advance(state, *rank.runner._predict([state]))
+        rank.family.denoiser.advance(state, *rank.runner.denoising.predict([state]))
     assert state.cache.skipped >= 2
 
 

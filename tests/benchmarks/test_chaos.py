@@ -15,15 +15,17 @@ from tests.support.requests import as_file, sample_picture
 
 
 @pytest.mark.slow
-def test_a_short_chaos_run_loses_nothing(checkpoint, monkeypatch):
+@pytest.mark.parametrize(("flags", "kinds"), [([], ["kill", "stop"]), (["--pools"], ["kill@encode", "kill@decode"])])
+def test_a_short_chaos_run_loses_nothing(flags, kinds, checkpoint, monkeypatch):
     monkeypatch.setattr(FORK_SERVER, "enabled", False)  # it looks for its victims among the server's children
-    report = chaos.run(checkpoint(chaos.FAMILY), chaos.parse(["--requests=160", "--faults=2", "--seed=15"]))
+    options = chaos.parse(["--requests=160", "--faults=2", "--seed=15", *flags, "--kinds", *kinds])
+    report = chaos.run(checkpoint(chaos.FAMILY), options)
     report.samples.clear()  # too few to have levelled off
     assert report.problems(health_limit=math.inf) == [], report.errors  # the benchmark holds health to its time
     assert report.outcomes.total() == 160
     assert report.outcomes["right"] > 120
     assert report.outcomes["disconnected"] > 0
-    assert report.faults == dict(kill=1, stop=1)
+    assert report.faults == dict.fromkeys(kinds, 1)
     assert report.restarts >= 2
 
 

@@ -8,17 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from impasto.catalog.families import DEMO, FAMILIES
+from impasto.catalog.families import DEMO
 from impasto.catalog.model import open_model
-from impasto.catalog.releases import RELEASES
 from impasto.config.build import build_config
 from impasto.engine.intake import Intake
 from impasto.errors import ConfigError
+from impasto.families import FAMILIES
 from impasto.request import Request
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
 from tests.support.stock import assert_same_picture, levels_apart
 
+RELEASES = {hub_id: release for family in FAMILIES for hub_id, release in family.releases.items()}
 TURBO, BASE = "Tongyi-MAI/Z-Image-Turbo", "Tongyi-MAI/Z-Image"
 CONFIG, SCHEDULER, INDEX = "transformer/config.json", "scheduler/scheduler_config.json", "model_index.json"
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -43,7 +44,7 @@ def warnings(caplog):
 
 
 def test_every_card_is_a_release_that_its_own_id_names():
-    for family in FAMILIES.values():
+    for family in FAMILIES:
         ids = [each for each in family.cards if each != DEMO]
         for card in ids:
             facts = RELEASES[card].facts.items()

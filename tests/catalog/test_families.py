@@ -1,18 +1,22 @@
 """The registry, and each family's own rules for a request. None of this loads a model."""
 
+import pickle
 import shutil
 from pathlib import Path
 
 import pytest
+from pydantic import ValidationError
 
 from impasto import OmniDiffusionSamplingParams
 from impasto.api.params import gather_options
-from impasto.catalog.families import FAMILIES as REGISTRY
 from impasto.catalog.model import open_model
+from impasto.catalog.registry import installed
+from impasto.catalog.resolve import resolve_defaults
 from impasto.config.build import build_config
 from impasto.engine.intake import Intake
 from impasto.errors import RequestError
 from impasto.request import Request
+from impasto.samples import sample_job
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.requests import sample_picture, sample_voice
 from tests.support.support_table import PAGE, with_current_table
@@ -22,15 +26,20 @@ PERSON = dict(pictures=[PHOTO], voices=[sample_voice()])
 
 
 @pytest.fixture
-def settings(checkpoint):
+def job(checkpoint):
     def resolve(family, pictures=(), defaults=None, voices=(), **values):
         config = build_config(model=checkpoint(family), default_sampling_params=defaults)
-        (job,) = Intake(open_model(config), config).jobs(
+        (only,) = Intake(open_model(config), config).jobs(
             "only", Request("a cat", values, pictures=pictures, voices=voices)
         )
-        return job.settings
+        return only
 
     return resolve
+
+
+@pytest.fixture
+def settings(job):
+    return lambda *arguments, **values: job(*arguments, **values).settings
 
 
 def test_the_docs_table_is_the_registrys():
@@ -40,7 +49,7 @@ def test_the_docs_table_is_the_registrys():
 
 @pytest.mark.parametrize("family", MATRIX | NATIVE)
 def test_every_model_card_is_valid_and_its_inputs_are_as_listed(family, settings, checkpoint):
-    spec = REGISTRY[(MATRIX | NATIVE)[family].pipeline]
+    spec = installed().families[(MATRIX | NATIVE)[family].pipeline]
     for card in spec.cards.values():
         assert spec.settings(prompt="", **card).model_fields_set >= card.keys()
     counts = spec.settings.picture_counts(open_model(build_config(model=checkpoint(family))).checkpoint)
@@ -83,6 +92,59 @@ def test_hunyuan_takes_a_size_as_a_shape_and_its_defaults_from_its_checkpoint(se
 def test_omnigen2_takes_its_size_from_a_lone_picture(settings):
     sizes = [settings("omnigen2", [PHOTO] * count, guidance_scale_2=2).size for count in range(3)]
     assert sizes == ["1024x1024", "400x288", "1024x1024"]
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "rows", "tokens_of_a_row"),
+    [
+        ("flux1", {}, 1, 16 + 512),
+        ("flux1", dict(true_cfg_scale=2, max_sequence_length=64), 2, 16 + 64),
+        ("sd3-medium", {}, 2, 16 + 77 + 256),
+        ("z-image", dict(guidance_scale=0), 1, 16 + 32),
+        ("wan21", dict(num_frames=1), 2, 16),
+        ("ltx2", dict(num_frames=1, spatio_temporal_guidance_blocks=[1]), 3, 4),
+        ("ltx23", dict(num_frames=1, spatio_temporal_guidance_blocks=[1]), 4, 4),
+        ("ltx23", dict(num_frames=1, stg_scale=0, audio_stg_scale=0, modality_scale=1, audio_modality_scale=1), 2, 4),
+        ("dreamid", dict(PERSON, num_frames=1), 4, 4 + 4),
+        ("dreamid", dict(PERSON, num_frames=1, guidance_scale=1, audio_cfg_scale=1), 3, 4 + 4),
+        ("dreamid", dict(PERSON, num_frames=1, video_ref_cfg_scale=0), 3, 4 + 4),
+    ],
+)
+def test_the_estimate_counts_the_rows_that_run_and_the_text_that_passes_the_blocks(
+    family, values, rows, tokens_of_a_row, job
+):
+    estimate = job(family, width=64, height=64, **values)
+    assert (estimate.rows, estimate.tokens) == (rows, rows * tokens_of_a_row)
+
+
+def test_unpadded_text_is_estimated_from_the_prompt_up_to_its_limit(settings):
+    short = settings("z-image", guidance_scale=0, max_sequence_length=256)
+    lengths = [short.model_copy(update={"prompt": "word " * words}).text_tokens for words in (1, 80, 1000)]
+    assert lengths == [32, 128, 256]
+
+
+@pytest.mark.parametrize("family", [*MATRIX, *NATIVE, "sdxl"])
+def test_resolved_settings_are_frozen_and_leave_the_defaults_alone(family, checkpoint):
+    model = open_model(build_config(model=checkpoint(family)))
+    defaults = resolve_defaults(model, {})
+    before = defaults.model_copy(deep=True)
+    resolved = sample_job("only", model, defaults, "a cat", dict(width=128, height=64)).settings
+    assert defaults == before
+    for name in type(resolved).model_fields:
+        with pytest.raises(ValidationError, match="frozen"):
+            setattr(resolved, name, getattr(resolved, name))
+    for name in resolved.__private_attributes__:
+        with pytest.raises(AttributeError, match="frozen"):
+            setattr(resolved, name, None)
+    received = pickle.loads(pickle.dumps(resolved.model_copy(update={"prompt": "a dog"})))
+    assert received.derive(prompt="a cat").model_dump() == resolved.model_dump()
+    assert (received.inputs.references, received.rows) == (resolved.inputs.references, resolved.rows)
+
+
+def test_a_derived_value_does_not_count_as_asked_for(settings):
+    resolved = settings("qwen-edit", [PHOTO], true_cfg_scale=2)
+    assert (resolved.width, resolved.negative_prompt) == (1184, " ")
+    assert resolved.model_fields_set == {"prompt", "true_cfg_scale"}
 
 
 def test_seconds_beat_a_default_number_of_frames(settings):

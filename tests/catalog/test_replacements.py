@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from impasto.catalog.architectures import architecture_of, facts_of_config, facts_of_weights, recognise
+from impasto.catalog.file_kinds import recognise
 from impasto.catalog.model import open_model
+from impasto.catalog.registry import installed
 from impasto.config.build import build_config
 from impasto.errors import CheckpointError, ConfigError
 from tests.support.checkpoints import MATRIX, VARIANTS
@@ -36,15 +37,16 @@ def saved(path, keys):
 @pytest.mark.parametrize("family", [*MATRIX, *VARIANTS, "omnigen2"])
 def test_a_transformers_keys_say_what_its_config_says(family, checkpoint):
     base = opened(checkpoint(family)).checkpoint
-    architecture = architecture_of(base.pipeline)
+    architecture = installed().families[base.pipeline].architecture
     plain = base.shapes("transformer")
     packed = {
         f"model.diffusion_model.{key}": (shape[0], 1) if len(shape) == 2 else shape for key, shape in plain.items()
     }
     for shapes in (plain, packed):
         assert recognise(shapes) == architecture
-        facts = facts_of_weights(architecture, shapes)
-        assert facts.items() <= facts_of_config(architecture, base.config("transformer")).items()
+        assert [each for each in installed().architectures if each.matches(shapes)] == [architecture]
+        facts = architecture.facts_of_weights(shapes)
+        assert facts.items() <= architecture.facts_of_config(base.config("transformer")).items()
 
 
 @pytest.mark.parametrize(
@@ -64,11 +66,12 @@ def test_a_transformers_keys_say_what_its_config_says(family, checkpoint):
 )
 def test_the_original_layouts_keys_say_the_same(family, checkpoint):
     base = opened(checkpoint(family)).checkpoint
-    architecture, plain = architecture_of(base.pipeline), base.shapes("transformer")
+    architecture, plain = installed().families[base.pipeline].architecture, base.shapes("transformer")
     original = to_original(base.class_name("transformer"), {key: torch.empty(shape) for key, shape in plain.items()})
     shapes = {key: tuple(tensor.shape) for key, tensor in original.items()}
     assert shapes != plain and recognise(shapes) == architecture
-    assert facts_of_weights(architecture, shapes) == facts_of_weights(architecture, plain)
+    assert [each for each in installed().architectures if each.matches(shapes)] == [architecture]
+    assert architecture.facts_of_weights(shapes) == architecture.facts_of_weights(plain)
 
 
 def test_replaced_components_give_the_picture_of_a_folder_that_holds_them(checkpoint, stock, tmp_path):

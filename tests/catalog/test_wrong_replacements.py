@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from impasto.catalog.families import FAMILIES
+from impasto.catalog.registry import installed
 from impasto.errors import CheckpointError
 from tests.catalog.test_replacements import opened, weights_of
 from tests.support.checkpoints import MATRIX
@@ -79,7 +79,7 @@ def test_a_chat_template_is_needed_only_where_it_is_used(checkpoint, tmp_path):
 def test_a_models_own_folders_pass(family, checkpoint, tmp_path):
     base = opened(checkpoint(family)).checkpoint
     (copy := tmp_path / "mine").symlink_to(base.folder)
-    for component in set(base.components()) & set(FAMILIES[base.pipeline].components):
+    for component in set(base.components()) & set(installed().families[base.pipeline].components):
         assert opened(base.folder, component_paths={component: copy}).checkpoint.path(component) == copy / component
 
 

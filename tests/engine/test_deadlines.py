@@ -5,10 +5,10 @@ from statistics import median
 
 import pytest
 
-from impasto.catalog.image_settings import ZImageSettings
 from impasto.config.build import build_config
 from impasto.engine.costs import Costs
 from impasto.errors import ConfigError, GenerationError
+from impasto.families.z_image.settings import ZImageSettings
 from impasto.messages import Assist, Job, Ready, Save, Step
 from impasto.request import Noise
 from tests.support.pretend import Bench
@@ -85,16 +85,16 @@ def test_a_batch_is_formed_only_where_it_pays(tokens, is_batched):
 
 
 def teams(bench):
-    return [len(command.team.places) if command.team else 1 for _, command in bench.sent if isinstance(command, Step)]
+    return [len(command.team.members) if command.team else 1 for _, command in bench.sent if isinstance(command, Step)]
 
 
 def test_idle_replicas_join_a_lone_request_and_part_for_the_next():
     bench = started(num_replicas=4, elastic=True)
     first = bench.submit(steps=20, tokens=LARGE)
-    bench.turn(0)
+    bench.until(Step)
     assert [type(group.command) for group in bench.groups.values()] == [Step, Assist, Assist, Assist]
     second = bench.submit(steps=20, tokens=LARGE)
-    for index in (0, 1, 2, 3, 2):
+    for index in (0, 1, 2, 3, 2, 2):
         bench.turn(index)
     assert teams(bench) == [4, 2, 2]
     bench.finish()
@@ -143,7 +143,7 @@ def test_a_lost_helper_takes_its_team_down_and_fails_no_request():
     assert bench.states == ["stopping", "stopping", "ready"]
     bench.finish()
     assert bench.is_right(ticket)
-    assert bench.entries["0"].strikes == 0
+    assert bench.entries["0"].blame.failures_alone == 0
 
 
 @pytest.mark.parametrize(

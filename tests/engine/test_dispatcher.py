@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from impasto.config.build import build_config
+from impasto.config.stages import Stage
 from impasto.errors import (
     ConfigError,
     GenerationError,
@@ -19,8 +20,8 @@ from impasto.errors import (
     UnavailableError,
     WorkerLostError,
 )
-from impasto.messages import Admit, Decode, Done, Drop, Save, Step
-from tests.support.pretend import KILLED, Bench
+from impasto.messages import Admit, Decode, Done, Drop, Encode, Preview, Step
+from tests.support.pretend import KILLED, OVERLAPPING, Bench
 
 
 @pytest.mark.parametrize(("error", "losses"), [(GenerationError("raised"), 2), (WorkerLostError("ended"), 3)])
@@ -38,13 +39,13 @@ def test_a_request_that_keeps_killing_workers_fails_alone(error, losses):
 @pytest.mark.parametrize("during", [Step, Decode])
 def test_two_kills_from_outside_fail_nobody_in_the_batch_or_the_queue(during):
     bench = Bench(max_num_seqs=2)
-    tickets = [bench.submit() for _ in range(4)]
+    tickets = [bench.submit() for _ in range(8)]
     for _ in range(2):
         bench.until(during)
         bench.lose(0)
     bench.finish()
     assert all(map(bench.is_right, tickets))
-    assert any("2/0" in ids and len(ids) == 2 for ids in bench.batches)  # those that only waited are no suspects
+    assert any("7/0" in ids and len(ids) == 2 for ids in bench.batches)  # those that only waited are no suspects
 
 
 def test_a_batch_mates_exception_and_one_kill_do_not_fail_a_request():
@@ -282,7 +283,7 @@ def test_limits_that_cannot_work_are_refused(flags, message):
         build_config(**flags)
 
 
-indices = st.integers(0, 3)
+indices = st.integers(0, 6)  # four replicas, and then the pools' workers
 errors = st.sampled_from([KILLED, GenerationError("raised"), OutOfMemoryError("out of memory")])
 
 
@@ -294,37 +295,40 @@ class AnyHistory(RuleBasedStateMachine):
         least=st.sampled_from([None, 1]),
         timeout=st.sampled_from([None, None, 300]),
         order=st.sampled_from(["fifo", "deadline"]),
+        overlapping=st.sampled_from([OVERLAPPING, OVERLAPPING, frozenset(), frozenset([Stage.ENCODE])]),
+        pools=st.sampled_from([((), ()), ((), ()), ((4,), ()), ((), (4,)), ((4, 5), (5, 6))]),
     )
-    def start(self, policy, least, timeout, order):
+    def start(self, policy, least, timeout, order, overlapping, pools):
         flags = dict(min_replicas=least, request_timeout=timeout, scheduling_policy=order, snapshot_interval=5)
         flags |= dict(elastic=True) if policy == "elastic" else dict(omni_lb_policy=policy)
+        flags |= dict(overlapping=overlapping, encoder_devices=pools[0], decoder_devices=pools[1])
+        flags |= dict(truth=lambda job: dict(steps=2 * job.settings.num_inference_steps - 1, tokens=job.tokens + 5))
         self.bench = Bench(num_replicas=2, max_replicas=4, max_num_seqs=3, max_paused_requests=2, **flags)
         self.bench.finish()
-        self.alone_at_faults, self.failed_starts = Counter(), 0
+        self.alone_at_faults, self.failed_starts, self.ended = Counter(), 0, {}
 
     def witness(self, index):
         """Counts, apart from the dispatcher, what could excuse a failure."""
         group = self.bench.groups[index]
         self.failed_starts += group.phase == "starting"
-        if (
-            group.phase == "ready"
-            and isinstance(group.command, Admit | Step | Decode | Save)
-            and len(group.command.ids) == 1
-        ):
-            self.alone_at_faults[group.command.ids[0].split("/")[0]] += 1
+        at_work = [name for each in group.commands.values() if not isinstance(each, Drop) for name in each.ids]
+        if group.phase == "ready" and len(at_work) == 1:
+            self.alone_at_faults[at_work[0].split("/")[0]] += 1
 
     @rule(
         steps=st.integers(1, 3),
         count=st.integers(1, 3),
         tokens=st.sampled_from([10, 40, 150]),
         slo=st.sampled_from([None, 5]),
+        previews=st.integers(0, 1),
     )
-    def arrive(self, steps, count, tokens, slo):
-        self.bench.submit(steps, count, tokens, slo_seconds=slo)
+    def arrive(self, steps, count, tokens, slo, previews):
+        ticket = self.bench.submit(steps, count, tokens, slo_seconds=slo, previews=previews)
+        ticket.add_done_callback(lambda _: self.ended.update({ticket.id: self.bench.now}))
 
-    @rule(error=errors)
-    def poison(self, error):
-        self.bench.submit(poison=error)
+    @rule(error=errors, during=st.sampled_from([Encode, Step, Decode]))
+    def poison(self, error, during):
+        self.bench.submit(poison=error, during=during)
 
     @precondition(lambda self: self.bench.dispatcher.ledger.entries)
     @rule(data=st.data())
@@ -332,9 +336,14 @@ class AnyHistory(RuleBasedStateMachine):
         name = data.draw(st.sampled_from(list(self.bench.dispatcher.ledger.entries)))
         self.bench.cancel(self.bench.entries[name].ticket)
 
-    @rule(index=indices, turns=st.integers(1, 5))
-    def work(self, index, turns):
+    @rule(index=indices, turns=st.integers(1, 5), lane=st.sampled_from([None, *Stage]))
+    def work(self, index, turns, lane):
         for _ in range(turns):
+            self.bench.turn(index, lane=lane)
+
+    @rule(rounds=st.integers(1, 4))
+    def all_work(self, rounds):
+        for index in list(self.bench.groups) * rounds:
             self.bench.turn(index)
 
     @rule(index=indices, error=errors)
@@ -346,7 +355,7 @@ class AnyHistory(RuleBasedStateMachine):
     @rule(index=indices)
     def fail_one_job(self, index):
         group = self.bench.groups.get(index)
-        if group and group.phase == "ready" and isinstance(group.command, Admit | Step | Decode):
+        if group and group.phase == "ready" and isinstance(group.command, Encode | Admit | Step | Decode | Preview):
             name = group.command.ids[-1]
             self.alone_at_faults[name.split("/")[0]] += 1
             self.bench.turn(index, Done(failures={name: GenerationError("raised")}))
@@ -354,7 +363,7 @@ class AnyHistory(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([1, 10, 200]))
     def wait(self, seconds):
         for index in self.bench.groups:
-            if self.bench.dispatcher.replicas[index].deadline <= self.bench.now + seconds:
+            if self.bench.dispatcher.groups[index].deadline <= self.bench.now + seconds:
                 self.witness(index)
         self.bench.wait(seconds)
 
@@ -368,10 +377,13 @@ class AnyHistory(RuleBasedStateMachine):
         for name, entry in bench.entries.items():
             ticket = entry.ticket
             assert bench.answers[name] == (name not in bench.dispatcher.ledger.entries)
+            assert bench.progress[name] == sorted(set(bench.progress[name]))
             if ticket.done() and not ticket.cancelled():
                 match ticket.exception():
                     case None:
                         assert bench.is_right(ticket)
+                        parts = ticket.result().stage_durations.values()
+                        assert sum(parts) == pytest.approx(self.ended[name] - entry.submitted)
                     case RequestTimeoutError():
                         assert bench.now >= entry.submitted + 300
                     case UnavailableError():
@@ -383,7 +395,7 @@ class AnyHistory(RuleBasedStateMachine):
     def every_open_job_is_queued_once_while_a_replica_is_ready(self):
         schedulers = [replica.scheduler for replica in self.bench.dispatcher.replicas.values()]
         queued = sorted(chain(*{each.waiting for each in schedulers}, *(each.running for each in schedulers)))
-        owed = sorted(job.id for entry in self.bench.dispatcher.ledger.entries.values() for job in entry.unfinished)
+        owed = sorted(task.id for entry in self.bench.dispatcher.ledger.entries.values() for task in entry.unfinished)
         assert len(set(queued)) == len(queued)
         assert queued == owed if "ready" in self.bench.states else set(queued) <= set(owed)
 
@@ -392,9 +404,9 @@ class AnyHistory(RuleBasedStateMachine):
             bench.finish()
             self.every_request_is_open_or_answered_once_and_rightly()
             assert not any(vars(bench.dispatcher.ledger).values())
-            assert len(bench.groups) == bench.dispatcher.scaler.wanted
+            assert len(bench.groups) == bench.dispatcher.scaler.wanted + len(bench.config.pool_devices)
             for index, replica in bench.dispatcher.replicas.items():
-                assert not (bench.groups[index].steps or replica.requests or replica.scheduler.running)
+                assert not (bench.groups[index].held or replica.tasks or replica.scheduler.prefetched)
                 assert replica.scheduler.work_left == 0
 
 

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 import torch.distributed as dist
 
-from impasto.messages import Admit, Assist, Decode, Save, Step, Team
+from impasto.messages import Assist, Decode, Save, Step, Team
 from impasto.worker.team import Teams
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
@@ -40,9 +40,8 @@ def eventful_life(folder, family, root, settings):
 
     def admit(leader, jobs):
         if here == leader:
-            runner.execute(Admit(jobs))
-            while runner.preparing:
-                runner.execute(Step(list(runner.preparing)))
+            rank.admit(*jobs)
+            rank.finish_preparing()
 
     admit(0, jobs)
     for batch, degree in (([first], size), ([second], size), (ids, 2), (ids, 1)):
@@ -52,7 +51,7 @@ def eventful_life(folder, family, root, settings):
     for batch, degree in ((ids, size), ([first], 2), ([second], 1)):
         lead(last, Step, batch, degree)
     ends = [lead(last, Decode, [job_id], size) for job_id in ids]
-    assert not runner.jobs
+    assert not rank.held
     if here == last:
         with without_near_ties(rank):
             return [done.outputs[job_id].data for done, job_id in zip(ends, ids, strict=True)], rank.run(requests)

@@ -18,10 +18,10 @@ import uvicorn
 from impasto.config.build import build_config
 from impasto.engine.engine import Engine, Prepared
 from impasto.errors import GenerationError, OverloadedError, RequestError, UnavailableError
-from impasto.messages import Admit, Drop, Step
+from impasto.messages import Admit, Drop, Encode, Step
 from impasto.request import Request
 from impasto.server.app import build_app
-from impasto.server.guards.lobby import Lobby
+from impasto.server.guards.admission import AdmissionControl
 from impasto.server.service import Service
 from tests.support.faults import Faults
 from tests.support.server import is_gone, suspended, wait_until, wait_until_idle
@@ -82,9 +82,12 @@ def commands(pair, monkeypatch):
     logs = [[], []]
     for index, log in enumerate(logs):
         group = pair._driver.groups[index]
-        monkeypatch.setattr(
-            group, "send", lambda command, send=group.send, log=log: (log.append(command), send(command))
-        )
+
+        def send(lane, command, send=group.send, log=log):
+            log.append(command)
+            send(lane, command)
+
+        monkeypatch.setattr(group, "send", send)
     return logs
 
 
@@ -98,7 +101,9 @@ def workers(engine):
 
 def assert_empty(engine):
     wait_until(lambda: not engine.open_requests and not engine.status()["queued_bytes"])
-    wait_until(lambda: all(replica.idle for replica in engine._dispatcher.replicas.values()))
+    # A cancelled request stops counting at once, perhaps before the engine's thread has even seen it arrive.
+    engine._driver.when(lambda: not engine.ledger.entries).result(180)
+    wait_until(lambda: all(replica.is_idle for replica in engine._dispatcher.replicas.values()))
     assert replicas(engine, "waiting") == replicas(engine, "running") == [0] * len(replicas(engine, "index"))
 
 
@@ -134,7 +139,7 @@ def test_progress_counts_every_step_of_every_picture(pair):
 
 def test_a_short_request_passes_a_long_one_and_an_abort_stays_on_its_replica(pair, commands):
     slow = submit_running(pair, SLOW)
-    (home,) = pair.ledger.entries[slow.id].replicas
+    home = pair.ledger.entries[slow.id].tasks[f"{slow.id}/0"].replica
     assert {pair.submit(Request("quick", SMALL)).result().replica for _ in range(2)} == {0, 1}
     assert not slow.done()
     slow.cancel()
@@ -148,7 +153,9 @@ def test_a_client_that_disconnects_stops_its_work_within_a_step(pair, faults, co
     faults.arm("stop", at=1, times=1)  # so the step lasts until the client has gone
     http = uvicorn.Server(
         uvicorn.Config(
-            build_app(Service(pair, Lobby(pair), ["tiny"], frozenset(), None)), log_config=None, lifespan="off"
+            build_app(Service(pair, AdmissionControl(pair), ["tiny"], frozenset(), None)),
+            log_config=None,
+            lifespan="off",
         )
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -165,7 +172,7 @@ def test_a_client_that_disconnects_stops_its_work_within_a_step(pair, faults, co
         wait_until(lambda: isinstance(log[-1], Drop))
         http.should_exit = True
         thread.join()
-    assert [type(command) for command in log] == [Admit, Step, Drop]
+    assert [type(command) for command in log] == [Encode, Admit, Step, Drop]
     assert_empty(pair)
 
 
@@ -205,10 +212,10 @@ def test_the_queue_is_bounded_by_count_and_by_bytes_and_cancelling_empties_it(pa
 
 def test_a_request_counts_before_the_engines_thread_has_seen_it(pair):
     async def admit_two_uploads():
-        lobby = Lobby(pair)
-        lobby.admit(1)
+        admission = AdmissionControl(pair)
+        admission.admit(1)
         with pytest.raises(OverloadedError, match="40 requests"):
-            lobby.admit(1)
+            admission.admit(1)
 
     with pair._driver.lock:  # which stops that thread, and not this one
         tickets = [pair.submit(Request("slow", SLOW)) for _ in range(39)]
@@ -346,8 +353,14 @@ def test_a_group_outlives_one_rank_out_of_memory_and_then_gives_up_restarting(ch
         first_workers = workers(engine)
         addresses = {each.laddr.ip for worker in first_workers for each in worker.net_connections()}
         assert addresses == {"127.0.0.1"}
-        faults.arm("oom", "poison", rank=1, at=2, times=1)
-        faults.arm("oom", "poison", rank=1, at="decode")  # while rank 0 makes the picture
+
+        # A rank that decodes by itself keeps no other waiting, so its failure needs no restart.
+        faults.arm("oom", "too large", at="decode", times=2)
+        with pytest.raises(GenerationError, match="failed twice: OutOfMemoryError: out of memory"):
+            engine.submit(Request("too large", SMALL)).result(180)
+        assert (engine.trouble(), replicas(engine, "restarts")) == (None, [0])
+
+        faults.arm("oom", "poison", rank=1, at=2)  # while rank 0 waits for it
         with pytest.raises(GenerationError, match="failed twice: OutOfMemoryError: out of memory"):
             engine.submit(Request("poison", SMALL)).result(180)
         assert (engine.alive, engine.trouble(), faults.armed) == (True, "the workers are restarting", 1)

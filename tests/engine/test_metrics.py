@@ -64,9 +64,10 @@ def test_the_gauges_tell_waiting_from_running(one_at_a_time):
     assert scrape(one_at_a_time)["impasto:requests_cancelled_total"] == 10
 
 
-def test_the_dashboard_and_the_docs_name_the_metrics_that_exist(one_at_a_time):
-    one_at_a_time.generate(**SMALL), one_at_a_time.generate()
-    samples = {name for name in scrape(one_at_a_time) if not name.endswith("_created")}
+def test_the_dashboard_and_the_docs_name_the_metrics_that_exist(checkpoint):
+    with Server(checkpoint("qwen-image"), "--enforce-eager", "--decoder-devices=1") as server:
+        server.generate(**SMALL), server.generate()
+        samples = {name for name in scrape(server) if not name.endswith("_created")}
     panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
     assert set(re.findall(r"\w+:\w+", queries)) <= samples

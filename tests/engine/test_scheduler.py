@@ -1,4 +1,6 @@
 from collections import Counter
+from itertools import chain
+from math import inf
 
 import pytest
 import torch
@@ -6,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from impasto.accel.prompt_cache import PromptCache
-from impasto.catalog.image_settings import ZImageSettings
-from impasto.engine.queue import Task
 from impasto.engine.router import Router
 from impasto.engine.scheduler import Scheduler
-from impasto.messages import Admit, Decode, Drop, Job, Step
+from impasto.engine.task import Task
+from impasto.families.z_image.settings import ZImageSettings
+from impasto.messages import Admit, Decode, Encode, Job, Step
 from impasto.request import Noise
+from tests.support.pretend import OVERLAPPING, Bench
 
 
 def job(name, tokens=10, steps=2):
@@ -19,84 +22,67 @@ def job(name, tokens=10, steps=2):
 
 
 def add(scheduler, job):
-    scheduler.waiting.add(Task(job, seconds=job.tokens * job.settings.num_inference_steps))
+    scheduler.waiting.add(Task(job, job.estimate, seconds=job.tokens * job.estimate.steps))
 
 
-def turn(scheduler, meanwhile=lambda: None):
-    command = scheduler.next_command()
-    meanwhile()
-    if command:
-        scheduler.record(command)
-    for job_id in command.ids if isinstance(command, Decode) else ():
-        scheduler.running.pop(job_id, None)
-    return command
+def in_turns(**flags):
+    """A replica whose stages take turns, so that its commands come in one order."""
+    bench = Bench(overlapping=frozenset(), **flags)
+    bench.finish()
+    return bench
 
 
 def test_jobs_join_and_leave_between_steps():
-    scheduler, long, short = Scheduler(8, 100), job("long", steps=3), job("short", steps=1)
-    add(scheduler, long)
-    commands = [turn(scheduler), turn(scheduler)]
-    add(scheduler, short)
-    commands += iter(lambda: turn(scheduler), None)
-    assert commands == [
-        *(Admit([long]), Step(["long"])),
-        *(Admit([short]), Step(["long", "short"]), Decode(["short"])),
-        *(Step(["long"]), Decode(["long"])),
+    bench = in_turns()
+    bench.submit(steps=3)
+    bench.until(Step)
+    bench.submit(steps=1)
+    bench.finish()
+    long, short = "0/0", "1/0"
+    assert [(type(command), command.ids) for _, command in bench.sent] == [
+        *((Encode, [long]), (Admit, [long]), (Step, [long])),
+        *((Encode, [short]), (Admit, [short]), (Step, [long, short]), (Decode, [short])),
+        *((Step, [long]), (Decode, [long])),
     ]
 
 
 def test_a_job_over_the_budget_runs_alone_and_is_not_overtaken():
-    scheduler = Scheduler(8, 100)
-    for each in (job("first"), job("huge", tokens=500), job("last")):
-        add(scheduler, each)
-    steps = [command.ids for command in iter(lambda: turn(scheduler), None) if isinstance(command, Step)]
-    assert steps == [["first"]] * 2 + [["huge"]] * 2 + [["last"]] * 2
+    bench = Bench()
+    for tokens in (10, 500, 10):
+        bench.submit(tokens=tokens)
+    bench.finish()
+    assert bench.batches == [["0/0"]] * 2 + [["1/0"]] * 2 + [["2/0"]] * 2
 
 
 @given(
     st.lists(st.tuples(st.sampled_from(["add", "cancel", "turn", "turn"]), st.integers(1, 150), st.integers(1, 4))),
     st.integers(1, 4),
+    st.sampled_from([frozenset(), OVERLAPPING]),
 )
-def test_any_history_runs_each_job_exactly_and_leaves_nothing(events, max_jobs):
-    scheduler, jobs, cancelled = Scheduler(max_jobs, 100), {}, set()
-    held, steps, decoded = set(), Counter(), []
-
-    def play(meanwhile=lambda: None):
-        cancelled_before = set(cancelled)
-        match command := turn(scheduler, meanwhile):
-            case Admit(admitted):
-                held.update(each.id for each in admitted)
-            case Step(ids):
-                assert set(ids) <= held - cancelled_before
-                assert len(ids) == 1 or (len(ids) <= max_jobs and sum(jobs[name].tokens for name in ids) <= 100)
-                steps.update(ids)
-            case Decode(ids):
-                assert set(ids) <= held
-                decoded.extend(ids)
-                held.difference_update(ids)
-            case Drop(ids):
-                held.difference_update(ids)
-        return command
-
-    def cancel(name):
-        cancelled.add(name)
-        scheduler.cancel(name)
-
+def test_any_history_runs_each_job_exactly_and_leaves_nothing(events, max_jobs, overlapping):
+    bench, tickets, cancelled_at = Bench(overlapping=overlapping, max_num_seqs=max_jobs), [], {}
     for kind, number, count in events:
         if kind == "add":
-            name = str(len(jobs))
-            jobs[name] = job(name, number, count)
-            add(scheduler, jobs[name])
-        elif kind == "cancel" and jobs:
-            play(lambda number=number: cancel(str(number % len(jobs))))  # while a command is at the workers
+            tickets.append(bench.submit(steps=count, tokens=number))
+        elif kind == "cancel" and tickets:
+            ticket = tickets[number % len(tickets)]
+            cancelled_at.setdefault(f"{ticket.id}/0", len(bench.sent))
+            bench.cancel(ticket)
         else:
-            play()
-    while play():
-        pass
-    assert not held
-    assert scheduler.work_left == 0
-    for name in jobs.keys() - cancelled:
-        assert (steps[name], decoded.count(name)) == (jobs[name].settings.num_inference_steps, 1)
+            bench.turn()
+    bench.finish()
+    assert not bench.groups[0].held
+    assert bench.dispatcher.replicas[0].scheduler.work_left == 0
+    jobs = {entry.jobs[0].id: entry.jobs[0] for entry in bench.entries.values()}
+    for position, (_, command) in enumerate(bench.sent):
+        if isinstance(command, Step):
+            assert all(position < cancelled_at.get(name, inf) for name in command.ids)
+            assert len(command.ids) <= max_jobs
+            assert len(command.ids) == 1 or sum(jobs[name].tokens for name in command.ids) <= 100
+    steps = Counter(chain(*bench.batches))
+    for ticket in (ticket for ticket in tickets if not ticket.cancelled()):
+        assert bench.is_right(ticket)
+        assert steps[f"{ticket.id}/0"] == jobs[f"{ticket.id}/0"].settings.num_inference_steps
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from contextlib import closing
 import psutil
 import pytest
 
+from tests.support.faults import Faults
 from tests.support.mock_hub import MockHub
 from tests.support.ray_cluster import RayCluster
 from tests.support.server import Server, impasto, is_gone, wait_until
@@ -189,3 +190,16 @@ def test_without_ray_the_extra_is_named(cluster, tmp_path):
     (tmp_path / "ray.py").write_text("raise ModuleNotFoundError(\"No module named 'ray'\")")
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     assert "impasto[ray]" in refusal(cluster, "--ray-address", cluster.address, env={"PYTHONPATH": path})
+
+
+def test_pools_on_other_nodes_give_stocks_picture_and_are_restarted(cluster, checkpoint, stock, tmp_path):
+    faults = Faults(tmp_path)
+    for _ in range(3):
+        cluster.add_node(1, env=faults.env)
+    with serve(cluster, checkpoint("qwen-image"), "--encoder-devices=1", "--decoder-devices=2") as server:
+        assert_same_picture(picture(server, 0, 3), expected(stock, 0, 3))
+        state = server.http.get("/admin/replicas").json()
+        assert len({each["place"] for each in state["replicas"] + state["pool_workers"]}) == 3
+        faults.arm("exit", at="decode", times=1)
+        assert_same_picture(picture(server, 1, 3), expected(stock, 1, 3))
+        assert [each["restarts"] for each in server.readiness()["pool_workers"]] == [0, 1]

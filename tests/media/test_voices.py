@@ -121,7 +121,7 @@ def test_offline(expected, checkpoint):
 
 def four_branches(folder):
     rank, rows = Rank(folder, cfg_parallel_size=4), []
-    rank.family.register_forward_pre_hook(lambda _, args: rows.append((len(args[0]), args[1].whole.size)))
+    rank.family.denoiser.register_forward_pre_hook(lambda _, args: rows.append((len(args[0]), args[1].whole.size)))
     rank.one(**plain_request("dreamid", num_inference_steps=1))
     return rows
 

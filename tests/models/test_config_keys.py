@@ -21,7 +21,7 @@ from tests.support.published import changed, config_file
 from tests.support.random_weights import randomise
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
-from tests.support.stock import Stock, assert_same_picture, levels_apart
+from tests.support.stock import Stock, assert_same_picture, constant_noise, levels_apart
 
 # For the keys whose other values cannot be guessed from their type.
 OTHER_VALUES = dict(
@@ -79,10 +79,8 @@ def test_a_changed_key_gives_stocks_changed_picture(family, component, changes, 
     [
         ("qwen-image", "transformer/config.json", "guidance_embeds", True),
         ("qwen-image", "transformer/config.json", "use_layer3d_rope", True),
-        ("qwen-image", "scheduler/scheduler_config.json", "stochastic_sampling", True),
         ("flux2-klein", "transformer/config.json", "guidance_embeds", True),
         ("flux1", "transformer/config.json", "in_channels", 384),
-        ("flux1", "scheduler/scheduler_config.json", "use_flow_sigmas", True),
         ("wan22", "transformer_2/config.json", "patch_size", [2, 2, 2]),
         ("ltx2", "transformer/config.json", "activation_fn", "gelu"),
         ("omnigen2", "transformer/config.json", "patch_size", 4),
@@ -135,7 +133,7 @@ def test_an_unknown_key_is_warned_of_unless_a_newer_diffusers_wrote_it(name, edi
 
 def test_a_text_encoders_stored_dtype_does_not_round_its_constants(edited):
     folder = edited("ltx2", config_file("text_encoder"), dtype="bfloat16", text_config=dict(dtype="bfloat16"))
-    assert float(Rank(folder).family.text_encoder.embed_tokens.embed_scale) == pytest.approx(32**0.5, rel=1e-6)
+    assert float(Rank(folder).family.encoder.text_encoder.embed_tokens.embed_scale) == pytest.approx(32**0.5, rel=1e-6)
 
 
 def test_omnigen2_needs_only_the_tokenizer_of_its_processor(checkpoint, tmp_path):
@@ -204,6 +202,7 @@ def variations(source, family, component, scratch):
         *(("ltx2", component) for component in ("connectors", "audio_vae", "vocoder")),
     ],
 )
+@constant_noise(diffusers.FlowMatchEulerDiscreteScheduler)  # for stochastic_sampling
 def test_any_changed_key_gives_stocks_result_or_is_refused(family, component, checkpoint, tmp_path):
     request, tried, wrong = small_request(family), [], []
     for key, folder in variations(checkpoint(family), family, component, tmp_path):

@@ -8,8 +8,8 @@ from diffusers.models.transformers.transformer_lumina2 import Lumina2RotaryPosEm
 from safetensors.torch import load_file
 from transformers.models.hunyuan_v1_moe.modeling_hunyuan_v1_moe import HunYuanMoEV1DecoderLayer
 
+from impasto.families.hunyuan.prefix import Prefix, Span
 from impasto.models import lumina_blocks, wan_blocks
-from impasto.models.hunyuan.prefix import Prefix, Span
 from impasto.parallel.group import SequenceGroup
 from tests.support import native
 from tests.support.rank import Rank
@@ -43,17 +43,17 @@ def stock_hunyuan_layer(weights, index):
 
 
 def test_hunyuans_cached_prefix_equals_one_pass_of_transformers_layers(checkpoint):
-    decoder = Rank(checkpoint("hunyuan")).family.decoder
+    transformer = Rank(checkpoint("hunyuan")).family.denoiser.transformer
     tokens = torch.randn(21, 64, generator=torch.Generator().manual_seed(0))
     spans = [Span(tokens[:5]), Span(tokens[5:17], "all", ((0, 3, 4),)), Span(tokens[17:20]), Span(tokens[20:])]
-    prefix = Prefix(decoder, 21, tokens)
+    prefix = Prefix(transformer, 21, tokens)
     ours = [prefix.read(spans[:2]), prefix.read(spans[2:3]), prefix.read(spans[3:])]
 
     positions = torch.arange(21)[:, None].repeat(1, 2)
     positions[5:17] = torch.cartesian_prod(torch.arange(9, 12), torch.arange(9, 13))
     mask = torch.ones(21, 21, dtype=torch.bool).tril()
     mask[5:17, 5:17] = True
-    rope, hidden = decoder.rope_at(positions).repeat(1, 1, 2)[None].unbind(2), tokens[None]
+    rope, hidden = transformer.rope_at(positions).repeat(1, 1, 2)[None].unbind(2), tokens[None]
     weights = load_file(checkpoint("hunyuan") / "model-0-of-3.safetensors")
     for index in range(2):
         hidden = stock_hunyuan_layer(weights, index)(hidden, mask[None, None], position_embeddings=rope)
@@ -74,10 +74,10 @@ def test_omnigen2_without_references_is_lumina2(checkpoint):
     stock.rope_embedder = DiagonalText(10_000, sizes["axes_dim_rope"], sizes["axes_lens"])
 
     rank, texts = Rank(checkpoint("omnigen2")), []
-    rank.family.text_encoder.register_forward_hook(lambda _, __, output: texts.append(output.last_hidden_state))
+    rank.family.encoder.text_encoder.register_forward_hook(lambda _, __, output: texts.append(output.last_hidden_state))
     state = rank.state(**plain_request("omnigen2", pictures=[]))
     state.step = 2
-    ours = rank.family(rank.family.branches(state), SequenceGroup())[0]
+    ours = rank.family.denoiser(rank.family.denoiser.branches(state), SequenceGroup())[0]
     mask = torch.ones(texts[0].shape[:2], dtype=torch.bool)
     expected = stock(state.latents, 1000 * state.timestep[None], texts[0], mask).sample
     torch.testing.assert_close(lumina_blocks.from_patches(ours, expected.shape), expected, atol=2e-5, rtol=0)
@@ -90,15 +90,15 @@ def test_dreamids_video_tower_is_wan_when_it_hears_nothing(checkpoint):
     stock.load_state_dict(
         {key: weights[stored.stored_names("transformer", f"video.{key}")[0]] for key in stock.state_dict()}
     )
-    for block in rank.family.denoisers[0].blocks:
+    for block in rank.family.denoiser.networks[0].blocks:
         for parameter in block.video.other.project.parameters():
             parameter.zero_()
-    rank.family.embed_text[0].register_forward_pre_hook(lambda _, inputs: texts.append(inputs[0]))
+    rank.family.denoiser.embed_text.register_forward_pre_hook(lambda _, inputs: texts.append(inputs[0]))
     request = plain_request("dreamid", num_frames=597, height=32, width=32)  # so that the face is the next frame
     state = rank.state(**request | dict(pictures=request["pictures"][:1]))
     state.step = 3
-    branch, latents = rank.family.branches(state)[0], rank.family.final_latents(state)
-    ours = rank.family([branch], SequenceGroup())[0][:150]
+    branch, latents = rank.family.denoiser.branches(state)[0], rank.family.denoiser.denoised(state).latents
+    ours = rank.family.denoiser([branch], SequenceGroup())[0][:150]
     clip = torch.cat([latents, branch.condition.faces.view(1, 48, 1, 2, 2)], dim=2)
     expected = stock(clip, state.timestep[None], texts[0][None]).sample[:, :, :150]
     # Diffusers makes the time's features in float32, which alone is off by about this much.

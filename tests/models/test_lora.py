@@ -10,7 +10,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from impasto.errors import CheckpointError, ConfigError, RequestError
-from impasto.messages import Admit, Assist, Decode, Sleep, Step, Team, Wake
+from impasto.messages import Assist, Decode, Sleep, Step, Team, Wake
 from impasto.worker.team import Teams
 from impasto.worker.warm_up import warm_up
 from tests.support.loras import assert_applied_both_ways, both_ways, kohya_lora, random_lora, save_lora, stock_with
@@ -141,7 +141,7 @@ def batch_pictures(checkpoint, stock, shelf):
 
 
 def refusal(rank, lora):
-    return str(*rank.runner.execute(Admit([rank.job("bad", **REQUEST, lora=lora)])).failures.values())
+    return str(*rank.admit(rank.job("bad", **REQUEST, lora=lora)).failures.values())
 
 
 def run_batch(folder, shelf, settings):
@@ -184,7 +184,7 @@ def lose_on_one_rank(folder, shelves):
     job = rank.job("lost", **REQUEST, lora={"name": "a"})
     if dist.get_rank() == 1:
         job.settings.lora.files[0].path.unlink()
-    return rank.runner.execute(Admit([job])).failures[job.id], rank.one(**REQUEST)
+    return rank.admit(job).failures[job.id], rank.one(**REQUEST)
 
 
 def test_a_file_that_one_rank_lacks_fails_the_request_on_all(world, checkpoint, stock, tmp_path, batch_pictures):
@@ -201,14 +201,14 @@ def lend_a_hand(folder, shelf, places):
     rank, team, pictures = Rank(folder, lora_dir=shelf), Team(places, 0), []
     rank.runner.teams = Teams(places[dist.get_rank()], torch.device("cpu"))
     forwards = []
-    rank.family.register_forward_hook(lambda *_: forwards.append(None))
+    rank.family.denoiser.register_forward_hook(lambda *_: forwards.append(None))
     if dist.get_rank() == 1:
         for _ in range(4):
             rank.runner.execute(Assist(team))
         return len(forwards)
     for name in "ab":
         job = rank.job(name, **REQUEST, lora={"name": name})
-        rank.runner.execute(Admit([job]))
+        rank.admit(job)
         if name == "b":
             shutil.copy(shelf / "a.safetensors", shelf / "b.safetensors")
         for _ in range(2):
@@ -266,7 +266,7 @@ def test_a_running_request_keeps_its_weights_when_the_file_is_replaced(checkpoin
     pipe, rank = stock("qwen-image").pipe, Rank(checkpoint("qwen-image"), lora_dir=tmp_path)
     path = save_lora(random_lora(pipe), tmp_path / "a.safetensors")
     job = rank.job("old", **REQUEST, lora={"name": "a"})
-    rank.runner.execute(Admit([job]))
+    rank.admit(job)
     for other in range(6):  # more than stay loaded
         save_lora(random_lora(pipe, ranks=[other + 1]), path)
         rank.state(**REQUEST, lora={"name": "a"})

@@ -33,9 +33,9 @@ def test_one_forward_equals_the_stock_transformer(family, rank, stock):
     stock(family).pixels(**request)
     hook.remove()
 
-    ours, job = rank(family).family, rank(family).job("only", **request)
+    ours, job = rank(family).family.denoiser, rank(family).job("only", **request)
     with torch.no_grad():
-        state = ours.prepare(job.settings, job.noise)
+        state = rank(family).prepared(job)
         positive, *_ = ours(ours.branches(state), SequenceGroup())
     expected = seen[0][0][positive_row]
     if family.startswith("ltx"):  # the sound's tokens follow the video's
@@ -166,7 +166,7 @@ def test_a_picture_does_not_depend_on_its_neighbours(family, join_at, rank):
 @pytest.mark.parametrize("family", ["qwen-image", "z-image"])
 def test_one_forward_holds_every_branch_of_every_request(family, rank):
     forwards = []
-    hook = rank(family).family.register_forward_hook(
+    hook = rank(family).family.denoiser.register_forward_hook(
         lambda _, args, __: forwards.append([len(b.tokens) for b in args[0]])
     )
     rank(family).run(mixed_requests(family), decode=False)
@@ -192,7 +192,7 @@ def test_bfloat16_is_as_near_to_float32_as_stock_bfloat16_is(family, checkpoint,
 @pytest.mark.parametrize(("enabled", "encodes"), [(True, 3), (False, 6)])
 def test_the_prompt_cache_spares_the_encoder(enabled, encodes, checkpoint):
     ours, calls = Rank(checkpoint("qwen-image"), enable_prompt_embed_cache=enabled), []
-    ours.family.text_encoder.register_forward_hook(lambda *_: calls.append(1))
+    ours.family.encoder.text_encoder.register_forward_hook(lambda *_: calls.append(1))
     small = dict(seed=0, negative_prompt="blurry", height=32, width=32, num_inference_steps=2)
     cat, dog, cat_again = (ours.one(prompt, **small) for prompt in ("a cat", "a dog", "a cat"))
     assert len(calls) == encodes

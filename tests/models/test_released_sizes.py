@@ -14,7 +14,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.random_stock import random_pipeline
 from benchmarks.released import REQUESTS
-from impasto.parallel.group import SequenceGroup
+from impasto.parallel import mesh
+from impasto.parallel.group import Group, SequenceGroup
 from tests.support.rank import Rank
 from tests.support.released import RELEASED, FakeCuda, silence_streams, write_released
 from tests.support.requests import plain_request
@@ -32,6 +33,7 @@ LAYOUTS = {
 def join_fake_world(rank_index):
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=rank_index, world_size=8)
+    mesh._over_gloo = lambda size: Group(size, rank_index, dist.new_group())  # real gloo would look for real peers
 
 
 def look(pixels, grid_thw):
@@ -50,16 +52,16 @@ def one_step(folder, request, layout, rank_index):
             if getattr(module, "visual", None):
                 module.visual.forward = look
         job = rank.job("only", "a cat", 0, **request)
-        state = rank.family.prepare(job.settings, job.noise)
+        state = rank.prepared(job)
         uploads, cuda.waits = cuda.uploads, []
-        predictions = rank.runner._predict([state])
+        predictions = rank.runner.denoising.predict([state])
         assert cuda.uploads == uploads, "a CUDA graph cannot replay a copy from the host"
         for _ in range(3):  # a multistep scheduler reaches its full order
-            rank.family.advance(state, *predictions)
+            rank.family.denoiser.advance(state, *predictions)
         assert cuda.waits == []
         if state.latents.ndim == 5:  # Wan's VAE treats every later frame as it treats the second
             state.latents = state.latents[:, :, :2]
-        pixels = rank.family.decode(state)
+        pixels = rank.family.decoder.decode(job.settings, rank.family.denoiser.denoised(state))
     assert {weight.device for weight in rank.family.parameters()} == {state.latents.device, pixels.device} == {device}
     assert rank.family.dtype == torch.bfloat16
     assert pixels.shape[-2:] == (request["height"], request["width"])
@@ -72,11 +74,11 @@ def count_graphs(folder, sides):
     with FakeCuda():
         rank = Rank(folder, True, torch.device("cuda", 0), dtype="auto", diffusion_load_format="dummy")
         jobs = [rank.job("only", "a cat", 0, height=side, width=side) for side in sides]
-        batches = [rank.family.branches(rank.family.prepare(job.settings, job.noise)) for job in jobs]
+        batches = [rank.family.denoiser.branches(rank.prepared(job)) for job in jobs]
         counts = []
         with torch.compiler.set_stance(force_backend="eager"):
             for rows in (*batches, [row for batch in batches for row in batch]):
-                rank.family(rows, SequenceGroup())
+                rank.family.denoiser(rows, SequenceGroup())
                 counts.append(counters["stats"]["unique_graphs"])
     assert rank.compiler.enabled
     return counts

@@ -20,7 +20,7 @@ def rank(checkpoint):
 
 @pytest.mark.parametrize(("family", "name"), CASES)
 def test_the_first_forward_is_upstreams(family, name, rank):
-    ours, expected = rank(family).family, results(family, name)
+    ours, expected = rank(family).family.denoiser, results(family, name)
     state = rank(family).state(**CASES[family, name])
     with torch.no_grad():
         positive, *_ = ours(ours.branches(state), SequenceGroup())
@@ -28,7 +28,7 @@ def test_the_first_forward_is_upstreams(family, name, rank):
         positive = lumina_blocks.from_patches(positive, state.latents.shape)[0]
     elif family == "dreamid":
         np.testing.assert_allclose(positive[-157:, :20], expected["sound_forward"], atol=2e-5, rtol=0)
-        positive = wan_blocks.from_patches(positive[:-157], ours.final_latents(state).shape)[0, :, ::15]
+        positive = wan_blocks.from_patches(positive[:-157], ours.denoised(state).latents.shape)[0, :, ::15]
     else:
         positive = positive.T.reshape(state.latents.shape)[0]
     assert expected["forward"].std() > 0.3

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from impasto.errors import RequestError
-from impasto.messages import Admit, Drop, Step
-from impasto.models.hunyuan import conversation
+from impasto.families.hunyuan import conversation
+from impasto.messages import Drop, Step
 from tests.support.rank import Rank
 from tests.support.requests import as_file, plain_request
 from tests.support.server import Server
@@ -23,7 +23,7 @@ def rank(checkpoint):
 
 def scripted(rank, text):
     """Makes the model write this, in place of its noise."""
-    ids = iter(rank.family.tokenizer.encode(text, add_special_tokens=False))
+    ids = iter(rank.family.denoiser.conversation.tokenizer.encode(text, add_special_tokens=False))
     return patch.object(conversation, "_sample", lambda *_: torch.tensor(next(ids)))
 
 
@@ -69,17 +69,17 @@ def test_others_take_steps_while_it_writes_and_it_can_be_dropped(rank):
     writer = rank.job("writer", **plain_request(FAMILY, max_new_tokens=200))
     other, runner = rank.job("other", **plain_request(FAMILY, bot_task="image")), rank.runner
     with scripted(rank, "x " * 200):
-        runner.execute(Admit([writer, other]))
-        assert [runner.execute(Step([writer.id, other.id])).unready for _ in range(3)] == [[writer.id]] * 3
-    assert runner.jobs[other.id][1].step == 3
+        rank.admit(writer, other)
+        courses = [runner.execute(Step([writer.id, other.id])).courses for _ in range(2)]
+    assert [(each[writer.id].steps_done, each[other.id].steps_done) for each in courses] == [(0, 1), (0, 2)]
     runner.execute(Drop([writer.id, other.id]))
-    assert not runner.jobs | runner.preparing
+    assert not rank.held
 
 
 def test_a_prompt_beyond_the_models_reach_is_refused(rank):
     for task in ("image", "think"):
         job = rank.job("long", **plain_request(FAMILY, prompt="\u732b" * 700, bot_task=task))
-        (error,) = rank.runner.execute(Admit([job])).failures.values()
+        (error,) = rank.admit(job).failures.values()
         assert isinstance(error, RequestError)
         assert "reads at most 2048" in str(error)
 

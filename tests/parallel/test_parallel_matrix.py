@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from impasto import DiffusionParallelConfig
-from impasto.catalog.families import FAMILIES as REGISTRY
+from impasto.catalog.registry import installed
 from impasto.config.build import build_config
 from impasto.errors import ConfigError
 from tests.support.checkpoints import MATRIX, NATIVE
@@ -106,7 +106,7 @@ def generate(folder, family, layout, quick=False):
 
 
 def test_the_matrix_has_every_family_of_the_registry():
-    assert {family.pipeline for family in (MATRIX | NATIVE).values()} == REGISTRY.keys()
+    assert {family.pipeline for family in (MATRIX | NATIVE).values()} == installed().families.keys()
 
 
 @pytest.mark.parametrize("family", MATRIX | NATIVE)
@@ -158,7 +158,9 @@ def assert_same_results(results, expected):
 
 def work_per_rank(folder, layout, guided):
     rank, tokens = Rank(folder, **layout), []
-    rank.family.denoisers[0].embed_image.register_forward_hook(lambda _, inputs, __: tokens.append(len(inputs[0])))
+    rank.family.denoiser.networks[0].embed_image.register_forward_hook(
+        lambda _, inputs, __: tokens.append(len(inputs[0]))
+    )
     rank.one("a cat", 0, negative_prompt="x" if guided else None, height=64, width=96, num_inference_steps=2)
     return tokens[0]
 
@@ -189,7 +191,7 @@ def test_bfloat16_loses_no_more_when_sharded(family, layout, world, checkpoint, 
 def caption(folder, layout):
     rank = Rank(folder, **layout)
     job = rank.job("only", **plain_request("qwen-layered", prompt=""))
-    return rank.family.prepare(job.settings, job.noise).revised_prompt
+    return rank.family.encoder.run(job.settings).revised_prompt
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ import diffusers
 import pytest
 import torch
 
+from impasto.config.stages import Stage
+from impasto.models.loader import Loader, ModelLoad
 from tests.support.rank import Rank
 from tests.support.selection import slow
 
@@ -27,14 +29,16 @@ def check_vae(folder, frames, layout, sizes, tiled):
     rank = Rank(folder, **layout)
     if rank.mesh.vae is None:
         return 0
-    ours, device = rank.family.vae, rank.family.device
+    ours, device = rank.family.decoder.vae, rank.family.device
+    load = ModelLoad(rank.model, rank.config, device, rank.family.dtype)
+    encoding_half = type(ours)(Loader(load, Stage.ENCODE, rank.mesh))
     stock = diffusers.AutoModel.from_pretrained(str(folder), subfolder="vae").to(device)
     stock.use_tiling = tiled
     torch.manual_seed(0)
     for size in sizes:
         latents = torch.randn(1, 16, *frames, *size).to(device)
         pixels = ours.decode(latents).clamp(-1, 1)
-        moments = ours.encode(pixels)
+        moments = encoding_half.encode(pixels)
         if rank.mesh.vae.index == rank.mesh.vae.size - 1:
             expected = stock.decode(ours.denormalise(latents)).sample.clamp(-1, 1)
             torch.testing.assert_close(pixels, expected, atol=1e-4, rtol=0)
@@ -68,7 +72,7 @@ def test_decode_and_encode_equal_stock(family, frames, case, backend, folders, w
 
 
 def lines_decoded(folder):
-    vae, seen = Rank(folder, ulysses_degree=3, vae_patch_parallel_size=3).family.vae, []
+    vae, seen = Rank(folder, ulysses_degree=3, vae_patch_parallel_size=3).family.decoder.vae, []
     vae.stock.decoder.register_forward_pre_hook(lambda _, inputs: seen.append(tuple(inputs[0].shape[-2:])))
     for size in ((13, 4), (50, 4)):
         vae.decode(torch.zeros(1, 16, *size))
@@ -80,7 +84,7 @@ def test_each_rank_decodes_only_its_part(folders, world):
 
 
 def check_decoder(folder, layout, shapes, tiled):
-    ours = Rank(folder, **layout).family.vae
+    ours = Rank(folder, **layout).family.decoder.vae
     stock = diffusers.AutoModel.from_pretrained(str(folder), subfolder="vae")
     stock.use_tiling = tiled
     torch.manual_seed(0)

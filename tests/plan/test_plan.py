@@ -16,14 +16,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.planner import PAGE, cpu_figures
-from impasto.catalog.families import FAMILIES
 from impasto.catalog.model import open_model
+from impasto.catalog.registry import installed
 from impasto.cli.engine_flags import engine_settings
 from impasto.cli.main import parse
+from impasto.cli.plan import run
 from impasto.config.build import build_config
+from impasto.config.stages import Stage
+from impasto.costs.census import Census
+from impasto.costs.devices import GIB
 from impasto.errors import ConfigError
-from impasto.plan.census import Census, Workload
-from impasto.plan.hardware import GIB, NAMES, find_device
+from impasto.plan.census import Workload
+from impasto.plan.hardware import NAMES, find_device
 from impasto.plan.launch import planned_config
 from impasto.plan.predict import Forecast
 from impasto.plan.search import GOALS, rank_layouts
@@ -36,7 +40,9 @@ from tests.support.selection import slow_except
 
 H100 = find_device("h100", 8)
 ONE_OF_EACH = {
-    spec.pipeline: name for name, spec in reversed(checkpoints.FAMILIES.items()) if spec.pipeline in FAMILIES
+    spec.pipeline: name
+    for name, spec in reversed(checkpoints.FAMILIES.items())
+    if spec.pipeline in installed().families
 }
 
 
@@ -61,13 +67,14 @@ def qwen(released):
     return released("qwen-image", negative_prompt=" ")
 
 
-@pytest.mark.parametrize("pipeline", slow_except(FAMILIES, "QwenImagePipeline", "WanPipeline"))
+@pytest.mark.parametrize("pipeline", slow_except(installed().families, "QwenImagePipeline", "WanPipeline"))
 def test_every_family_gets_a_plan_that_counts_its_weights(pipeline, checkpoint):
     folder = checkpoint(ONE_OF_EACH[pipeline])
     census, work = measure(folder, "float32")
     loaded = set(Rank(folder).family.state_dict(keep_vars=True).values())  # its buffers take memory too
-    assert Forecast(census, work, H100, build_config()).weight_bytes == sum(tensor.nbytes for tensor in loaded)
-    assert work.branches == 4 or pipeline not in ("LTX2Pipeline", "DreamIDOmni")
+    assert Forecast(census, work, H100, build_config()).weight_bytes() == sum(tensor.nbytes for tensor in loaded)
+    if branches := dict(DreamIDOmni=4, LTX2Pipeline=3).get(pipeline):  # this LTX-2 has no branch that perturbs
+        assert work.branches == branches
     assert census.active_weights > 0 and census.sums >= census.blocks > 0
     assert rank_layouts(census, work, replace(H100, memory=1000 * GIB), 2, "latency", {})[0].latency > 0
 
@@ -92,8 +99,8 @@ def one_step_traffic(folder, layout):
         counting("all_reduce", lambda tensor: tensor.nbytes),  # between two ranks, each sends as much as it holds
         counting("all_gather", lambda *_: 0),
     ):
-        rank.runner._predict([state])
-    branch, *_ = branches = rank.family.branches(state)
+        rank.runner.denoising.predict([state])
+    branch, *_ = branches = rank.family.denoiser.branches(state)
     shape = dict(branches=len(branches), tokens=len(branch.tokens), text_tokens=len(branch.condition.text))
     return calls.total(), sent.total(), shape, rank.runner.weight_bytes()
 
@@ -103,10 +110,10 @@ def test_collectives_and_bytes_in_a_step_follow_the_formula(axis, checkpoint, wo
     (calls, sent, shape, held), (_, other_sent, *_) = world(2).run(one_step_traffic, checkpoint("flux1"), {axis: 2})
     census, work = measure(checkpoint("flux1"), "float32")
     forecast = Forecast(census, replace(work, **shape), H100, build_config(**{axis: 2}))
-    (traffic,) = forecast.traffic.values()
+    (traffic,) = forecast.costs.traffic(forecast.load).values()
     assert calls == traffic.collectives + (axis != "tensor_parallel_size")  # which gathers no predictions
     assert (sent + other_sent) / 2 == traffic.sent
-    assert held == pytest.approx(forecast.weight_bytes, rel=0.02)
+    assert held == pytest.approx(forecast.weight_bytes(), rel=0.02)
 
 
 def test_the_goal_decides(qwen):
@@ -132,6 +139,81 @@ def test_memory_is_saved_only_when_nothing_else_fits(qwen):
         rank_layouts(*qwen, replace(small, memory=GIB), 1, "both", {})
 
 
+@pytest.fixture(scope="module")
+def flux2(released):
+    return released("flux2-dev", text_encoder_out_layers=(0, 1, 2))
+
+
+def test_flux2_is_busiest_with_seven_replicas_and_one_encoder(flux2):
+    best = rank_layouts(*flux2, H100, 8, "throughput", {})
+    assert best[0].settings == dict(num_replicas=7, encoder_devices="7")
+    assert dict(num_replicas=8) not in [plan.settings for plan in best]  # each would hold both models
+    assert best[0].throughput > max(plan.throughput for plan in best if not plan.adds_a_pool)
+
+
+def test_the_flags_for_flux2_put_its_encoder_on_one_device_alone(flux2):
+    plan = rank_layouts(*flux2, H100, 8, "throughput", {})[0]
+    *replicas, encoder = build_config(**engine_settings(parse(["serve", *plan.flags]))).groups
+    assert [group.devices for group in replicas] == [(device,) for device in range(7)]
+    assert {group.stages for group in replicas} == {frozenset({Stage.DENOISE, Stage.DECODE})}
+    assert (encoder.devices, encoder.stages) == ((7,), {Stage.ENCODE})
+
+
+def test_no_pool_is_added_where_the_operator_lists_the_devices(flux2):
+    plans = rank_layouts(*flux2, H100, 8, "throughput", dict(devices="8,9,10,11,12,13,14,15"))
+    assert not any(plan.adds_a_pool for plan in plans)
+
+
+def test_a_stock_pipeline_gets_replicas_and_no_pool(checkpoint):
+    assert planned_config(num_gpus=3, model=checkpoint("sdxl")).num_replicas == 3
+    with pytest.raises(ConfigError, match="stock pipeline, so decoder_devices cannot apply"):
+        planned_config(num_gpus=3, model=checkpoint("sdxl"), decoder_devices=2)
+
+
+def test_a_team_costs_what_the_same_fixed_layout_does(qwen):
+    fixed = Forecast(*qwen, H100, build_config(world_size=4))
+    elastic = Forecast(*qwen, H100, build_config(num_replicas=7, elastic=True))  # whose largest team is of four
+    assert elastic.latency == pytest.approx(fixed.latency)
+
+
+def test_each_kind_of_device_holds_only_its_own_stages(flux2):
+    census, work = flux2
+    forecast = Forecast(census, work, H100, build_config(tensor_parallel_size=4, encoder_devices=4, decoder_devices=5))
+    assert forecast.replica_stages == {Stage.DENOISE}
+    assert forecast.weight_bytes(forecast.replica_stages) < census.denoiser_bytes / 3
+    assert forecast.memory == census.text_bytes  # the encoder's device is the fullest, and holds it whole
+
+
+def test_the_slowest_stage_sets_the_throughput(qwen):
+    def forecast(replicas, **pools):
+        return Forecast(*qwen, H100, build_config(num_replicas=replicas, **pools))
+
+    few = forecast(2, encoder_devices=0, decoder_devices=0)
+    assert few.throughput == 2 / few.replica_seconds > forecast(2).throughput
+    assert few.latency == forecast(2).latency
+    encoder = forecast(10**5, encoder_devices=0).throughput
+    decoder = forecast(10**5, decoder_devices=0).throughput
+    assert forecast(10**5, encoder_devices="0,1").throughput == pytest.approx(2 * encoder)
+    assert forecast(10**5, encoder_devices=0, decoder_devices=1).throughput == min(encoder, decoder)
+    shared = forecast(10**5, encoder_devices=0, decoder_devices=0).throughput
+    assert 1 / shared == pytest.approx(1 / encoder + 1 / decoder)
+
+
+def test_a_pool_grows_with_the_replicas_that_it_serves(flux2):
+    best = rank_layouts(*flux2, H100, 2048, "throughput", {})[0]
+    forecast = Forecast(*flux2, H100, build_config(**best.settings))
+    assert len(forecast.config.encoder_devices) > 1
+    assert best.throughput == pytest.approx(2048 / (forecast.replica_seconds + forecast.pool_seconds), rel=0.01)
+
+
+@pytest.mark.parametrize("pools", [dict(decoder_devices=0), dict(encoder_devices="2,3", decoder_devices="3")])
+def test_the_operators_pools_are_the_only_ones(qwen, pools):
+    plans = rank_layouts(*qwen, H100, 6, "latency", pools)
+    assert not any(plan.adds_a_pool for plan in plans)
+    assert {build_config(**pools | plan.settings).device_count for plan in plans} == {6}
+    assert "num_replicas" not in plans[0].settings
+
+
 @pytest.mark.slow
 def test_a_video_model_is_counted_as_released(released):
     census, work = released("wan21")
@@ -144,7 +226,7 @@ def test_a_video_model_is_counted_as_released(released):
 def test_the_best_plans_are_valid_flags_for_every_device(qwen, gpus, card, goal):
     for plan in rank_layouts(*qwen, device := find_device(card, gpus), gpus, goal, {})[:2]:
         config = build_config(**engine_settings(parse(["serve", *plan.flags])))
-        assert config.num_replicas * config.parallel_config.world_size == gpus
+        assert config.device_count == gpus
         assert plan.memory <= 0.9 * device.memory
 
 
@@ -155,6 +237,14 @@ def test_the_command_prints_one_to_run_and_imports_no_torch():
     output = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True).stdout
     assert "256x128, 7 steps, 2 guidance branches" in output and "predictions" in output
     assert output.splitlines()[-1] == "impasto serve demo --num-replicas 4"
+
+
+@pytest.mark.slow
+def test_the_command_prints_the_pools(capsys):
+    run(parse(shlex.split("plan demo --gpus 4 --gpu h100 --goal throughput --encoder-devices 3 --decoder-devices 3")))
+    output = capsys.readouterr().out
+    assert "replicas 3, encoder on 3, decoder on 3" in output
+    assert output.splitlines()[-1] == "impasto serve demo --encoder-devices 3 --decoder-devices 3 --num-replicas 3"
 
 
 @pytest.fixture
@@ -186,10 +276,24 @@ def test_num_gpus_alone_asks_the_planner_and_keeps_the_other_settings(two_cards,
     assert "chose --num-replicas 2 for 2 x a100-pcie" in caplog.text  # so small a model gains nothing from a team
 
 
+def test_num_gpus_leaves_the_operators_pool_its_device():
+    config = planned_config(num_gpus=3, gpu="h100", encoder_devices=0)
+    assert (config.encoder_devices, config.replica_devices) == ((0,), [(1,), (2,)])
+
+
+@pytest.mark.parametrize(("pool", "vae_ranks"), [("encoder_devices", 2), ("decoder_devices", 1)])
+def test_world_size_alone_shares_the_vae_only_where_the_replica_has_it(pool, vae_ranks):
+    layout = build_config(world_size=2, **{pool: 0}).parallel_config
+    assert (layout.world_size, layout.vae_patch_parallel_size) == (2, vae_ranks)
+
+
 def test_num_gpus_must_agree_with_a_layout():
+    assert planned_config(num_gpus=3, num_replicas=2, encoder_devices=2, decoder_devices=2).device_count == 3
     assert planned_config(num_gpus="4", ulysses_degree=2, num_replicas=2).num_replicas == 2
     for settings_given, message in [
         (dict(num_gpus=4, ulysses_degree=2), "num_gpus is 4, but the layout uses 2"),
+        (dict(num_gpus=2, num_replicas=2, encoder_devices=2), "the layout uses 3 .*and 1 in pools"),
+        (dict(num_gpus=2, encoder_devices=0, decoder_devices=1), "no replica has one"),
         (dict(num_gpus=0), "whole number"),
         (dict(gpu="h100"), "needs num_gpus"),
         (dict(num_gpus=2, gpu="h1000"), "h100"),

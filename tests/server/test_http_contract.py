@@ -16,6 +16,7 @@ import psutil
 import pytest
 from openai.types import ImageGenCompletedEvent, ImageGenPartialImageEvent
 
+from impasto.server.bodies.json_body import MAX_ITEMS
 from tests.support.fuzzing import assert_keeps_to_its_schema
 from tests.support.requests import as_file, sample_picture
 from tests.support.selection import slow
@@ -184,6 +185,13 @@ def test_a_body_over_the_limit_is_a_413(api):
     for path in ("/v1/images/edits", "/admin/replicas"):
         content = iter([b" " * 2**20] * 97)
         assert api.http.post(path, content=content, headers={"Content-Type": "application/json"}).status_code == 413
+
+
+def test_a_forms_fields_share_one_limit_on_items(api):
+    half = (None, "[" + "0," * (MAX_ITEMS // 2) + "0]")
+    response = api.http.post("/v1/images/edits", files=[("image", half), ("image", half)])
+    assert response.status_code == 400
+    assert "commas and opening brackets" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("filling", [b"[],", slow(b"AAA")])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from impasto.errors import RequestError
-from impasto.server.bodies.json_body import MAX_STRUCTURE, parse_json
+from impasto.server.bodies.json_body import MAX_ITEMS, parse_json
 from impasto.server.events import error_event
 from impasto.server.picture_urls import PICTURES_PATH, PictureUrls
 from tests.support.selection import slow
@@ -23,7 +23,7 @@ VALUES = st.recursive(
 
 
 @given(VALUES, st.booleans())
-def test_json_in_pieces_is_the_standard_librarys(value, escaped):
+def test_json_within_the_limits_is_the_standard_librarys(value, escaped):
     assert parse_json(json.dumps(value, ensure_ascii=escaped), 100) == value
 
 
@@ -33,12 +33,32 @@ def test_what_is_not_json_is_refused(text):
         parse_json(text, 8)
 
 
-def test_only_structure_and_nesting_are_bounded():
-    assert parse_json(json.dumps([[long := "A/" * MAX_STRUCTURE]]).replace("/", "\\/"), 2) == [[long]]
-    assert parse_json(" " * 2 * MAX_STRUCTURE + "[1]", 2) == [1]
-    for text, cause in (("[[[]]]", "nested"), ("[" * 10**5, "nested"), (f"[{'0,' * MAX_STRUCTURE}0]", "characters")):
-        with pytest.raises(RequestError, match=cause):
-            parse_json(text, 2)
+def test_long_strings_and_padding_are_not_bounded():
+    picture = "A/" * 2**20
+    assert parse_json(json.dumps([[picture]]).replace("/", "\\/"), 2) == [[picture]]
+    assert parse_json(" " * 2**21 + "[1]", 2) == [1]
+
+
+def test_a_list_may_have_the_most_items():
+    assert len(parse_json(json.dumps([0] * MAX_ITEMS), 2)) == MAX_ITEMS
+
+
+BEYOND_A_LIMIT = {
+    "deep": ("[[[]]]", "nested"),
+    "deeper than Python's stack": ("[" * 10**5, "nested"),
+    "many numbers": (json.dumps([0] * (MAX_ITEMS + 1)), "commas"),
+    "many objects": (json.dumps([{"a": 0}] * (MAX_ITEMS // 2 + 1)), "commas"),
+    "long key": (json.dumps({"k" * 2000: 0}), "key of more than"),
+    "long integer": ("9" * 2000, "number of more than"),
+    "long fraction": ("0." + "9" * 2000, "number of more than"),
+}
+
+
+@pytest.mark.parametrize(("text", "cause"), BEYOND_A_LIMIT.values(), ids=BEYOND_A_LIMIT)
+def test_json_beyond_a_limit_is_refused_in_few_words(text, cause):
+    with pytest.raises(RequestError, match=cause) as refusal:
+        parse_json(text, 2)
+    assert len(str(refusal.value)) < 200
 
 
 def test_the_oldest_pictures_make_room_and_the_rest_expire():

@@ -27,6 +27,7 @@ def faults(folder):
 @pytest.fixture(scope="module")
 def shared_wan(checkpoint, folder, faults):
     flags = [*TWO_RANKS, "--max-num-seqs=1", "--max-queued-requests=2", "--video-store", folder / "store"]
+    flags.append("--vae-patch-parallel-size=2")  # so that the second rank takes part in decoding
     environment = faults.env | {"HOLD_ENCODER": str(folder / "hold")}
     command = [sys.executable, "-m", "tests.support.held_encoder"]
     with Server(checkpoint("wan22-5b"), *flags, env=environment, command=command) as running:

@@ -8,7 +8,8 @@
 
 Kinds: "raise", "oom", "crowded" (out of memory only in a batch of several), "nan", "hang", "stop" (SIGSTOP), "exit" and
 "wait" (until the faults are cleared).
-`at` is a request's step from 1, or "admit", "decode" or "start" (of the worker, which has no prompt); None is any step.
+`at` is a request's step from 1, "encode" or "decode"; None is any step. Two places have no prompt: the worker's
+"start", and "write", inside a text encoder's rewriting.
 A fault strikes `times` times, or for ever. Faults are files that the workers read before each step, so a prompt, and
 with it the picture, is the same with and without them. The workers import a copy of this file as `sitecustomize`.
 """
@@ -36,11 +37,13 @@ class Faults:
         self.env = {"PYTHONPATH": os.pathsep.join([str(self.folder), *filter(None, sys.path)])}
 
     def arm(self, kind, prompt="", rank=None, at=None, times=None):
+        """The fault's file, whose removal clears that fault alone."""
         fault = dict(kind=kind, prompt=prompt, rank=rank, at=at, lasting=times is None)
         for _ in range(times or 1):
             draft = self.folder / uuid.uuid4().hex
             draft.write_text(json.dumps(fault))
-            draft.rename(draft.with_suffix(".fault"))
+            file = draft.rename(draft.with_suffix(".fault"))
+        return file
 
     @property
     def armed(self):
@@ -69,7 +72,7 @@ def _strike(rank, at, prompt="", state=None, batch=1):
                 case "oom" | "crowded":
                     raise torch.OutOfMemoryError("out of memory (injected)")
                 case "nan":
-                    state.latents = state.latents * float("nan")
+                    state.latents.fill_(float("nan"))
                 case "hang":
                     threading.Event().wait()
                 case "wait":
@@ -83,38 +86,58 @@ def _strike(rank, at, prompt="", state=None, batch=1):
                     raise RuntimeError("an injected fault")
 
 
-def _infect(runner):
+def _infect(module):
+    """Wraps the methods of the runner's module. A pool's worker counts as rank 0."""
+    from impasto.models.qwen_vl import QwenVl
+
     steps = Counter()
-    init, execute, predict, finish = runner.__init__, runner.execute, runner._predict, runner._finish
+    here = {}
+    init = module.Runner.__init__
+    execute = module.Runner.execute
+    admit = module.DenoiserRunner.admit
+    predict = module.DenoiserRunner.predict
+    write = QwenVl.write
+    finish = module.DecoderRunner._finish
 
     def faulty_init(self, *arguments):
         init(self, *arguments)
-        _strike(self.mesh.world.index, "start")
+        here["rank"] = self.ranks.index
+        _strike(here["rank"], "start")
 
     def faulty_execute(self, command):
         for job in getattr(command, "jobs", ()):
             if not job.id.startswith("warm-up"):
-                _strike(self.mesh.world.index, "admit", job.settings.prompt)
-        steps.update(command.ids if type(command).__name__ == "Step" else ())
-        done = execute(self, command)
-        for job_id in steps.keys() - self.jobs.keys():
+                _strike(here["rank"], "encode", job.settings.prompt)
+        if type(command).__name__ == "Step":
+            steps.update(command.ids)
+        return execute(self, command)
+
+    def faulty_admit(self, ids, *arguments):
+        for job_id in ids:
             del steps[job_id]
-        return done
+        return admit(self, ids, *arguments)
 
     def faulty_predict(self, states):
-        for job, state in self.jobs.values():
-            if not job.id.startswith("warm-up") and any(state is each for each in states):
-                _strike(self.mesh.world.index, steps[job.id], job.settings.prompt, state, len(states))
+        for job_id, running in self.jobs.items():
+            if not job_id.startswith("warm-up") and any(running.state is each for each in states):
+                _strike(here["rank"], steps[job_id], running.job.settings.prompt, running.state, len(states))
         return predict(self, states)
 
-    def faulty_finish(self, job_id, *arguments):
-        job, state = self.jobs[job_id]
+    def faulty_finish(self, job_id, job, denoised, *arguments):
         if not job_id.startswith("warm-up"):
-            _strike(self.mesh.world.index, "decode", job.settings.prompt, state)
-        return finish(self, job_id, *arguments)
+            _strike(here["rank"], "decode", job.settings.prompt, denoised)
+        return finish(self, job_id, job, denoised, *arguments)
 
-    runner.__init__, runner.execute = faulty_init, faulty_execute
-    runner._predict, runner._finish = faulty_predict, faulty_finish
+    def faulty_write(self, *arguments):
+        _strike(here["rank"], "write")
+        return write(self, *arguments)
+
+    QwenVl.write = faulty_write
+    module.Runner.__init__ = faulty_init
+    module.Runner.execute = faulty_execute
+    module.DenoiserRunner.admit = faulty_admit
+    module.DenoiserRunner.predict = faulty_predict
+    module.DecoderRunner._finish = faulty_finish
 
 
 class _RunnerFinder(importlib.abc.MetaPathFinder):
@@ -125,12 +148,12 @@ class _RunnerFinder(importlib.abc.MetaPathFinder):
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         load = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (load(module), _infect(module.Runner))
+        spec.loader.exec_module = lambda module: (load(module), _infect(module))
         return spec
 
 
 if __name__ == "sitecustomize":
     if imported := sys.modules.get("impasto.worker.runner"):  # in a forked worker
-        _infect(imported.Runner)
+        _infect(imported)
     else:
         sys.meta_path.insert(0, _RunnerFinder())

@@ -39,5 +39,5 @@ def measure_load(folder, layout):
         rank = Rank(folder, **layout)
     rank.one("a cat", 0, height=32, width=32, num_inference_steps=2)
     family = rank.family
-    parts = (family, family.text_encoder, family.denoisers, family.denoisers[0].blocks[0])
+    parts = (family, family.encoder.text_encoder, family.denoiser.networks, family.denoiser.networks[0].blocks[0])
     return Load(*map(_bytes, parts), max(_levels(loading, folder)))

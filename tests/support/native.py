@@ -13,10 +13,11 @@ import transformers as tf
 from diffusers.models.autoencoders.autoencoder_mmaudio import MMAudioAutoencoder
 from safetensors.torch import save_file
 
-from impasto.catalog.dreamid_checkpoint import OTHER_SIZES, DreamIdCheckpoint
-from impasto.models import dreamid_blocks, mmaudio
-from impasto.models import omnigen2 as omnigen2_model
-from impasto.models.hunyuan import conversation, stored, vae
+from impasto.families.dreamid import blocks as dreamid_blocks
+from impasto.families.dreamid import mmaudio
+from impasto.families.dreamid.checkpoint import OTHER_SIZES, DreamIdCheckpoint
+from impasto.families.hunyuan import conversation, stored, vae
+from impasto.families.omnigen2 import stages as omnigen2_model
 from tests.support import text_encoders as text
 from tests.support.tiny_pipelines import kl_vae
 

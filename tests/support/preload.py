@@ -12,11 +12,11 @@ import torch.distributed.fsdp  # noqa: F401
 import transformers
 
 import tests.support.rank  # noqa: F401
-from impasto.catalog.families import FAMILIES
+from impasto.families import FAMILIES
 
-for name, family in FAMILIES.items():
-    resolve_name(f"impasto.models.{family.implementation}")
-    getattr(diffusers, name, None)
+for family in FAMILIES:
+    resolve_name(family.implementation)
+    getattr(diffusers, family.pipeline, None)
 for name in ("Qwen2VLProcessor", "PixtralProcessor", "CLIPImageProcessor", "MistralModel", "Gemma3TextModel"):
     getattr(transformers, name)
 gc.freeze()

@@ -1,6 +1,7 @@
-"""One rank's runner, driven directly with the engine's own intake and scheduler."""
+"""One rank's runner, driven directly with the engine's own intake."""
 
 from functools import lru_cache
+from itertools import count
 
 import torch
 import torch.distributed as dist
@@ -8,12 +9,12 @@ import torch.distributed as dist
 from impasto.accel.compiler import Compiler
 from impasto.catalog.model import open_model
 from impasto.config.build import build_config
+from impasto.config.stages import Stage
 from impasto.engine.intake import Intake
-from impasto.engine.queue import Task
-from impasto.engine.scheduler import Scheduler
-from impasto.messages import Admit, Decode, Step
+from impasto.messages import Admit, Decode, Encode, Step
 from impasto.parallel.mesh import build_mesh
 from impasto.request import Request
+from impasto.worker.lanes import stage_meshes
 from impasto.worker.startup import load_runner
 
 
@@ -36,7 +37,8 @@ class Rank:
             self.config.parallel_config, "cpu" if device.type == "meta" else device.type, dist.group.WORLD
         )
         self.compiler = Compiler(compiled)
-        self.runner = load_runner(self.model, self.config, device, self.mesh, self.compiler)
+        meshes = stage_meshes(self.model, frozenset(Stage), self.mesh)
+        self.runner = load_runner(self.model, self.config, device, meshes, self.compiler)
         self.family = self.runner.family
         self.latents = {}  # after the last step, by a request's position in the last run
 
@@ -45,14 +47,35 @@ class Rank:
         (job,) = Intake(self.model, self.config).jobs(name, request)
         return job
 
+    @torch.no_grad()
+    def prepared(self, job):
+        """The job's state before the first step, straight from the stages."""
+        return self.family.denoiser.prepare(job.settings, self.family.encoder.run(job.settings), job.noise)
+
+    def admit(self, *jobs):
+        """Encodes the jobs and gives them to the denoiser. The answer holds the failures of both stages."""
+        failures = self.runner.execute(Encode(list(jobs))).failures
+        done = self.runner.execute(Admit([job.id for job in jobs if job.id not in failures]))
+        done.failures.update(failures)
+        return done
+
+    def finish_preparing(self):
+        """Lets every job that writes before it draws do so."""
+        running = self.runner.denoising.jobs
+        while preparing := [name for name, each in running.items() if each.state is None]:
+            assert not self.runner.execute(Step(preparing)).failures
+
     def state(self, **request):
-        """Before the first step."""
+        """The state before the first step."""
         job = self.job("only", **request)
-        done = self.runner.execute(Admit([job]))
-        while self.runner.preparing:
-            done = self.runner.execute(Step([job.id]))
-        assert not done.failures
-        return self.runner.jobs.pop(job.id)[1]
+        assert not self.admit(job).failures
+        self.finish_preparing()
+        return self.runner.denoising.jobs.pop(job.id).state
+
+    @property
+    def held(self):
+        """The jobs that any stage holds."""
+        return {*self.runner.encoded.held, *self.runner.denoising.jobs, *self.runner.denoised.held}
 
     def run(self, requests, decode=True, join_at=None):
         return [output and output.data for output in self.outputs(requests, decode, join_at)]
@@ -61,28 +84,27 @@ class Rank:
         """Each request's output, or None where another rank has it. Request i joins before step `join_at[i]`."""
         jobs = [self.job(str(index), decode=decode, **request) for index, request in enumerate(requests)]
         arrivals = list(zip(join_at or [0] * len(jobs), jobs, strict=True))
-        scheduler, outputs, steps = Scheduler(max_jobs=64, token_budget=10**9, decodes_at_once=4), {}, 0
-        while True:
-            for _, job in [arrival for arrival in arrivals if arrival[0] <= steps]:
-                scheduler.waiting.add(Task(job, seconds=1))
-            arrivals = [arrival for arrival in arrivals if arrival[0] > steps]
-            if (command := scheduler.next_command()) is None:
-                assert not arrivals
-                assert not self.runner.jobs
-                return [outputs.get(job.id) for job in jobs]
-            if isinstance(command, Decode):
-                self.latents |= {
-                    int(name.partition("/")[0]): self.runner.jobs[name][1].latents.float().cpu().numpy()
-                    for name in command.ids
-                }
-            done = self.runner.execute(command)
+        running = self.runner.denoising.jobs
+        ids = []
+        outputs = {}
+        for step in count():
+            newcomers = [job for first_step, job in arrivals if first_step == step]
+            assert not self.admit(*newcomers).failures
+            ids += [job.id for job in newcomers]
+            if not ids:
+                break
+            states = {name: running[name].state for name in ids}
+            assert not self.runner.execute(Step(ids)).failures
+            finished = [name for name in ids if name not in running]
+            ids = [name for name in ids if name in running]
+            for name in finished:
+                self.latents[int(name.partition("/")[0])] = states[name].latents.float().cpu().numpy()
+            done = self.runner.execute(Decode(finished))
             assert not done.failures
-            scheduler.record(command.without(done.unready) if isinstance(command, Step) else command)
-            steps += isinstance(command, Step)
             outputs |= done.outputs
-            for job in jobs:
-                if job.id in scheduler.running and job.id not in self.runner.jobs | self.runner.preparing:
-                    del scheduler.running[job.id]
+        assert all(first_step < step for first_step, _ in arrivals)
+        assert self.held.isdisjoint(job.id for job in jobs)
+        return [outputs.get(job.id) for job in jobs]
 
     def one(self, prompt, seed, decode=True, **settings):
         return self.run([dict(settings, prompt=prompt, seed=seed)], decode)[0]

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
-from impasto.catalog.dreamid_checkpoint import OTHER_SIZES
+from impasto.families.dreamid.checkpoint import OTHER_SIZES
 from tests.support.native import HUNYUAN
 from tests.support.published import SD3, WAN_I2V, changed, config_file, published
 

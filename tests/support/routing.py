@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
-from impasto.models.hunyuan.blocks import Layers
+from impasto.families.hunyuan.blocks import Layers
 
 _LEAST_MARGIN = 2e-5  # in float32, processors and layouts move a margin by about 1e-6
 

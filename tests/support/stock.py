@@ -101,3 +101,12 @@ def assert_same_clip(file, reference, fps):
     ours, expected = decode_clip(file)[0], decode_clip(encode_video(reference, fps))[0]
     assert ours.shape == reference.shape
     assert np.abs(ours.astype(int) - expected).mean() < 0.25 * np.abs(ours[:, ::-1].astype(int) - expected).mean()
+
+
+def constant_noise(scheduler_class):
+    """Stock lets a scheduler draw from the global generator, so only noise that is no draw can be compared."""
+
+    def noise(shape, generator=None, device=None, dtype=None):
+        return torch.full(shape, 0.5, device=device, dtype=dtype)
+
+    return patch.object(inspect.getmodule(scheduler_class), "randn_tensor", noise, create=True)

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from impasto.catalog.families import FAMILIES
 from impasto.catalog.settings import ClipSettings
+from impasto.families import FAMILIES
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 _COLUMNS = ("Family", "Known ids", "Input images", "Mask", "Its own settings")
@@ -17,7 +17,7 @@ def _row(family):
 
 
 def with_current_table(page):
-    rows = [_COLUMNS, ["---"] * len(_COLUMNS), *map(_row, FAMILIES.values())]
+    rows = [_COLUMNS, ["---"] * len(_COLUMNS), *map(_row, FAMILIES)]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     return re.sub(r"(?<=<!-- families -->\n).*(?=<!-- /families -->)", table, page, flags=re.DOTALL)
 

@@ -65,7 +65,10 @@ def test_each_format_gives_stocks_picture_of_its_values(name, copies, expected, 
 def test_fp8_int8_and_gguf_stay_as_small_as_their_files(name, copies):
     folder, _ = copies("z-image", name)
     family = Rank(folder).family
-    held = {"transformer": (family.denoisers, family.refine_caption), "text_encoder": (family.text_encoder,)}
+    held = {
+        "transformer": (family.denoiser.networks, family.denoiser.refine_caption),
+        "text_encoder": (family.encoder.text_encoder,),
+    }
     for component, modules in held.items():
         stored = sum(path.stat().st_size for path in (folder / component).iterdir() if path.suffix != ".json")
         assert held_bytes(weight for module in modules for weight in module.parameters()) < 1.2 * stored
@@ -104,7 +107,7 @@ def test_ltx_2_takes_gguf(copies):
 
 def on_rank(folder, settings):
     rank = Rank(folder, **settings)
-    return rank.one(**REQUEST), held_bytes(rank.family.denoisers.parameters())
+    return rank.one(**REQUEST), held_bytes(rank.family.denoiser.networks.parameters())
 
 
 LAYOUTS = {
@@ -123,7 +126,7 @@ def test_every_layout_gives_the_same_picture(mixture, layout, copies, expected, 
     pictures, held = zip(*world(size).run(on_rank, folder, settings), strict=True)
     assert_same_picture(pictures[0], expected(*MIXTURES[mixture]))
     if layout in ("tensor", "hsdp"):
-        assert max(held) < 0.65 * held_bytes(Rank(folder).family.denoisers.parameters())
+        assert max(held) < 0.65 * held_bytes(Rank(folder).family.denoiser.networks.parameters())
 
 
 @pytest.mark.parametrize("switch", ["enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode"])
@@ -134,13 +137,13 @@ def test_packed_weights_leave_the_device_and_come_back(switch, copies, expected)
         assert held_bytes(rank.family.parameters()) == 0
         rank.runner.execute(Wake())
     else:
-        assert held_bytes(rank.family.denoisers[0].blocks.parameters()) == 0
+        assert held_bytes(rank.family.denoiser.networks[0].blocks.parameters()) == 0
     assert_same_picture(rank.one(**REQUEST), expected(*MIXED))
 
 
 def with_adapters(folder, start, requested, settings):
     rank = Rank(folder, lora_path=start, lora_scale=0.7, lora_dir=requested.parent, **settings)
-    return rank.one(**REQUEST, lora={"name": requested.stem}), held_bytes(rank.family.denoisers.parameters())
+    return rank.one(**REQUEST, lora={"name": requested.stem}), held_bytes(rank.family.denoiser.networks.parameters())
 
 
 @pytest.mark.parametrize("layout", slow_except(["alone", "tensor", "hsdp", "tensor-offload"], "alone", "tensor"))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from impasto.catalog import original_names
 from impasto.errors import CheckpointError
+from impasto.families.wan.original_names import WAN_22_VAE, WAN_TEXT_ENCODER
 from impasto.weights.formats import stored_weights
 from impasto.weights.reader import attach, fill
 from tests.support.checkpoints import MATRIX
@@ -194,7 +195,7 @@ def test_wan_21s_vae_which_qwen_image_shares(kind, tmp_path):
         r"(samples\.\d+)\.(norm|conv)([12])\b": lambda match: f"{match[1]}.residual.{RESIDUAL[match[2] + match[3]]}",
     }
     weights = {key: torch.randn_like(tensor) for key, tensor in kind(**sizes).state_dict().items()}
-    file = saved(renamed(renamed(weights, flat), original_names.WAN_22_VAE), tmp_path / "vae.safetensors")
+    file = saved(renamed(renamed(weights, flat), WAN_22_VAE), tmp_path / "vae.safetensors")
     attach(model := kind(**sizes), stored_weights([file]), lambda _: torch.float32)
     fill(model, torch.device("cpu"))
     torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)
@@ -203,11 +204,11 @@ def test_wan_21s_vae_which_qwen_image_shares(kind, tmp_path):
 def test_wans_own_names_for_its_text_encoder_and_22s_vae(checkpoint, tmp_path):
     folder = checkpoint("wan22-5b")
     text = renamed(weights_of(folder, "text_encoder"), {r"^encoder\.": "", "^shared": "embed_tokens"})
-    vae = renamed(weights_of(folder, "vae"), original_names.WAN_22_VAE)
+    vae = renamed(weights_of(folder, "vae"), WAN_22_VAE)
     assert_same_as_folder(
         "wan22-5b",
         folder,
-        text_encoder=saved(renamed(text, original_names.WAN_TEXT_ENCODER), tmp_path / "umt5.safetensors"),
+        text_encoder=saved(renamed(text, WAN_TEXT_ENCODER), tmp_path / "umt5.safetensors"),
         vae=saved(vae, tmp_path / "vae.safetensors"),
     )
 

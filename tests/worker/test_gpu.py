@@ -1,4 +1,6 @@
-"""One CUDA device: `pytest -m gpu`. The layouts over NCCL are in the parallel matrix."""
+"""One CUDA device, and two for pools: `pytest -m gpu`. The layouts over NCCL are in the parallel matrix."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -68,7 +70,7 @@ def test_a_step_never_waits_for_the_device(family, checkpoint):
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(4):
-            rank.family.advance(state, *rank.runner._predict([state]))
+            rank.family.denoiser.advance(state, *rank.runner.denoising.predict([state]))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert state.latents.isfinite().all()
@@ -78,7 +80,7 @@ def test_a_step_never_waits_for_the_device(family, checkpoint):
 def test_graphs_change_no_pixel(family, checkpoint):
     rank, requests = Rank(checkpoint(family), device=CUDA, dtype="bfloat16"), mixed_requests(family)
     expected = rank.run(requests)
-    rank.runner.forward = graphs = Graphs(rank.family, most_tokens=10**6)
+    rank.runner.denoising.forward = graphs = Graphs(rank.family.denoiser, most_tokens=10**6)
     for _ in range(2):
         for picture, reference in zip(rank.run(requests), expected, strict=True):
             np.testing.assert_array_equal(picture, reference)
@@ -103,3 +105,20 @@ def test_the_server_gives_stocks_picture(checkpoint):
         assert "cuda" in server.log
     expected = stock_on_gpu(folder, torch.float32).pixels(**request)
     assert_same_picture(decode_picture(answer["data"][0]["b64_json"]), expected)
+
+
+POOLS = pytest.param(["--encoder-devices=1", "--decoder-devices=1"], marks=pytest.mark.gpu(2), id="pools")
+
+
+@pytest.mark.parametrize("flags", [pytest.param([], id="lanes"), POOLS])
+def test_stages_that_work_side_by_side_give_stocks_pictures(flags, checkpoint):
+    """Two jobs at a time out of twelve, so that some are encoded and decoded during the others' steps and captures."""
+    folder = checkpoint("qwen-image")
+    requests = [plain_request("qwen-image") | dict(prompt="a cat " * (seed + 1), seed=seed) for seed in range(12)]
+    server = Server(folder, "--dtype=float32", "--max-num-seqs=2", *flags, env={"NVIDIA_TF32_OVERRIDE": "0"})
+    with server, ThreadPoolExecutor(len(requests)) as clients:
+        answers = list(clients.map(lambda request: server.generate(**request).raise_for_status().json(), requests))
+        assert "Cannot capture" not in server.log
+    stock = stock_on_gpu(folder, torch.float32)
+    for request, answer in zip(requests, answers, strict=True):
+        assert_same_picture(decode_picture(answer["data"][0]["b64_json"]), stock.pixels(**request))

@@ -48,6 +48,11 @@ def test_its_arguments_are_validated(fields, message, sdxl):
     assert (response.status_code, message in response.json()["error"]["message"]) == (400, True), response.text
 
 
+def test_it_has_no_stages_for_a_pool(checkpoint):
+    with pytest.raises(ConfigError, match="runs as its stock pipeline, so decoder_devices cannot apply"):
+        Omni(checkpoint("sdxl"), decoder_devices="1")
+
+
 def test_parallel_flags_are_refused(checkpoint):
     with pytest.raises(ConfigError, match="ulysses_degree=2 cannot apply. Use num_replicas=2"):  # noqa: RUF043
         Omni(checkpoint("sdxl"), ulysses_degree=2)

@@ -7,6 +7,8 @@ _EPS = 1e-24  # the stock layer clamps the length at 1e-12
 
 
 class ChannelNorm(nn.Module):
+    """RMS norm over dimension 1."""
+
     def __init__(self, gamma: nn.Parameter) -> None:
         super().__init__()
         self.gamma = gamma
@@ -16,6 +18,7 @@ class ChannelNorm(nn.Module):
 
 
 def use_channel_norms(vae: nn.Module) -> None:
+    """Replaces each of a causal VAE's norms with a `ChannelNorm`."""
     for name, module in list(vae.named_modules()):
         if isinstance(gamma := getattr(module, "gamma", None), nn.Parameter):
             vae.set_submodule(name, ChannelNorm(gamma))

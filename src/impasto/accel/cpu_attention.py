@@ -1,12 +1,13 @@
 """Attention as two oneDNN products for each head. PyTorch's fused kernel multiplies with MKL, which is slow on AMD."""
 
 from functools import cache
+from math import ceil
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from impasto.accel.linear import onednn_linear
+from impasto.torch_private import onednn_linear
 
 _FEWEST_SCORES = 2**18  # of one head; below this the calls cost more than they save
 _SCORES_AT_ONCE = 2**21  # so that they stay in the cache
@@ -15,21 +16,25 @@ _SCORES_AT_ONCE = 2**21  # so that they stay in the cache
 @cache
 def _mkl_is_slow() -> bool:
     info = Path("/proc/cpuinfo")
-    wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and info.is_file() and "AuthenticAMD" in info.read_text()
+    has_avx512_onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512_onednn and info.is_file() and "AuthenticAMD" in info.read_text()
 
 
 def is_faster(query: Tensor, key: Tensor) -> bool:
-    return query.is_cpu and query.dtype == torch.float32 and len(query) * len(key) >= _FEWEST_SCORES and _mkl_is_slow()
+    """Whether `attend_by_head` beats PyTorch's fused kernel for these tensors."""
+    if not query.is_cpu or query.dtype != torch.float32:
+        return False
+    return len(query) * len(key) >= _FEWEST_SCORES and _mkl_is_slow()
 
 
 def attend_by_head(query: Tensor, key: Tensor, value: Tensor, lse: Tensor | None = None) -> Tensor:
-    """Tensors are (tokens, heads, head size). If given, `lse` is filled with each query's log-sum-exp."""
+    """Attention over (tokens, heads, head size). If given, `lse` is filled with each query's log-sum-exp."""
     output = query.new_empty(query.shape)
-    parts = -(-len(query) * len(key) // _SCORES_AT_ONCE)
-    length = -(-len(query) // parts)
+    parts = ceil(len(query) * len(key) / _SCORES_AT_ONCE)
+    length = ceil(len(query) / parts)
     for head in range(query.shape[1]):
-        keys, values = (key[:, head] * query.shape[2] ** -0.5).contiguous(), value[:, head].T.contiguous()
+        keys = (key[:, head] * query.shape[2] ** -0.5).contiguous()
+        values = value[:, head].T.contiguous()
         for start in range(0, len(query), length):
             own = slice(start, start + length), head
             scores = onednn_linear(query[own].contiguous(), keys, None)

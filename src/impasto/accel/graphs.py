@@ -39,29 +39,35 @@ def _holding(value: Any, tensors: Iterator[Tensor]) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_holding(part, tensors) for part in value)
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{field.name: _holding(getattr(value, field.name), tensors) for field in fields(value)})
+        parts = {field.name: _holding(getattr(value, field.name), tensors) for field in fields(value)}
+        return replace(value, **parts)
     return value
 
 
 @dataclass(frozen=True)
 class _Captured:
+    """A graph, and the tensors that it reads and writes at each replay."""
+
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outputs: list[Tensor]
 
 
 class Graphs:
-    """Stands in for `forward(rows, group)`. A row has `tokens`, and is made of dataclasses, tuples and constants."""
+    """Stands in for `forward(rows, group)`. A row has `tokens`, and is made of dataclasses, tuples and constants.
+
+    It is for one thread. Others may run kernels during a capture, but must not wait for the whole device.
+    """
 
     def __init__(self, forward: Callable[[Any, Any], list[Tensor]], most_tokens: int) -> None:
-        self._forward, self._most_tokens = forward, most_tokens
+        self._forward = forward
+        self._most_tokens = most_tokens
         self._seen: OrderedDict[Hashable, _Captured | None] = OrderedDict()
         self._stream = torch.cuda.Stream()
         self.replays = 0
 
     def __call__(self, rows: list[Any], group: Any) -> list[Tensor]:
-        adapted = getattr(rows[0], "lora", None)  # a graph would outlive the adapter's weights
-        if adapted or group.whole.size > 1 or sum(len(row.tokens) for row in rows) > self._most_tokens:
+        if not self._suits_a_graph(rows, group):
             return self._forward(rows, group)
         tensors: list[Tensor] = []
         key = _signature(rows, tensors), group
@@ -71,7 +77,8 @@ class Graphs:
                 self._seen.popitem(last=False)
             return self._forward(rows, group)
         self._seen.move_to_end(key)
-        captured = self._seen[key] = self._seen[key] or self._capture(rows, group, tensors)
+        captured = self._seen[key] or self._capture(rows, group, tensors)
+        self._seen[key] = captured
         if captured is None:
             return self._forward(rows, group)
         for slot, tensor in zip(captured.inputs, tensors, strict=True):
@@ -81,11 +88,18 @@ class Graphs:
         return [output.clone() for output in captured.outputs]  # the graphs share their memory
 
     def clear(self) -> None:
-        """For when the weights move."""
+        """Drops every graph, as is needed when the weights move."""
         self._seen.clear()
 
+    def _suits_a_graph(self, rows: list[Any], group: Any) -> bool:
+        if getattr(rows[0], "lora", None):  # a graph would outlive the adapter's weights
+            return False
+        tokens = sum(len(row.tokens) for row in rows)
+        return group.whole.size == 1 and tokens <= self._most_tokens
+
     def _capture(self, rows: list[Any], group: Any, tensors: list[Tensor]) -> _Captured | None:
-        inputs, graph = [tensor.clone() for tensor in tensors], torch.cuda.CUDAGraph()
+        inputs = [tensor.clone() for tensor in tensors]
+        graph = torch.cuda.CUDAGraph()
         pool = next((other.graph.pool() for other in self._seen.values() if other), None)
         try:
             # torch.cuda.graph would also wait for the device and empty the allocator's cache.

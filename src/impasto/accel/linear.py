@@ -4,12 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from impasto.torch_private import onednn_linear, onednn_packed
+
 _FEWEST_WEIGHTS = 2**16  # below this, oneDNN's set-up costs more than it saves
-
-
-def onednn_linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(features, weight, bias, "none", [], "")
-
 
 # As an operator of its own, since the compiler lowers oneDNN's only for weights that it has frozen.
 _OPERATORS = torch.library.Library("impasto", "FRAGMENT")
@@ -21,6 +18,8 @@ torch.library.register_fake(
 
 
 class Linear(nn.Linear):
+    """A linear layer that can run through oneDNN."""
+
     uses_onednn = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -32,17 +31,23 @@ class Linear(nn.Linear):
 
 
 def suits_onednn(weights: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a layer with this many weights is faster through oneDNN."""
     is_large = weights >= _FEWEST_WEIGHTS
-    return is_large and dtype == torch.float32 and device.type == "cpu" and torch.backends.mkldnn.is_available()
+    is_float32_on_cpu = dtype == torch.float32 and device.type == "cpu"
+    return is_large and is_float32_on_cpu and torch.backends.mkldnn.is_available()
 
 
 def use_own_linears(module: nn.Module, pack: bool) -> None:
-    """With `pack`, weights take oneDNN's own layout, after which nothing else can read, shard or move them."""
+    """Turns a module's linear layers into `Linear`.
+
+    With `pack`, weights take oneDNN's own layout, after which nothing else can read, shard or move them.
+    """
     for layer in module.modules():
         if type(layer) is not nn.Linear:
             continue
-        layer.__class__, weight = Linear, layer.weight
+        layer.__class__ = Linear
+        weight = layer.weight
         if type(weight) is nn.Parameter and suits_onednn(weight.numel(), weight.dtype, weight.device):
             vars(layer)["uses_onednn"] = True
             if pack:
-                layer.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(weight), requires_grad=False)
+                layer.weight = nn.Parameter(onednn_packed(weight), requires_grad=False)

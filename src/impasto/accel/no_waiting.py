@@ -8,8 +8,9 @@ from torch.overrides import TorchFunctionMode
 
 
 class NoWaiting(TorchFunctionMode):
-    """UniPC uploads each sigma with a blocking copy, and reads back whether its small linear system was singular.
+    """A mode that replaces a scheduler's blocking calls with ones that do not block.
 
+    UniPC uploads each sigma with a blocking copy, and reads back whether its small linear system was singular.
     A singular one gives latents that are not finite, which fail the request anyway.
     """
 

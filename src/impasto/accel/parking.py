@@ -11,27 +11,31 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from impasto.torch_private import inner_tensors
+
 
 def plain_tensors(weights: Iterable[Tensor]) -> Iterator[Tensor]:
-    """What holds the data: a quantized or sharded weight is a wrapper."""
+    """The tensors that hold the weights' data. A quantized or sharded weight is only a wrapper."""
     for weight in weights:
-        if hasattr(weight, "__tensor_flatten__"):
-            inner = (getattr(weight, name) for name in weight.__tensor_flatten__()[0])
-            yield from plain_tensors(each for each in inner if isinstance(each, Tensor))
-        else:
+        inner = inner_tensors(weight)
+        if inner is None:
             yield weight
+        else:
+            yield from plain_tensors(inner)
 
 
 def held_bytes(weights: Iterable[Tensor]) -> int:
+    """The size of the weights that are on their device now."""
     held = (each for each in plain_tensors(weights) if each.is_mkldnn or each.untyped_storage().nbytes())
     return sum(each.numel() * each.itemsize for each in held)
 
 
 def _whole_pages(size: int) -> Tensor:
-    """CUDA pins pages, and refuses one that is pinned already."""
+    """A host buffer of at least `size` bytes that shares no page. CUDA refuses to pin a page twice."""
     rounded = size + -size % mmap.PAGESIZE
     spare = torch.empty(rounded + mmap.PAGESIZE, dtype=torch.uint8)
-    return spare[-spare.data_ptr() % mmap.PAGESIZE :][:rounded]
+    start = -spare.data_ptr() % mmap.PAGESIZE
+    return spare[start : start + rounded]
 
 
 class Parked:
@@ -45,21 +49,25 @@ class Parked:
         self._host = _whole_pages(sum(sizes))
         self._copies = self._host[: sum(sizes)].split(sizes)
         self._arrival: torch.Event | None = None
-        self._is_here = True
+        self._is_on_device = True
         for copy, original in zip(self._copies, self._bytes, strict=True):
             copy.copy_(original)
         self.release()
 
     def pin(self) -> None:
-        """Lets the GPU fetch them while it computes. `pin_memory` would round the size up to a power of two."""
+        """Pins the host's copy, so that the GPU can fetch it while it computes.
+
+        `pin_memory` would round the size up to a power of two.
+        """
         if self._bytes and self._bytes[0].is_cuda:
-            runtime, address = torch.cuda.cudart(), self._host.data_ptr()
+            runtime = torch.cuda.cudart()
+            address = self._host.data_ptr()
             torch.cuda.check_error(runtime.cudaHostRegister(address, len(self._host), 0))
             weakref.finalize(self, runtime.cudaHostUnregister, address).atexit = False
 
     def fetch(self, stream: torch.Stream | None = None) -> None:
         """Starts the copy, on the stream if one is given."""
-        if self._is_here:
+        if self._is_on_device:
             return
         for each in self._bytes:
             each.untyped_storage().resize_(len(each))
@@ -68,7 +76,8 @@ class Parked:
         with stream or nullcontext():
             for each, copy in zip(self._bytes, self._copies, strict=True):
                 each.copy_(copy, non_blocking=True)
-        self._arrival, self._is_here = None if stream is None else stream.record_event(), True
+        self._arrival = None if stream is None else stream.record_event()
+        self._is_on_device = True
 
     def wait(self) -> None:
         """Makes the device wait for the copy; the host goes on."""
@@ -77,7 +86,8 @@ class Parked:
             self._arrival = None
 
     def release(self) -> None:
+        """Frees the weights' memory on the device."""
         self.wait()
         for each in self._bytes:
             each.untyped_storage().resize_(0)
-        self._is_here = False
+        self._is_on_device = False

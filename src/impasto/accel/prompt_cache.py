@@ -17,7 +17,10 @@ def _size(value: Any) -> int:
 
 
 class PromptCache:
-    """Eviction depends only on the order of requests, so ranks that share an encoder always miss together."""
+    """A least-recently-used cache of an encoder's results, bounded in bytes.
+
+    Eviction depends only on the order of requests, so ranks that share an encoder always miss together.
+    """
 
     def __init__(self, capacity_bytes: int) -> None:
         self._capacity = capacity_bytes
@@ -31,7 +34,7 @@ class PromptCache:
 
     @contextmanager
     def under(self, variant: object) -> Iterator[None]:
-        """Inside, the encoders are changed, as by an adapter. Each variant has its own entries."""
+        """Uses separate entries while the encoders are changed, as by an adapter."""
         self._variant = variant
         try:
             yield

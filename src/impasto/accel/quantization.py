@@ -17,7 +17,10 @@ _LEAST_ACTIVATION = 1e-12  # torchao's fp8 divides each row by its largest value
 
 
 class _PaddedLinear(nn.Linear):
-    """It always adds the rows, since choosing by the input's length would take a second compiled graph."""
+    """A linear layer that pads its input to the rows that CUDA's int8 product needs.
+
+    It always adds the rows, since choosing by the input's length would take a second compiled graph.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
@@ -25,14 +28,19 @@ class _PaddedLinear(nn.Linear):
         return output[: rows.shape[0]].reshape(*input.shape[:-1], output.shape[-1])
 
 
+def _multiplies_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def _recipe(method: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """torchao's config for this method on this device."""
     try:
         from torchao import quantization
     except ImportError:
         raise ConfigError("quantization needs torchao: pip install 'impasto[quantization]'") from None
     if method == "int8":
         return quantization.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
-    if device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 9):
+    if dtype == torch.bfloat16 and _multiplies_fp8(device):
         return quantization.Float8DynamicActivationFloat8WeightConfig(
             granularity=quantization.PerRow(), activation_value_lb=_LEAST_ACTIVATION, set_inductor_config=False
         )
@@ -40,6 +48,7 @@ def _recipe(method: str, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def quantize(block: nn.Module, method: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Quantizes, in place, each of the block's linear layers that the eight-bit kernels can take."""
     recipe = _recipe(method, device, dtype)
     from torchao.quantization import quantize_
 

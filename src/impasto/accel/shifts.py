@@ -11,10 +11,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from impasto.torch_private import parameter_table, set_parameter_table
+
 
 @dataclass(frozen=True)
 class Shift:
-    """At full strength a parameter becomes `(parameter + difference) * (1 + growth)`. Both are in float32."""
+    """An adapter's change to one parameter, in float32.
+
+    At full strength the parameter becomes `(parameter + difference) * (1 + growth)`.
+    """
 
     difference: Tensor
     growth: Tensor | None
@@ -31,7 +36,8 @@ class _ShiftedParameters(dict[str, Any]):
 
     def __init__(self, parameters: Mapping[str, Any], shifts: Mapping[str, Shift], scale: float) -> None:
         super().__init__(parameters)
-        self._shifts, self._scale = shifts, scale
+        self._shifts = shifts
+        self._scale = scale
 
     def __getitem__(self, name: str) -> Any:
         values = super().__getitem__(name)
@@ -42,11 +48,11 @@ class _ShiftedParameters(dict[str, Any]):
 
 @contextmanager
 def shifted(module: nn.Module, shifts: Mapping[str, Shift], scale: float) -> Iterator[None]:
-    """`shifts` are by the names of the module's own parameters."""
-    own = module._parameters
-    module._parameters = _ShiftedParameters(own, shifts, scale)
+    """Applies the shifts for a while. They are keyed by the names of the module's own parameters."""
+    own = parameter_table(module)
+    set_parameter_table(module, _ShiftedParameters(own, shifts, scale))
     try:
         yield
     finally:
-        own.update(module._parameters.items())  # HSDP exchanges parameters as it runs
-        module._parameters = own
+        own.update(parameter_table(module).items())  # HSDP exchanges parameters as it runs
+        set_parameter_table(module, own)

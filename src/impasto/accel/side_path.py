@@ -49,10 +49,11 @@ class SidePaths(nn.Module):
 
     def __init__(self, paths: Sequence[SidePath], scales: Sequence[float]) -> None:
         super().__init__()
-        self.paths, self.scales = nn.ModuleList(paths), tuple(scales)
+        self.paths = nn.ModuleList(paths)
+        self.scales = tuple(scales)
 
     def forward(self, input: Tensor, product: Tensor, multiply: Multiply) -> Tensor:
-        """`product` is `multiply(input)`: the layer's output before its bias."""
+        """`product` with every adapter's change. It comes as `multiply(input)`: the layer's output before its bias."""
         for path, scale in zip(self.paths, self.scales, strict=True):
             product = product.add(path(input, product, multiply), alpha=scale)
             multiply = partial(_multiply_beside, path, scale, multiply)

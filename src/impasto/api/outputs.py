@@ -61,17 +61,20 @@ def extract_images_from_outputs(outputs: Iterable[OmniRequestOutput]) -> list[An
 
 
 def build_output(request_id: str, prompt: Any, result: Result, output_type: str | None) -> OmniRequestOutput:
-    arrays, seeds = [each.data for each in result.outputs], [each.seed for each in result.outputs]
+    arrays = [each.data for each in result.outputs]
+    seeds = [each.seed for each in result.outputs]
     output = OmniRequestOutput(
         request_id, prompt, [], seeds, result.replica, result.stage_durations, result.peak_memory_mb
     )
     if output_type == "latent":
-        output.latents, output.final_output_type = _tensor(np.concatenate(arrays)), "latents"
+        output.latents = _tensor(np.concatenate(arrays))
+        output.final_output_type = "latents"
     elif fps := result.outputs[0].fps:
         # As in diffusers: all clips in one array, or for "pil" a list of frames for each.
         as_frames = [[Image.fromarray(frame) for frame in clip] for clip in arrays] if output_type == "pil" else None
         output.images = as_frames or [_convert(np.stack(arrays), output_type or "np")]
-        output.final_output_type, output.multimodal_output = "video", {"fps": fps}
+        output.final_output_type = "video"
+        output.multimodal_output = {"fps": fps}
         if sounds := [each.sound for each in result.outputs if each.sound]:
             audio = np.stack([sound.samples for sound in sounds])
             output.multimodal_output |= {"audio": audio, "audio_sample_rate": sounds[0].rate}

@@ -125,11 +125,10 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
     settings = merge_settings(options, {"negative_prompt": parts.get("negative_prompt")})
     lora = _lora(settings.pop("lora_request", None), settings.pop("lora_scale", 1.0))
     settings = merge_settings(settings, {"lora": lora})
-    count, device = settings.pop("num_outputs_per_prompt", None), settings.pop("generator_device", None)
-    seed, noise = (
-        settings.pop("seed", None),
-        _given_noise(settings.pop("generator", None), settings.pop("latents", None), count),
-    )
+    count = settings.pop("num_outputs_per_prompt", None)
+    device = settings.pop("generator_device", None)
+    seed = settings.pop("seed", None)
+    noise = _given_noise(settings.pop("generator", None), settings.pop("latents", None), count)
     decode = settings.pop("output_type", None) != "latent"
     media = dict(parts.get("multi_modal_data") or {})
     audio = media.pop("audio", None)

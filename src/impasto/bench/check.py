@@ -20,7 +20,6 @@ from impasto.messages import StockRun
 from impasto.request import Request
 
 _ROUNDING = 0.2  # of the difference that another seed makes: sixteen-bit arithmetic in another order stays below it
-_WITHOUT_STOCK = ("OmniGen2Pipeline", "HunyuanImage3ForCausalMM", "DreamIDOmni")
 
 
 def psnr(pixels: np.ndarray, reference: np.ndarray) -> float:
@@ -51,7 +50,7 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
         raise ConfigError("check gives stock diffusers the model's own folder, so no file may replace a component")
     seed = request.seed or 0
     with closing(Engine(config.model_copy(update={"enable_prompt_embed_cache": False}))) as engine:
-        if engine.model.checkpoint.pipeline in _WITHOUT_STOCK or not engine.model.has_family:
+        if not (engine.model.has_family and engine.model.family.has_stock_pipeline):
             raise ConfigError(f"{engine.model.family.name} runs only here, or only as its stock pipeline")
         _refuse_what_stock_misreads(engine.model.checkpoint)
         warm_up, timed = (engine.prepare(replace(request, count=1, seed=each)) for each in (seed + 1, seed))
@@ -59,7 +58,9 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
         another = engine.submit(warm_up).result().outputs[0].data
         started = time.perf_counter()
         ours = engine.submit(timed).result().outputs[0].data
-        seconds, ready, settings = time.perf_counter() - started, engine.ready, timed.jobs[0].settings
+        seconds = time.perf_counter() - started
+        ready = engine.ready
+        settings = timed.jobs[0].settings
     assert ready is not None
     device = ready.device if ready.device == "cpu" else f"{ready.device}:{config.replica_devices[0][0]}"
     checkpoint = engine.model.checkpoint

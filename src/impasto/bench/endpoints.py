@@ -13,8 +13,11 @@ from impasto.bench.workload import Sample
 from impasto.errors import ConfigError
 from impasto.media.images import encode_image
 
-CHAT, GENERATIONS, EDITS = "/v1/chat/completions", "/v1/images/generations", "/v1/images/edits"
-VIDEOS, VIDEOS_SYNC = "/v1/videos", "/v1/videos/sync"
+CHAT = "/v1/chat/completions"
+GENERATIONS = "/v1/images/generations"
+EDITS = "/v1/images/edits"
+VIDEOS = "/v1/videos"
+VIDEOS_SYNC = "/v1/videos/sync"
 _POLL_SECONDS = 0.1
 
 
@@ -40,7 +43,10 @@ def choose_route(endpoint: str | None, task: str) -> str:
 
 class Endpoint:
     def __init__(self, client: httpx.AsyncClient, route: str, model: str, args: Namespace) -> None:
-        self._client, self._route, self._model, self._bot_task = client, route, model, args.bot_task
+        self._client = client
+        self._route = route
+        self._model = model
+        self._bot_task = args.bot_task
         self._extra = {"return_stage_metrics": True} if args.return_stage_metrics else {}
         self._withheld = {} if args.send_urgency else {"slo_ms": None, "priority": None}
         noise = np.random.default_rng(0).integers(0, 256, (args.num_input_images, 512, 512, 3), np.uint8)

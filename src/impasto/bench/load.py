@@ -22,7 +22,8 @@ from impasto.errors import ConfigError, ImpastoError, one_line
 
 def plan_load(args: Namespace) -> tuple[list[Sample], str]:
     """The requests and their route. It needs no server."""
-    samples, route = build_samples(args), choose_route(args.endpoint, args.task)
+    samples = build_samples(args)
+    route = choose_route(args.endpoint, args.task)
     if args.slo and args.warmup_requests < 1 and not all(sample.slo_ms for sample in samples):
         raise ConfigError("--slo needs a warm-up request to scale from, or slo_ms on every line of the dataset")
     return samples, route

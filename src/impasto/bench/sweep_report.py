@@ -16,7 +16,8 @@ def measured(rows: list[Row]) -> list[Row]:
 
 def table(rows: list[Row]) -> str:
     """The speed-up is over the first row that has figures."""
-    lines, good = [list(_HEADINGS)], measured(rows)
+    lines = [list(_HEADINGS)]
+    good = measured(rows)
     for row in rows:
         figures = ["-"] * 5
         if row in good:
@@ -44,7 +45,8 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
         (latency, "latency_p99", 0.17, 0.32, _FAINT),
     ]
     for axes, key, shift, thickness, colour in series:
-        values, shifted = [row[key] for row in good], [place + shift for place in places]
+        values = [row[key] for row in good]
+        shifted = [place + shift for place in places]
         bars = axes.barh(shifted, values, thickness, color=colour, label=key.removeprefix("latency_"))
         axes.bar_label(bars, fmt="%.3g", padding=4, fontsize=9)
     throughput.set_yticks(range(len(rows)), [_label(row) for row in rows], parse_math=False)

@@ -91,7 +91,8 @@ def _read(path: Path) -> list[Sample]:
     with suppress(ValueError):
         if isinstance(items := json.loads(text), list):
             objects = [item if isinstance(item, dict) else {"prompt": item} for item in items]
-            lines, is_json = {f"item {number}": json.dumps(item) for number, item in enumerate(objects, start=1)}, True
+            lines = {f"item {number}": json.dumps(item) for number, item in enumerate(objects, start=1)}
+            is_json = True
     samples = []
     for place, line in lines.items():
         try:

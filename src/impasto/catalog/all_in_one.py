@@ -1,38 +1,43 @@
-"""Says which component each key of an all-in-one file belongs to, such as a ComfyUI checkpoint or LTX-2's."""
+"""Says which component each key of an all-in-one file belongs to, such as a ComfyUI checkpoint."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-_BY_PREFIX = {
-    r"(vae|first_stage_model)\.": "vae",
-    r"audio_vae\.": "audio_vae",
-    r"vocoder\.": "vocoder",
-    r"text_embedding_projection\.|(.*\.)?(video|audio)_embeddings_connector\.": "connectors",
-}
-# ComfyUI's names for the text encoders of the families that have several.
-_TEXT_ENCODERS = {
-    "FluxPipeline": dict(clip_l="text_encoder", t5xxl="text_encoder_2"),
-    "StableDiffusion3Pipeline": dict(clip_l="text_encoder", clip_g="text_encoder_2", t5xxl="text_encoder_3"),
-}
+from impasto.catalog.architectures import BundledPart
+from impasto.catalog.families import FamilySpec
+from impasto.catalog.registry import installed
+
 UNPREFIXED = "transformer"
+_VAE = BundledPart("vae", r"(vae|first_stage_model)\.")
 
 
-def keys_by_component(keys: Iterable[str], pipeline: str) -> dict[str, frozenset[str]]:
-    """Keys with no other component's prefix count as the transformer's."""
+def keys_by_component(keys: Iterable[str], family: FamilySpec | None = None) -> dict[str, frozenset[str]]:
+    """A file's keys, grouped. Those with no other component's prefix count as the transformer's."""
+    parts = _known_parts()
     groups: dict[str, set[str]] = {}
     for key in keys:
-        groups.setdefault(_component_of(key, pipeline), set()).add(key)
+        if encoder := re.match(r"text_encoders\.([^.]+)", key):
+            component = _encoder_component(encoder[1], family)
+        else:
+            component = next((part.component for part in parts if re.match(part.prefix, key)), UNPREFIXED)
+        groups.setdefault(component, set()).add(key)
     return {component: frozenset(group) for component, group in groups.items()}
 
 
-def is_whole(component: str, keys: Iterable[str]) -> bool:
-    """False for the part of LTX-2's connectors that files of its transformer alone often carry along."""
-    return component != "connectors" or any(key.startswith("text_embedding_projection.") for key in keys)
+def is_whole(component: str, keys: Collection[str]) -> bool:
+    """Whether the keys are all of the component, and not a piece that a transformer's file carries along."""
+    needed = (part.whole_if for part in _known_parts() if part.component == component)
+    return all(any(key.startswith(beginning) for key in keys) for beginning in needed)
 
 
-def _component_of(key: str, pipeline: str) -> str:
-    if encoder := re.match(r"text_encoders\.([^.]+)", key):
-        if pipeline in _TEXT_ENCODERS:
-            return _TEXT_ENCODERS[pipeline].get(encoder[1], encoder[0])
-        return "mllm" if pipeline == "OmniGen2Pipeline" else "text_encoder"
-    return next((component for prefix, component in _BY_PREFIX.items() if re.match(prefix, key)), UNPREFIXED)
+def _known_parts() -> list[BundledPart]:
+    """The bundled parts of every family, since a file may be given to the wrong one, or to none."""
+    return [_VAE, *(part for architecture in installed().architectures for part in architecture.bundled)]
+
+
+def _encoder_component(comfy_name: str, family: FamilySpec | None) -> str:
+    if family is None:
+        return "text_encoder"
+    if family.comfy_encoders:
+        return family.comfy_encoders.get(comfy_name, f"text_encoders.{comfy_name}")
+    return family.text[0]

@@ -18,6 +18,8 @@ INDEX = "model_index.json"
 DENOISERS = ("transformer", "transformer_2")
 _WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
 
+Facts = dict[str, Any]  # what tells the models of one architecture apart, under the names of a transformer's config
+
 
 def has_weights(component: str) -> bool:
     return not any(word in component for word in _WITHOUT_WEIGHTS)
@@ -32,7 +34,7 @@ def _names_a_class(entry: Any) -> bool:
 
 
 def _pickle_size(path: Path) -> int:
-    """Its bytes, which are all that can be known of it without torch."""
+    """A pickle's size in bytes, which is all that can be known of it without torch."""
     try:
         with path.open("rb") as pickled:
             if pickled.read(2) == b"PK":
@@ -57,12 +59,14 @@ class Replacement:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder: its configs and weight files, by component, with any replacements applied."""
+
     has_index: ClassVar[bool] = True
 
     folder: Path
     repo: str | None = None  # on the hub; then the folder is its snapshot
     call: dict[str, Any] = field(default_factory=dict)  # the arguments of a pipeline that has no family here
-    _texts: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)  # requests consult the configs
+    _json_cache: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)  # requests consult the configs
     replaced: Mapping[str, Replacement] = field(default_factory=dict, kw_only=True)
     left_out: frozenset[str] = field(default=frozenset(), kw_only=True)  # named by the index, and never read
     listing: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)  # the repository's files
@@ -70,16 +74,21 @@ class Checkpoint:
 
     def read(self, name: str) -> dict[str, Any]:
         """A JSON file, by its path inside the folder or by an absolute one."""
-        if name not in self._texts:
-            self._texts[name] = read_json(self.folder / name)
-        return deepcopy(self._texts[name])
+        if name not in self._json_cache:
+            self._json_cache[name] = read_json(self.folder / name)
+        return deepcopy(self._json_cache[name])
 
     @property
     def pipeline(self) -> str:
         """The family's key in the registry."""
         return str(self.read(INDEX).get("_class_name"))
 
+    def is_there(self) -> bool:
+        """Whether the folder or the repository holds a checkpoint in this class's layout."""
+        return (self.folder / INDEX).is_file()
+
     def fetch(self, patterns: list[str]) -> None:
+        """Downloads the files that match, if the checkpoint is on the hub."""
         if self.repo is not None:
             hub.download(self.repo, self.folder.name, patterns)
 
@@ -98,10 +107,14 @@ class Checkpoint:
         """The settings that the checkpoint's own files give."""
         return {}
 
+    def facts(self) -> Facts:
+        """What tells which released model this is, in a family that has no `Architecture` to read it."""
+        return {}
+
     def path(self, component: str) -> Path:
         """The folder that holds the component's config. A transformer that the base model lacks takes the other's."""
-        lenders = DENOISERS if component in DENOISERS and component in self.replaced else ()
-        for name in (component, *lenders):
+        fallbacks = DENOISERS if component in DENOISERS and component in self.replaced else ()
+        for name in (component, *fallbacks):
             if own := self._own_folder(name):
                 return own.path
             if (self.folder / name / config_name(name)).is_file():
@@ -115,9 +128,11 @@ class Checkpoint:
         return self.replaced[component].weights if component in self.replaced else None
 
     def class_name(self, component: str) -> str:
+        """The class that loads the component, by its replacement's config or else by the index."""
         if own := self._own_folder(component):
             is_tokenizer = component.startswith("tokenizer")
-            name, key = ("tokenizer_config.json", "tokenizer_class") if is_tokenizer else ("config.json", "_class_name")
+            name = "tokenizer_config.json" if is_tokenizer else "config.json"
+            key = "tokenizer_class" if is_tokenizer else "_class_name"
             if (own.path / name).is_file() and (found := self.read(str(own.path / name)).get(key)):
                 return str(found)
         entry = self.read(INDEX)[component]
@@ -128,6 +143,7 @@ class Checkpoint:
         return []
 
     def config(self, component: str) -> dict[str, Any]:
+        """The component's config, as a copy that the caller may change."""
         if component == "transformer":
             component = self.denoiser
         config = self.read(str(self.path(component) / config_name(component)))
@@ -168,18 +184,20 @@ class Checkpoint:
 
     def weight_names(self, component: str) -> list[str]:
         """The paths, inside the folder, of the component's own weights."""
-        source, library = Source(self.folder, component, self.repo, self.listing), self._library(component)
-        if files := source.weights(library):
+        source = Source(self.folder, component, self.repo, self.listing)
+        if files := source.weights(self._library(component)):
             return [file.name for file in files]
         is_unlisted = self.repo is not None and not self.listing  # then the usual names are worth a try
         return [f"{component}/{stem}.safetensors" for stem in ("diffusion_pytorch_model", "model") if is_unlisted]
 
     def weight_files(self, component: str) -> list[Path]:
         if source := self._own_weights(component):
-            where, paths = source.path, [file.path for file in source.weights(self._library(component))]
+            where = source.path
+            paths = [file.path for file in source.weights(self._library(component))]
             paths += self.replaced[component].borrowed
         else:
-            where, paths = self.folder / component, [self.folder / name for name in self.weight_names(component)]
+            where = self.folder / component
+            paths = [self.folder / name for name in self.weight_names(component)]
         if not paths:
             raise CheckpointError(f"{where} holds no safetensors weights, and no GGUF or .bin ones")
         return paths
@@ -191,12 +209,12 @@ class Checkpoint:
         return next(filter(None, (variant_of(file.name) for file in files)), None)
 
     def owns(self, component: str, key: str) -> bool:
-        """False for a key of an all-in-one file that belongs to another component."""
+        """Whether a stored tensor is the component's. In an all-in-one file, it may be another's."""
         keys = self.replaced[component].keys if component in self.replaced else None
         return keys is None or key in keys
 
     def tensors(self, component: str) -> dict[str, Entry]:
-        """From every file's header, which also shows a missing or truncated one. A pickle shows no tensors."""
+        """The component's stored tensors, from every file's header. A pickle shows none."""
         tensors: dict[str, Entry] = {}
         for path in self.weight_files(component):
             if not path.is_file():
@@ -209,7 +227,7 @@ class Checkpoint:
         return {key: tuple(entry.shape) for key, entry in self.tensors(component).items()}
 
     def count_parameters(self, component: str) -> int:
-        """A pickle counts as weights of two bytes each."""
+        """How many weights the component stores. A pickle counts as two bytes for each."""
         return sum(map(prod, self.shapes(component).values())) + self._pickled_bytes(component) // 2
 
     def count_bytes(self, component: str) -> int:

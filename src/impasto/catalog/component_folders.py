@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint, config_name, has_weights
-from impasto.catalog.families import FAMILIES, FamilySpec
+from impasto.catalog.families import FamilySpec
+from impasto.catalog.registry import installed
 from impasto.catalog.sources import read_json
 from impasto.errors import CheckpointError
 
@@ -20,7 +21,6 @@ _ENCODER_TYPES = {
     "Mistral": ("mistral3", "mistral"),
     "Gemma3": ("gemma3", "gemma3_text"),
 }
-_MLLM_TYPES = ("qwen2_5_vl", "qwen2_5_vl_text", "qwen2")  # OmniGen2 reads only the language model
 _SAME_VAE = {"AutoencoderKLQwenImage", "AutoencoderKLWan"}
 _WIDTHS = ("hidden_size", "d_model", "latent_channels", "z_dim")  # of what an encoder or a VAE hands the transformer
 
@@ -35,9 +35,9 @@ def refuse_wrong_folders(checkpoint: Checkpoint, family: FamilySpec) -> None:
         if replacement.folder is None:
             continue
         if component == "scheduler":
-            fault = _scheduler_fault(checkpoint)
+            fault = _scheduler_fault(checkpoint, family)
         elif has_weights(component):
-            fault = _class_fault(checkpoint, component) or _width_fault(checkpoint, component)
+            fault = _class_fault(checkpoint, family, component) or _width_fault(checkpoint, component)
         elif component == "image_processor":
             fault = None
         else:
@@ -51,17 +51,21 @@ def refuse_wrong_folders(checkpoint: Checkpoint, family: FamilySpec) -> None:
 
 def component_in(folder: Path) -> str | None:
     """The component that a folder holds, by its name or else by its config. None if it seems to be none."""
-    if any(folder.name in family.components for family in FAMILIES.values()):
+    if any(folder.name in family.components for family in installed().families.values()):
         return folder.name
-    named = str(_optional(folder / "config.json").get("_class_name"))
-    return "transformer" if "Transformer" in named else "vae" if "Autoencoder" in named else None
+    named = str(_json_if_present(folder / "config.json").get("_class_name"))
+    if "Transformer" in named:
+        return "transformer"
+    return "vae" if "Autoencoder" in named else None
 
 
-def _class_fault(checkpoint: Checkpoint, component: str) -> str | None:
-    config, expected = checkpoint.config(component), _base_class(checkpoint, component)
+def _class_fault(checkpoint: Checkpoint, family: FamilySpec, component: str) -> str | None:
+    """Why the component's class cannot stand in for the base model's, if it cannot."""
+    config = checkpoint.config(component)
+    expected = _base_class(checkpoint, component)
     found = str(config.get("model_type") or config.get("_class_name") or "").removeprefix("FSDP")
-    if component == "mllm":
-        allowed: tuple[str, ...] = _MLLM_TYPES
+    if component in family.encoder_types:
+        allowed = family.encoder_types[component]
     elif "encoder" in component:
         allowed = next((types for start, types in _ENCODER_TYPES.items() if expected.startswith(start)), ())
     else:
@@ -73,7 +77,7 @@ def _class_fault(checkpoint: Checkpoint, component: str) -> str | None:
 
 
 def _base_class(checkpoint: Checkpoint, component: str) -> str:
-    """What the index names. Wan 2.2's may name only one of its transformers."""
+    """The class that the index names for the component. Wan 2.2's may name only one of its transformers."""
     index = checkpoint.read(INDEX)
     entries = (index.get(name) for name in (DENOISERS if component in DENOISERS else [component]))
     names = (entry[-1] for entry in entries if isinstance(entry, list) and entry)
@@ -81,10 +85,13 @@ def _base_class(checkpoint: Checkpoint, component: str) -> str:
 
 
 def _width_fault(checkpoint: Checkpoint, component: str) -> str | None:
-    """A transformer that brings its own config may well take other widths than the base model's."""
-    if checkpoint.path(checkpoint.denoiser).parent != checkpoint.folder or component in DENOISERS:
+    """Why the component's output does not fit the transformer, if it does not."""
+    # A transformer that brings its own config may well take other widths than the base model's.
+    has_own_config = checkpoint.path(checkpoint.denoiser).parent != checkpoint.folder
+    if has_own_config or component in DENOISERS:
         return None
-    own, base = _text_part(checkpoint.config(component)), _text_part(_base_file(checkpoint, component, "config.json"))
+    own = _text_part(checkpoint.config(component))
+    base = _text_part(_base_file(checkpoint, component, "config.json"))
     for key in _WIDTHS:
         if key in own and key in base and own[key] != base[key]:
             return f"its {key} is {own[key]!r:.20}, and the transformer takes {base[key]!r:.20}"
@@ -95,13 +102,13 @@ def _text_part(config: dict[str, Any]) -> dict[str, Any]:
     return text if isinstance(text := config.get("text_config"), dict) else config
 
 
-def _scheduler_fault(checkpoint: Checkpoint) -> str | None:
+def _scheduler_fault(checkpoint: Checkpoint, family: FamilySpec) -> str | None:
     if not (checkpoint.path("scheduler") / config_name("scheduler")).is_file():
         return f"it has no {config_name('scheduler')}"
     config = checkpoint.config("scheduler")
     if (found := str(config.get("_class_name"))) in (_FLOW_EULER, _base_class(checkpoint, "scheduler")):
         return None
-    if not checkpoint.pipeline.startswith("Wan"):  # the others set the sigmas and the shift themselves
+    if not family.takes_any_flow_scheduler:
         return f"it holds a {found!r:.80}, where a {_FLOW_EULER} is needed"
     if not found.startswith("FlowMatch") and config.get("prediction_type") != "flow_prediction":
         return f"its {found!r:.80} is not set up for flow matching"
@@ -112,7 +119,7 @@ def _tokenizer_fault(checkpoint: Checkpoint, component: str, needs_template: boo
     folder = checkpoint.path(component)
     if not any((folder / name).is_file() for name in _VOCABULARIES):
         return "it holds no tokenizer, such as a tokenizer.json"
-    own = _optional(folder / "tokenizer_config.json")
+    own = _json_if_present(folder / "tokenizer_config.json")
     base = _base_file(checkpoint, component, "tokenizer_config.json")
     found = _TOKENIZER_KINDS.match(str(own.get("tokenizer_class")))
     expected = _TOKENIZER_KINDS.match(str(base.get("tokenizer_class") or _base_class(checkpoint, component)))
@@ -124,8 +131,8 @@ def _tokenizer_fault(checkpoint: Checkpoint, component: str, needs_template: boo
 
 
 def _base_file(checkpoint: Checkpoint, component: str, name: str) -> dict[str, Any]:
-    return _optional(checkpoint.folder / component / name)
+    return _json_if_present(checkpoint.folder / component / name)
 
 
-def _optional(file: Path) -> dict[str, Any]:
+def _json_if_present(file: Path) -> dict[str, Any]:
     return read_json(file) if file.is_file() else {}

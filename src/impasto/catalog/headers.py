@@ -27,6 +27,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Header:
+    """A weight file's table of contents."""
+
     tensors: dict[str, Entry]
     metadata: dict[str, str]
 
@@ -46,12 +48,12 @@ def read_header(path: Path) -> Header:
 
 @lru_cache(maxsize=64)
 def _read(path: Path, version: tuple[int, ...]) -> Header:
-    """Cached, since a text encoder's GGUF header holds its vocabulary, and takes seconds to parse."""
+    """The header of one version of a file. It is cached, since a GGUF one with a vocabulary takes seconds."""
     return _gguf_header(path) if is_gguf(path) else _safetensors_header(path)
 
 
 def is_gguf(path: Path) -> bool:
-    """By its name; or, as for a blob in the hub's cache that has no suffix, by how it begins."""
+    """Whether it is a GGUF file: by its suffix, or by how it begins if it has none, as in the hub's cache."""
     return path.suffix.lower() == ".gguf" if path.suffix else _begins_with(path, b"GGUF")
 
 
@@ -62,7 +64,7 @@ def _begins_with(path: Path, start: bytes) -> bool:
 
 
 def _safetensors_header(path: Path) -> Header:
-    """The library checks that the tensors lie end to end, up to the end of the file, which gives their offsets."""
+    """A safetensors header. The offsets follow from the sizes: the library checks that tensors lie end to end."""
     with safe_open(path, "numpy") as file:
         slices = {key: file.get_slice(key) for key in file.offset_keys()}
         sizes = {key: prod(each.get_shape()) * _bits(each.get_dtype()) // 8 for key, each in slices.items()}
@@ -87,7 +89,8 @@ def _gguf_header(path: Path) -> Header:
     for tensor in reader.tensors:
         own_shape = reader.get_field(_OWN_SHAPE + tensor.name)
         shape: Any = own_shape.contents() if own_shape else reversed(tensor.shape)
-        size, offset = int(tensor.n_bytes), int(tensor.data_offset)
+        size = int(tensor.n_bytes)
+        offset = int(tensor.data_offset)
         tensors[tensor.name] = Entry(tensor.tensor_type.name, tuple(map(int, shape)), size, offset)
     scalars = (field for field in reader.fields.values() if field.types[0] != GGUFValueType.ARRAY)
     return Header(tensors, {field.name: str(field.contents()) for field in scalars})

@@ -9,7 +9,7 @@ from impasto.errors import CheckpointError, one_line
 
 
 def has_file(repo: str, commit: str, name: str) -> bool:
-    """False if the hub cannot tell."""
+    """Whether the repository has the file. False if the hub cannot tell."""
     with suppress(Exception):
         return file_exists(repo, name, revision=commit)
     return False

@@ -15,7 +15,7 @@ Size = tuple[int, int]  # width, height
 
 @dataclass(frozen=True)
 class Given:
-    """What settings are fitted to."""
+    """What a family's hooks see besides the settings: the checkpoint, and what came with the request."""
 
     checkpoint: Checkpoint
     token_side: int
@@ -27,7 +27,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Picture:
-    """Its repr stands for its pixels, so it can be part of a cache's key."""
+    """An input picture. Its repr stands for its pixels, so it can be part of a cache's key."""
 
     image: Image.Image = field(repr=False)
     digest: str
@@ -40,15 +40,21 @@ class Picture:
 
 @dataclass(frozen=True)
 class Inputs:
+    """A request's pictures and voices, as the model reads them."""
+
     references: tuple[Picture, ...] = ()  # for the VAE
-    glimpses: tuple[Picture, ...] = ()  # for a vision encoder
+    vision_inputs: tuple[Picture, ...] = ()  # for a vision encoder
     canvas: Picture | None = None  # at the output's size; it is kept outside the mask
     mask: Image.Image | None = None
     voices: tuple[Sound, ...] = ()
 
+    def vision_tokens(self, side: int) -> int:
+        """What a vision encoder makes of the pictures, if a token of it has this many pixels along one side."""
+        return sum(picture.image.width * picture.image.height for picture in self.vision_inputs) // side**2
+
 
 def opaque(image: Image.Image) -> Image.Image:
-    """As it looks on a white page."""
+    """The picture as it looks on a white page."""
     if image.mode != "RGBA":
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
@@ -57,9 +63,11 @@ def opaque(image: Image.Image) -> Image.Image:
 def sides_for(image: Image.Image, area: int) -> tuple[float, float]:
     """The width and height that have the picture's shape and this area."""
     ratio = image.width / image.height
-    return (width := sqrt(area * ratio)), width / ratio
+    width = sqrt(area * ratio)
+    return width, width / ratio
 
 
 def nearest_size(image: Image.Image, area: int, multiple: int = 32) -> Size:
+    """`sides_for`, rounded to a grid."""
     width, height = (max(1, round(side / multiple)) * multiple for side in sides_for(image, area))
     return width, height

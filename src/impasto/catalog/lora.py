@@ -22,7 +22,7 @@ from impasto.errors import ConfigError, RequestError, describe_invalid
 logger = logging.getLogger(__name__)
 
 _SUFFIX = ".safetensors"
-_STAGES: dict[NoiseLevel, str] = {"high": "transformer", "low": "transformer_2"}
+_TRANSFORMERS: dict[NoiseLevel, str] = {"high": "transformer", "low": "transformer_2"}
 _OTHER_METHODS = {".oft_": "OFT", ".boft_": "BOFT", ".a1.weight": "GLoRA", ".on_input": "IA3", ".ia3_l": "IA3"}
 
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -30,6 +30,8 @@ Text = Annotated[str, Field(min_length=1, max_length=1024)]
 
 @dataclass(frozen=True)
 class LoraFile:
+    """One file of an adapter, and which version of it."""
+
     path: Path
     modified: int  # so that a replaced file is a new adapter
     fingerprint: tuple[int, int]
@@ -38,6 +40,8 @@ class LoraFile:
 
 @dataclass(frozen=True)
 class Lora:
+    """An adapter and its strength. Requests with equal ones may share a forward."""
+
     files: tuple[LoraFile, ...]
     scale: float
     name: str = field(compare=False, repr=False)  # as it was asked for, so that no error shows the server's folders
@@ -67,15 +71,16 @@ def fingerprint_of(path: Path) -> tuple[int, int]:
 
 
 def startup_loras(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Lora, ...]:
+    """The adapters of `lora_path`, which are merged into the weights."""
     if config.lora_dir is not None and not Path(config.lora_dir).is_dir():
         raise ConfigError(f"lora_dir {config.lora_dir!r} is not a folder")
     scales = config.lora_scale or (1.0,)
-    scales *= len(config.lora_path) // len(scales)
+    scales *= len(config.lora_path) // len(scales)  # a lone scale applies to each
     paths = [Path(path) for path in config.lora_path]
-    in_turn = config.lora_backend == "distill" and _has_both(checkpoint) and len(paths) == 2
+    by_position = config.lora_backend == "distill" and _has_both(checkpoint) and len(paths) == 2
     try:
-        if in_turn and all(len(_weight_files(path)) == 1 for path in paths):
-            files = list(map(_file_in_turn, paths, config.lora_path, _STAGES))
+        if by_position and all(len(_weight_files(path)) == 1 for path in paths):
+            files = list(map(_file_by_position, paths, config.lora_path, _TRANSFORMERS))
         else:
             files = [_files(path, name, checkpoint) for path, name in zip(paths, config.lora_path, strict=True)]
         loras = tuple(map(Lora, files, scales, config.lora_path))
@@ -87,16 +92,17 @@ def startup_loras(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Lora, .
     return loras
 
 
-def _file_in_turn(path: Path, name: str, turn: NoiseLevel) -> tuple[LoraFile, ...]:
+def _file_by_position(path: Path, name: str, assigned: NoiseLevel) -> tuple[LoraFile, ...]:
+    """The file for the transformer that its place in `lora_path` assigns it to, whatever its name says."""
     (file,) = _weight_files(path)
-    found = _inspected(file, name, for_second=turn == "low")
-    if (level := _level(file, path)) in _STAGES and level != turn:
+    found = _inspected(file, name, for_second=assigned == "low")
+    if (level := _level(file, path)) in _TRANSFORMERS and level != assigned:
         logger.warning(
             "The LoRA %r is for %s noise by its name, but lora_backend=distill gives it to the %s-noise transformer;"
             " give the high-noise adapter first, or leave out lora_backend",
             name,
             level,
-            turn,
+            assigned,
         )
     return (found,)
 
@@ -105,11 +111,14 @@ def _log_transformers(lora: Lora) -> None:
     for file in lora.files:
         keyed = {key.component for key in _parsed_keys(file.path, lora.name)}.intersection(DENOISERS)
         changed = {"transformer_2"} if keyed and file.for_second else keyed
-        stages = [f"the {level}-noise {component}" for level, component in _STAGES.items() if component in changed]
-        logger.info("The LoRA %r goes to %s", str(file.path), " and ".join(stages) or "neither transformer")
+        targets = [
+            f"the {level}-noise {component}" for level, component in _TRANSFORMERS.items() if component in changed
+        ]
+        logger.info("The LoRA %r goes to %s", str(file.path), " and ".join(targets) or "neither transformer")
 
 
 def requested_lora(given: Any, folder: str | None, checkpoint: Checkpoint) -> Lora:
+    """The adapter in `folder` that a request's `lora` field names."""
     if folder is None:
         raise RequestError("lora needs an engine that was started with --lora-dir, the folder of its adapters")
     choice = _choice(given)
@@ -150,8 +159,9 @@ def _has_both(checkpoint: Checkpoint) -> bool:
 
 
 def _level(file: Path, named: Path, root: Path | None = None) -> NoiseLevel:
-    """Links are not followed, since the names that the user sees are those that tell."""
-    file, named = (Path(os.path.normpath(each.absolute())) for each in (file, named))
+    """The noise level that a file is named for. Links are not followed: the names that the user sees tell."""
+    file = Path(os.path.normpath(file.absolute()))
+    named = Path(os.path.normpath(named.absolute()))
     return noise_level(file, named, root)
 
 
@@ -160,7 +170,7 @@ def _weight_files(path: Path) -> list[Path]:
 
 
 def _files(path: Path, name: str, checkpoint: Checkpoint, root: Path | None = None) -> tuple[LoraFile, ...]:
-    """A folder holds one file; or, for a model with two transformers, one for each."""
+    """An adapter's files. A folder holds one; or, for a model with two transformers, one for each."""
     paths = [each for each in _weight_files(path) if root is None or _inside(root, each)]
     levels = [_level(each, path, root) if checkpoint.has_two_stages else "unsaid" for each in paths]
     if len(paths) != 1 and sorted(levels) != ["high", "low"]:
@@ -177,12 +187,12 @@ def _files(path: Path, name: str, checkpoint: Checkpoint, root: Path | None = No
 
 
 def _for_lone_transformer(paths: dict[NoiseLevel, Path], name: str, present: str) -> LoraFile:
-    """The transformer that is there takes any single file, and its own of a pair."""
+    """The file for a two-transformer model that has only one: any single file, or its own of a pair."""
     own: NoiseLevel = "high" if present == "transformer" else "low"
     path = paths.get(own) or next(iter(paths.values()))
     found = _inspected(path, name, for_second=False)
     keys_name_second = any(key.component == "transformer_2" for key in _parsed_keys(path, name))
-    for other in (_STAGES.keys() - {own}) & paths.keys():
+    for other in (_TRANSFORMERS.keys() - {own}) & paths.keys():
         outcome = f"its {other}-noise file is not read" if own in paths else "it is applied there all the same"
         logger.warning(
             "The LoRA %.200r names %s noise, but this model has only its %s-noise %s; %s",
@@ -196,6 +206,7 @@ def _for_lone_transformer(paths: dict[NoiseLevel, Path], name: str, present: str
 
 
 def _inspected(path: Path, name: str, for_second: bool) -> LoraFile:
+    """The file, once its header shows that it holds an adapter."""
     try:
         if path.suffix != _SUFFIX or not path.is_file():
             raise RequestError(f"the LoRA {name!r:.200} is not a local {_SUFFIX} file, nor a folder with one")

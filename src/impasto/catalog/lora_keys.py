@@ -59,7 +59,7 @@ class LoraKey:
 
 
 def parse_key(key: str) -> LoraKey | None:
-    """None if the key ends in no known way."""
+    """The key's component, layer and role. None if it ends in no known way."""
     key = _WRAPPERS.sub("", key)
     for theirs, original in _XLABS.items():
         key = key.replace(theirs, original)

@@ -10,14 +10,12 @@ from impasto.catalog.cards import NO_CARD, choose_card
 from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint
 from impasto.catalog.component_folders import component_in, refuse_wrong_folders
 from impasto.catalog.components import with_needed_components
-from impasto.catalog.dreamid_checkpoint import DreamIdCheckpoint
-from impasto.catalog.families import DEMO, FAMILIES, FamilySpec
+from impasto.catalog.families import DEMO, FamilySpec
 from impasto.catalog.headers import is_gguf, refuse_unreadable_format
-from impasto.catalog.hunyuan_checkpoint import HunyuanCheckpoint
 from impasto.catalog.lora import Lora, startup_loras
 from impasto.catalog.other_models import warn_of_other_models
 from impasto.catalog.pipeline import LACKS, ClipPipelineSettings, PipelineSettings, describe_pipeline
-from impasto.catalog.releases import RELEASES
+from impasto.catalog.registry import installed
 from impasto.catalog.replacements import with_files_examined, with_replacements
 from impasto.catalog.single_file import with_base_model
 from impasto.catalog.sources import cached_snapshot, is_cache_folder, names_a_file
@@ -33,12 +31,14 @@ _FOR_FAMILIES = (
     *("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format", "cache_backend", "quantization"),
     *("enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode", "elastic"),
     *PATH_SETTINGS,
-    *("stored_formats", "model_card"),
+    *("stored_formats", "model_card", "encoder_devices", "decoder_devices"),
 )
 
 
 @dataclass(frozen=True)
 class Model:
+    """A checkpoint that can be served, with its family and its defaults."""
+
     checkpoint: Checkpoint
     family: FamilySpec
     card: dict[str, Any]
@@ -50,19 +50,24 @@ class Model:
 
     @property
     def has_family(self) -> bool:
-        """If not, its stock pipeline runs it."""
+        """Whether one of Impasto's families runs it. If not, its stock pipeline does."""
         return bool(self.family.implementation)
 
 
 def open_model(config: EngineConfig, weights: bool = True) -> Model:
-    """Downloads in three rounds, so that a wrong model or layout is refused before the large files are fetched."""
+    """The model that the settings name, checked and downloaded.
+
+    Its index comes first, then its configs, then its weights, so that a mistake shows before the large files.
+    """
+    installed().warn_of_faults()
     if names_a_file(config.model):
         config = with_base_model(config)
     checkpoint = _find_checkpoint(config).with_configs()
     pipeline = checkpoint.pipeline
     if config.model_class_name not in (None, pipeline):
         raise ConfigError(f"model_class_name is {config.model_class_name!r}, but the checkpoint is a {pipeline!r:.80}")
-    model = (_open_family if pipeline in FAMILIES else _open_pipeline)(config, checkpoint, pipeline)
+    family = installed().families.get(pipeline)
+    model = _open_family(config, checkpoint, family) if family else _open_pipeline(config, checkpoint, pipeline)
     if (config.lora_path or config.lora_dir) and not (model.has_family and checkpoint.has_index):
         reason = "is not in the diffusers layout" if model.has_family else "runs as its stock pipeline"
         raise ConfigError(f"{pipeline!r:.80} {reason}, so lora_{'path' if config.lora_path else 'dir'} cannot apply")
@@ -77,7 +82,7 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
 
 
 def reopen_model(model: Model, config: EngineConfig) -> Model:
-    """On another machine: the same commits of what came from the hub, and the same paths of the rest."""
+    """The same model on another machine: the same commits from the hub, and the same local paths."""
     checkpoint = model.checkpoint
     folders = {name: each.folder.pinned for name, each in checkpoint.replaced.items() if each.folder}
     weights = {name: each.weights.pinned for name, each in checkpoint.replaced.items() if each.weights}
@@ -100,13 +105,15 @@ def _with_card(model: Model, config: EngineConfig) -> Model:
     card = model.family.cards[card_id] if card_id else {}
     if not set(DENOISERS) <= set(checkpoint.components()):  # a lone transformer keeps one scale, unless asked
         card = {name: value for name, value in card.items() if name != "guidance_scale_2"}
-    if card_id in RELEASES and (config.model_card or checkpoint.denoiser in checkpoint.replaced):
-        checkpoint = replace(checkpoint, distilled=RELEASES[card_id].distilled)  # the index speaks of other weights
+    release = model.family.releases.get(card_id or NO_CARD)
+    if release and (config.model_card or checkpoint.denoiser in checkpoint.replaced):
+        checkpoint = replace(checkpoint, distilled=release.distilled)  # the index speaks of other weights
     return replace(model, checkpoint=checkpoint, card=card | checkpoint.defaults(), card_id=card_id)
 
 
 def _with_weights(model: Model, config: EngineConfig) -> Model:
-    checkpoint, weighted = model.checkpoint, model.checkpoint.weighted_components()
+    checkpoint = model.checkpoint
+    weighted = checkpoint.weighted_components()
     if model.has_family:
         _refuse_unreadable_formats(checkpoint, by_keys=False)
     for component, replacement in checkpoint.replaced.items():
@@ -132,16 +139,16 @@ def _refuse_unreadable_formats(checkpoint: Checkpoint, by_keys: bool) -> None:
 
 
 def _check_stored_formats(checkpoint: Checkpoint, config: EngineConfig) -> None:
-    """A quantization method that only describes a checkpoint must not pass for one that makes it smaller."""
+    """Refuses a method that only says how weights are stored, where they are not, since it would shrink nothing."""
     for component, method in config.stored_formats.items():
         if component not in checkpoint.weighted_components():
             raise ConfigError(f"the quantization {method} is for the {component!r:.80}, and this model has none")
         if method == "gguf":
-            is_so = all(map(is_gguf, checkpoint.weight_files(component)))
+            is_stored_so = all(map(is_gguf, checkpoint.weight_files(component)))
         else:
             dtypes = {entry.dtype for entry in checkpoint.tensors(component).values()}
-            is_so = bool(dtypes - _PLAIN_DTYPES or checkpoint.config(component).get("quantization_config"))
-        if not is_so:
+            is_stored_so = bool(dtypes - _PLAIN_DTYPES or checkpoint.config(component).get("quantization_config"))
+        if not is_stored_so:
             raise ConfigError(
                 f"the quantization {method} says how weights are stored, and the {component} is not stored so;"
                 " name such a file with transformer_weights_path, or quantize as it loads with int8 or fp8"
@@ -151,7 +158,8 @@ def _check_stored_formats(checkpoint: Checkpoint, config: EngineConfig) -> None:
 def _find_checkpoint(config: EngineConfig) -> Checkpoint:
     name = config.model
     folder = DEMO_FOLDER if name == DEMO else Path(name).expanduser()
-    if repo := None if folder.is_dir() else name:
+    repo = None if folder.is_dir() else name
+    if repo:
         folder = hub.download(repo, config.revision, [INDEX])
     elif is_cache_folder(folder):
         folder = cached_snapshot(folder, config.revision)
@@ -159,8 +167,8 @@ def _find_checkpoint(config: EngineConfig) -> Checkpoint:
         raise ConfigError(f"revision applies to a hub id, and {name!r} is a folder")
     if (folder / INDEX).is_file():
         return Checkpoint(folder.absolute(), repo)
-    for kind in (HunyuanCheckpoint, DreamIdCheckpoint):
-        if (checkpoint := kind(folder.absolute(), repo)).is_there():
+    for family in installed().families.values():
+        if family.checkpoint and (checkpoint := family.checkpoint(folder.absolute(), repo)).is_there():
             return checkpoint
     if repo is None and (component := component_in(folder.absolute())):
         raise CheckpointError(
@@ -170,15 +178,17 @@ def _find_checkpoint(config: EngineConfig) -> Checkpoint:
     raise CheckpointError(f"{name!r} has no {INDEX}, so it is not a checkpoint in the diffusers layout")
 
 
-def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:
-    name, family, layout = config.model, FAMILIES[pipeline], config.parallel_config
+def _open_family(config: EngineConfig, checkpoint: Checkpoint, family: FamilySpec) -> Model:
+    name = config.model
+    layout = config.parallel_config
     if checkpoint.has_index:
         checkpoint = with_needed_components(with_replacements(checkpoint, family, config), family, name)
         refuse_wrong_folders(checkpoint, family)
     elif given := [setting for setting in PATH_SETTINGS if getattr(config, setting)]:
-        raise ConfigError(f"{pipeline!r:.80} is not in the diffusers layout, so {given[0]} cannot apply")
+        raise ConfigError(f"{family.pipeline!r:.80} is not in the diffusers layout, so {given[0]} cannot apply")
     try:
-        token_side, heads = family.token_side(checkpoint), checkpoint.config("transformer")[family.heads_key]
+        token_side = family.token_side(checkpoint)
+        heads = checkpoint.config("transformer")[family.heads_key]
     except KeyError as error:
         own = [each.folder for part, each in checkpoint.replaced.items() if each.folder and part in ("vae", *DENOISERS)]
         where = " with ".join(repr(str(each)) for each in (name, *own))
@@ -190,6 +200,7 @@ def _open_family(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) ->
 
 
 def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) -> Model:
+    """A model that has no family, and so runs as its stock pipeline."""
     if (layout := config.parallel_config) != DiffusionParallelConfig():
         raise ConfigError(
             f"{pipeline!r:.80} runs as its stock pipeline, on one device, so {layout.describe()} cannot apply."
@@ -204,7 +215,8 @@ def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) 
     # The engine counts steps, and names a clip's length before it is made.
     names = call.keys() & {"num_inference_steps", "num_frames", "fps"}
     card = {name: call[name]["default"] for name in names if call[name]["default"]}
-    return Model(replace(checkpoint, call=call), FamilySpec(pipeline, "", settings, {}), card, 1, parameters=0)
+    family = FamilySpec(name=pipeline, pipeline=pipeline, implementation="", settings=settings)
+    return Model(replace(checkpoint, call=call), family, card, 1, parameters=0)
 
 
 def _check_layout(layout: DiffusionParallelConfig, heads: int) -> None:

@@ -28,14 +28,19 @@ def noise_level(path: Path, named: Path | None = None, root: Path | None = None)
     A folder is the adapter's own, and is read like a file, if the user `named` it or if it has every telling word of
     what it holds, as in `ink_low/epoch10`. The first other folder counts only if it is as plain as `low_noise_model`.
     """
-    level, subject = _level_in(path.stem), _subject(path.stem)
+    level = _level_in(path.stem)
+    subject = _subject(path.stem)
     for folder in path.parents:
         if level != "unsaid":
             break
-        is_root, words = root is not None and folder.resolve() == root.resolve(), _subject(folder.name)
-        if is_root or (words and folder != named and not subject <= words):
-            return _only(_levels_before_noise(folder.name) or (words if words <= set(_LEVELS) else set()))
-        level, subject = _level_in(folder.name), subject | words
+        words = _subject(folder.name)
+        is_root = root is not None and folder.resolve() == root.resolve()
+        is_adapters_own = not words or folder == named or subject <= words
+        if is_root or not is_adapters_own:
+            plain_levels = words if words <= set(_LEVELS) else set()
+            return _only(_levels_before_noise(folder.name) or plain_levels)
+        level = _level_in(folder.name)
+        subject |= words
     return level
 
 
@@ -61,7 +66,7 @@ def _level_in(name: str) -> NoiseLevel:
 
 
 def _levels_before_noise(name: str) -> set[str]:
-    """As in `low_noise` and `styleLoNoise`, but not `flow_noise`."""
+    """The levels that stand before the word noise, as in `low_noise` and `styleLoNoise`, but not `flow_noise`."""
     name = _SHORT_BEFORE_NOISE.sub(lambda match: f"_{_SPELLED_OUT[match[1].lower()]}", name)
     levels = set()
     for match in _BEFORE_NOISE.finditer(name):
@@ -72,11 +77,11 @@ def _levels_before_noise(name: str) -> set[str]:
 
 
 def _levels_as_labels(words: list[str]) -> set[str]:
-    """As in `ink_low_fp16` and `LOW_ink`, but not `low_poly`."""
+    """The levels that are used as labels, as in `ink_low_fp16` and `LOW_ink`, but not `low_poly`."""
     telling = [word for word in words if not _TECHNICAL.fullmatch(word.lower())]
-    shouted = [word for word, following in pairwise(telling) if word.isupper() and not following.isupper()]
+    in_capitals = [word for word, following in pairwise(telling) if word.isupper() and not following.isupper()]
     before_precision = [word for word, following in pairwise(words) if _PRECISION.fullmatch(following.lower())]
-    return {_LABELS[word] for word in map(str.lower, shouted + before_precision + telling[-1:]) if word in _LABELS}
+    return {_LABELS[word] for word in map(str.lower, in_capitals + before_precision + telling[-1:]) if word in _LABELS}
 
 
 def _only(levels: set[str]) -> NoiseLevel:

@@ -1,55 +1,42 @@
-"""From diffusers' and transformers' names to those of the models' authors, for parts that have no converter."""
+"""The two forms in which a family gives its authors' names for its weights, which ComfyUI's files keep."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-WAN_TEXT_ENCODER = {
-    "embed_tokens": "token_embedding",
-    "final_layer_norm": "norm",
-    r"^block\.": "blocks.",
-    r"layer\.0\.SelfAttention\.relative_attention_bias": "pos_embedding.embedding",
-    r"layer\.0\.SelfAttention": "attn",
-    r"layer\.0\.layer_norm": "norm1",
-    r"layer\.1\.layer_norm": "norm2",
-    r"layer\.1\.DenseReluDense": "ffn",
-    "wi_0": "gate.0",
-    "wi_1": "fc1",
-    r"\.wo\.": ".fc2.",
-}
-WAN_22_VAE = {
-    r"(resnets\.\d+)\.norm1": r"\1.residual.0",
-    r"(resnets\.\d+)\.conv1": r"\1.residual.2",
-    r"(resnets\.\d+)\.norm2": r"\1.residual.3",
-    r"(resnets\.\d+)\.conv2": r"\1.residual.6",
-    "conv_shortcut": "shortcut",
-    "^quant_conv|conv_in": "conv1",
-    "post_quant_conv": "conv2",
-    "norm_out": "head.0",
-    "conv_out": "head.2",
-    r"mid_block\.resnets\.0": "middle.0",
-    r"mid_block\.attentions\.0": "middle.1",
-    r"mid_block\.resnets\.1": "middle.2",
-    "downsampler": "resnets.2",
-    "upsampler": "resnets.3",
-    r"(down|up)_blocks\.(\d+)\.resnets": r"\1samples.\2.\1samples",
-}
-LTX_VOCODER = {
-    "upsamplers": "ups",
-    "resnets": "resblocks",
-    "conv_in": "conv_pre",
-    "conv_out": "conv_post",
-    "act_out": "act_post",
-    r"downsample\.filter": "downsample.lowpass.filter",
-}
-LTX_CONNECTORS = {
-    "_connector": "_embeddings_connector",
-    "transformer_blocks": "transformer_1d_blocks",
-    r"^(\w*)text_proj_in": r"text_embedding_projection.\1aggregate_embed",
-    "norm_([qk])": r"\1_norm",
-}
+Shapes = Mapping[str, tuple[int, ...]]  # of tensors, by key
+Names = dict[str, str]
+Renaming = Mapping[str, str]  # patterns and their replacements, for a part whose tensors only change their names
+
+FINAL_LAYER = {"norm_out.linear": "final_layer.adaLN_modulation.1", "proj_out": "final_layer.linear"}  # as in DiT
 
 
-def renamed(name: str, rules: Mapping[str, str]) -> str:
+@dataclass(frozen=True)
+class OriginalLayout:
+    """How a transformer's authors name and fuse its tensors.
+
+    `names` gives the original name for the beginning of a diffusers name, and the longest beginning wins. `#` is a
+    block's number. Names that share an original are stacked in it, in the table's order.
+    """
+
+    names: Names
+
+    def has_swapped_halves(self, key: str, original: str, shapes: Shapes) -> bool:
+        """Whether the tensor is of a closing modulation: diffusers has its scale first, and the originals its shift."""
+        return key.startswith("norm_out.linear.")
+
+
+def within(ours: str, theirs: str, names: Names) -> Names:
+    """The names inside a module. What is not listed keeps its name there."""
+    return {ours: theirs} | {f"{ours}.{name}": f"{theirs}.{original}" for name, original in names.items()}
+
+
+def two_layers(ours: str, theirs: str, first: str, second: str) -> Names:
+    """The names inside an embedder of two linear layers."""
+    return within(ours, theirs, {"linear_1": first, "linear_2": second})
+
+
+def renamed(name: str, rules: Renaming) -> str:
     """The name after every rule, in turn."""
     for pattern, replacement in rules.items():
         name = re.sub(pattern, replacement, name)

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ConfigDict, PrivateAttr, TypeAdapter, ValidationError
 
@@ -30,10 +30,24 @@ def describe_pipeline(name: str, pipeline: str) -> dict[str, Any]:
     return json.loads(result.stdout.rpartition("\n")[2])
 
 
+def _typed(name: str, value: Any, kind: str) -> Any:
+    """An argument's value, as the type that the call declares."""
+    try:
+        return TypeAdapter(_TYPES[kind], config=_FINITE).validate_python(value)
+    except ValidationError as error:
+        problem: dict[str, Any] = {**error.errors()[0], "loc": (name,)}
+        if problem["type"] == "missing":  # the second of a pair
+            problem |= {"type": "short", "msg": "must be two whole numbers"}
+        raise RequestError(describe_invalid([problem])) from None
+
+
 class PipelineSettings(Settings):
+    """The settings of a stock pipeline: any argument of its call that has a plain type."""
+
     model_config = ConfigDict(extra="allow")
 
     takes_mask = True
+    text_in_sequence = False
 
     _arguments: dict[str, Any] = PrivateAttr(default_factory=dict)
 
@@ -41,7 +55,7 @@ class PipelineSettings(Settings):
     def guided(self) -> bool:
         return False
 
-    def idle_guidance(self, given: Given) -> Iterator[str]:
+    def guidance_warnings(self, given: Given) -> Iterator[str]:
         call = given.checkpoint.call
         name = "true_cfg_scale" if "true_cfg_scale" in call else "guidance_scale"
         scale = self._arguments.get(name, call.get(name, {}).get("default"))
@@ -55,8 +69,8 @@ class PipelineSettings(Settings):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """For the call. What is not here takes the pipeline's default."""
-        return self._arguments
+        """The arguments of the call. What is not here takes the pipeline's default."""
+        return dict(self._arguments)
 
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
@@ -65,43 +79,52 @@ class PipelineSettings(Settings):
         image = checkpoint.call["image"]
         return range(int(image["required"]), 2 if image.get("redrawn") else MAX_PICTURES + 1)
 
-    def _size_from_pictures(self, given: Given) -> Size:
+    def size_from_pictures(self, given: Given) -> Size:
         return given.pictures[0].size
 
-    def _adapt(self, given: Given) -> None:
+    def check(self, given: Given) -> None:
         call = given.checkpoint.call
         if given.mask is not None and "mask_image" not in call:
             raise RequestError("this model cannot use a mask")
         if given.mask is None and given.pictures and call.get("mask_image", {}).get("required"):
             raise RequestError("this model needs a mask")
+
+    def adapt(self, given: Given) -> Self:
+        call = given.checkpoint.call
+        usable = [name for name, argument in call.items() if argument["type"]]
+        arguments = {}
+        for name, value in self._for_the_call(given).items():
+            if name not in usable:
+                raise RequestError(f"{name!r:.80} is not a setting of this pipeline{nearest(name, usable)}")
+            arguments[name] = _typed(name, value, call[name]["type"])
+        if arguments.get("true_cfg_scale", 1) > 1 and "negative_prompt" in usable:
+            arguments.setdefault("negative_prompt", " ")  # or these pipelines do not guide
+        return self.derive(_arguments=arguments)
+
+    def _for_the_call(self, given: Given) -> dict[str, Any]:
+        """The settings that the pipeline must take."""
+        call = given.checkpoint.call
         chosen = self.model_dump(exclude_unset=True, exclude_none=True)
         if given.pictures and call["image"].get("redrawn"):  # or some would make a square of it
             chosen = {name: max(16, getattr(self, name) // 16 * 16) for name in ("width", "height")} | chosen
         if chosen.pop("seconds", None):
             chosen["num_frames"] = self.num_frames
         # Where the call lacks these, they are applied here, or say nothing.
-        spare = {"fps": self.frame_rate, "width": given.pictures, "height": given.pictures}
-        spare |= {"prompt": not self.prompt, "num_frames": self.num_frames == 1}
-        spare |= {name: True for name, value in chosen.items() if is_neutral(name, value)}
-        chosen = {name: value for name, value in chosen.items() if name in call or not spare.get(name)}
-        usable = [name for name, argument in call.items() if argument["type"]]
-        for name, value in chosen.items():
-            if name not in usable:
-                raise RequestError(f"{name!r:.80} is not a setting of this pipeline{nearest(name, usable)}")
-            try:
-                self._arguments[name] = TypeAdapter(_TYPES[call[name]["type"]], config=_FINITE).validate_python(value)
-            except ValidationError as error:
-                short = {"type": "short", "msg": "must be two whole numbers"}
-                problem = error.errors()[0] | {"loc": (name,)}
-                problems = [problem | short if problem["type"] == "missing" else problem]
-                raise RequestError(describe_invalid(problems)) from None
-        if self._arguments.get("true_cfg_scale", 1) > 1 and "negative_prompt" in usable:
-            self._arguments.setdefault("negative_prompt", " ")  # or these pipelines do not guide
+        dispensable = {name for name, value in chosen.items() if is_neutral(name, value)}
+        if self.frame_rate:
+            dispensable.add("fps")
+        if given.pictures:
+            dispensable |= {"width", "height"}
+        if not self.prompt:
+            dispensable.add("prompt")
+        if self.num_frames == 1:
+            dispensable.add("num_frames")
+        return {name: value for name, value in chosen.items() if name in call or name not in dispensable}
 
-    def _scale(self, given: Given) -> Inputs:
-        """A pipeline that takes no size keeps its picture's."""
+    def scale_inputs(self, given: Given) -> Inputs:
+        """The pictures as they are; or at the output's size, for a pipeline that takes its size from them."""
         if "width" not in given.checkpoint.call:
-            return super()._scale(given)
+            return super().scale_inputs(given)
         return Inputs(tuple(Picture.of(opaque(picture)) for picture in given.pictures))
 
 

@@ -5,22 +5,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from impasto.catalog import all_in_one
-from impasto.catalog.architectures import (
-    LORA,
-    TEXT_ENCODER,
-    VAE,
-    Architecture,
-    Shapes,
-    architecture_of,
-    encoder_places,
-    facts_of_config,
-    facts_of_weights,
-    recognise,
-)
+from impasto.catalog.architectures import Architecture
 from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint, Replacement, config_name, has_weights
 from impasto.catalog.families import FamilySpec
+from impasto.catalog.file_kinds import LORA, TEXT_ENCODER, VAE, encoder_places, recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.noise_levels import noise_level
+from impasto.catalog.original_names import Shapes
 from impasto.catalog.sources import Source, find_source
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, ConfigError, nearest
@@ -29,15 +20,16 @@ logger = logging.getLogger(__name__)
 
 Groups = dict[str, frozenset[str]]  # a file's keys, by component
 _VISION = "visual."  # in the keys of Qwen2.5-VL's vision tower
-_WAY_OUT = {
+_ADVICE = {
     LORA: "give it with --lora-path",
     VAE: "give it with --component-paths.vae",
 }
 
 
 def with_replacements(checkpoint: Checkpoint, family: FamilySpec, config: EngineConfig) -> Checkpoint:
-    """Follows the settings. Of what lies on the hub, only the configs are fetched."""
-    replaced, left_out = {}, set()
+    """The checkpoint with the components that the settings name. Of those on the hub, it fetches the configs."""
+    replaced = {}
+    left_out = set()
     for component in config.replaced_components:
         if component not in family.components or component not in checkpoint.read(INDEX):
             known = [part for part in family.components if part in checkpoint.read(INDEX)]
@@ -45,7 +37,8 @@ def with_replacements(checkpoint: Checkpoint, family: FamilySpec, config: Engine
                 f"this {family.name} model reads no component {component!r:.80}{nearest(component, known)};"
                 f" it has {', '.join(known)}"
             )
-        whole, weights = config.component_paths.get(component), config.weights_paths.get(component)
+        whole = config.component_paths.get(component)
+        weights = config.weights_paths.get(component)
         if whole is not None and whole.lower() == "none":
             if component not in family.optional or weights:
                 raise ConfigError(f"component_paths.{component} cannot be none, since the {component} is needed")
@@ -68,11 +61,13 @@ def _replacement(component: str, whole: str | None, weights: str | None) -> Repl
 
 
 def _locate(component: str, given: str) -> Source:
-    """A folder that holds a whole pipeline, or just a subfolder of that name, stands for that subfolder."""
+    """Where a component is. A folder with a subfolder of the component's name stands for that subfolder."""
     try:
         source = find_source(given)
         if not source.is_file:
-            source = inside if (inside := source.child(component)).file_names() else source
+            subfolder = source.child(component)
+            if subfolder.file_names():
+                source = subfolder
             source.fetch_small_files()
     except CheckpointError as error:
         raise CheckpointError(f"for the {component}, {error}") from None
@@ -91,8 +86,8 @@ def with_files_examined(checkpoint: Checkpoint, family: FamilySpec, download: bo
             continue
         shapes = checkpoint.shapes(component)
         refuse_unreadable_format(str(source), checkpoint.config(component).get("quantization_config"), shapes)
-        groups = all_in_one.keys_by_component(shapes, checkpoint.pipeline)
-        own = _own_keys(checkpoint.pipeline, component, source, shapes, groups)
+        groups = all_in_one.keys_by_component(shapes, family)
+        own = _own_keys(family, component, source, shapes, groups)
         if component in DENOISERS:
             _check_transformer(checkpoint, family, component, {key: shapes[key] for key in own or shapes})
             replaced |= _supplied(replace(checkpoint, replaced=replaced), source, groups)
@@ -105,7 +100,7 @@ def with_files_examined(checkpoint: Checkpoint, family: FamilySpec, download: bo
 def _with_vision_tower(
     checkpoint: Checkpoint, component: str, replacement: Replacement, keys: Collection[str]
 ) -> Replacement:
-    """An editor's text encoder borrows the base model's vision tower if it has none, as no GGUF file does."""
+    """An editor's text encoder, with the base model's vision tower if it lacks one, as GGUF files do."""
     if not keys or any(_VISION in key for key in keys):
         return replacement
     names = checkpoint.weight_names(component)
@@ -124,8 +119,10 @@ def _with_vision_tower(
     return replace(replacement, keys=frozenset({*keys, *tower}), borrowed=tuple(files))
 
 
-def _own_keys(pipeline: str, component: str, source: Source, shapes: Shapes, groups: Groups) -> frozenset[str] | None:
-    """None where all of the file is this component's."""
+def _own_keys(
+    family: FamilySpec, component: str, source: Source, shapes: Shapes, groups: Groups
+) -> frozenset[str] | None:
+    """The keys of a file that are this component's; None if all are. It refuses a file of another kind."""
     rest = groups.get(all_in_one.UNPREFIXED, frozenset())
     if component in DENOISERS:
         return rest if rest and len(groups) > 1 else None
@@ -135,11 +132,14 @@ def _own_keys(pipeline: str, component: str, source: Source, shapes: Shapes, gro
         return groups[component]
     expected = VAE if component.endswith("vae") else TEXT_ENCODER
     if found not in (None, expected):
-        raise CheckpointError(f"{source} is {describe(found)}, not the {component}{way_out(found, shapes, pipeline)}")
-    places = encoder_places(shapes, pipeline)
-    if found == TEXT_ENCODER and component.startswith("text_encoder") and places and component not in places:
         raise CheckpointError(
-            f"{source} is another text encoder than the {component}{way_out(found, shapes, pipeline)}"
+            f"{source} is {describe(found)}, not the {component}{refusal_advice(found, shapes, family)}"
+        )
+    places = encoder_places(shapes, family)
+    is_misplaced = component.startswith("text_encoder") and places and component not in places
+    if found == TEXT_ENCODER and is_misplaced:
+        raise CheckpointError(
+            f"{source} is another text encoder than the {component}{refusal_advice(found, shapes, family)}"
         )
     return None
 
@@ -161,41 +161,41 @@ def _supplied(checkpoint: Checkpoint, source: Source, groups: Groups) -> dict[st
 
 def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: str, shapes: Shapes) -> None:
     """Refuses another model's weights. Keys that are unknown here are left for the worker to judge."""
-    source, found = checkpoint.replaced[component].weights, recognise(shapes)
+    source = checkpoint.replaced[component].weights
+    found = recognise(shapes, family.architecture)
     if found is None:
         return
-    if not isinstance(found, Architecture) or found != architecture_of(checkpoint.pipeline):
-        advice = way_out(found, shapes, checkpoint.pipeline)
+    if not isinstance(found, Architecture) or found != family.architecture:
+        advice = refusal_advice(found, shapes, family)
         raise CheckpointError(f"{source} is {describe(found)}, not a transformer of {family.name}{advice}")
-    facts, expected = facts_of_weights(found, shapes), facts_of_config(found, checkpoint.config(component))
+    facts = found.facts_of_weights(shapes)
+    expected = found.facts_of_config(checkpoint.config(component))
     for name in sorted(facts.keys() & expected.keys()):
-        if name == "zero_cond_t" and not expected[name]:
-            raise CheckpointError(f"{source} is marked as Qwen-Image-Edit-2511 or later; name that as its base model")
         if facts[name] != expected[name]:
-            raise CheckpointError(
-                f"{source} is another {found.name} model than its config describes: {name} is {facts[name]} in the"
-                f" weights, and {expected[name]} in the config. Name its own base model, or serve the file alone"
-            )
-    if source and checkpoint.has_two_stages and (named := stage_named(source)) not in (None, component):
+            raise CheckpointError(f"{source} {found.describe_mismatch(name, facts[name], expected[name])}")
+    if source and checkpoint.has_two_stages and (named := transformer_named(source)) not in (None, component):
         logger.warning("%r is given as the %s, but by its name it is the %s", str(source), component, named)
 
 
-def stage_named(source: Source) -> str | None:
+def transformer_named(source: Source) -> str | None:
     """Which of Wan 2.2's transformers a name speaks of: the first is for high noise, and the second for low."""
     return {"high": "transformer", "low": "transformer_2"}.get(noise_level(source.path))
 
 
 def describe(found: Architecture | str | None) -> str:
-    return f"a {found.name} transformer" if isinstance(found, Architecture) else found or "of no known model"
+    """What `recognise` found, in words."""
+    if isinstance(found, Architecture):
+        return f"a {found.name} transformer"
+    return found or "of no known model"
 
 
-def way_out(found: Architecture | str | None, shapes: Shapes, pipeline: str | None = None) -> str:
-    """A clause to append to the refusal of a file. `pipeline` is the base model's, if one is named."""
+def refusal_advice(found: Architecture | str | None, shapes: Shapes, family: FamilySpec | None = None) -> str:
+    """A clause to append to the refusal of a file. `family` is the base model's, if one is named."""
     if found == TEXT_ENCODER:
-        if pipeline is None:
+        if family is None:
             return "; name a base model, and give it with --component-paths.NAME, such as text_encoder"
-        flags = [f"--component-paths.{place}" for place in encoder_places(shapes, pipeline)]
+        flags = [f"--component-paths.{place}" for place in encoder_places(shapes, family)]
         return f"; give it with {' or '.join(flags)}" if flags else "; this model reads only CLIP and T5 encoders"
     if isinstance(found, Architecture):
         return f"; give it with --transformer-weights-path to a {found.name} base model, or serve it alone"
-    return f"; {_WAY_OUT[found]}" if found in _WAY_OUT else ""
+    return f"; {_ADVICE[found]}" if found in _ADVICE else ""

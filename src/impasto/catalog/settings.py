@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import permutations
+from math import ceil
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
@@ -29,39 +30,40 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Shift = Annotated[float, Field(ge=0.01, le=100)]  # far beyond these, a schedule's steps round to one another
 Side = Annotated[int, Field(ge=1, le=16383)]  # the most that every output format can hold
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
+_BYTES_PER_TOKEN = 4  # of UTF-8, which is about right for English and for Chinese
+_TEMPLATE_TOKENS = 8  # that a chat template leaves around a prompt
 _GUIDANCE_NAMES = {"guidance_scale", "true_cfg_scale"}
-_NEED_GUIDANCE = {"negative_prompt", "negative_prompt_2", "negative_prompt_3", "audio_negative_prompt"}
-_NEED_GUIDANCE |= {"skip_guidance_layers", "cfg_normalization", "cfg_normalize", "cfg_renorm_min"}
+_NEED_GUIDANCE = {
+    "negative_prompt", "negative_prompt_2", "negative_prompt_3", "audio_negative_prompt",
+    "skip_guidance_layers", "cfg_normalization", "cfg_normalize", "cfg_renorm_min",
+}  # fmt: skip
 # vLLM-Omni's defaults, which its clients send to every model. They ask nothing of a model that lacks the setting.
-_NEUTRAL = dict(guidance_rescale=0.0, eta=0.0, layers=4, resolution=640, partial_images=0)
-_NEUTRAL |= dict(frame_interpolation_exp=1, frame_interpolation_scale=1.0)
-_NEUTRAL |= dict.fromkeys(["cfg_normalize", "use_en_prompt", "generate_sound", "enable_frame_interpolation"], False)
+_NEUTRAL = dict(
+    guidance_rescale=0.0,
+    eta=0.0,
+    layers=4,
+    resolution=640,
+    partial_images=0,
+    frame_interpolation_exp=1,
+    frame_interpolation_scale=1.0,
+    cfg_normalize=False,
+    use_en_prompt=False,
+    generate_sound=False,
+    enable_frame_interpolation=False,
+)
 
 
 def is_neutral(name: str, value: Any) -> bool:
+    """Whether a setting asks for nothing, so that a model which lacks it need not refuse it."""
     if name == "bot_task":  # its benchmark sends one to every model
         return True
     return name in _NEUTRAL and (value == _NEUTRAL[name] or str(value).lower() == str(_NEUTRAL[name]).lower())
 
 
-def unused_guidance_name(asked: dict[str, Any], settings: "Settings") -> Iterator[str]:
-    """A warning for the scale that the model lacks, where it stands beside the model's own and asks for another."""
-    if len(others := _GUIDANCE_NAMES.difference(type(settings).model_fields)) == 1:
-        (other,), (own,) = others, _GUIDANCE_NAMES - others
-        said = {str(asked.get(other)), f"{asked.get(other)}.0"}  # a form or a flag gives text
-        if said.isdisjoint(map(str, (None, 0.0, 1.0, getattr(settings, own)))):
-            yield f"{other} has no effect: this model's guidance is set with {own}"
-
-
-def _check_count(what: str, count: int, allowed: range) -> None:
-    if count not in allowed:
-        least, most = allowed[0], allowed[-1]
-        number = "no" if most == 0 else str(most) if least == most else f"{least} to {most}"
-        raise RequestError(f"this model takes {number} {what}{'s' * (most > 1)} (got {count})")
-
-
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    """What one output is made from: a frozen value, which `resolve_settings` builds through the hooks below."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     rounds_size_down: ClassVar[bool] = False  # or else a size off the grid is refused; each as its pipeline does
     min_tokens_across: ClassVar[int] = 1
@@ -71,6 +73,7 @@ class Settings(BaseModel):
     cfg_scale_name: ClassVar[str] = "guidance_scale"  # the setting that turns the negative branch on
     takes_mask: ClassVar[bool] = False
     transparent: ClassVar[bool] = False  # its pictures have an alpha channel
+    text_in_sequence: ClassVar[bool] = True  # its text passes through the blocks; not so for cross-attention
 
     prompt: Prompt
     negative_prompt: Prompt | None = None
@@ -79,8 +82,33 @@ class Settings(BaseModel):
     num_frames: int = Field(default=1, ge=1, le=1)
     num_inference_steps: Steps = 50
 
-    _inputs: Inputs = PrivateAttr(Inputs())  # private, so that no request can name it
+    # What is derived is private, so that no request can name it.
+    _inputs: Inputs = PrivateAttr(Inputs())
     _lora: Lora | None = PrivateAttr(None)
+    _warnings: tuple[str, ...] = PrivateAttr(())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Pydantic freezes only the fields."""
+        if name.startswith("_"):
+            raise AttributeError(f"settings are frozen; derive({name}=...) makes a copy with another value")
+        super().__setattr__(name, value)
+
+    def derive(self, **values: Any) -> Self:
+        """A copy with other values for some fields or private attributes. They stay out of `model_fields_set`."""
+        private = {name: value for name, value in values.items() if name.startswith("_")}
+        derived = self.model_copy(update={name: value for name, value in values.items() if name not in private})
+        derived.model_fields_set.intersection_update(self.model_fields_set)
+        for name, value in private.items():
+            BaseModel.__setattr__(derived, name, value)
+        return derived
+
+    @classmethod
+    def guidance_names(cls) -> tuple[str, str] | None:
+        """The name of the model's guidance scale and the name that it lacks. None if it has both, or neither."""
+        for own, other in permutations(_GUIDANCE_NAMES):
+            if own in cls.model_fields and other not in cls.model_fields:
+                return own, other
+        return None
 
     @model_validator(mode="before")
     @classmethod
@@ -92,11 +120,15 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _one_guidance_scale(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Scripts written for any model send both names. The other one alone is a mistake, unless it means "off"."""
-        others = _GUIDANCE_NAMES.difference(cls.model_fields)
-        if len(others) != 1 or (other := others.pop()) not in given:
+        """The settings without the guidance scale that the model lacks.
+
+        Scripts written for any model send both names. The wrong one alone is a mistake, unless it means "off".
+        """
+        if (names := cls.guidance_names()) is None:
             return given
-        (own,) = _GUIDANCE_NAMES - {other}
+        own, other = names
+        if other not in given:
+            return given
         if own not in given and given[other] not in (0, 1):
             raise ValueError(f"this model has no {other}; its guidance is set with {own}")
         return {key: value for key, value in given.items() if key != other}
@@ -104,7 +136,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _own_names(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Runs first, since it is defined last."""
+        """The settings with their aliases replaced. This runs first, since it is defined last."""
         if cls.aliases.keys().isdisjoint(given):
             return given
         return merge_settings(*({cls.aliases.get(name, name): value} for name, value in given.items()))
@@ -114,7 +146,95 @@ class Settings(BaseModel):
     def guided(self) -> bool:
         """Whether a step has a negative branch."""
 
-    def idle_guidance(self, given: Given) -> Iterator[str]:
+    @property
+    def prompts(self) -> list[str]:
+        """The positive prompt, then any negative one."""
+        return [self.prompt, self.negative_prompt or ""] if self.guided else [self.prompt]
+
+    @property
+    def latent_frames(self) -> int:
+        return 1
+
+    @property
+    def frame_rate(self) -> float | None:
+        """Frames per second, or None for a still picture."""
+        return None
+
+    @property
+    def size(self) -> str:
+        """The size as OpenAI writes it: "auto" where only the worker will know."""
+        return f"{self.width}x{self.height}"
+
+    @property
+    def inputs(self) -> Inputs:
+        return self._inputs
+
+    @property
+    def lora(self) -> Lora | None:
+        return self._lora
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What the request asked for that can have no effect."""
+        return self._warnings
+
+    @property
+    def rows(self) -> int:
+        """The guidance branches of a step."""
+        return len(self.prompts)
+
+    @property
+    def text_tokens(self) -> int:
+        """The expected text tokens of one row. A family that pads or cuts its text overrides this guess."""
+        length = sum(len(prompt.encode()) for prompt in self.prompts) / len(self.prompts)
+        return ceil(length / _BYTES_PER_TOKEN) + _TEMPLATE_TOKENS
+
+    def tokens(self, side: int) -> int:
+        """The tokens that are expected to pass through the blocks in one step, over all rows."""
+        text = self.text_tokens * self.rows if self.text_in_sequence else 0
+        return self.picture_tokens(side) + text
+
+    def picture_tokens(self, side: int) -> int:
+        """The tokens of the output and of any input pictures in one step, over all rows."""
+        pixels = self.height * self.width * self.latent_frames
+        pixels += sum(picture.image.width * picture.image.height for picture in self.inputs.references)
+        return pixels // side**2 * self.rows
+
+    # The hooks of a family, in the order in which `resolve_settings` calls them.
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        """How many input pictures a request may have."""
+        return range(1)
+
+    def implied_values(self) -> dict[str, Any]:
+        """The settings that follow from others."""
+        return {}
+
+    def size_from_pictures(self, given: Given) -> Size | None:
+        """The output's size for a request with pictures. None keeps the default."""
+        return None
+
+    def chosen_sides(self, given: Given) -> frozenset[str]:
+        """Which of width and height the pictures do not decide: those that the request or a default gives."""
+        return frozenset(self.model_fields_set & {"width", "height"})
+
+    def fit_size(self, given: Given) -> Self:
+        """A copy with a size that the model can make: by default, whole tokens."""
+        return self.derive(height=self._on_grid("height", given), width=self._on_grid("width", given))
+
+    def check(self, given: Given) -> None:
+        """Raises `RequestError` for what this checkpoint cannot do."""
+
+    def adapt(self, given: Given) -> Self:
+        """A copy with whatever else depends on the checkpoint or on the pictures."""
+        return self
+
+    def scale_inputs(self, given: Given) -> Inputs:
+        """The pictures and voices as the model reads them: by default, at the output's size."""
+        return Inputs(tuple(Picture.of(opaque(picture), (self.width, self.height)) for picture in given.pictures))
+
+    def guidance_warnings(self, given: Given) -> Iterator[str]:
         """A warning for each guidance setting that was asked for, and can have no effect."""
         scale = getattr(self, self.cfg_scale_name, 1)
         if self.guided:
@@ -126,130 +246,32 @@ class Settings(BaseModel):
             if name in _NEED_GUIDANCE and (value.strip() if isinstance(value, str) else value):
                 yield f"{name} has no effect, since guidance is off at {self.cfg_scale_name}={scale:g}"
 
-    @property
-    def prompts(self) -> list[str]:
-        """The positive one, then any negative one."""
-        return [self.prompt, self.negative_prompt or ""] if self.guided else [self.prompt]
-
-    @property
-    def latent_frames(self) -> int:
-        return 1
-
-    @property
-    def frame_rate(self) -> float | None:
-        """None for a still picture."""
-        return None
-
-    @property
-    def size(self) -> str:
-        """As OpenAI writes it: "auto" where only the worker will know."""
-        return f"{self.width}x{self.height}"
-
-    @property
-    def inputs(self) -> Inputs:
-        return self._inputs
-
-    @property
-    def lora(self) -> Lora | None:
-        return self._lora
-
-    def take_lora(self, lora: Lora) -> None:
-        self._lora = lora
-
-    @property
-    def rows(self) -> int:
-        """The branches of a step."""
-        return len(self.prompts)
-
-    def tokens(self, side: int) -> int:
-        """In one step, over all branches."""
-        pixels = self.height * self.width * self.latent_frames
-        pixels += sum(picture.image.width * picture.image.height for picture in self.inputs.references)
-        return pixels // side**2 * self.rows
-
-    @classmethod
-    def picture_counts(cls, checkpoint: Checkpoint) -> range:
-        """How many input pictures a request may have."""
-        return range(1)
-
-    def fit(self, given: Given) -> None:
-        """Applies the rules that depend on the checkpoint or on the pictures."""
-        if given.pictures and (size := self._size_from_pictures(given)):
-            for name, length in zip(("width", "height"), size, strict=True):
-                if name not in self._sizes_chosen(given):
-                    vars(self)[name] = length
-        self._fit_to_grid(given)
-        self._adapt(given)
-
-    def take_pictures(self, given: Given) -> None:
-        """After `fit`, which settles the size."""
-        if given.pictures:
-            self._inputs = self._scale(given)
-        if given.mask is not None:
-            canvas = Picture.of(opaque(given.pictures[0]), (self.width, self.height))
-            self._inputs = replace(self._inputs, canvas=canvas, mask=given.mask.resize(canvas.image.size))
-
-    @classmethod
-    def check_pictures(cls, given: Given) -> None:
-        _check_count("input image", len(given.pictures), cls.picture_counts(given.checkpoint))
-        _check_count("audio reference", len(given.voices), cls.voice_counts)
-        for picture in given.pictures:
-            if max(picture.size) > cls.max_aspect_ratio * min(picture.size):
-                raise RequestError(
-                    f"an input image is {picture.width}x{picture.height};"
-                    f" one side may be at most {cls.max_aspect_ratio} times the other"
-                )
-        if given.mask is None:
-            return
-        if not cls.takes_mask:
-            raise RequestError("this model cannot use a mask")
-        if not given.pictures:
-            raise RequestError("a mask needs an input image")
-        if (mask := given.mask.size) != (size := given.pictures[0].size):
-            raise RequestError(f"the mask is {mask[0]}x{mask[1]}, but the first image is {size[0]}x{size[1]}")
-
-    def _sizes_chosen(self, given: Given) -> frozenset[str]:
-        """By the request or the operator. The pictures decide the others."""
-        return frozenset(self.model_fields_set)
-
-    def _size_from_pictures(self, given: Given) -> Size | None:
-        return None
-
-    def _adapt(self, given: Given) -> None:
-        """Refuses, or adjusts, what this checkpoint cannot do."""
-
-    def _scale(self, given: Given) -> Inputs:
-        """By default the model reads its pictures at the output's size."""
-        return Inputs(tuple(Picture.of(opaque(picture), (self.width, self.height)) for picture in given.pictures))
-
-    def _fit_to_grid(self, given: Given) -> None:
+    def _on_grid(self, name: str, given: Given) -> int:
         side = given.token_side
-        for name in ("height", "width"):
-            length, least = getattr(self, name), side * self.min_tokens_across
-            if length < least:
-                source = ", from the input image" if given.pictures and name not in given.names else ""
-                raise RequestError(f"{name} must be at least {least} (got {length}{source})")
-            lower = length // side * side
-            if length != lower and not self.rounds_size_down:
-                raise RequestError(
-                    f"{name} must be a multiple of {side}, such as {lower} or {lower + side} (got {length})"
-                )
-            vars(self)[name] = lower  # derived, so it does not count as set
+        length = getattr(self, name)
+        least = side * self.min_tokens_across
+        if length < least:
+            source = ", from the input image" if given.pictures and name not in given.names else ""
+            raise RequestError(f"{name} must be at least {least} (got {length}{source})")
+        lower = length // side * side
+        if length != lower and not self.rounds_size_down:
+            raise RequestError(f"{name} must be a multiple of {side}, such as {lower} or {lower + side} (got {length})")
+        return lower
 
 
 class FlowSettings(Settings):
-    """For models whose schedule the caller may spell out."""
+    """The settings of a model whose schedule the caller may spell out."""
 
     sigmas: list[Annotated[float, Field(gt=0, le=1)]] | None = Field(default=None, min_length=1, max_length=MAX_STEPS)
 
-    @model_validator(mode="after")
-    def _steps_follow_sigmas(self) -> Self:
-        if self.sigmas is not None:
-            self.num_inference_steps = len(self.sigmas)
-        return self
+    def implied_values(self) -> dict[str, Any]:
+        steps = {"num_inference_steps": len(self.sigmas)} if self.sigmas else {}
+        return super().implied_values() | steps
 
 
 class ClipSettings(Settings):
+    """The settings of a model that makes video."""
+
     frames_per_latent: ClassVar[int] = 1  # after the first, which has one frame
 
     num_frames: int = Field(default=81, ge=1, le=MAX_FRAMES)
@@ -257,12 +279,21 @@ class ClipSettings(Settings):
     seconds: float | None = Field(default=None, gt=0)  # sets the frames, unless they are given
 
     @model_validator(mode="after")
-    def _frames_follow_seconds(self) -> Self:
-        if self.seconds is not None and "num_frames" not in self.model_fields_set:
-            if (frames := self.seconds * self.fps) > MAX_FRAMES:
-                raise ValueError(f"seconds x fps must be at most {MAX_FRAMES} frames")
-            vars(self)["num_frames"] = max(0, round((frames - 1) / self.frames_per_latent)) * self.frames_per_latent + 1
+    def _not_too_long(self) -> Self:
+        if (self._frames_by_seconds() or 0) > MAX_FRAMES:
+            raise ValueError(f"seconds x fps must be at most {MAX_FRAMES} frames")
         return self
+
+    def _frames_by_seconds(self) -> float | None:
+        if self.seconds is None or "num_frames" in self.model_fields_set:
+            return None
+        return self.seconds * self.fps
+
+    def implied_values(self) -> dict[str, Any]:
+        if (frames := self._frames_by_seconds()) is None:
+            return super().implied_values()
+        later_latents = max(0, round((frames - 1) / self.frames_per_latent))
+        return super().implied_values() | {"num_frames": 1 + later_latents * self.frames_per_latent}
 
     @property
     def frame_rate(self) -> float:
@@ -275,3 +306,31 @@ class ClipSettings(Settings):
     @property
     def frames_made(self) -> int:
         return (self.latent_frames - 1) * self.frames_per_latent + 1
+
+
+class TrueCfgSettings(FlowSettings):
+    """The settings of a model whose pipeline guides only with a negative prompt. Here, a scale is enough."""
+
+    rounds_size_down = True
+    cfg_scale_name = "true_cfg_scale"
+    blank_prompt: ClassVar[str] = ""
+
+    @property
+    def guided(self) -> bool:
+        return getattr(self, self.cfg_scale_name) > 1 and self.negative_prompt is not None
+
+    def adapt(self, given: Given) -> Self:
+        is_asked = self.model_fields_set & {"true_cfg_scale", "negative_prompt_2"}
+        if is_asked and self.negative_prompt is None and getattr(self, self.cfg_scale_name) > 1:
+            return self.derive(negative_prompt=self.blank_prompt)
+        return self
+
+
+class CfgSettings(FlowSettings):
+    """The settings of a model with classifier-free guidance, which a scale above 1 turns on."""
+
+    guidance_scale: Scale
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale > 1

@@ -3,15 +3,16 @@
 import logging
 
 from impasto.catalog.all_in_one import UNPREFIXED, keys_by_component
-from impasto.catalog.architectures import Architecture, Facts, facts_of_weights, recognise
+from impasto.catalog.architectures import Architecture
 from impasto.catalog.cards import NO_CARD, find_card
-from impasto.catalog.checkpoint import DENOISERS
+from impasto.catalog.checkpoint import DENOISERS, Facts
 from impasto.catalog.clues import Shortlist, fact_clues, source_clues
-from impasto.catalog.families import FAMILIES
+from impasto.catalog.file_kinds import recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.other_models import unserved_model
-from impasto.catalog.releases import RELEASES
-from impasto.catalog.replacements import describe, stage_named, way_out
+from impasto.catalog.registry import installed
+from impasto.catalog.releases import Releases
+from impasto.catalog.replacements import describe, refusal_advice, transformer_named
 from impasto.catalog.sources import PICKLE_SUFFIXES, Source, find_source
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, ConfigError
@@ -31,16 +32,17 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
         source.fetch([source])
     shapes = {key: entry.shape for key, entry in read_header(source.path).tensors.items()}
     refuse_unreadable_format(source, None, shapes)
-    own = {key: shapes[key] for key in keys_by_component(shapes, "").get(UNPREFIXED, shapes)}
+    own = {key: shapes[key] for key in keys_by_component(shapes).get(UNPREFIXED, shapes)}
     if (found := recognise(own) or recognise(shapes)) is None:
         raise CheckpointError(f"the keys of {source} are unknown here; if it is a transformer, {_NAME_A_BASE}")
     if not isinstance(found, Architecture):
         raise CheckpointError(
-            f"{source} is {describe(found)}, not a transformer that can be served{way_out(found, shapes)}"
+            f"{source} is {describe(found)}, not a transformer that can be served{refusal_advice(found, shapes)}"
         )
 
-    base = _base_of(source, found, facts_of_weights(found, own), config)
-    component = _stage_of(source, base, config) if RELEASES[base].facts.get("two_stages") else "transformer"
+    releases = installed().releases_of(found, config.model_class_name)
+    base = _base_of(source, found, found.facts_of_weights(own), releases, config)
+    component = _which_transformer(source, base, config) if releases[base].facts.get("two_stages") else "transformer"
     if component in config.weights_paths:
         raise ConfigError(f"the model {config.model!r} is a file, so the weights of the {component} are given twice")
     logger.info("%r is a %s transformer; the rest comes from %s", str(source), found.name, base)
@@ -49,9 +51,11 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
     return config.model_copy(update=dict(model=base, revision=revision, component_weights_paths=weights))
 
 
-def _base_of(source: Source, architecture: Architecture, facts: Facts, config: EngineConfig) -> str:
-    pipelines = [each for each in architecture.pipelines if config.model_class_name in (None, each)]
-    ids = [each for name in pipelines or architecture.pipelines for each in FAMILIES[name].cards if each in RELEASES]
+def _base_of(source: Source, architecture: Architecture, facts: Facts, releases: Releases, config: EngineConfig) -> str:
+    """The hub id of the one release that the file can be of."""
+    ids = list(releases)
+    if not ids:
+        raise CheckpointError(f"{source} is a {architecture.name} transformer; {_NAME_A_BASE}")
     if config.model_card is not None and config.model_card.lower() != NO_CARD:
         if card := find_card(config.model_card, ids):
             return card
@@ -64,7 +68,7 @@ def _base_of(source: Source, architecture: Architecture, facts: Facts, config: E
     if "transformer_2" in config.replaced_components:
         facts = facts | {"two_stages": True}
     shortlist = Shortlist(ids)
-    shortlist.narrow([*fact_clues(facts, ids), *source_clues(source, ids)])
+    shortlist.narrow([*fact_clues(facts, releases), *source_clues(source, releases)])
     if len(shortlist.ids) > 1:
         raise CheckpointError(
             f"{source} is a {architecture.name} transformer, and neither its keys nor its name say of which model;"
@@ -73,13 +77,14 @@ def _base_of(source: Source, architecture: Architecture, facts: Facts, config: E
     return shortlist.ids[0]
 
 
-def _stage_of(source: Source, base: str, config: EngineConfig) -> str:
+def _which_transformer(source: Source, base: str, config: EngineConfig) -> str:
     """Which of Wan 2.2's two transformers the file is. The other must be named too."""
     unnamed = [each for each in DENOISERS if each not in config.replaced_components]
-    own = stage_named(source)
+    own = transformer_named(source)
     if len(unnamed) < 2:
         return own or (unnamed or DENOISERS)[0]
-    other, noise = ("transformer", "high") if own == "transformer_2" else ("transformer_2", "low")
+    other = "transformer" if own == "transformer_2" else "transformer_2"
+    noise = "high" if other == "transformer" else "low"
     raise CheckpointError(
         f"{source} is one of the two transformers of {base}; add the {noise}-noise one with --component-paths.{other}"
         f" FILE. To keep the base model's, serve {base} with --component-paths.{own or 'transformer'} and this file"

@@ -38,6 +38,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Source:
+    """A file or a folder, local or on the hub, which need not be downloaded yet."""
+
     root: Path  # a local folder; or, with a repository, its snapshot in the cache
     name: str = ""  # inside the root
     repo: str | None = None
@@ -96,7 +98,7 @@ def names_a_file(given: str) -> bool:
 
 
 def find_source(given: str, revision: str | None = None) -> Source:
-    """From a local path, `REPO`, `REPO/PATH`, `REPO:Q4_K_M` or a hub URL. Nothing is downloaded yet."""
+    """The source that a local path, `REPO`, `REPO/PATH`, `REPO:Q4_K_M` or a hub URL names. No file is fetched."""
     source = _find(given, revision)
     if source.is_file and source.path.suffix.lower() not in ("", *WEIGHT_SUFFIXES, *PICKLE_SUFFIXES):
         raise CheckpointError(f"{source} is not a .safetensors or .gguf file; name such a file, or a folder")

@@ -27,8 +27,10 @@ def choose_weights(where: str, names: Collection[str], library: str, read: Calla
         stems = (of_transformers, _DIFFUSERS) if library == "transformers" else (_DIFFUSERS, of_transformers)
         for variant in variants:
             for name in _usual_names(stems, variant, suffix):
-                if name in names:
-                    return listed_shards(f"{where}/{name}", read(name)) if name.endswith(".json") else [name]
+                if name not in names:
+                    continue
+                is_index = name.endswith(".json")
+                return listed_shards(f"{where}/{name}", read(name)) if is_index else [name]
     return _only_set(where, names)
 
 
@@ -42,6 +44,7 @@ def _usual_names(stems: tuple[str, str], variant: str, suffix: str) -> Iterator[
 
 
 def listed_shards(where: str, index: dict[str, Any]) -> list[str]:
+    """The files that a sharded checkpoint's index lists."""
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
         raise CheckpointError(f"{where} is damaged: its weight_map does not list the files")

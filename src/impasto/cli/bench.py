@@ -32,8 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_load_arguments(parser: argparse.ArgumentParser) -> None:
-    """Those that a sweep takes too."""
-    count, amount = _positive(int), _positive(float)
+    """Adds the flags that describe a load, which a sweep takes too."""
+    count = _positive(int)
+    amount = _positive(float)
     add = parser.add_argument_group("workload").add_argument
     add("--endpoint", "--backend", help="a route, or vllm-omni (chat) or openai (generations); by default the task's")
     add("--api-key", default=os.environ.get("IMPASTO_API_KEY"), metavar="KEY", help="(or IMPASTO_API_KEY)")

@@ -26,7 +26,8 @@ def run(args: argparse.Namespace) -> None:
         from impasto.bench.check import check
 
         configure_logging(level=logging.WARNING)
-        config, request = build_config(model=args.model, **engine_settings(args)), read_request(args)
+        config = build_config(model=args.model, **engine_settings(args))
+        request = read_request(args)
     with Console(stderr=True).status("Running Impasto, and then stock diffusers"):
         found = check(config, request, args.stock_offload)
     print(f"{found.request}\n")

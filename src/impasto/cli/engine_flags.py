@@ -10,7 +10,10 @@ from impasto.config.engine import EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
 from impasto.config.upstream import BY_COMPONENT, IDLE_SWITCHES, OTHER_NAMES
 
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "ulysses_degree": ["--usp"], "ring_degree": ["--ring"]} | {
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "ulysses_degree": ["--usp"],
+    "ring_degree": ["--ring"],
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
     "quantization": ["-q"],
@@ -23,7 +26,10 @@ _OTHER_FLAGS = [name for name in OTHER_NAMES if name not in (*EngineConfig.model
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """Values stay text, and omitted flags stay None: the settings check them, and a stage file fills the gaps."""
+    """Adds a flag for each of the engine's settings.
+
+    Values stay text, and omitted flags stay None: the settings check them, and a stage file fills the gaps.
+    """
     parser.add_argument("--stage-configs-path", "--deploy-config", metavar="FILE", help="a stage file; flags beat it")
     for name in IDLE_SWITCHES:
         action = "store_true" if name.startswith("no_") else argparse.BooleanOptionalAction

@@ -25,9 +25,8 @@ def apply_flag_file(command: argparse.ArgumentParser, args: argparse.Namespace, 
             raise fault(key, "this is a stage file; give it with --deploy-config")
         if (action := actions.get(name)) is None:
             advice = advice_for(name.replace("-", "_"))
-            raise fault(
-                key, f"{key!r:.80} is not a supported flag{f'; {advice}' if advice else nearest(name, actions)}"
-            )
+            hint = f"; {advice}" if advice else nearest(name, actions)
+            raise fault(key, f"{key!r:.80} is not a supported flag{hint}")
         if action.dest in seen:
             raise fault(key, f"{key!r} is given twice, in two spellings")
         seen.add(action.dest)
@@ -38,7 +37,7 @@ def apply_flag_file(command: argparse.ArgumentParser, args: argparse.Namespace, 
 
 
 def _undotted(stored: dict[str, Any]) -> dict[str, Any]:
-    """`component-paths.vae: X` is `component-paths: {vae: X}`, as on the command line."""
+    """The file with `component-paths.vae: X` read as `component-paths: {vae: X}`, as on the command line."""
     plain: dict[str, Any] = {}
     for key, value in stored.items():
         flag, _, component = key.removeprefix("--").replace("-", "_").partition(".")
@@ -55,6 +54,7 @@ def _undotted(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(action: argparse.Action, key: str, value: Any) -> Any:
+    """A value from the file, as argparse would store it for the flag."""
     items = value if isinstance(value, list) else [value]
     if not items or None in items:  # often a secret that a template failed to fill in
         raise fault(key, f"{key} has no value; give one, or remove the line")
@@ -64,7 +64,7 @@ def _read(action: argparse.Action, key: str, value: Any) -> Any:
         except ValidationError:
             raise fault(key, f"{key} must be true or false (got {value!r:.60})") from None
         negated = isinstance(action, argparse.BooleanOptionalAction) and key.lstrip("-").startswith(("no-", "no_"))
-        return switch != negated
+        return not switch if negated else switch
     if action.nargs in ("+", "*") or isinstance(action, argparse._AppendAction):
         return [_convert(action, key, item) for item in items]
     return value if action.type is as_given else _convert(action, key, value)

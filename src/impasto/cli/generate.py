@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_output(path: Path, suffixes: tuple[str, ...]) -> None:
-    """Before the work, so that none is lost."""
+    """Refuses a file that cannot be written. It is called before the work, so that none is lost."""
     if path.suffix.lower() not in suffixes:
         raise ConfigError(f"the output {str(path)!r} must end in {' or '.join(suffixes)}")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

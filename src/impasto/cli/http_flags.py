@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from pydantic import ByteSize, ValidationError
+from pydantic.fields import FieldInfo
 
 from impasto.cli.flag_file import as_given
 from impasto.config.yaml_file import fault
@@ -14,14 +15,22 @@ from impasto.server.options import HttpOptions
 def add_http_flags(parser: argparse.ArgumentParser) -> None:
     section = parser.add_argument_group("limits, picture URLs, CORS and TLS")
     for name, info in HttpOptions.model_fields.items():
-        shown = info.default.human_readable() if isinstance(info.default, ByteSize) else info.default
-        default = f" (default: {','.join(shown) if isinstance(shown, tuple) else shown})" if shown else ""
         kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper(), "type": as_given}
         if info.annotation is bool:
             kind = {"action": "store_true"}
         elif isinstance(info.default, tuple):
             kind |= {"action": "extend", "nargs": "+"}
-        section.add_argument("--" + name.replace("_", "-"), help=f"{info.description}{default}", **kind)
+        section.add_argument("--" + name.replace("_", "-"), help=_help(info), **kind)
+
+
+def _help(info: FieldInfo) -> str:
+    """A setting's description, with its default if it has one."""
+    default = info.default
+    if isinstance(default, ByteSize):
+        default = default.human_readable()
+    elif isinstance(default, tuple):
+        default = ",".join(default)
+    return f"{info.description} (default: {default})" if default else str(info.description)
 
 
 def http_options(args: argparse.Namespace) -> HttpOptions:

@@ -10,7 +10,10 @@ INTERRUPTED = 130  # the shell's status for it
 
 @contextmanager
 def exit_on_interrupt() -> Iterator[None]:
-    """KeyboardInterrupt would not do: an import may turn it into a traceback, and a download waits for its threads."""
+    """Makes Ctrl-C end the process at once.
+
+    KeyboardInterrupt would not do: an import may turn it into a traceback, and a download waits for its threads.
+    """
     before = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     try:
         yield

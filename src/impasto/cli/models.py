@@ -1,6 +1,10 @@
 """list the supported models and their defaults"""
 
 import argparse
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from impasto.catalog.families import FamilySpec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -8,20 +12,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from impasto.catalog.families import FAMILIES
+    from impasto.catalog.families import DEMO
+    from impasto.catalog.registry import installed
 
-    rows = [("MODEL", "FAMILY", "SIZE", "STEPS", "GUIDANCE")]
-    for family in FAMILIES.values():
-        for name, card in family.cards.items():
-            settings = family.settings(prompt="", **card)
-            scale = "guidance_scale" if hasattr(settings, "guidance_scale") else "true_cfg_scale"
-            guidance = f"{scale} {value:g}" if (value := getattr(settings, scale)) > 1 else "off"
-            size = (
-                "by image"
-                if family.needs_pictures and not settings.voice_counts[0]
-                else f"{settings.width}x{settings.height}"
-            )
-            rows.append((name, family.name, size, str(settings.num_inference_steps), guidance))
+    installed().warn_of_faults()
+    rows = []
+    for family in installed().families.values():
+        cards = family.cards or {"-": {}}
+        rows += [_row(name, family, card) for name, card in cards.items()]
+    rows.sort(key=lambda row: row[0] != DEMO)  # first, since it runs with no download
+    rows.insert(0, ("MODEL", "FAMILY", "SIZE", "STEPS", "GUIDANCE"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _row(name: str, family: "FamilySpec", card: dict[str, Any]) -> tuple[str, str, str, str, str]:
+    settings = family.settings(prompt="", **card)
+    scale_name = "guidance_scale" if hasattr(settings, "guidance_scale") else "true_cfg_scale"
+    scale = getattr(settings, scale_name, 1)
+    guidance = f"{scale_name} {scale:g}" if scale > 1 else "off"
+    follows_picture = family.needs_pictures and not settings.voice_counts[0]
+    size = "by image" if follows_picture else f"{settings.width}x{settings.height}"
+    return name, family.name, size, str(settings.num_inference_steps), guidance

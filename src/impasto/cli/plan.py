@@ -2,15 +2,12 @@
 
 import argparse
 import shlex
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from impasto.config.build import build_config
 from impasto.config.engine import PATH_SETTINGS
 from impasto.errors import ConfigError
 from impasto.logs import configure_logging
-
-if TYPE_CHECKING:
-    from impasto.plan.search import Plan
 
 _REQUEST = {
     "num_frames": ["--frames"],
@@ -19,11 +16,31 @@ _REQUEST = {
     "true_cfg_scale": ["--cfg-scale"],
     "negative_prompt": [],
 }
-_ENGINE = ("revision", "dtype", "gpu_memory_utilization", "model_card", *PATH_SETTINGS, "transformer_path", "vae_path")
-_SHORT = dict(num_replicas="replicas", cfg_parallel_size="CFG", ulysses_degree="Ulysses", ring_degree="Ring")
-_SHORT |= dict(tensor_parallel_size="TP", text_encoder_tp_size="text TP", use_hsdp="HSDP", elastic="elastic")
-_SHORT |= dict(enable_expert_parallel="experts", quantization="quantization")
-_SHORT |= dict(enable_cpu_offload="offload", enable_layerwise_offload="layer offload")
+_ENGINE = (
+    "revision",
+    "dtype",
+    "gpu_memory_utilization",
+    "model_card",
+    *PATH_SETTINGS,
+    "transformer_path",
+    "vae_path",
+    "encoder_devices",
+    "decoder_devices",
+)
+_SHORT = dict(
+    num_replicas="replicas",
+    cfg_parallel_size="CFG",
+    ulysses_degree="Ulysses",
+    ring_degree="Ring",
+    tensor_parallel_size="TP",
+    text_encoder_tp_size="text TP",
+    use_hsdp="HSDP",
+    elastic="elastic",
+    enable_expert_parallel="experts",
+    quantization="quantization",
+    enable_cpu_offload="offload",
+    enable_layerwise_offload="layer offload",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +64,9 @@ def run(args: argparse.Namespace) -> None:
     from dataclasses import replace
 
     from impasto.catalog.model import open_model
+    from impasto.costs.devices import GIB
     from impasto.plan.census import Workload
-    from impasto.plan.hardware import GIB, find_device
+    from impasto.plan.hardware import find_device
     from impasto.plan.launch import count_model, device_count
     from impasto.plan.search import NODE, rank_layouts
     from impasto.request import parse_size
@@ -76,13 +94,19 @@ def run(args: argparse.Namespace) -> None:
     print(f"Goal: {args.goal}. These are predictions, not measurements.\n")
     print("GiB/device  Latency, s  Requests/min  Layout")
     for plan in plans[: args.top]:
-        print(f"{plan.memory / GIB:10.1f}  {plan.latency:10.2f}  {60 * plan.throughput:12.2f}  {_describe(plan)}")
+        layout = _describe(own | plan.settings)
+        print(f"{plan.memory / GIB:10.1f}  {plan.latency:10.2f}  {60 * plan.throughput:12.2f}  {layout}")
     if "quantization" in plans[0].settings:
         print("\nNothing fits as it is. Quantization changes the picture a little; offload alone does not.")
     flags = replace(plans[0], settings=own | plans[0].settings).flags
     print("\n" + shlex.join(["impasto", "serve", args.model, *flags]))
 
 
-def _describe(plan: "Plan") -> str:
-    named = {_SHORT[name]: value for name, value in plan.settings.items() if name in _SHORT}
-    return ", ".join(name if value is True else f"{name} {value}" for name, value in named.items()) or "one device"
+def _describe(settings: dict[str, Any]) -> str:
+    """A layout in a few words, such as "replicas 7, encoder on 7"."""
+    named = {_SHORT[name]: value for name, value in settings.items() if name in _SHORT}
+    words = [name if value is True else f"{name} {value}" for name, value in named.items()] or ["one device"]
+    for role in ("encoder", "decoder"):
+        if devices := settings.get(f"{role}_devices"):
+            words.append(f"{role} on {devices}")
+    return ", ".join(words)

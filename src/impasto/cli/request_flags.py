@@ -46,7 +46,8 @@ def read_request(args: argparse.Namespace) -> "Request":
     settings = merge_settings(
         {name: getattr(args, name) for name in _SETTINGS}, parse_size(args.size), args.extra_params
     )
-    pictures, mask = [read_picture(path, path) for path in args.image], args.mask and read_mask(args.mask, args.mask)
+    pictures = [read_picture(path, path) for path in args.image]
+    mask = args.mask and read_mask(args.mask, args.mask)
     voices = [read_voice(path, path) for path in args.audio]
     return Request(args.prompt, settings, None, args.seed, pictures=pictures, mask=mask, voices=voices)
 

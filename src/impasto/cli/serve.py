@@ -75,13 +75,15 @@ def run(args: argparse.Namespace) -> None:
         shutdown_timeout=args.shutdown_timeout,
         http=http_options(args),
     )
-    serve(
-        planned_config(args.num_gpus, args.gpu, model=args.model or args.model_flag, **engine_settings(args)), options
-    )
+    config = planned_config(args.num_gpus, args.gpu, model=args.model or args.model_flag, **engine_settings(args))
+    serve(config, options)
 
 
 def _api_keys(flags: list[str] | None) -> list[str]:
-    """An empty one is an error: it is usually a secret that failed to arrive, and would leave the server open."""
+    """The keys of the flags, or else of the environment.
+
+    An empty one is an error: it is usually a secret that failed to arrive, and would leave the server open.
+    """
     in_environment = [os.environ[name] for name in ("IMPASTO_API_KEY", "VLLM_API_KEY") if name in os.environ]
     keys = [key.strip() for key in flags or in_environment[:1]]
     if not all(keys):

@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
     rows = []
     for number, point in enumerate(points, start=1):
         print(f"[{number}/{len(points)}] {point.name}", file=sys.stderr)
-        rows.append(row := sweep.measure(point, args))
+        row = sweep.measure(point, args)
+        rows.append(row)
         if row["error"]:
             print(f"  {row['error']}", file=sys.stderr)
         if args.output_file:  # after each, so that an interrupted sweep keeps what it has
@@ -55,12 +56,12 @@ def run(args: argparse.Namespace) -> None:
     if good := sweep_report.measured(rows):
         sweep_report.plot(rows, f"{good[0]['model']}: {len(samples)} requests, {args.task}", args.plot)
         print(f"The plot is in {args.plot}", file=sys.stderr)
-    if failed := sum(bool(row["error"]) for row in rows):
-        sys.exit(f"impasto: {failed} of {len(rows)} runs had failures")
+    if failed := [row for row in rows if row["error"]]:
+        sys.exit(f"impasto: {len(failed)} of {len(rows)} runs had failures")
 
 
 def _grid(args: argparse.Namespace) -> list[tuple[str, dict[str, Any]]]:
-    """Each layout at each count."""
+    """The name and the settings of each run: each layout at each replica count."""
     if args.model and args.model_flag not in (None, args.model):
         raise ConfigError(f"the model is named twice: {args.model!r} and {args.model_flag!r}")
     if args.replicas is None and not args.layout:

@@ -14,7 +14,10 @@ from impasto.errors import ConfigError, nearest
 
 
 def normalise(words: list[str]) -> list[str]:
-    """`--max_num_seqs` is `--max-num-seqs`, and `--flag.a.b 1` is `--flag '{"a": {"b": 1}}'`."""
+    """The words as argparse knows them.
+
+    `--max_num_seqs` is `--max-num-seqs`, and `--flag.a.b 1` is `--flag '{"a": {"b": 1}}'`.
+    """
     plain: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
     rest = iter(words)
@@ -22,7 +25,9 @@ def normalise(words: list[str]) -> list[str]:
         if not (match := re.fullmatch(r"(--[\w-]+)((?:\.[\w-]+)*)(=.*)?", word, re.DOTALL)):
             plain += [word, *rest] if word == "--" else [word]
             continue
-        flag, keys, value = match[1].replace("_", "-"), match[2].split(".")[1:], match[3]
+        flag = match[1].replace("_", "-")
+        keys = match[2].split(".")[1:]
+        value = match[3]  # with its equals sign
         if keys:
             _put(objects.setdefault(flag, {}), keys, value[1:] if value else next(rest, None), word)
         else:
@@ -34,6 +39,7 @@ def normalise(words: list[str]) -> list[str]:
 
 
 def _put(target: Any, keys: list[str], value: Any, word: str) -> None:
+    """Sets a value inside nested objects, by its dotted keys."""
     for key in keys[:-1]:
         if not isinstance(target := target.setdefault(key, {}), dict):
             raise ConfigError(f"{word} goes inside a key that already has a value")
@@ -63,7 +69,7 @@ def complete_serve(command: argparse.ArgumentParser, args: argparse.Namespace, w
 
 
 def _model_after_list(command: argparse.ArgumentParser, words: list[str]) -> int | None:
-    """In `--served-model-name x MODEL`, argparse gives both words to the flag."""
+    """The index of a model that ends a flag's list, as in `--served-model-name x MODEL`."""
     ends = {}
     for index, word in enumerate(words):
         if (action := command._option_string_actions.get(word)) and action.nargs in ("+", "*"):
@@ -80,6 +86,7 @@ def _model_after_list(command: argparse.ArgumentParser, words: list[str]) -> int
 
 
 def names_a_model(word: str) -> bool:
+    """Whether a word is a hub id, a checkpoint's folder or a file of weights, and so no prompt or value."""
     from impasto.catalog.families import DEMO
     from impasto.catalog.sources import WEIGHT_SUFFIXES
 

@@ -46,17 +46,21 @@ def _without_paths_of(flags: dict[str, Any], stored: dict[str, Any]) -> dict[str
 
 
 def build_config(**given: Any) -> EngineConfig:
+    """The engine's checked settings, from keyword arguments and the stage file that they may name."""
     settings = gather_settings(given)
     written = {key: key for key in settings}  # a key from a file knows its line
+    layout = {key: settings.pop(key) for key in [*_PARALLEL_KEYS, "world_size"] if key in settings}
+    decodes = settings.get("decoder_devices") in (None, (), [])  # 0 is a device's id
     try:
-        parallel = _build_layout({key: settings.pop(key) for key in [*_PARALLEL_KEYS, "world_size"] if key in settings})
+        parallel = _build_layout(layout, decodes)
         return EngineConfig(**settings, parallel_config=parallel)
     except ValidationError as error:
         problems = (fault(written.get(str(*each["loc"][:1])), describe_invalid([each])) for each in error.errors()[:5])
         raise ConfigError("; ".join(map(str, problems))) from None
 
 
-def _build_layout(settings: dict[str, Any]) -> DiffusionParallelConfig:
+def _build_layout(settings: dict[str, Any], decodes: bool) -> DiffusionParallelConfig:
+    """The layout that the settings give, or one that is chosen where they give only `world_size`."""
     if "world_size" not in settings:
         return DiffusionParallelConfig(**settings)
     given = settings.pop("world_size")
@@ -64,7 +68,7 @@ def _build_layout(settings: dict[str, Any]) -> DiffusionParallelConfig:
         raise fault(given, f"world_size must be a positive whole number (got {given!r:.60})")
     degrees = {key: settings[key] for key in _DEGREES if key in settings}
     if world_size > 1 and DiffusionParallelConfig(**degrees).world_size == 1:
-        chosen = choose_layout(world_size)
+        chosen = choose_layout(world_size, decodes)
         settings = chosen | {key: value for key, value in settings.items() if key not in degrees}
         logger.info("Only world_size is given, so the layout is %s", DiffusionParallelConfig(**settings).describe())
     layout = DiffusionParallelConfig(**settings)

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from impasto.config.parallel import DiffusionParallelConfig
+from impasto.config.stages import GroupSpec, Stage
 from impasto.config.step_cache import CacheBackend, StepCacheConfig
 
 Policy = Literal["least-work", "round-robin", "least-queue-length", "random"]
@@ -88,6 +89,12 @@ class EngineConfig(BaseModel):
     ray_address: str | None = Field(default=None, description="the Ray cluster to join, such as auto or HOST:6379")
     devices: tuple[int, ...] | None = Field(
         default=None, description="device ids such as 0,1,2,3; by default the first ones"
+    )
+    encoder_devices: tuple[int, ...] = Field(
+        default=(), description="device ids that encode prompts and inputs for all replicas, which then hold no encoder"
+    )
+    decoder_devices: tuple[int, ...] = Field(
+        default=(), description="device ids that decode for all replicas, which then hold no decoder"
     )
     omni_lb_policy: Policy = Field(default="least-work", description="how a request is given to a replica")
     scheduling_policy: Literal["deadline", "fifo"] = Field(
@@ -195,9 +202,11 @@ class EngineConfig(BaseModel):
     def _policy_name(cls, policy: Any) -> str:
         return _POLICY_ALIASES.get(str(policy), str(policy))
 
-    @field_validator("devices", mode="before")
+    @field_validator("devices", "encoder_devices", "decoder_devices", mode="before")
     @classmethod
     def _device_ids(cls, devices: Any) -> tuple[int, ...]:
+        if devices in ([], ()):
+            return ()
         text = ",".join(map(str, devices)) if isinstance(devices, list | tuple) else str(devices)
         parts = re.split(r"\s*,\s*|\s+", text.strip().removesuffix(","))
         if not all(part.isdecimal() for part in parts):
@@ -226,7 +235,8 @@ class EngineConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check_replicas(self) -> "EngineConfig":
-        each, most = self.parallel_config.world_size, self.most_replicas
+        each = self.parallel_config.world_size
+        most = self.most_replicas
         if (self.min_replicas or 1) > most:
             raise ValueError(f"min_replicas {self.min_replicas} needs a max_replicas at least as large")
         if not (self.min_replicas or 1) <= self.num_replicas <= most:
@@ -235,11 +245,24 @@ class EngineConfig(BaseModel):
             raise ValueError(
                 f"devices lists {len(self.devices)}, but {'max' if self.max_replicas else 'num'}_replicas {most}"
                 f" x {each} per replica needs exactly {most * each}"
+                + ("; a pool's devices stay out of that list" if self.pool_devices else "")
             )
         if self.ray_address and self.distributed_executor_backend != "ray":
             raise ValueError("ray_address needs distributed_executor_backend ray")
         if self.devices is not None and self.distributed_executor_backend == "ray":
             raise ValueError("devices cannot apply on Ray, which assigns them; leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pools(self) -> "EngineConfig":
+        layout = self.parallel_config
+        if shared := sorted(set(self.pool_devices) & set(self.devices or ())):
+            pool = "encoder_devices" if shared[0] in self.encoder_devices else "decoder_devices"
+            raise ValueError(f"device {shared[0]} is in both devices and {pool}; a pool needs devices of its own")
+        if self.encoder_devices and layout.text_encoder_tp_size > 1:
+            raise ValueError("text_encoder_tp_size cannot apply with encoder_devices: each holds a whole encoder")
+        if self.decoder_devices and layout.vae_patch_parallel_size > 1:
+            raise ValueError("vae_patch_parallel_size cannot apply with decoder_devices: each decodes whole pictures")
         return self
 
     @property
@@ -275,7 +298,8 @@ class EngineConfig(BaseModel):
 
     @model_validator(mode="after")
     def _one_transformer_file(self) -> "EngineConfig":
-        own, other = self.transformer_weights_path, self.component_weights_paths.get("transformer")
+        own = self.transformer_weights_path
+        other = self.component_weights_paths.get("transformer")
         if own and other and own != other:
             raise ValueError(f"the weights of the transformer are given twice, as {own!r} and as {other!r}")
         return self
@@ -295,8 +319,31 @@ class EngineConfig(BaseModel):
         return self.enable_cpu_offload or self.enable_layerwise_offload
 
     @property
+    def pool_devices(self) -> tuple[int, ...]:
+        """The devices of both pools. One that is in both has one worker, which serves the two stages."""
+        return tuple(dict.fromkeys((*self.encoder_devices, *self.decoder_devices)))
+
+    @property
+    def device_count(self) -> int:
+        """The devices of every replica that there can be, and of the pools."""
+        return self.most_replicas * self.parallel_config.world_size + len(self.pool_devices)
+
+    @property
     def replica_devices(self) -> list[tuple[int, ...]]:
         """The device list, cut into consecutive groups: one for each replica that there can be."""
         each = self.parallel_config.world_size
-        devices = self.devices or tuple(range(self.most_replicas * each))
+        unpooled = [device for device in range(self.device_count) if device not in self.pool_devices]
+        devices = self.devices or tuple(unpooled[: self.most_replicas * each])
         return [devices[start : start + each] for start in range(0, len(devices), each)]
+
+    @property
+    def groups(self) -> list[GroupSpec]:
+        """Every group of workers that there can be, by its index: the replicas, and then the pools' workers."""
+        pools = {Stage.ENCODE: self.encoder_devices, Stage.DECODE: self.decoder_devices}
+        unpooled = frozenset(stage for stage in Stage if not pools.get(stage))
+        groups = [GroupSpec(f"replica {index}", unpooled, ids) for index, ids in enumerate(self.replica_devices)]
+        for device in self.pool_devices:
+            stages = [stage for stage, ids in pools.items() if device in ids]
+            role = " and ".join(f"{stage}r" for stage in stages)
+            groups.append(GroupSpec(f"the {role} of device {device}", frozenset(stages), (device,)))
+        return groups

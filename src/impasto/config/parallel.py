@@ -14,6 +14,8 @@ Degree = Annotated[int, Field(ge=1)]
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
 class DiffusionParallelConfig:
+    """The layout of one replica: a degree for each method of parallelism."""
+
     tensor_parallel_size: Degree = Field(default=1, description="split each layer's weights across this many devices")
     ulysses_degree: Degree = Field(default=1, description="split the tokens, trading them for heads in attention")
     ring_degree: Degree = Field(default=1, description="split the tokens, passing keys and values round a ring")
@@ -73,7 +75,7 @@ class DiffusionParallelConfig:
 
     @property
     def row_parallel_size(self) -> int:
-        """Branches and pictures are alike rows of a batch, so one axis places both."""
+        """Devices that share out a batch's rows. Branches and pictures are alike rows, so one axis places both."""
         return self.cfg_parallel_size * self.data_parallel_size
 
     @property
@@ -105,7 +107,9 @@ class DiffusionParallelConfig:
             )
 
     def _check_hsdp(self) -> None:
-        shards, copies, world = self.hsdp_shard_size, self.hsdp_replicate_size, self._compute_size
+        shards = self.hsdp_shard_size
+        copies = self.hsdp_replicate_size
+        world = self._compute_size
         if not self.use_hsdp:
             if (shards, copies) not in ((-1, 1), (1, 1)):
                 raise ConfigError("hsdp_shard_size and hsdp_replicate_size need use_hsdp")
@@ -157,12 +161,16 @@ def _divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def choose_layout(world_size: int) -> dict[str, Any]:
-    """Settings for a replica of which only the device count is known. None of them changes the picture."""
+def choose_layout(world_size: int, decodes: bool = True) -> dict[str, Any]:
+    """Settings for a replica of which only the device count is known. None of them changes the picture.
+
+    `decodes` is false where a pool decodes for it.
+    """
     branches = 2 if world_size % 2 == 0 else 1  # nearly free, and it turns into Ulysses when there is no guidance
-    return dict(
-        cfg_parallel_size=branches,
-        ulysses_degree=world_size // branches,
-        vae_patch_parallel_size=world_size,
-        vae_parallel_mode="spatial_shard_height",
-    )
+    layout = dict(cfg_parallel_size=branches, ulysses_degree=world_size // branches)
+    return layout | (vae_in_bands(world_size) if decodes else {})
+
+
+def vae_in_bands(world_size: int) -> dict[str, Any]:
+    """Settings with which all of a replica's devices share each VAE pass, exactly."""
+    return dict(vae_patch_parallel_size=world_size, vae_parallel_mode="spatial_shard_height")

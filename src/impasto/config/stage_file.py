@@ -21,18 +21,21 @@ _STRUCTURE = ("stages", "stage_args", "stage_type", "base_config", "platforms", 
 
 
 def read_stage_file(
-    path: str | os.PathLike[str], known: Collection[str], heirs: tuple[Path, ...] = ()
+    path: str | os.PathLike[str], known: Collection[str], included_by: tuple[Path, ...] = ()
 ) -> dict[str, Any]:
     """The settings of the file's one diffusion stage, under the engine's names."""
-    document, here = read_yaml(path), Path(path).expanduser().resolve()
-    if here in heirs:
+    document = read_yaml(path)
+    here = Path(path).expanduser().resolve()
+    if here in included_by:
         raise fault(path, "base_config leads back to this file")
     inherited = {}
     if base := document.pop("base_config", None):
-        inherited = read_stage_file(placed(str(here.parent / str(base)), base), known, (*heirs, here))
+        inherited = read_stage_file(placed(str(here.parent / str(base)), base), known, (*included_by, here))
     _check_platforms(_take(document, "platforms"))
     key = next((key for key in document if key in ("stages", "stage_args")), None)
-    stages = document.pop(key) if key else [{}] if base else None
+    stages = document.pop(key) if key else None
+    if base and not key:
+        stages = [{}]  # the base describes the stage
     shared = _settings(document, known)
     if not isinstance(stages, list) or len(stages) != 1:
         where = "" if key else f"{os.fspath(path)!r}: "
@@ -44,12 +47,12 @@ def read_stage_file(
 
 
 def _settings(mapping: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The settings in a mapping and in its sections, as one flat mapping."""
     sections = [_take(mapping, name) for name in _SECTIONS]
     settings: dict[str, Any] = {}
     for section in (mapping, *sections):
-        own = translate(
-            {key: value for key, value in section.items() if key not in _PIPELINE_KEYS}, [*known, *_STRUCTURE]
-        )
+        relevant = {key: value for key, value in section.items() if key not in _PIPELINE_KEYS}
+        own = translate(relevant, [*known, *_STRUCTURE])
         if misplaced := [key for key in own if key in (*_STRUCTURE, "stage_configs_path")]:
             raise fault(misplaced[0], f"{misplaced[0]} cannot stand here")
         settings = overlay(settings, own)
@@ -57,6 +60,7 @@ def _settings(mapping: dict[str, Any], known: Collection[str]) -> dict[str, Any]
 
 
 def _take(mapping: dict[str, Any], name: str) -> dict[str, Any]:
+    """Removes a section from the mapping, and returns it."""
     key = next((key for key in mapping if key == name), name)  # the file's own, which knows its line
     return as_mapping(key, mapping.pop(key, None))
 

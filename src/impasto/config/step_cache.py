@@ -14,6 +14,8 @@ _FOREIGN |= dict(coefficients=None, scm_steps_mask_policy=None, scm_steps_policy
 
 
 class StepCacheConfig(BaseModel):
+    """When a step may reuse the last forward's result, and how often."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     threshold: float = Field(default=0.1, ge=0, allow_inf_nan=False, validation_alias=AliasChoices(*_THRESHOLDS))

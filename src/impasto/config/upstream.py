@@ -63,7 +63,7 @@ def advice_for(name: str) -> str | None:
 
 
 def as_mapping(name: str, value: Any) -> dict[str, Any]:
-    """From a mapping, or from the JSON that a flag gives."""
+    """A setting's value as a mapping. A flag gives it as JSON."""
     try:
         found = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -74,7 +74,7 @@ def as_mapping(name: str, value: Any) -> dict[str, Any]:
 
 
 def _only_stage(name: str, value: Any) -> dict[str, Any]:
-    """vLLM-Omni keys some objects by stage id."""
+    """An object's settings for stage 0, the only one. vLLM-Omni keys some objects by stage id."""
     found = as_mapping(name, value)
     if others := [key for key in found if key.isdecimal() and key != "0"]:
         raise fault(others[0], f"{name} names stage {others[0]}, and the only stage is 0")
@@ -156,7 +156,8 @@ def _gguf_model(name: str, value: Any) -> dict[str, Any]:
 
 def _offload(name: str, value: Any) -> dict[str, Any]:
     options = as_mapping(name, value)
-    mode, components = str(options.pop("mode", None)), options.pop("components", None) or []
+    mode = str(options.pop("mode", None))
+    components = options.pop("components", None) or []
     if mode not in _OFFLOAD_MODES or options:
         wrong = next(iter(options), mode)
         raise fault(name, f"{name} takes `mode`, module or layer, and `components` (got {wrong!r:.60})")
@@ -179,13 +180,15 @@ TRANSLATED: dict[str, Callable[[str, Any], dict[str, Any]]] = {
     "diffusion_quantization_config": _quantization,
     "diffusion_offload_config": _offload,
 }
-# Mappings of further settings, and whether those beat the ones beside them.
-_NESTED = {"parallel_config": False, "stage_overrides": True}
+_NESTED = ("parallel_config", "stage_overrides")  # mappings of further settings
 OTHER_NAMES = (*RENAMED, *TRANSLATED, *FIXED, *IDLE_VALUES, "stage_overrides", "init_timeout")
 
 
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """The upper value wins, key by key even within a mapping such as `env`. So does its key, which holds its line."""
+    """Both mappings as one. The upper value wins, key by key even within a mapping such as `env`.
+
+    The upper key is kept too, since it holds its line.
+    """
     merged = {key: value for key, value in under.items() if key not in over}
     for key, value in over.items():
         both = isinstance(value, dict) and isinstance(under.get(key), dict)
@@ -195,21 +198,28 @@ def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
 
 def translate(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     """One flat mapping of the `known` settings. None means omitted."""
-    plain, layers = dict(given), {}
-    for name, wins in _NESTED.items():
-        key = next((key for key in plain if key.replace("-", "_") == name), name)
-        nested = plain.pop(key, None)
-        if isinstance(nested, DiffusionParallelConfig):
-            nested = asdict(nested) | {"sequence_parallel_size": None}
-        layers[wins] = translate(_only_stage(key, nested), known) if nested is not None else {}
+    plain = dict(given)
+    weaker = _take_nested(plain, "parallel_config", known)
+    stronger = _take_nested(plain, "stage_overrides", known)
     settings: dict[str, Any] = {}
     if (overall := plain.pop("init_timeout", None)) is not None:  # yields to the stage's own, as there is one stage
-        layers[False]["startup_timeout"] = overall
+        weaker["startup_timeout"] = overall
     for name, value in _pairs(plain, known):
         if name in settings:
             _refuse_two_values(name, settings[name], value)
         settings = overlay(settings, {name: value})
-    return overlay(overlay(layers[False], settings), layers[True])
+    return overlay(overlay(weaker, settings), stronger)
+
+
+def _take_nested(given: dict[str, Any], name: str, known: Collection[str]) -> dict[str, Any]:
+    """Removes a mapping of further settings from `given`, and returns it translated."""
+    key = next((key for key in given if key.replace("-", "_") == name), name)
+    nested = given.pop(key, None)
+    if nested is None:
+        return {}
+    if isinstance(nested, DiffusionParallelConfig):
+        nested = asdict(nested) | {"sequence_parallel_size": None}
+    return translate(_only_stage(key, nested), known)
 
 
 def _refuse_two_values(name: str, first: Any, second: Any) -> None:
@@ -221,6 +231,7 @@ def _refuse_two_values(name: str, first: Any, second: Any) -> None:
 
 
 def _pairs(given: Mapping[str, Any], known: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Each setting under the engine's name for it. One of vLLM-Omni's may give several, or none."""
     for key, value in given.items():
         spelt, _, component = key.replace("-", "_").partition(".")
         if component and spelt in BY_COMPONENT:  # as the flag is written
@@ -242,9 +253,12 @@ def _pairs(given: Mapping[str, Any], known: Collection[str]) -> Iterator[tuple[s
 
 
 def _refuse(key: str, value: Any, known: Collection[str]) -> None:
-    """Scripts pass many a None, which asks for nothing. In a file, an unknown key with no value is a slip."""
+    """Raises for an unknown setting, unless it asks for nothing."""
     advice = advice_for(key.replace("-", "_"))
-    if (value is None and not isinstance(key, Text)) or (advice and str(value).lower() in ("none", "false")):
+    # Scripts pass many a None. In a file, an unknown key with no value is a slip.
+    is_omitted = value is None and not isinstance(key, Text)
+    is_turned_off = advice and str(value).lower() in ("none", "false")
+    if is_omitted or is_turned_off:
         return
     hint = f"; {advice}" if advice else nearest(key, [*known, *OTHER_NAMES, *IDLE_SWITCHES, *_NESTED])
     raise fault(key, f"{key!r:.80} is not a supported setting{hint}")

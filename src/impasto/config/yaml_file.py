@@ -13,7 +13,7 @@ _RESOLVED = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
 class Text(str):
-    """A key or a value as it was written."""
+    """A key or a value as it was written, with its file and line."""
 
     place: str
 
@@ -24,7 +24,7 @@ def fault(written: object, problem: str) -> ConfigError:
 
 
 def placed(text: str, like: object) -> str:
-    """`text`, standing where `like` stood."""
+    """`text`, marked with the file and the line of `like`, if that came from a file."""
     if not isinstance(like, Text):
         return text
     moved = Text(text)
@@ -48,7 +48,8 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, value in node.value:
-            name, problem = str(key.value), None
+            name = str(key.value)
+            problem = None
             if name in seen:  # PyYAML would keep the last without a word
                 problem = f"{name!r} is given twice"
             elif node.flow_style and value.start_mark.index <= key.end_mark.index:

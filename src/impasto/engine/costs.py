@@ -1,113 +1,149 @@
-"""How long work takes on one replica, or on a team of them: calibrated at warm-up, and corrected while serving."""
+"""How long commands take: the cost model's estimate, calibrated at warm-up and corrected while serving."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
-from math import log2
+from dataclasses import dataclass
 from typing import Self
 
+from impasto.catalog.model import Model
+from impasto.config.engine import EngineConfig
+from impasto.costs.census import Census
+from impasto.costs.devices import CPU_CORE, card_named, modest_device
+from impasto.costs.model import CostModel, Formula
+from impasto.costs.model import Load as Load
 from impasto.engine.fit import Fit
-from impasto.messages import Admit, Decode, Job, Preview, Ready, Step
+from impasto.messages import Admit, Decode, Encode, Preview, Ready, Step
 
-_CPU_FLOPS, _ACCELERATOR_FLOPS = 5e10, 5e13  # modest, since too short a guess is the harmful one
-_ATTENTION_TOKENS = 8192  # at about this length, attention costs as much as the linear layers
-_SAMPLES = 3  # a shape's first runs may compile or tune kernels
-_FORGETTING = 0.9
+_RUNS_TO_SETTLE = 3  # a shape's first runs may compile or tune kernels
+_FORGETTING = 0.9  # the share of a shape's slowest time that outlasts one more run
+_ITEM_BYTES = (2, 4)  # of the dtypes that a worker may choose
+_BEFORE_ANY_START = Ready("cpu", "float32", compiled=False, token_budget=0, weight_bytes=0)
 
-
-def _step_terms(jobs: Sequence[Job], degree: int) -> tuple[float, ...]:
-    """A forward, its branches, tokens and attention, a team's rounds of messages, and the tokens that they carry."""
-    rows = tokens = pairs = 0.0
-    for job in jobs:
-        rows, tokens, pairs = rows + job.rows, tokens + job.tokens, pairs + job.tokens**2 / job.rows
-    sharing = degree // 2 if rows % 2 == 0 and degree > 1 else degree  # branches need no exchange
-    return 1, rows / degree, tokens / degree, pairs / degree, log2(degree), tokens / degree * (1 - 1 / sharing)
+_Shape = tuple[type, int, int]
 
 
-def _admit_terms(jobs: Sequence[Job], degree: int) -> tuple[float, ...]:
-    return len(jobs), sum(job.tokens for job in jobs)
+@dataclass(frozen=True)
+class _Prior:
+    """What is known of the work before a worker has started."""
+
+    censuses: Mapping[int, Census]  # by the bytes of a weight, since the workers choose the dtype
+    config: EngineConfig
+    is_a_guess: bool  # from the number of parameters alone
+
+    def formulas(self, ready: Ready) -> dict[type, Formula]:
+        """The cost model's formula for each kind of command, on workers like these."""
+        census = self.censuses[2 if ready.dtype.endswith("16") else 4]
+        config = self.config.model_copy(update=dict(enforce_eager=not ready.compiled))
+        device = CPU_CORE if ready.device == "cpu" else card_named(ready.device_name)
+        if device is None or self.is_a_guess:
+            device = modest_device(ready.device)
+        model = CostModel(census, device, config)
+        return {Encode: model.encode, Admit: model.admit, Step: model.step, Decode: model.decode}
 
 
-def _decode_terms(jobs: Sequence[Job], degree: int) -> tuple[float, ...]:
-    """The ranks of a replica decode several jobs side by side."""
-    return 1, max(job.tokens / job.rows for job in jobs) / degree, log2(degree)
+class _Estimate:
+    """The seconds of one kind of command: a formula, with its rates fitted to the warm-up and to later timings."""
 
-
-_TERMS = {Admit: _admit_terms, Step: _step_terms, Decode: _decode_terms}
+    def __init__(self, formula: Formula, timings: Sequence[tuple[Load, float]] = ()) -> None:
+        self.terms = formula.terms
+        self.fit = Fit(formula.rates)
+        self.fit.calibrate([(self.terms([load], 1), seconds) for load, seconds in timings])
+        self.nominal = Formula(self.terms, tuple(self.fit.rates))  # as the warm-up left it
 
 
 class Costs:
-    """All replicas are alike, so they share one. `kind` is a command's class, and `degree` the size of its team."""
+    """The seconds that commands take. All replicas are alike, so they share one.
+
+    `kind` is a command's class, `loads` has the size of each of its jobs, and `degree` is the size of its team.
+    """
 
     def __init__(self, parameters: int) -> None:
-        self._parameters = max(parameters, 1)
-        self._fits = self._nominal = self._first_guess("cpu")
-        self._runs: Counter[tuple[type, int, int]] = Counter()
-        self._slowest: dict[tuple[type, int, int], float] = {}
-        self._is_calibrated = False
+        """Starts from a usual transformer of this size, which is all that is known of a stock pipeline."""
+        censuses = {size: Census.guess(parameters, size) for size in _ITEM_BYTES}
+        self._prior = _Prior(censuses, EngineConfig(), is_a_guess=True)
+        self._estimates = self._unmeasured(_BEFORE_ANY_START)
+        self._has_seen_device = False
+        self._calibrated: set[type] = set()
+        self._runs: Counter[_Shape] = Counter()
+        self._slowest: dict[_Shape, float] = {}
 
     @classmethod
     def of_rates(cls, rates: Mapping[type, Sequence[float]]) -> Self:
-        """For a machine that is only simulated."""
+        """The costs of a simulated machine, from the seconds of each term. What has no rate takes no time."""
         costs = cls(parameters=0)
-        costs._fits = costs._nominal = {kind: Fit(own) for kind, own in rates.items()}
+        for kind, formula in costs._prior.formulas(_BEFORE_ANY_START).items():
+            given = list(rates.get(kind, ()))
+            omitted = [0.0] * (len(formula.rates) - len(given))
+            costs._estimates[kind] = _Estimate(Formula(formula.terms, given + omitted))
         return costs
 
-    def calibrate(self, ready: Ready) -> None:
-        if self._is_calibrated:
-            return
-        self._fits, self._is_calibrated = self._first_guess(ready.device), True
-        for kind, fit in self._fits.items():
-            fit.calibrate([(_TERMS[kind]([job], 1), seconds) for own, job, seconds in ready.timings if own is kind])
-        self._nominal = deepcopy(self._fits)
+    def use_configs(self, model: Model, config: EngineConfig) -> None:
+        """Starts from a family's own sizes and layout instead. It reads files, so it comes before any worker starts."""
+        if model.has_family:
+            censuses = {size: Census.estimate(model, size) for size in _ITEM_BYTES}
+            self._prior = _Prior(censuses, config, is_a_guess=False)
+            self._estimates = self._unmeasured(_BEFORE_ANY_START)
 
-    def expected(self, kind: type, jobs: Sequence[Job], degree: int = 1) -> float:
-        kind = Decode if kind is Preview else kind
-        return self._fits[kind](_TERMS[kind](jobs, degree)) if jobs and kind in _TERMS else 0.0
+    def calibrate(self, ready: Ready) -> None:
+        """Fits each kind to a warm-up, once: to that of the first group that has timed it."""
+        if not self._has_seen_device:
+            self._estimates = self._unmeasured(ready)
+            self._has_seen_device = True
+        for kind, formula in self._prior.formulas(ready).items():
+            timings = [(load, seconds) for timed_kind, load, seconds in ready.timings if timed_kind is kind]
+            if timings and kind not in self._calibrated:
+                self._estimates[kind] = _Estimate(formula, timings)
+                self._calibrated.add(kind)
+
+    def expected(self, kind: type, loads: Sequence[Load], degree: int = 1) -> float:
+        """The seconds of one command. One that does no work on a job, such as a Drop, counts as none."""
+        estimate = self._estimates.get(Decode if kind is Preview else kind)
+        if estimate is None or not loads:
+            return 0.0
+        return estimate.fit.predict(estimate.terms(loads, degree))
 
     @property
     def forward_seconds(self) -> float:
         """What a step costs however little is in it, which is what a batch saves."""
-        return self._fits[Step].rates[0]
+        return self._estimates[Step].fit.rates[0]
 
-    def left(self, job: Job, steps: int) -> float:
-        """For a job alone, with so many steps and its decoding to go."""
-        return steps * self.expected(Step, [job]) + self.expected(Decode, [job])
+    def left(self, load: Load, steps: int) -> float:
+        """The seconds of a job alone, with so many steps and its decoding to go."""
+        return steps * self.expected(Step, [load]) + self.expected(Decode, [load])
 
-    def nominal(self, job: Job) -> float:
-        """A whole job by the warm-up's rates. Those never change, so equal requests keep their order."""
-        counts = {Admit: 1, Step: job.settings.num_inference_steps, Decode: 1}
-        return sum(count * self._nominal[kind](_TERMS[kind]([job], 1)) for kind, count in counts.items())
+    def nominal(self, load: Load, steps: int) -> float:
+        """The seconds of a whole job by the warm-up's rates. Those never change, so equal requests keep their order."""
+        seconds = {kind: estimate.nominal.seconds([load]) for kind, estimate in self._estimates.items()}
+        seconds[Step] *= steps
+        return sum(seconds.values())
 
-    def record(self, kind: type, jobs: Sequence[Job], degree: int, seconds: float) -> None:
-        if jobs and kind in _TERMS:
-            self._fits[kind].record(_TERMS[kind](jobs, degree), seconds)
+    def record(self, kind: type, loads: Sequence[Load], degree: int, seconds: float) -> None:
+        """Corrects the rates by one measurement."""
+        if loads and (estimate := self._estimates.get(kind)):
+            estimate.fit.record(estimate.terms(loads, degree), seconds)
 
-    def is_familiar(self, kind: type, jobs: Sequence[Job]) -> bool:
-        return self._runs[_shape(kind, jobs)] >= _SAMPLES
+    def is_familiar(self, kind: type, loads: Sequence[Load]) -> bool:
+        """Whether this shape has run often enough to be past compiling."""
+        return self._runs[_shape(kind, loads)] >= _RUNS_TO_SETTLE
 
-    def at_worst(self, kind: type, jobs: Sequence[Job]) -> float:
-        """For the watchdog. An Admit's past times say nothing, since they may be those of cached prompts."""
-        if kind is not Admit and self.is_familiar(kind, jobs):
-            return self._slowest[_shape(kind, jobs)]
-        return self.expected(kind, jobs)
+    def at_worst(self, kind: type, loads: Sequence[Load]) -> float:
+        """The seconds that the watchdog counts on. An Encode's past says nothing: its prompts may have been cached."""
+        if kind is not Encode and self.is_familiar(kind, loads):
+            return self._slowest[_shape(kind, loads)]
+        return self.expected(kind, loads)
 
-    def count_run(self, kind: type, jobs: Sequence[Job], seconds: float) -> None:
-        """A slow time counts at once, and is forgotten gradually."""
-        self._runs[shape := _shape(kind, jobs)] += 1
+    def count_run(self, kind: type, loads: Sequence[Load], seconds: float) -> None:
+        """Notes a run for the watchdog. A slow time counts at once, and is forgotten gradually."""
+        shape = _shape(kind, loads)
+        self._runs[shape] += 1
         self._slowest[shape] = max(seconds, _FORGETTING * self._slowest.get(shape, 0.0))
 
-    def _first_guess(self, device: str) -> dict[type, Fit]:
-        token = 2 * self._parameters / (_CPU_FLOPS if device == "cpu" else _ACCELERATOR_FLOPS)
-        forward = token * (32 if device == "cpu" else 512)  # the time to read the weights, and to launch the kernels
-        return {
-            Admit: Fit([1024 * token, token / 8]),
-            Step: Fit([forward, 32 * token, token, token / _ATTENTION_TOKENS, forward / 8, token / 8]),
-            Decode: Fit([forward, token, forward / 8]),
-        }
+    def _unmeasured(self, ready: Ready) -> dict[type, _Estimate]:
+        """The estimates that the cost model gives by itself."""
+        return {kind: _Estimate(formula) for kind, formula in self._prior.formulas(ready).items()}
 
 
-def _shape(kind: type, jobs: Sequence[Job]) -> tuple[type, int, int]:
-    """Sizes within a factor of two count as one."""
-    tokens = [job.tokens for job in jobs]
+def _shape(kind: type, loads: Sequence[Load]) -> _Shape:
+    """The key of a command's past times. Sizes within a factor of two count as one."""
+    tokens = [load.tokens for load in loads]
     return kind, sum(tokens).bit_length(), max(tokens, default=0).bit_length()

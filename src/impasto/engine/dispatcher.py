@@ -6,17 +6,22 @@ Its driver reports events, then calls `poll` and carries out the actions, and po
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import replace
+from itertools import chain, count
 from math import inf
 
 from impasto.config.engine import EngineConfig
+from impasto.config.stages import Stage
+from impasto.engine.actions import Action, Send, Start, Stop
 from impasto.engine.costs import Costs
 from impasto.engine.elastic import ElasticPlacement
+from impasto.engine.group_state import GroupState, Pending
 from impasto.engine.ledger import Entry, Ledger
 from impasto.engine.placement import Placement
-from impasto.engine.replica import Flight, Replica
+from impasto.engine.pools import Pools
+from impasto.engine.replica import Replica
 from impasto.engine.scaling import Scaler
+from impasto.engine.task import Task
 from impasto.errors import (
     GenerationError,
     ImpastoError,
@@ -27,87 +32,76 @@ from impasto.errors import (
     WorkerLostError,
     one_line,
 )
-from impasto.messages import Command, Done, Drop, Ready, Save
-from impasto.request import Result
+from impasto.messages import MAIN_LANE, Admit, Decode, Done, Encode, Preview, Ready, Save, Step
+from impasto.request import Output, Result
 
-_STRIKES = 2
 _LATE_SECONDS = 1.0
 _SECOND_CHANCE = 4  # times the watchdog's allowance, for a request that may only have been slower than expected
 
 
-@dataclass(frozen=True)
-class Start:
-    """Answered by `started` or `lost`."""
-
-    replica: int
-
-
-@dataclass(frozen=True)
-class Send:
-    """Answered by `answered` or `lost`."""
-
-    replica: int
-    command: Command
-
-
-@dataclass(frozen=True)
-class Stop:
-    """Answered by `stopped`, once the devices are free."""
-
-    replica: int
-    error: ImpastoError | None
-
-
-Action = Start | Send | Stop
-
-
 class Dispatcher:
-    """An arrival, a step and an answer cost the same however long the queue is. Only a failure or a resize walks it."""
+    """The engine's state, changed by events. Only a failure or a resize walks the queue."""
 
     def __init__(self, config: EngineConfig, clock: Callable[[], float], parameters: int, batches: bool = True) -> None:
         self.ledger = Ledger()
+        self.costs = Costs(parameters)
         self.replicas: dict[int, Replica] = {}
+        self.pools = Pools(config, self.costs, self.replicas)
         self.scaler = Scaler(config)
         self.asleep = False  # as wanted; a request that was accepted all the same wakes its replica for a while
-        self.on_command_done: Callable[[int, Flight, float], None] = lambda replica, flight, seconds: None
+        self.ready: Ready | None = None  # what the replicas are like, known once one has started
+        self.on_command_done: Callable[[GroupState, Pending, float], None] = lambda group, pending, now: None
         self._config = config
         self._clock = clock
-        self.ready: Ready | None = None  # what the workers are like, known once a replica has started
-        self.costs = Costs(parameters)
-        self._placement = (ElasticPlacement if config.elastic else Placement)(config, self.costs, self.replicas)
-        self._new_replica = lambda index: Replica(index, config, self.costs, self._placement.new_queue(), batches)
+        self._batches = batches
+        placement = ElasticPlacement if config.elastic else Placement
+        self._placement = placement(config, self.costs, self.ledger, self.replicas)
         self._actions: list[Action] = []
 
     @property
+    def groups(self) -> dict[int, GroupState]:
+        """The replicas and the pools' workers, by their places in `config.groups`."""
+        return {**self.replicas, **self.pools.workers}
+
+    @property
     def deadline(self) -> float:
-        return min(self._first_timeout(), self.scaler.deadline, *(each.deadline for each in self.replicas.values()))
+        return min(self._first_timeout(), self.scaler.deadline, *(each.deadline for each in self.groups.values()))
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether each stage has a group that is ready."""
+        served = {stage for group in self.groups.values() if group.state == "ready" for stage in group.spec.stages}
+        return served == set(Stage)
 
     @property
     def hopeless(self) -> str | None:
-        """Why no request should wait for a replica, if that is so."""
-        staying = [replica for replica in self.replicas.values() if not replica.leaving]
-        if staying and all(replica.hopeless for replica in staying):
-            return f"the workers could not be restarted: {staying[0].last_error}"
+        """Why no request should wait for workers, if that is so."""
+        groups = self.groups.values()
+        if not any(group.is_hopeless for group in groups):
+            return None
+        for stage in Stage:
+            staying = [group for group in groups if stage in group.spec.stages and not group.is_leaving]
+            if staying and all(group.is_hopeless for group in staying):
+                return f"the workers could not be restarted: {staying[0].last_error}"
         return None
 
     @property
     def weights_have_moved(self) -> bool:
         if self.asleep:
-            return all(each.asleep or each.phase == "down" for each in self.replicas.values())
-        return not any(each.asleep for each in self.replicas.values())
+            return all(each.is_asleep or each.phase == "down" for each in self.groups.values())
+        return not any(each.is_asleep for each in self.groups.values())
 
-    def seconds_until_room(self) -> float:
-        """Until a request is next expected to end. Any thread may ask."""
-        ends = [replica.next_finish for replica in list(self.replicas.values()) if replica.requests]
+    def seconds_to_next_finish(self) -> float:
+        """How soon a request is next expected to end. Any thread may ask."""
+        ends = [replica.next_finish for replica in list(self.replicas.values()) if replica.scheduler.running]
         return min(ends, default=0.0) - self._clock()
 
     def accept(self, entry: Entry) -> None:
-        entry.submitted = self._clock()
-        self.ledger.open(entry)
+        self.ledger.open(entry, self._clock())
         self._placement.assign(entry)
 
     def withdraw(self, request_id: str) -> None:
-        """The one way out of the ledger."""
+        """Removes a request. This is the one way out of the ledger."""
         if entry := self.ledger.entries.get(request_id):
             self._placement.unassign(entry)
             self.ledger.close(entry)
@@ -117,164 +111,216 @@ class Dispatcher:
             self._settle(entry, UnavailableError(reason))
 
     def started(self, index: int, ready: Ready) -> None:
-        self.ready = ready
-        if self.replicas[index].phase == "starting":
+        group = self.groups[index]
+        if group.spec.is_replica:
+            self.ready = ready
+        if group.phase == "starting":
             self.costs.calibrate(ready)
-            self.replicas[index].started(ready, self._clock())
-            self._deal()
+            group.started(ready, self._clock())
+            if group.spec.is_replica:
+                self._redistribute()
 
     def answered(self, index: int, answers: list[Done]) -> None:
-        replica, now = self.replicas[index], self._clock()
-        if replica.phase != "ready":
+        """Takes in every rank's answer to one command."""
+        group = self.groups[index]
+        if group.phase != "ready":
             return
-        flight = replica.answered(answers, now)
-        self.ledger.record(flight.command, now - flight.sent, answers[0].unready)
-        self.on_command_done(index, flight, now - flight.sent)
-        self._take_work_in_progress(replica, flight.command, answers)
-        failures = {job_id: error for answer in answers for job_id, error in answer.failures.items()}
-        outputs = {job_id: output for answer in answers for job_id, output in answer.outputs.items()}
-        for job_id in [each for each in outputs if each not in failures]:  # no rank's success hides another's failure
-            if replica.scheduler.running.pop(job_id, None):  # or else it has been cancelled, or queued again
-                entry = self.ledger.by_job[job_id]
-                entry.outputs[job_id] = outputs[job_id]
-                entry.snapshots.pop(job_id, None)
-                self._placement.job_left(entry, replica)
-                if len(entry.outputs) == len(entry.jobs):
-                    ordered = [entry.outputs[job.id] for job in entry.jobs]
-                    peak_memory_mb = max(answer.peak_memory_mb for answer in answers)
-                    self._settle(entry, Result(ordered, index, dict(entry.durations), peak_memory_mb))
-        failed = {self.ledger.by_job[each]: error for each, error in failures.items() if each in self.ledger.by_job}
-        for entry, error in failed.items():
-            if isinstance(error, RequestError | NotFiniteError):  # a second try would end alike
-                self._settle(entry, error)
-            else:
-                self._blame(entry, index, error, alone=True)
-        if any(entry.ticket.id in self.ledger.entries for entry in failed):
-            self._deal()
+        now = self._clock()
+        pending = group.answered(answers, now)
+        self.ledger.end(pending.command, pending.tasks, now)
+        self.on_command_done(group, pending, now)
+        done = _merged(answers)
+        advanced = [task for task in pending.tasks if self.ledger.is_current(task) and task.id not in done.failures]
+        for task in advanced:
+            self._advance(task, pending, done, now)
+        if pending.kind is Step:
+            for task in advanced:
+                self.ledger.by_job[task.id].report_progress(task)
+        self._take_failures(pending.tasks, done.failures, group)
 
     def lost(self, index: int, error: ImpastoError) -> None:
-        replica = self.replicas[index]
-        if replica.phase not in ("starting", "ready"):
+        """Stops a group that has failed, and queues its work again."""
+        group = self.groups[index]
+        if group.phase not in ("starting", "ready"):
             return
-        stuck = [self.replicas[each] for each in sorted(replica.unanswered - {index})] if replica.flight else []
-        for member in (replica, *stuck):  # the rest of its team waits for it inside a collective
-            command = member.flight.command if member.flight else Drop([])
-            alone = not stuck and len({*command.ids, *member.scheduler.running}) == 1
-            for entry in [] if isinstance(command, Drop) else self.ledger.entries_of(command.ids):
-                self._blame(entry, member.index, error, alone)
-            for request_id in list(member.requests):
-                self._requeue(self.ledger.entries[request_id])
+        stuck = self._stuck_with(group)
+        for member in (group, *stuck):
+            self._blame_for_loss(member, error, in_a_team=bool(stuck))
+            if isinstance(member, Replica):
+                for entry in self.ledger.entries_of(member.tasks):
+                    self._placement.unassign(entry)
             self._stop(member, error)
-        self._deal()
+        self._redistribute()
 
     def stopped(self, index: int) -> None:
-        self.replicas[index].stopped(self._clock())
+        self.groups[index].stopped(self._clock())
 
     def poll(self) -> list[Action]:
+        """What the driver must do now."""
         now = self._clock()
-        while self._first_timeout() <= now:
-            error = RequestTimeoutError(f"not finished within {self._config.request_timeout:g} s (request_timeout)")
-            self._settle(next(iter(self.ledger.entries.values())), error)
-        for replica in self.replicas.values():
-            if replica.phase != "down" and replica.deadline <= now:
-                self._overdue(replica, now)
+        self._end_what_is_overdue(now)
         self._resize()
-        for replica in self.replicas.values():
-            if replica.phase == "down" and replica.deadline <= now:
-                replica.start(now)
-                self._actions.append(Start(replica.index))
-        for replica, command in self._placement.commands(now, may_sleep=self.asleep and not self.ledger.entries):
-            for entry in [] if isinstance(command, Drop) else self.ledger.entries_of(command.ids):
-                self._placement.bind(entry, replica)
-            if any(entry.overran for entry in self.ledger.entries_of(command.ids)):
-                replica.deadline = now + _SECOND_CHANCE * (replica.deadline - now)
-            self.ledger.begin(command, now)
-            self._actions.append(Send(replica.index, command))
+        for group in self.groups.values():
+            if group.phase == "down" and group.deadline <= now:
+                group.start(now)
+                self._actions.append(Start(group.index))
+        may_sleep = self.asleep and not self.ledger.entries
+        for group, pending in chain(self._placement.commands(now, may_sleep), self.pools.commands(now, may_sleep)):
+            if any(entry.blame.has_overrun for entry in self.ledger.entries_of(pending.tasks)):
+                pending.deadline = now + _SECOND_CHANCE * (pending.deadline - now)
+            self.ledger.begin(pending.command, pending.tasks, now)
+            self._actions.append(Send(group.index, pending.lane, pending.command))
         if self.ledger.entries and (reason := self.hopeless):
             self.fail_all(reason)
         oldest = next(iter(self.ledger.unstarted.values()), None)
         self.scaler.update(self.replicas.values(), oldest.submitted if oldest else inf, now)
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
-    def _take_work_in_progress(self, replica: Replica, command: Command, answers: list[Done]) -> None:
-        held = replica.scheduler.running
-        for answer in answers:
-            for job_id in answer.previews.keys() & held:
-                self.ledger.by_job[job_id].report_preview(job_id, held[job_id].steps_done, answer.previews[job_id])
-            for job_id in answer.snapshots.keys() & held:
-                self.ledger.by_job[job_id].snapshots[job_id] = answer.snapshots[job_id]
-        if isinstance(command, Save) and command.leave:
-            for job_id in held.keys() & command.ids:
-                self._placement.job_left(self.ledger.by_job[job_id], replica, held.pop(job_id))
+    def _advance(self, task: Task, pending: Pending, done: Done, now: float) -> None:
+        """Records what a command has done for one job."""
+        entry = self.ledger.by_job[task.id]
+        entry.peak_memory_mb = max(entry.peak_memory_mb, done.peak_memory_mb)
+        task.handoff = done.handoffs.get(task.id)
+        match pending.command:
+            case Encode():
+                task.course = replace(task.course, stage=Stage.DENOISE)
+            case Admit():
+                task.is_admitted = True
+                task.course = done.courses[task.id]
+                task.seconds = self.costs.nominal(task.course, task.course.steps)
+            case Step():
+                task.course = done.courses[task.id]
+                task.unsaved_seconds += now - pending.sent
+            case Save(_, leave):
+                task.job = replace(task.job, resume=done.snapshots.get(task.id, task.job.resume))
+                task.unsaved_seconds = 0.0
+                if leave:
+                    self._placement.requeue(task)
+            case Preview():
+                assert task.course.preview is not None
+                entry.report_preview(task.id, task.course.preview, done.previews[task.id])
+                task.course = replace(task.course, preview=None)
+            case Decode():
+                self._finish(entry, task, done.outputs[task.id])
+
+    def _finish(self, entry: Entry, task: Task, output: Output) -> None:
+        assert task.replica is not None
+        del self.replicas[task.replica].scheduler.running[task.id]
+        task.job = replace(task.job, resume=None)
+        entry.outputs[task.id] = output
+        if len(entry.outputs) == len(entry.jobs):
+            outputs = [entry.outputs[job.id] for job in entry.jobs]
+            self._settle(entry, Result(outputs, task.replica, entry.stopwatch.durations, entry.peak_memory_mb))
+
+    def _take_failures(self, tasks: list[Task], failures: dict[str, ImpastoError], group: GroupState) -> None:
+        """Ends or retries the requests whose jobs raised in workers that go on."""
+        failed = [task for task in tasks if task.id in failures]
+        for task in failed:
+            if (entry := self.ledger.by_job.get(task.id)) is None:
+                continue
+            error = failures[task.id]
+            if isinstance(error, RequestError | NotFiniteError):  # a second try would end alike
+                self._settle(entry, error)
+            else:
+                self._blame(task, group, error, was_alone=True)
+        if self.ledger.entries_of(failed):
+            self._redistribute()
+
+    def _stuck_with(self, group: GroupState) -> list[Replica]:
+        """The rest of a lost replica's team, which waits for it inside a collective."""
+        if not isinstance(group, Replica) or MAIN_LANE not in group.pending:
+            return []
+        return [self.replicas[index] for index in sorted(group.team_at_work - {group.index})]
+
+    def _blame_for_loss(self, group: GroupState, error: ImpastoError, in_a_team: bool) -> None:
+        """Blames the requests in the commands that a lost group will never answer."""
+        at_work = []
+        for pending in group.pending.values():
+            self.ledger.end(pending.command, pending.tasks, self._clock())
+            at_work += pending.tasks
+        present = {task.id for task in at_work}
+        if isinstance(group, Replica):
+            present |= group.scheduler.running.keys()
+        for task in at_work:
+            if task.id in self.ledger.by_job:
+                self._blame(task, group, error, was_alone=len(present) == 1 and not in_a_team)
+
+    def _blame(self, task: Task, group: GroupState, error: ImpastoError, was_alone: bool) -> None:
+        """Ends the task's request if that is proven faulty. Any other keeps its finished pictures, and is retried."""
+        entry = self.ledger.by_job[task.id]
+        is_new_evidence = task.failures_before == entry.blame.failures  # so commands that fail together count once
+        if is_new_evidence:
+            entry.blame.record(error, group.index, was_alone)
+        if is_new_evidence and was_alone and entry.blame.is_proven_faulty():
+            self._settle(entry, GenerationError(f"the request failed twice: {one_line(error)}"))
+        elif not isinstance(group, Replica):
+            entry.mark_tasks()  # a pool held nothing that the engine lacks, so every job stays where it is
+        elif is_new_evidence or self.ledger.is_current(task):
+            self._placement.unassign(entry)
 
     def _first_timeout(self) -> float:
         oldest = next(iter(self.ledger.entries.values()), None)
         return oldest.submitted + (self._config.request_timeout or inf) if oldest else inf
 
-    def _overdue(self, replica: Replica, now: float) -> None:
-        if now - replica.deadline > _LATE_SECONDS:  # this process was itself suspended, and the answer may lie unread
-            replica.deadline = now + _LATE_SECONDS
-            return
-        if replica.flight:
-            for entry in self.ledger.entries_of(replica.flight.command.ids):
-                entry.overran = True
-            silence = f"gave no answer for {now - replica.flight.sent:.0f} s (watchdog_timeout)"
+    def _end_what_is_overdue(self, now: float) -> None:
+        while self._first_timeout() <= now:
+            error = RequestTimeoutError(f"not finished within {self._config.request_timeout:g} s (request_timeout)")
+            self._settle(next(iter(self.ledger.entries.values())), error)
+        for group in self.groups.values():
+            if group.phase == "down" or group.deadline > now:
+                continue
+            if now - group.deadline > _LATE_SECONDS:  # this process was itself suspended, and the answer may lie unread
+                group.postpone(now + _LATE_SECONDS)
+            else:
+                self._give_up_on(group, now)
+
+    def _give_up_on(self, group: GroupState, now: float) -> None:
+        if group.pending:
+            overdue = min(group.pending.values(), key=lambda pending: pending.deadline)
+            for entry in self.ledger.entries_of(overdue.tasks):
+                entry.blame.has_overrun = True
+            silence = f"gave no answer for {now - overdue.sent:.0f} s (watchdog_timeout)"
         else:
             silence = f"did not start within {self._config.startup_timeout:g} s (startup_timeout)"
-        self.lost(replica.index, WorkerLostError(f"replica {replica.index} {silence}"))
-
-    def _blame(self, entry: Entry, replica: int, error: ImpastoError, alone: bool) -> None:
-        """Only a failure that a request has to itself can end it. A silent loss in company may be anyone's doing."""
-        entry.suspect = True
-        raised = not isinstance(error, WorkerLostError)
-        entry.strikes += alone
-        entry.raised_in_company |= raised and not alone
-        if alone or raised:
-            entry.struck_on = replica
-        if alone and entry.strikes + (raised and entry.raised_in_company) >= _STRIKES:
-            self._settle(entry, GenerationError(f"the request failed twice: {one_line(error)}"))
-        else:
-            self._requeue(entry)
+        self.lost(group.index, WorkerLostError(f"{group.spec.name} {silence}"))
 
     def _resize(self) -> None:
-        """Replicas that are not serving are the first to leave, and those that are leaving the first to be kept."""
-        staying = [replica for replica in self.replicas.values() if not replica.leaving]
-        draining = any(replica.state == "draining" for replica in self.replicas.values())
-        if len(staying) != self.scaler.wanted or (draining and any(each.phase != "ready" for each in staying)):
-            for _ in range(self.scaler.wanted - len(self.replicas)):
-                index = next(index for index in count() if index not in self.replicas)
-                self.replicas[index] = self._new_replica(index)
-            ranked = sorted(self.replicas.values(), key=lambda each: (each.phase != "ready", each.index))
-            for position, replica in enumerate(ranked):
-                replica.leaving = position >= self.scaler.wanted
-            self._deal()
-        for replica in [replica for replica in self.replicas.values() if replica.leaving]:
+        """Adds replicas or marks some as leaving, to reach the wanted count; and stops those that have drained."""
+        staying = [replica for replica in self.replicas.values() if not replica.is_leaving]
+        is_draining = any(replica.state == "draining" for replica in self.replicas.values())
+        wrong_ones_stay = is_draining and any(replica.phase != "ready" for replica in staying)
+        if len(staying) != self.scaler.wanted or wrong_ones_stay:
+            self._choose_who_stays()
+        for replica in [replica for replica in self.replicas.values() if replica.is_leaving]:
             if replica.phase == "down":
                 del self.replicas[replica.index]
-            elif replica.phase != "stopping" and replica.idle:
+            elif replica.phase != "stopping" and replica.is_idle:
                 self._stop(replica, None)
-                self._deal()  # a job that shuns the replicas that stay has been waiting for this one
+                self._redistribute()  # a job that avoids the replicas that stay has been waiting for this one
 
-    def _stop(self, replica: Replica, error: ImpastoError | None) -> None:
-        replica.stop(error, self._clock())
-        self._actions.append(Stop(replica.index, error))
+    def _choose_who_stays(self) -> None:
+        """Keeps the replicas that are serving before those that are not."""
+        for _ in range(self.scaler.wanted - len(self.replicas)):
+            index = next(index for index in count() if index not in self.replicas)
+            self.replicas[index] = Replica(index, self._config, self.costs, self._placement.new_queue(), self._batches)
+        ranked = sorted(self.replicas.values(), key=lambda each: (each.phase != "ready", each.index))
+        for position, replica in enumerate(ranked):
+            replica.is_leaving = position >= self.scaler.wanted
+        self._redistribute()
 
-    def _deal(self) -> None:
+    def _stop(self, group: GroupState, error: ImpastoError | None) -> None:
+        group.stop(error, self._clock())
+        self._actions.append(Stop(group.index, error))
+
+    def _redistribute(self) -> None:
         """Shares out afresh, oldest first, every request that is not under way."""
-        running = [job_id for replica in self.replicas.values() for job_id in replica.scheduler.running]
-        under_way = set(self.ledger.entries_of(running))
-        waiting = [entry for entry in self.ledger.entries.values() if entry not in under_way]
+        waiting = [entry for entry in self.ledger.entries.values() if not entry.is_under_way]
         for entry in waiting:
             self._placement.unassign(entry)
         for entry in waiting:
             self._placement.assign(entry)
-
-    def _requeue(self, entry: Entry) -> None:
-        """Its finished pictures are kept. At the next deal the others go on from a snapshot, or from their noise."""
-        self._placement.unassign(entry)
-        saved = sum(snapshot.steps_done for snapshot in entry.snapshots.values())
-        entry.steps_done = len(entry.outputs) * entry.jobs[0].settings.num_inference_steps + saved
 
     def _settle(self, entry: Entry, answer: Result | ImpastoError) -> None:
         self.withdraw(entry.ticket.id)
@@ -283,3 +329,16 @@ class Dispatcher:
                 entry.ticket.set_result(answer)
             else:
                 entry.ticket.set_exception(answer)
+
+
+def _merged(answers: list[Done]) -> Done:
+    """All ranks' answers as one. An output may be any rank's, and no rank's success hides another's failure."""
+    if len(answers) == 1:
+        return answers[0]
+    return replace(
+        answers[0],
+        outputs={job_id: output for answer in answers for job_id, output in answer.outputs.items()},
+        previews={job_id: preview for answer in answers for job_id, preview in answer.previews.items()},
+        failures={job_id: error for answer in answers for job_id, error in answer.failures.items()},
+        peak_memory_mb=max(answer.peak_memory_mb for answer in answers),
+    )

@@ -9,8 +9,10 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
-from impasto.engine.dispatcher import Dispatcher, Send, Start, Stop
-from impasto.engine.status import ReplicaStatus
+from impasto.engine.actions import Send, Start, Stop
+from impasto.engine.dispatcher import Dispatcher
+from impasto.engine.group_starter import GroupStarter
+from impasto.engine.status import PoolWorkerStatus, ReplicaStatus
 from impasto.errors import GenerationError, ImpastoError, UnavailableError, one_line
 from impasto.executors.group import WorkerGroup
 
@@ -30,10 +32,11 @@ class Driver:
         self._stops: dict[int, asyncio.Event] = {}
         self._lives: set[asyncio.Task[None]] = set()
         self._waits: dict[Future[None], Callable[[], bool]] = {}
+        self._starter = GroupStarter(self._loop)
         self._timer: asyncio.TimerHandle | None = None
 
     def post(self, event: Callable[..., None], *arguments: Any) -> None:
-        """From any thread."""
+        """Has the loop call `event`, and then poll the dispatcher. Any thread may post."""
         with suppress(RuntimeError):  # the loop is closed, and every request is settled
             self._loop.call_soon_threadsafe(self._tell, event, *arguments)
 
@@ -41,7 +44,7 @@ class Driver:
         self.post(lambda: None)
 
     def when(self, condition: Callable[[], bool]) -> Future[None]:
-        """Done once the condition holds, or the engine has closed."""
+        """A future that is done once the condition holds, or the engine has closed."""
         future: Future[None] = Future()
         future.set_running_or_notify_cancel()
         self.post(self._waits.__setitem__, future, condition)
@@ -51,27 +54,45 @@ class Driver:
         self.post(self._closing.set)
 
     def run(self, on_closing: Callable[[], object]) -> None:
-        """Until it is closed, or the first start fails. After `on_closing`, no request may be posted."""
+        """Runs the loop until it is closed, or the first start fails. After `on_closing`, nothing may be posted."""
         try:
             self._loop.run_until_complete(self._run(on_closing))
         finally:
             self._loop.close()
 
-    def describe(self) -> list[ReplicaStatus]:
+    def describe_replicas(self) -> list[ReplicaStatus]:
         described = []
         for index, replica in sorted(self.dispatcher.replicas.items()):
             group = self.groups.get(index)
-            running = len(self.dispatcher.ledger.entries_of(replica.scheduler.running))
+            requests = len(self.dispatcher.ledger.entries_of(replica.tasks))
+            running = len(self.dispatcher.ledger.entries_of(replica.scheduler.running.values()))
             described.append(
                 ReplicaStatus(
                     index=index,
-                    state="asleep" if replica.asleep else replica.state,
+                    state="asleep" if replica.is_asleep else replica.state,
                     place=group.description if group else "",
                     pids=group.pids if group else [],
                     restarts=replica.restarts,
-                    waiting=len(replica.requests) - running,
+                    waiting=requests - running,
                     running=running,
                     last_error=replica.last_error,
+                )
+            )
+        return described
+
+    def describe_pools(self) -> list[PoolWorkerStatus]:
+        described = []
+        for index, worker in self.dispatcher.pools.workers.items():
+            group = self.groups.get(index)
+            described.append(
+                PoolWorkerStatus(
+                    device=worker.spec.devices[0],
+                    stages=sorted(map(str, worker.spec.stages), reverse=True),
+                    state="asleep" if worker.is_asleep else worker.state,
+                    place=group.description if group else "",
+                    pids=group.pids if group else [],
+                    restarts=worker.restarts,
+                    last_error=worker.last_error,
                 )
             )
         return described
@@ -102,18 +123,20 @@ class Driver:
         if self._closing.is_set():
             return
         with self.lock:
-            actions, deadline = self.dispatcher.poll(), self.dispatcher.deadline
+            actions = self.dispatcher.poll()
+            deadline = self.dispatcher.deadline
         if deadline < inf:
             self._timer = self._loop.call_at(deadline, self._advance)
         for action in actions:
             match action:
                 case Start(index):
                     self._stops[index] = asyncio.Event()
-                    self._lives.add(life := self._loop.create_task(self._live(index)))
+                    life = self._loop.create_task(self._live(index))
+                    self._lives.add(life)
                     life.add_done_callback(self._lives.discard)
-                case Send(index, command):
+                case Send(index, lane, command):
                     try:
-                        self.groups[index].send(command)
+                        self.groups[index].send(lane, command)
                     except Exception as error:
                         self.post(self.dispatcher.lost, index, _as_ours(error))
                 case Stop(index, cause):
@@ -121,21 +144,24 @@ class Driver:
         for future in [future for future, condition in self._waits.items() if condition()]:
             del self._waits[future]
             future.set_result(None)
-        if not self.started.done() and all(each.state == "ready" for each in self.dispatcher.replicas.values()):
+        if not self.started.done() and all(each.state == "ready" for each in self.dispatcher.groups.values()):
             self.started.set_result(None)
+
+    def _name(self, index: int) -> str:
+        return self.dispatcher.groups[index].spec.name.capitalize()
 
     def _stop(self, index: int, cause: ImpastoError | None) -> None:
         self._stops[index].set()
         if cause is None:
-            logger.info("Replica %d leaves", index)
+            logger.info("%s leaves", self._name(index))
         elif self.started.done():
-            logger.error("Replica %d is down: %s", index, one_line(cause))
+            logger.error("%s is down: %s", self._name(index), one_line(cause))
         else:
             self._closing.set()
             self.started.set_exception(cause)
 
     async def _live(self, index: int) -> None:
-        """One group of workers, from its start until its devices are free."""
+        """Runs one group of workers, from its start until its devices are free."""
         serving = asyncio.create_task(self._serve(index))
         await self._stops[index].wait()
         serving.cancel()
@@ -144,17 +170,17 @@ class Driver:
             if group := self.groups.get(index):
                 await group.close()
         except Exception:
-            logger.exception("Replica %d did not close cleanly", index)
+            logger.exception("%s did not close cleanly", self._name(index))
         self.groups.pop(index, None)
         self._tell(self.dispatcher.stopped, index)
 
     async def _serve(self, index: int) -> None:
         try:
             group = self.groups[index] = self._make_group(index)
-            ready = await group.start()
+            ready = await self._starter.start(group, self.dispatcher.groups[index].spec)
             logger.info(
-                "Replica %d is ready on %s %s: %s, %s, %.2f GB of weights per device",
-                *(index, ready.device, group.description, ready.dtype),
+                "%s is ready on %s %s: %s, %s, %.2f GB of weights per device",
+                *(self._name(index), ready.device, group.description, ready.dtype),
                 "compiled" if ready.compiled else "eager",
                 ready.weight_bytes / 1e9,
             )
@@ -168,5 +194,5 @@ class Driver:
 def _as_ours(error: Exception) -> ImpastoError:
     if isinstance(error, ImpastoError):
         return error
-    logger.error("A replica failed unexpectedly", exc_info=error)
+    logger.error("A group of workers failed unexpectedly", exc_info=error)
     return GenerationError(one_line(error))

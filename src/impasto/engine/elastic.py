@@ -10,99 +10,129 @@ from math import ceil
 
 from impasto.config.engine import EngineConfig
 from impasto.engine.costs import Costs
-from impasto.engine.ledger import Entry
+from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.ledger import Entry, Ledger
 from impasto.engine.placement import Placement
-from impasto.engine.queue import Queue, Task
+from impasto.engine.queue import Queue
 from impasto.engine.replica import Replica
-from impasto.messages import Assist, Command, Decode, Step, Team
+from impasto.engine.task import Task, urgency
+from impasto.messages import MAIN_LANE, Assist, Command, Decode, Step, Team
 
 _WORTH_A_TEAM = 0.95  # of the smaller team's time
 
 
-def _blocks(index: int, others: Collection[int]) -> Iterator[range]:
+def _blocks(index: int, others: Collection[int]) -> list[range]:
     """The aligned blocks around a replica, from itself alone upwards, as long as all the rest are among `others`."""
+    blocks = []
     block = range(index, index + 1)
     while all(member == index or member in others for member in block):
-        yield block
+        blocks.append(block)
         size = 2 * len(block)
-        block = range(start := index - index % size, start + size)
+        start = index - index % size
+        block = range(start, start + size)
+    return blocks
 
 
 class ElasticPlacement(Placement):
-    def __init__(self, config: EngineConfig, costs: Costs, replicas: dict[int, Replica]) -> None:
-        super().__init__(config, costs, replicas)
+    def __init__(self, config: EngineConfig, costs: Costs, ledger: Ledger, replicas: dict[int, Replica]) -> None:
+        super().__init__(config, costs, ledger, replicas)
         self._queue = Queue()
 
     def new_queue(self) -> Queue:
         return self._queue
 
     def assign(self, entry: Entry) -> None:
-        has_choice = any(each.state == "ready" and each.index != entry.struck_on for each in self._replicas.values())
-        for task in self._tasks(entry):
-            task.shuns = entry.struck_on if has_choice else None
+        failed_on = entry.blame.failed_on
+        has_choice = any(each.state == "ready" and each.index != failed_on for each in self._replicas.values())
+        for task in entry.unfinished:
+            task.avoids = failed_on if has_choice else None
+            self._rank(task, entry)
             self._queue.add(task)
 
-    def unassign(self, entry: Entry) -> None:
-        super().unassign(entry)
-        for job in entry.jobs:
-            self._queue.remove(job.id)
-
-    def job_left(self, entry: Entry, replica: Replica, task: Task | None = None) -> None:
-        if task is not None:
-            task.job = replace(task.job, resume=entry.snapshots.get(task.job.id))
-            self._queue.add(task)
-        if not any(job.id in replica.scheduler.running for job in entry.jobs):
-            entry.replicas.remove(replica.index)
-            replica.requests.remove(entry.ticket.id)
-
-    def commands(self, now: float, may_sleep: bool) -> Iterator[tuple[Replica, Command]]:
+    def commands(self, now: float, may_sleep: bool) -> Iterator[tuple[GroupState, Pending]]:
         ready = [each for each in self._replicas.values() if each.state == "ready"]
         idle = {each.index for each in ready if not each.scheduler.running}
-        share = ceil((len(self._queue) + sum(len(each.scheduler.running) for each in ready)) / max(len(ready), 1))
-        free = [each for each in self._replicas.values() if each.is_free]
+        self._free_prefetched_jobs(idle)
+        jobs = len(self._queue) + sum(len(each.scheduler.running) for each in ready)
+        fair_share = ceil(jobs / max(len(ready), 1))
+
         chosen: list[tuple[Replica, Command]] = []
-        while free:
-            replica = self._next_to_ask(free, idle)
-            free.remove(replica)
-            held = len(replica.scheduler.running)
-            room = 0 if replica.leaving or (held and idle) else max(1, share - held)
-            if command := replica.next_command(now, may_sleep, room, others_idle=bool(idle) and not self._queue):
-                chosen.append((replica, command))
+        unasked = list(self._replicas.values())
+        while unasked:
+            replica = self._next_to_ask(unasked, idle)
+            unasked.remove(replica)
+            vacancies = _vacancies(replica, fair_share, idle)
+            others_idle = bool(idle) and not self._queue
+            commands = list(replica.next_commands(now, may_sleep, vacancies, others_idle))
+            chosen += [(replica, command) for command in commands]
+            if commands or replica.scheduler.running:
                 idle.discard(replica.index)
-        spare = {index for index in idle if self._replicas[index].is_free and not self._replicas[index].asleep}
+
+        spare = {index for index in idle if self._replicas[index].is_idle and not self._replicas[index].is_asleep}
         for replica, command in chosen:
             yield from self._with_helpers(replica, command, spare, now)
 
-    def _next_to_ask(self, free: list[Replica], idle: set[int]) -> Replica:
+    def _withdraw(self, task: Task) -> Task:
+        self._queue.remove(task.id)
+        return super()._withdraw(task)
+
+    def _free_prefetched_jobs(self, idle: set[int]) -> None:
+        """Takes back what was encoded ahead for a replica that leaves, or for a busy one while another has nothing."""
+        kept_for_busy: list[Task] = []
+        for replica in self._replicas.values():
+            if replica.is_leaving:
+                for task in list(replica.scheduler.prefetched.values()):
+                    self.requeue(task)
+            elif replica.index not in idle:
+                kept_for_busy += replica.scheduler.prefetched.values()
+        lacking = len(idle) - (len(self._queue) - len(kept_for_busy))
+        for task in sorted(kept_for_busy, key=urgency)[: max(lacking, 0)]:
+            self.requeue(task)
+
+    def _next_to_ask(self, unasked: list[Replica], idle: set[int]) -> Replica:
         """An idle replica before a busy one, and of those the one that could have the largest team."""
         if not self._queue:
-            return free[-1]
-        return max(free, key=lambda each: each.index in idle and len([*_blocks(each.index, idle)]))
+            return unasked[-1]
+        return max(unasked, key=lambda each: len(_blocks(each.index, idle)) if each.index in idle else 0)
 
     def _with_helpers(
         self, leader: Replica, command: Command, spare: set[int], now: float
-    ) -> Iterator[tuple[Replica, Command]]:
+    ) -> Iterator[tuple[GroupState, Pending]]:
         block = self._team_for(leader, command, spare)
         if len(block) == 1 or not isinstance(command, Step | Decode):
-            yield leader, leader.fly(command, now)
+            yield leader, leader.dispatch(command, now)
             return
-        team, unanswered = Team(tuple(self._replicas[each].place for each in block), leader.index - block[0]), {*block}
-        yield leader, leader.fly(replace(command, team=team), now, unanswered)
+        team = Team(tuple(self._replicas[each].rendezvous for each in block), leader.index - block[0])
+        at_work = set(block)
+        led = leader.dispatch(replace(command, team=team), now, at_work)
+        yield leader, led
         for helper in (self._replicas[each] for each in block if each != leader.index):
             spare.remove(helper.index)
-            yield helper, helper.fly(Assist(team), now, unanswered)
-            helper.deadline = leader.deadline
+            assisting = helper.dispatch(Assist(team), now, at_work)
+            assisting.deadline = led.deadline
+            yield helper, assisting
 
     def _team_for(self, leader: Replica, command: Command, spare: set[int]) -> range:
-        """A suspect gets no helpers, which it might take down."""
+        """The block that would do the command soonest. A suspect gets no helpers, which it might take down."""
         best, *larger = _blocks(leader.index, spare)
-        if not larger or not isinstance(command, Step | Decode):
+        main_lane_is_taken = MAIN_LANE in leader.pending or leader.team_at_work
+        if not larger or main_lane_is_taken or not isinstance(command, Step | Decode):
             return best
-        tasks = [leader.scheduler.running[job_id] for job_id in command.ids]
-        if tasks[0].alone or not (isinstance(command, Step) or tasks[0].job.decode):
+        tasks = leader.scheduler.tasks_of(command)
+        gives_only_latents = isinstance(command, Decode) and not tasks[0].job.decode
+        if tasks[0].is_suspect or gives_only_latents:
             return best
-        jobs = [task.job for task in tasks]
+        loads = [task.course for task in tasks]
         for block in larger:
-            before, after = (self._costs.expected(type(command), jobs, len(each)) for each in (best, block))
-            best = block if after < _WORTH_A_TEAM * before else best
+            seconds = self._costs.expected(type(command), loads, len(block))
+            if seconds < _WORTH_A_TEAM * self._costs.expected(type(command), loads, len(best)):
+                best = block
         return best
+
+
+def _vacancies(replica: Replica, fair_share: int, idle: set[int]) -> int:
+    """How many more jobs a replica may take. A busy one leaves them to an idle one."""
+    held = len(replica.scheduler.running)
+    if replica.is_leaving or (held and idle):
+        return 0
+    return max(1, fair_share - held)

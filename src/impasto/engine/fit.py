@@ -7,43 +7,58 @@ from operator import mul
 import numpy as np
 
 _NOISE = 0.1  # of one measurement, as a share of it
-_COMMON_DRIFT, _OWN_DRIFT = 0.02, 0.005  # of the rates, from one measurement to the next
-_LARGEST_SURPRISE = 0.5  # so that one stall teaches little
+_COMMON_DRIFT = 0.02  # of all rates together, from one measurement to the next
+_OWN_DRIFT = 0.005  # of each rate apart
+_LARGEST_ERROR = 0.5  # in the logarithm, so that one stall teaches little
+_LARGEST_VARIANCE = 2  # or the rate of a term that is never seen would grow ever less certain
+_LARGEST_CHANGE = 1  # in the logarithm of one rate, from one measurement
+_CALIBRATION_PASSES = 4  # each starts nearer, where the filter's straight line is truer
 
 
 class Fit:
-    """A Kalman filter over the rates' logarithms. So rates stay positive, errors are relative, and a term that the
-    measurements say nothing about keeps its first guess."""
+    """A Kalman filter over the logarithms of the terms' rates.
+
+    So rates stay positive, errors are relative, and a term that the measurements say nothing about keeps its guess.
+    """
 
     def __init__(self, guesses: Sequence[float]) -> None:
         self.rates = list(guesses)
-        self._doubt = 1.0 + np.eye(len(guesses))  # covariance
+        self._covariance = 1.0 + np.eye(len(guesses))  # the guesses may be wrong together, and each by itself
         self._drift = _COMMON_DRIFT**2 + _OWN_DRIFT**2 * np.eye(len(guesses))
 
-    def __call__(self, terms: Sequence[float]) -> float:
+    def predict(self, terms: Sequence[float]) -> float:
+        """The seconds for so many of each term."""
         return sum(map(mul, self.rates, terms))
 
     def calibrate(self, samples: Sequence[tuple[Sequence[float], float]]) -> None:
-        """From a first guess that may be wrong many times over."""
+        """Fits the rates to the first measurements, from guesses that may be wrong many times over."""
         samples = [(terms, seconds) for terms, seconds in samples if seconds > 0]
-        if samples:
-            scale = np.exp(np.mean([log(seconds / self(terms)) for terms, seconds in samples]))
-            self.rates = [float(rate * scale) for rate in self.rates]
-        doubt = self._doubt
-        for _ in range(4):  # each pass starts nearer, where the filter's straight line is truer
-            self._doubt = doubt
+        if not samples:
+            return
+        scale = np.exp(np.mean([log(seconds / self.predict(terms)) for terms, seconds in samples]))
+        self.rates = [float(rate * scale) for rate in self.rates]
+        prior = self._covariance
+        for _ in range(_CALIBRATION_PASSES):
+            self._covariance = prior
             for terms, seconds in samples:
                 self.record(terms, seconds)
 
     def record(self, terms: Sequence[float], seconds: float) -> None:
+        """Moves the rates towards one measurement."""
         if seconds <= 0:
             return
         parts = np.multiply(self.rates, terms)
-        shares = parts / (expected := parts.sum())
-        surprise = min(max(log(seconds / expected), -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
-        spread = self._doubt @ shares
-        gain = spread / (shares @ spread + _NOISE**2)
-        self.rates = (self.rates * np.exp(np.clip(gain * surprise, -1, 1))).tolist()
-        self._doubt = self._doubt - np.outer(gain, spread)
-        doubtless = self._doubt.diagonal() < 2  # or a term that is never seen would grow ever wilder
-        self._doubt += self._drift * np.outer(doubtless, doubtless)
+        expected = parts.sum()
+        gradient = parts / expected  # of the sum's logarithm
+        error = min(max(log(seconds / expected), -_LARGEST_ERROR), _LARGEST_ERROR)
+        cross_covariance = self._covariance @ gradient
+        gain = cross_covariance / (gradient @ cross_covariance + _NOISE**2)
+        changes = np.clip(gain * error, -_LARGEST_CHANGE, _LARGEST_CHANGE)
+        self.rates = (self.rates * np.exp(changes)).tolist()
+        self._covariance = self._covariance - np.outer(gain, cross_covariance)
+        self._allow_for_drift()
+
+    def _allow_for_drift(self) -> None:
+        """Makes the rates a little less certain, so that they go on following a machine that changes."""
+        may_drift = self._covariance.diagonal() < _LARGEST_VARIANCE
+        self._covariance += np.where(np.outer(may_drift, may_drift), self._drift, 0)

@@ -1,19 +1,20 @@
 """The record of open requests. A request leaves it exactly once: with a result, an error or a cancellation."""
 
 import logging
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 
-from impasto.messages import Admit, Command, Decode, Job, Preview, Snapshot, Step
+from impasto.engine.blame import Blame
+from impasto.engine.stopwatch import Stopwatch
+from impasto.engine.task import Task
+from impasto.messages import Command, Job
 from impasto.request import Output, Result
 
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[int, int], None]  # steps done, steps in all; first called as the request leaves the queue
 OnPreview = Callable[[int, int, Output], None]  # which output, which of its previews, and the picture so far
-_PHASES = {Admit: "text_encode", Step: "denoise", Decode: "vae_decode", Preview: "preview"}
 
 
 class Ticket(Future[Result]):
@@ -24,85 +25,111 @@ class Ticket(Future[Result]):
         self.id = request_id
 
 
-@dataclass(eq=False)
 class Entry:
-    ticket: Ticket
-    jobs: list[Job]
-    on_progress: Progress | None = None
-    on_preview: OnPreview | None = None
-    replicas: set[int] = field(default_factory=set)  # that queue or hold its jobs; only elastic ones share a request
-    submitted: float = 0.0
-    suspect: bool = False  # it was there when something failed, so from now on its jobs run alone
-    strikes: int = 0  # failures that it had to itself
-    raised_in_company: bool = False
-    struck_on: int | None = None  # the replica where it last failed
-    overran: bool = False  # the watchdog has ended a command of its
-    steps_done: int = 0
-    durations: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    outputs: dict[str, Output] = field(default_factory=dict)
-    snapshots: dict[str, Snapshot] = field(default_factory=dict)
-    previews_sent: Counter[str] = field(default_factory=Counter)
+    """One open request: a task for each of its jobs, and what it has made so far."""
+
+    def __init__(
+        self, ticket: Ticket, jobs: list[Job], on_progress: Progress | None = None, on_preview: OnPreview | None = None
+    ) -> None:
+        self.ticket = ticket
+        self.jobs = jobs
+        self.tasks = {job.id: Task.of(job) for job in jobs}  # each job's latest attempt
+        self.outputs: dict[str, Output] = {}
+        self.blame = Blame()
+        self.submitted = 0.0
+        self.stopwatch = Stopwatch(self.submitted)
+        self.peak_memory_mb = 0.0
+        self._on_progress = on_progress
+        self._on_preview = on_preview
+        self._steps_reported = -1
+        self._previews_sent: Counter[str] = Counter()
 
     @property
-    def unfinished(self) -> list[Job]:
-        return [job for job in self.jobs if job.id not in self.outputs]
+    def unfinished(self) -> list[Task]:
+        return [task for task in self.tasks.values() if task.id not in self.outputs]
 
-    def report_progress(self) -> None:
+    @property
+    def is_under_way(self) -> bool:
+        return any(task.is_running for task in self.unfinished)
+
+    @property
+    def steps_done(self) -> int:
+        return sum(task.course.steps_done for task in self.tasks.values())
+
+    def mark_tasks(self) -> None:
+        """Shows the schedulers what the request is blamed for."""
+        for task in self.tasks.values():
+            task.is_suspect = self.blame.is_suspect
+            task.failed_on = self.blame.failed_on
+
+    def report_progress(self, latest: Task) -> None:
+        """Tells the caller of a new high mark, so steps that run again after a failure are not heard of twice.
+
+        The jobs share their settings, so each takes as many steps as `latest`, whose course is the newest.
+        """
+        if self._on_progress is None or self.steps_done <= self._steps_reported:
+            return
+        self._steps_reported = self.steps_done
         try:
-            if self.on_progress:
-                self.on_progress(self.steps_done, len(self.jobs) * self.jobs[0].settings.num_inference_steps)
+            self._on_progress(self._steps_reported, len(self.jobs) * latest.course.steps)
         except Exception:  # the caller's code, which must not take a replica down
             logger.exception("A progress callback failed, and is not called again")
-            self.on_progress = None
+            self._on_progress = None
 
-    def report_preview(self, job_id: str, step: int, picture: Output) -> None:
-        """A job that runs again after a failure repeats none."""
-        index, job = next((index, job) for index, job in enumerate(self.jobs) if job.id == job_id)
-        if self.on_preview and (number := job.previews.index(step)) >= self.previews_sent[job_id]:
-            self.previews_sent[job_id] = number + 1
-            try:
-                self.on_preview(index, number, picture)
-            except Exception:
-                logger.exception("A preview callback failed, and is not called again")
-                self.on_preview = None
+    def report_preview(self, job_id: str, number: int, picture: Output) -> None:
+        """Hands a preview to the caller, unless an earlier attempt has done so."""
+        if self._on_preview is None or number < self._previews_sent[job_id]:
+            return
+        self._previews_sent[job_id] = number + 1
+        try:
+            self._on_preview(list(self.tasks).index(job_id), number, picture)
+        except Exception:
+            logger.exception("A preview callback failed, and is not called again")
+            self._on_preview = None
 
 
 class Ledger:
-    """Its tables are OrderedDicts, whose first item is found at once however many have left before it."""
+    """The open requests. Its tables are OrderedDicts, whose first item is found at once however many have left."""
 
     def __init__(self) -> None:
         self.entries: OrderedDict[str, Entry] = OrderedDict()  # by arrival
-        self.unstarted: OrderedDict[str, Entry] = OrderedDict()
+        self.unstarted: OrderedDict[str, Entry] = OrderedDict()  # those that have never left the queue
         self.by_job: dict[str, Entry] = {}
 
-    def open(self, entry: Entry) -> None:
-        self.entries[entry.ticket.id] = self.unstarted[entry.ticket.id] = entry
-        self.by_job.update(dict.fromkeys((job.id for job in entry.jobs), entry))
+    def open(self, entry: Entry, now: float) -> None:
+        entry.submitted = now
+        entry.stopwatch = Stopwatch(now)
+        self.entries[entry.ticket.id] = entry
+        self.unstarted[entry.ticket.id] = entry
+        self.by_job.update(dict.fromkeys(entry.tasks, entry))
 
     def close(self, entry: Entry) -> None:
         del self.entries[entry.ticket.id]
         self.unstarted.pop(entry.ticket.id, None)
-        for job in entry.jobs:
-            del self.by_job[job.id]
+        for job_id in entry.tasks:
+            del self.by_job[job_id]
 
-    def begin(self, command: Command, now: float) -> None:
-        if isinstance(command, Admit):
-            for entry in self.entries_of(command.ids):
-                self.unstarted.pop(entry.ticket.id, None)
-                entry.durations.setdefault("queue", now - entry.submitted)
-                entry.report_progress()
+    def begin(self, command: Command, tasks: list[Task], now: float) -> None:
+        """Books a command that has been sent. A request that is only encoded ahead of its turn stays in the queue."""
+        for entry in self.entries_of(tasks):
+            entry.stopwatch.begin(command, now)
+        for task in tasks:
+            entry = self.by_job[task.id]
+            task.failures_before = entry.blame.failures
+            if task.is_running and entry.ticket.id in self.unstarted:
+                del self.unstarted[entry.ticket.id]
+                entry.stopwatch.leave_queue(now)
+                entry.report_progress(task)
 
-    def record(self, command: Command, seconds: float, unready: list[str]) -> None:
-        """Books a command that every rank has answered."""
-        if isinstance(command, Step):
-            for job_id in command.without(unready).ids:
-                if entry := self.by_job.get(job_id):
-                    entry.steps_done += 1
-        if phase := _PHASES.get(type(command)):
-            for entry in self.entries_of(command.ids):
-                entry.durations[phase] += seconds
-                if isinstance(command, Step):
-                    entry.report_progress()
+    def end(self, command: Command, tasks: list[Task], now: float) -> None:
+        """Books a command that has been answered, or lost."""
+        for entry in self.entries_of(tasks):
+            entry.stopwatch.end(command, now)
 
-    def entries_of(self, job_ids: Iterable[str]) -> list[Entry]:
-        return list(dict.fromkeys(self.by_job[job_id] for job_id in job_ids if job_id in self.by_job))
+    def is_current(self, task: Task) -> bool:
+        """Whether the task's request is open, and this is its job's latest attempt."""
+        return task.id in self.by_job and self.by_job[task.id].tasks[task.id] is task
+
+    def entries_of(self, tasks: Iterable[Task]) -> list[Entry]:
+        """The open requests that these tasks belong to, each once."""
+        return list(dict.fromkeys(self.by_job[task.id] for task in tasks if task.id in self.by_job))

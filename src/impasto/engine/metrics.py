@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from impasto.engine.replica import Flight
+from impasto.engine.group_state import GroupState, Pending
 from impasto.engine.status import Status
 from impasto.errors import one_line
 from impasto.messages import Job, Step
@@ -27,8 +27,8 @@ _PHASES = {
 }
 
 
-class _Now:
-    """Read from the engine at each scrape, so these cannot drift from the truth."""
+class _StatusCollector:
+    """The gauges that are read from the engine at each scrape, so that they cannot drift from the truth."""
 
     def __init__(self, status: Callable[[], Status]) -> None:
         self._status = status
@@ -50,12 +50,18 @@ class _Now:
             running.add_metric(label, replica["running"])
             restarts.add_metric(label, replica["restarts"])
         yield from (ready, waiting, running, restarts)
+        pool_ready = GaugeMetricFamily("impasto:pool_worker_ready", "1 if it takes work", labels=["device"])
+        pool_restarts = CounterMetricFamily("impasto:pool_worker_restarts", "After a failure", labels=["device"])
+        for worker in status["pool_workers"]:
+            pool_ready.add_metric([str(worker["device"])], worker["state"] == "ready")
+            pool_restarts.add_metric([str(worker["device"])], worker["restarts"])
+        yield from (pool_ready, pool_restarts)
 
 
 class Metrics:
     def __init__(self, status: Callable[[], Status]) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_Now(status))
+        registry.register(_StatusCollector(status))
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
             return Histogram(name, meaning, ["replica"], buckets=buckets, registry=registry)
@@ -65,6 +71,7 @@ class Metrics:
         self._cancelled = Counter("impasto:requests_cancelled", "Accepted, then given up", registry=registry)
         self._outputs = Counter("vllm_omni:image_count", "Pictures and clips made", registry=registry)
         self._busy = Counter("impasto:replica_busy_seconds", "With a command to do", ["replica"], registry=registry)
+        self._pool_busy = Counter("impasto:pool_worker_busy_seconds", "With a command", ["device"], registry=registry)
         self._memory = Gauge("vllm_omni:peak_memory_mb", "Of its fullest rank", ["replica"], registry=registry)
         self._latency = histogram("vllm_omni:e2e_request_latency_s", "From a request's acceptance to its result")
         self._phases = {
@@ -76,16 +83,18 @@ class Metrics:
         self._batch_size = histogram("impasto:batch_size", "Pictures in one step", _COUNTS)
         self._team_size = histogram("impasto:team_size", "Elastic replicas in one step", _COUNTS)
 
-    def command_done(self, replica: int, flight: Flight, seconds: float) -> None:
-        self._busy.labels(replica).inc(seconds)
-        if isinstance(flight.command, Step):
-            self._step_seconds.labels(replica).observe(seconds)
-            self._batch_size.labels(replica).observe(len(flight.jobs))
-            self._team_size.labels(replica).observe(flight.degree)
+    def command_done(self, group: GroupState, pending: Pending, now: float) -> None:
+        busy = self._busy.labels(group.index) if group.spec.is_replica else self._pool_busy.labels(*group.spec.devices)
+        busy.inc(pending.busy_seconds)
+        if pending.kind is Step:
+            self._step_seconds.labels(group.index).observe(now - pending.sent)
+            self._batch_size.labels(group.index).observe(len(pending.tasks))
+            self._team_size.labels(group.index).observe(pending.degree)
 
     def request_done(self, request_id: str, jobs: list[Job], accepted: float, ticket: Future[Result]) -> None:
-        """The line has no prompt: that is the user's."""
-        settings, seconds = jobs[0].settings, time.monotonic() - accepted
+        """Counts a request that has ended, and logs it. The line has no prompt: that is the user's."""
+        settings = jobs[0].settings
+        seconds = time.monotonic() - accepted
         asked = f"{len(jobs)} of {settings.width}x{settings.height}, {settings.num_inference_steps} steps"
         if ticket.cancelled():
             self._cancelled.inc()

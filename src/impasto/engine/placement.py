@@ -1,71 +1,83 @@
 """Which replica a request waits for. Here each has its own queue, and a request is routed as it arrives."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import inf
 
 from impasto.config.engine import EngineConfig
 from impasto.engine.costs import Costs
-from impasto.engine.ledger import Entry
-from impasto.engine.queue import Queue, Task
+from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.ledger import Entry, Ledger
+from impasto.engine.queue import Queue
 from impasto.engine.replica import Replica
 from impasto.engine.router import Router
-from impasto.messages import Command
+from impasto.engine.task import Task
 
 _PATIENCE = 10  # a request with no deadline is due after this many times its own length, so nothing starves
 _PRIORITY_SECONDS = 3600  # what one level is worth
 
 
 class Placement:
-    def __init__(self, config: EngineConfig, costs: Costs, replicas: dict[int, Replica]) -> None:
-        self._config, self._costs, self._replicas = config, costs, replicas
+    def __init__(self, config: EngineConfig, costs: Costs, ledger: Ledger, replicas: dict[int, Replica]) -> None:
+        self._config = config
+        self._costs = costs
+        self._ledger = ledger
+        self._replicas = replicas
         self._router = Router(config.omni_lb_policy)
 
     def new_queue(self) -> Queue:
         return Queue()
 
     def assign(self, entry: Entry) -> None:
-        """Does nothing while no replica is ready."""
-        if candidates := {index: each.scheduler for index, each in self._replicas.items() if each.state == "ready"}:
-            if entry.struck_on in candidates and len(candidates) > 1:  # a broken device always has the least work
-                del candidates[entry.struck_on]
-            busy = [index for index in candidates if self._replicas[index].flight]
-            replica = self._replicas[self._router.choose(candidates, busy)]
-            self.bind(entry, replica)
-            for task in self._tasks(entry):
-                replica.scheduler.waiting.add(task)
+        """Puts a request's unfinished jobs in a queue. It does nothing while no replica is ready."""
+        candidates = {index: each.scheduler for index, each in self._replicas.items() if each.state == "ready"}
+        if not candidates:
+            return
+        if entry.blame.failed_on in candidates and len(candidates) > 1:  # a broken device always has the least work
+            del candidates[entry.blame.failed_on]
+        busy = [index for index in candidates if self._replicas[index].pending]
+        chosen = self._router.choose(candidates, busy)
+        for task in entry.unfinished:
+            task.replica = chosen
+            self._rank(task, entry)
+            candidates[chosen].waiting.add(task)
 
     def unassign(self, entry: Entry) -> None:
-        while entry.replicas:
-            replica = self._replicas[entry.replicas.pop()]
-            replica.requests.remove(entry.ticket.id)
-            for job in entry.jobs:
-                replica.scheduler.cancel(job.id)
+        """Takes a request's unfinished jobs from wherever they are, and readies each for its next attempt."""
+        for task in entry.unfinished:
+            self._withdraw(task)
 
-    def bind(self, entry: Entry, replica: Replica) -> None:
-        entry.replicas.add(replica.index)
-        replica.requests.add(entry.ticket.id)
+    def requeue(self, task: Task) -> None:
+        """Puts one job back in the queue that it came from."""
+        assert task.replica is not None
+        queue = self._replicas[task.replica].scheduler.waiting
+        next_attempt = self._withdraw(task)
+        self._rank(next_attempt, self._ledger.by_job[task.id])
+        queue.add(next_attempt)
 
-    def job_left(self, entry: Entry, replica: Replica, task: Task | None = None) -> None:
-        """The workers have let go of one of its jobs: a finished one, or `task`, which another replica will take."""
-
-    def commands(self, now: float, may_sleep: bool) -> Iterator[tuple[Replica, Command]]:
-        """Each is already its replica's flight."""
+    def commands(self, now: float, may_sleep: bool) -> Iterator[tuple[GroupState, Pending]]:
+        """What to send, each already noted as pending."""
         for replica in self._replicas.values():
-            if replica.is_free and (command := replica.next_command(now, may_sleep)):
-                yield replica, replica.fly(command, now)
+            for command in replica.next_commands(now, may_sleep):
+                yield replica, replica.dispatch(command, now)
 
-    def _tasks(self, entry: Entry) -> Iterator[Task]:
-        first = entry.jobs[0]
-        seconds, slo, priority = self._costs.nominal(first), first.slo_seconds, first.priority
+    def _withdraw(self, task: Task) -> Task:
+        if task.replica is not None:
+            self._replicas[task.replica].scheduler.cancel(task.id)
+        next_attempt = task.next_attempt()
+        self._ledger.by_job[task.id].tasks[task.id] = next_attempt
+        return next_attempt
+
+    def _rank(self, task: Task, entry: Entry) -> None:
+        """Sets what a scheduler orders the task by."""
+        task.is_suspect = entry.blame.is_suspect
+        task.failed_on = entry.blame.failed_on
+        task.seconds = self._costs.nominal(task.course, task.course.steps)
         if self._config.scheduling_policy == "fifo":
-            due, deadline, unhurried = entry.submitted, inf, inf
-        else:
-            deadline, shift = entry.submitted + (slo or inf), priority * _PRIORITY_SECONDS
-            unhurried = entry.submitted + (slo or 0) + _PATIENCE * seconds * len(entry.jobs) + shift
-            due = min(deadline + shift, unhurried)
-        for job in entry.unfinished:
-            snapshot = entry.snapshots.get(job.id)
-            steps_done = snapshot.steps_done if snapshot else 0
-            job = replace(job, resume=snapshot) if snapshot else job
-            yield Task(job, seconds, due, deadline, unhurried, entry.suspect, steps_done=steps_done)
+            task.due = entry.submitted
+            return
+        slo_seconds = task.job.slo_seconds
+        priority_shift = task.job.priority * _PRIORITY_SECONDS
+        patience = _PATIENCE * task.seconds * len(entry.jobs)
+        task.deadline = entry.submitted + (slo_seconds or inf)
+        task.due_if_late = entry.submitted + (slo_seconds or 0) + patience + priority_shift
+        task.due = min(task.deadline + priority_shift, task.due_if_late)

@@ -13,7 +13,7 @@ class Router:
         self._last = -1
 
     def choose(self, candidates: Mapping[int, Scheduler], busy: Container[int] = ()) -> int:
-        """Ties go to a replica that is not busy with a decode or an abandoned step, then to the next in turn."""
+        """The index of a candidate. Ties go to one that owes no answer, and then to the next in turn."""
         in_turn = sorted(candidates, key=lambda index: (index <= self._last, index))
         free_first = sorted(in_turn, key=lambda index: index in busy)
         match self._policy:
@@ -22,9 +22,7 @@ class Router:
             case "least-work":
                 self._last = min(free_first, key=lambda index: candidates[index].work_left)
             case "least-queue-length":
-                self._last = min(
-                    free_first, key=lambda index: len(candidates[index].waiting) + len(candidates[index].running)
-                )
+                self._last = min(free_first, key=lambda index: candidates[index].job_count)
             case "random":
                 self._last = random.choice(in_turn)
         return self._last

@@ -16,7 +16,8 @@ class Scaler:
         self.deadline = inf
         self._config = config
         self._least = config.min_replicas or 1
-        self._steady_since = self._spare_since = inf
+        self._steady_since = inf  # when the last change was complete
+        self._spare_since = inf  # since when some replica has been idle
 
     def resize(self, count: int) -> None:
         if not self._least <= count <= self._config.most_replicas:
@@ -28,11 +29,11 @@ class Scaler:
         self._steady_since = self._spare_since = self.deadline = inf
 
     def update(self, replicas: Collection[Replica], waiting_since: float, now: float) -> None:
-        """A change is judged only by what happens after it is complete."""
+        """Adds or removes a replica if one is due. A change is judged only by what happens after it is complete."""
         if self._config.min_replicas is None:
             return
-        steady = len(replicas) == self.wanted and all(each.state == "ready" or each.hopeless for each in replicas)
-        spare = any(replica.state == "ready" and replica.idle for replica in replicas)
+        steady = len(replicas) == self.wanted and all(each.state == "ready" or each.is_hopeless for each in replicas)
+        spare = any(replica.state == "ready" and replica.is_idle for replica in replicas)
         self._steady_since = min(self._steady_since, now) if steady else inf
         self._spare_since = min(self._spare_since, now) if spare else inf
         grow_at = shrink_at = inf

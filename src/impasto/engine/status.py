@@ -17,11 +17,22 @@ class ReplicaStatus(TypedDict):
     last_error: str | None
 
 
+class PoolWorkerStatus(TypedDict):
+    device: int  # as in encoder_devices or decoder_devices
+    stages: list[str]
+    state: State
+    place: str
+    pids: list[int]
+    restarts: int
+    last_error: str | None
+
+
 class Status(TypedDict):
-    """Counts are of requests."""
+    """The engine's load and its workers. Counts are of requests."""
 
     waiting: int
     running: int
     queued_bytes: int
     wanted_replicas: int
     replicas: list[ReplicaStatus]
+    pool_workers: list[PoolWorkerStatus]

@@ -1,4 +1,4 @@
-"""Runs the ranks of one replica as processes on this machine."""
+"""Runs the ranks of one group as processes on this machine."""
 
 import asyncio
 import logging
@@ -12,13 +12,14 @@ import sys
 import tempfile
 from collections.abc import Awaitable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError, WorkerLostError
-from impasto.messages import HEADER, Command, Done, Fatal, Launch, Ready, frame
+from impasto.executors.answers import Answers, merged_ready
+from impasto.messages import HEADER, Command, Done, Fatal, Lane, Launch, Ready, frame
 
 logger = logging.getLogger(__name__)
 
@@ -39,16 +40,17 @@ class _Worker:
     process: subprocess.Popen[bytes]
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
-    answers: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
 
 
 class LocalGroup:
-    """Every wait ends with an error as soon as any rank is lost: the others may be stuck in a collective."""
+    """A `WorkerGroup` of child processes."""
 
-    def __init__(self, config: EngineConfig, model: Model, replica: int) -> None:
+    def __init__(self, config: EngineConfig, model: Model, index: int) -> None:
         self._config = config
         self._model = model
-        self._replica = replica
+        self._index = index
+        self._spec = config.groups[index]
+        self._answered: asyncio.Queue[list[Any]] = asyncio.Queue()
         self._workers: list[_Worker] = []
         self._listeners: list[asyncio.Task[ImpastoError]] = []
         self._rendezvous = ""
@@ -60,16 +62,16 @@ class LocalGroup:
 
     @property
     def description(self) -> str:
-        return f"devices {','.join(map(str, self._config.replica_devices[self._replica]))}"
+        return f"devices {','.join(map(str, self._spec.devices))}"
 
-    async def start(self) -> Ready:
+    async def start(self, samples: dict[str, bytes]) -> Ready:
         self._rendezvous = tempfile.mkdtemp(prefix="impasto-")
-        ranks = range(self._config.parallel_config.world_size)
-        await self.launch([Launch(self._config, self._model, self._replica, rank, self._rendezvous) for rank in ranks])
-        return max(await self._unless_lost(self._answers()), key=lambda ready: ready.weight_bytes)
+        first = Launch(self._config, self._model, self._index, 0, self._rendezvous, samples)
+        await self.launch([replace(first, rank=rank) for rank in range(len(self._spec.devices))])
+        return merged_ready(await self._unless_lost(self._answered.get()))
 
     async def launch(self, launches: list[Launch]) -> None:
-        """On a cluster, each actor launches one rank."""
+        """Starts a worker for each launch. On a cluster, each actor launches one rank."""
         self._janitor = subprocess.Popen(
             ["/bin/sh", "-c", _JANITOR, "impasto-janitor", self._rendezvous],
             bufsize=0,
@@ -80,20 +82,21 @@ class LocalGroup:
             start_new_session=True,
         )
         assert self._janitor.stdin is not None
+        answers = Answers(len(launches))
         for launch in launches:
             worker = await self._spawn()
             self._workers.append(worker)
             self._janitor.stdin.write(b"%d\n" % worker.process.pid)
-            self._listeners.append(asyncio.create_task(self._listen(launch.rank, worker)))
+            self._listeners.append(asyncio.create_task(self._listen(launch.rank, worker, answers)))
             worker.writer.write(frame(launch))
 
-    def send(self, command: Command) -> None:
-        message = frame(command)
+    def send(self, lane: Lane, command: Command) -> None:
+        message = frame((lane, command))
         for worker in self._workers:
             worker.writer.write(message)
 
     async def receive(self) -> list[Done]:
-        return await self._unless_lost(self._answers())
+        return await self._unless_lost(self._answered.get())
 
     async def _unless_lost(self, awaitable: Awaitable[T]) -> T:
         task = asyncio.ensure_future(awaitable)
@@ -109,13 +112,15 @@ class LocalGroup:
             task.cancel()
 
     async def close(self) -> None:
-        """Workers hold nothing that needs saving, so they are killed, each with any compiler that it started."""
+        """Kills the workers, each with any compiler that it started. They hold nothing that needs saving."""
         for worker in self._workers:
             with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a zombie
                 os.killpg(worker.process.pid, signal.SIGKILL)
-        workers, listeners, self._workers, self._listeners = self._workers, self._listeners, [], []
-        for listener in listeners:
+        for listener in self._listeners:
             listener.cancel()
+        workers = self._workers
+        self._workers = []
+        self._listeners = []
         for worker in workers:
             worker.writer.transport.abort()
         try:
@@ -124,7 +129,7 @@ class LocalGroup:
                     await _exit_status(worker.process)
         except TimeoutError:
             stuck = [worker.process.pid for worker in workers if worker.process.poll() is None]
-            logger.error("Processes %s of replica %d outlast SIGKILL; a device may need a reset", stuck, self._replica)
+            logger.error("Processes %s of %s outlast SIGKILL; a device may need a reset", stuck, self._spec.name)
         shutil.rmtree(self._rendezvous, ignore_errors=True)
         if self._janitor:
             with self._janitor:
@@ -143,10 +148,7 @@ class LocalGroup:
             )
         return _Worker(process, reader, writer)
 
-    async def _answers(self) -> list[Any]:
-        return [await worker.answers.get() for worker in self._workers]
-
-    async def _listen(self, rank: int, worker: _Worker) -> ImpastoError:
+    async def _listen(self, rank: int, worker: _Worker, answers: Answers) -> ImpastoError:
         """Passes on a worker's answers, and returns why they ended."""
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
@@ -154,15 +156,16 @@ class LocalGroup:
                 message = pickle.loads(await worker.reader.readexactly(length))
                 if isinstance(message, Fatal):
                     return message.error
-                worker.answers.put_nowait(message)
+                if complete := answers.add(rank, message):
+                    self._answered.put_nowait(complete)
         status = await _exit_status(worker.process)
         cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         hint = ", which is often the system running out of memory" if status == -signal.SIGKILL else ""
-        return WorkerLostError(f"the worker for rank {rank} of replica {self._replica} {cause}{hint}")
+        return WorkerLostError(f"{self._spec.worker_name(rank)} {cause}{hint}")
 
 
 async def _exit_status(process: subprocess.Popen[bytes]) -> int:
-    """Polls, because no thread can be started for a blocking wait while the interpreter exits."""
+    """A process's exit status. It polls, because no thread can be started for a wait while the interpreter exits."""
     while (status := process.poll()) is None:
         await asyncio.sleep(0.005)
     return status

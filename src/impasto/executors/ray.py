@@ -1,4 +1,4 @@
-"""Runs the ranks of one replica as actors in a Ray placement group.
+"""Runs the ranks of one group as actors in a Ray placement group.
 
 Ray is optional and slow to import, so it is imported only once `import_ray` has loaded it.
 """
@@ -6,6 +6,7 @@ Ray is optional and slow to import, so it is imported only once `import_ray` has
 import asyncio
 import logging
 import pickle
+from collections import deque
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
@@ -13,9 +14,10 @@ from typing import Any
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError, WorkerLostError
+from impasto.executors.answers import Answers, merged_ready
 from impasto.executors.ray_connection import join_cluster
-from impasto.executors.ray_placement import ClusterLaunch, Seat, rank_order, ranks_per_bundle, visible_gpus
-from impasto.messages import Command, Done, Fatal, Ready
+from impasto.executors.ray_placement import ClusterLaunch, Slot, rank_order, ranks_per_bundle, visible_gpus
+from impasto.messages import Command, Done, Fatal, Lane, Ready
 
 logger = logging.getLogger(__name__)
 
@@ -24,45 +26,47 @@ _CLOSE_SECONDS = 5  # a lost node never answers
 
 
 class RayGroup:
-    """The placement group and the actors belong to this process, so Ray removes them if it dies."""
+    """A `WorkerGroup` of actors. They and their placement belong to this process, so Ray removes them if it dies."""
 
-    def __init__(self, config: EngineConfig, model: Model, replica: int) -> None:
+    def __init__(self, config: EngineConfig, model: Model, index: int) -> None:
         self._config = config
         self._model = model
-        self._replica = replica
+        self._index = index
+        self._spec = config.groups[index]
         self.pids: list[int] = []  # each on its own node
         self.description = "a Ray cluster"
         self._placement: Any = None
         self._actors: list[Any] = []
         self._listeners: list[asyncio.Task[None]] = []
-        self._answers: dict[int, Any] = {}
+        self._answers = Answers(len(self._spec.devices))
+        self._answered: deque[list[Any]] = deque()
         self._loss: ImpastoError | None = None
         self._news = asyncio.Event()
 
-    async def start(self) -> Ready:
+    async def start(self, samples: dict[str, bytes]) -> Ready:
         resource = await join_cluster(self._config.ray_address)
         from ray.exceptions import RayError
 
         try:
             await self._place(resource)
-            await self._launch(resource)
+            await self._launch(resource, samples)
         except RayError as error:
-            raise WorkerLostError(f"Ray could not start replica {self._replica}: {_cause(error)}") from None
+            raise WorkerLostError(f"Ray could not start {self._spec.name}: {_cause(error)}") from None
         readies: list[Any] = await self.receive()
-        return max(readies, key=lambda ready: ready.weight_bytes)
+        return merged_ready(readies)
 
-    def send(self, command: Command) -> None:
-        message = pickle.dumps(command, pickle.HIGHEST_PROTOCOL)
+    def send(self, lane: Lane, command: Command) -> None:
+        message = pickle.dumps((lane, command), pickle.HIGHEST_PROTOCOL)
         for actor in self._actors:
             actor.send.remote(message)
 
     async def receive(self) -> list[Done]:
-        while len(self._answers) < self._config.parallel_config.world_size:
+        while not self._answered:
             if self._loss is not None:
                 raise self._loss
             self._news.clear()
             await self._news.wait()
-        return [self._answers.pop(rank) for rank in sorted(self._answers)]
+        return self._answered.popleft()
 
     async def close(self) -> None:
         for listener in self._listeners:
@@ -78,10 +82,12 @@ class RayGroup:
                     with suppress(RayError):
                         await ended
         except TimeoutError:
-            logger.warning("A node of replica %d did not confirm that its worker ended", self._replica)
+            logger.warning("A node of %s did not confirm that its worker ended", self._spec.name)
         finally:
             ray.util.remove_placement_group(self._placement)  # and with it the actors
-            self._placement, self._actors, self.pids = None, [], []
+            self._placement = None
+            self._actors = []
+            self.pids = []
 
     def _is_placed(self) -> bool:
         if self._placement is None:
@@ -91,61 +97,66 @@ class RayGroup:
         return ray.is_initialized()  # a script may call `ray.shutdown` before it closes its engine
 
     async def _place(self, resource: str) -> None:
-        """Waits for room. Meanwhile an autoscaler sees the demand."""
+        """Reserves the devices and makes the actors. While it waits for room, an autoscaler sees the demand."""
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         from impasto.executors.ray_actor import RankActor
 
-        layout = self._config.parallel_config
-        size = ranks_per_bundle(layout)
-        count = layout.world_size // size
+        ranks = len(self._spec.devices)
+        size = ranks_per_bundle(self._config.parallel_config) if self._spec.is_replica else 1
+        count = ranks // size
         self._placement = ray.util.placement_group([{"CPU": size, resource: size}] * count, strategy="PACK")
         placed = asyncio.ensure_future(self._placement.ready())
         try:
             if not (await asyncio.wait([placed], timeout=_QUIET_SECONDS))[0]:
                 together = f", {size} together on a node" if size > 1 else ""
                 cpus = ", and a CPU for each" if resource == "GPU" else ""
-                self.description = f"waiting for room on Ray: {layout.world_size} {resource}{together}{cpus}"
+                self.description = f"waiting for room on Ray: {ranks} {resource}{together}{cpus}"
                 free, total = (view().get(resource, 0) for view in (ray.available_resources, ray.cluster_resources))
-                logger.warning("Replica %d is %s; %d of %d are free", self._replica, self.description, free, total)
+                name = self._spec.name.capitalize()
+                logger.warning("%s is %s; %d of %d are free", name, self.description, free, total)
             await placed
         finally:
             placed.cancel()
         actor_class = ray.remote(num_cpus=1, num_gpus=int(resource == "GPU"))(RankActor)
-        for rank in range(layout.world_size):
+        for rank in range(ranks):
             bundle = PlacementGroupSchedulingStrategy(self._placement, rank // size)
             self._actors.append(actor_class.options(scheduling_strategy=bundle).remote())
 
-    async def _launch(self, resource: str) -> None:
+    async def _launch(self, resource: str, samples: dict[str, bytes]) -> None:
         config = self._config
         if resource == "CPU" and config.dtype == "auto":  # which depends on the processor, and nodes may differ
             config = config.model_copy(update={"dtype": "float32"})
-        seats: list[Seat] = await asyncio.gather(*(actor.seat.remote() for actor in self._actors))
-        order = rank_order(seats)
-        self._actors, seats = [self._actors[place] for place in order], [seats[place] for place in order]
-        self.description = ", ".join(f"{seat.host} node {seat.node[:8]}" + _gpu_name(seat) for seat in seats)
-        store = seats[0].host, await self._actors[0].reserve_port.remote(seats[0].host)
+        slots: list[Slot] = await asyncio.gather(*(actor.slot.remote() for actor in self._actors))
+        order = rank_order(slots)
+        self._actors = [self._actors[place] for place in order]
+        slots = [slots[place] for place in order]
+        self.description = ", ".join(f"{slot.host} node {slot.node[:8]}" + _gpu_name(slot) for slot in slots)
+        store = slots[0].host, await self._actors[0].reserve_port.remote(slots[0].host)
 
         async def launch(rank: int) -> int:
-            gpus, device = visible_gpus(seats, seats[rank])
-            message = ClusterLaunch(config, self._model, self._replica, rank, "", store=store, gpus=gpus, device=device)
+            gpus, device = visible_gpus(slots, slots[rank])
+            message = ClusterLaunch(
+                config, self._model, self._index, rank, "", samples, store=store, gpus=gpus, device=device
+            )
             outcome = await self._actors[rank].launch.remote(message, version("impasto"))
             if isinstance(outcome, Fatal):
                 raise outcome.error
             return outcome
 
-        self.pids = await asyncio.gather(*map(launch, range(len(seats))))
-        self._listeners = [asyncio.create_task(self._listen(rank, seat)) for rank, seat in enumerate(seats)]
+        self.pids = await asyncio.gather(*map(launch, range(len(slots))))
+        self._listeners = [asyncio.create_task(self._listen(rank, slot)) for rank, slot in enumerate(slots)]
 
-    async def _listen(self, rank: int, seat: Seat) -> None:
+    async def _listen(self, rank: int, slot: Slot) -> None:
         try:
             while not isinstance(message := pickle.loads(await self._actors[rank].receive.remote()), Fatal):
-                self._answers[rank] = message
-                self._news.set()
+                if complete := self._answers.add(rank, message):
+                    self._answered.append(complete)
+                    self._news.set()
             self._lose(message.error)
         except Exception as error:
-            where = f"rank {rank} of replica {self._replica} on {seat.host}"
+            where = f"{self._spec.worker_name(rank)} on {slot.host}"
             self._lose(WorkerLostError(f"Ray lost {where}: {_cause(error)}"))
 
     def _lose(self, error: ImpastoError) -> None:
@@ -153,8 +164,8 @@ class RayGroup:
         self._news.set()
 
 
-def _gpu_name(seat: Seat) -> str:
-    return "" if seat.gpu is None else f" GPU {seat.gpu}"
+def _gpu_name(slot: Slot) -> str:
+    return "" if slot.gpu is None else f" GPU {slot.gpu}"
 
 
 def _cause(error: Exception) -> str:

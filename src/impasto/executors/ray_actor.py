@@ -14,19 +14,19 @@ from impasto.catalog.families import DEMO
 from impasto.catalog.model import Model, reopen_model
 from impasto.errors import CheckpointError, ConfigError, ImpastoError
 from impasto.executors.local import LocalGroup
-from impasto.executors.ray_placement import ClusterLaunch, Seat
+from impasto.executors.ray_placement import ClusterLaunch, Slot
 from impasto.messages import Fatal
 
 
 class RankActor:
-    """Messages cross as bytes, because Ray would hand over their arrays read-only. The worker ends with the actor."""
+    """A worker's relay, with which it ends. Messages cross as bytes, as Ray would hand over arrays read-only."""
 
     _worker: LocalGroup | None = None
 
-    async def seat(self) -> Seat:
+    async def slot(self) -> Slot:
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU")
-        return Seat(context.get_node_id(), ray.util.get_node_ip_address(), gpus[0] if gpus else None)
+        return Slot(context.get_node_id(), ray.util.get_node_ip_address(), gpus[0] if gpus else None)
 
     async def reserve_port(self, host: str) -> int:
         """A free port, held without listening, so that only the worker can take it."""
@@ -45,13 +45,13 @@ class RankActor:
         except ImpastoError as error:
             return Fatal(error)
         config = launch.config.model_copy(update={"env": _environment(launch, host)})
-        self._worker = LocalGroup(config, model, launch.replica)
+        self._worker = LocalGroup(config, model, launch.group)
         await self._worker.launch([replace(launch, model=model)])
         return self._worker.pids[0]
 
     async def send(self, message: bytes) -> None:
         assert self._worker is not None
-        self._worker.send(pickle.loads(message))
+        self._worker.send(*pickle.loads(message))
 
     async def receive(self) -> bytes:
         assert self._worker is not None
@@ -62,14 +62,16 @@ class RankActor:
         return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
 
     async def close(self) -> None:
-        worker, self._worker = self._worker, None
+        worker = self._worker
+        self._worker = None
         if worker is not None:
             await worker.close()
 
 
 def _find_model(launch: ClusterLaunch, host: str) -> Model:
     """What comes from the hub goes into this node's own cache, at the commit that the server found."""
-    config, checkpoint = launch.config, launch.model.checkpoint
+    config = launch.config
+    checkpoint = launch.model.checkpoint
     given = [source for each in checkpoint.replaced.values() for source in (each.folder, each.weights) if source]
     if missing := [source.path for source in given if source.repo is None and not source.path.exists()]:
         raise CheckpointError(

@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 
 from impasto.errors import ConfigError, one_line
 
-_DIAL_SECONDS, _JOIN_SECONDS = 5, 90
+_DIAL_SECONDS = 5
+_JOIN_SECONDS = 90
 _JOINING = threading.Lock()
 
 

@@ -16,7 +16,7 @@ class ClusterLaunch(Launch):
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     """What Ray gave to one actor."""
 
     node: str
@@ -29,15 +29,15 @@ def ranks_per_bundle(layout: DiffusionParallelConfig) -> int:
     return layout.tensor_parallel_size * layout.ulysses_degree
 
 
-def rank_order(seats: list[Seat]) -> list[int]:
-    """Each rank's place in `seats`, which lists bundle after bundle.
+def rank_order(slots: list[Slot]) -> list[int]:
+    """Each rank's place in `slots`, which lists bundle after bundle.
 
     Ray spreads bundles in no order. With a node's bundles side by side, the outermost axis is the one that crosses.
     """
-    return sorted(range(len(seats)), key=lambda place: seats[place].node)
+    return sorted(range(len(slots)), key=lambda place: slots[place].node)
 
 
-def visible_gpus(seats: list[Seat], seat: Seat) -> tuple[tuple[str, ...], int | None]:
-    """The GPUs that the rank in `seat` sees, and which of them is its own."""
-    gpus = tuple(other.gpu for other in seats if other.node == seat.node and other.gpu is not None)
-    return gpus, None if seat.gpu is None else gpus.index(seat.gpu)
+def visible_gpus(slots: list[Slot], slot: Slot) -> tuple[tuple[str, ...], int | None]:
+    """The GPUs that the rank in `slot` sees, and which of them is its own."""
+    gpus = tuple(other.gpu for other in slots if other.node == slot.node and other.gpu is not None)
+    return gpus, None if slot.gpu is None else gpus.index(slot.gpu)

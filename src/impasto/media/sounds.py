@@ -64,7 +64,8 @@ def _resampled(frames: Iterable[av.AudioFrame]) -> Sound:
 
 def _mono_parts(frames: Iterable[av.AudioFrame]) -> Iterator[np.ndarray]:
     """FFmpeg's own downmix would be louder than the mean."""
-    resampler, seconds = av.AudioResampler(format="fltp", rate=VOICE_RATE), 0.0
+    resampler = av.AudioResampler(format="fltp", rate=VOICE_RATE)
+    seconds = 0.0
     for frame in frames:
         if frame.sample_rate < 4000:
             raise ValueError(f"its rate is only {frame.sample_rate} Hz")

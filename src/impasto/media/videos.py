@@ -49,5 +49,6 @@ def _add_sound(container: OutputContainer, sound: Sound) -> None:
     stream = container.add_stream("aac", rate=sound.rate, layout=layout)
     samples = np.ascontiguousarray(np.nan_to_num(sound.samples).clip(-1, 1))
     frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
-    frame.sample_rate, frame.pts = sound.rate, 0
+    frame.sample_rate = sound.rate
+    frame.pts = 0
     container.mux([*stream.encode(frame), *stream.encode()])

@@ -8,7 +8,7 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -19,6 +19,7 @@ from impasto.accel.shifts import Shift, shifted
 from impasto.accel.side_path import SidePath, SidePaths, through
 from impasto.catalog.lora import Lora, LoraFile
 from impasto.catalog.model import Model
+from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, ImpastoError, RequestError, one_line
 from impasto.models.fitting import shift, side_path
 from impasto.parallel.group import Group
@@ -51,9 +52,7 @@ class _Fitted:
 
     @contextmanager
     def applied(self, scale: float) -> Iterator[None]:
-        """Compiled code would not see the adapter, so it is set aside. It stays valid for the calls without one."""
         with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
             for layer, path in self.paths.items():
                 stack.enter_context(through(layer, path, scale))
             for module, shifts in self.shifts.items():
@@ -73,35 +72,58 @@ def _blaming(lora: Lora, kind: type[ImpastoError]) -> Iterator[None]:
         raise kind(f"the LoRA {lora.name!r:.200} cannot be loaded for this model: {one_line(error)}") from None
 
 
-class Adapters:
-    """Learns the model's tensors while it loads, and fits adapters to them."""
+class AdapterTargets:
+    """The tensors of the whole model, which an adapter is judged against. It is filled while the model loads."""
 
-    def __init__(self, model: Model, device: torch.device, ranks: Group) -> None:
-        self._device, self._ranks = device, ranks
+    def __init__(self, model: Model) -> None:
         self._components = model.checkpoint.components()
-        self._names: dict[str, LayerNames] = {}
-        self._used: list[_Used] = []
-        self._fitted: weakref.WeakValueDictionary[tuple[LoraFile, ...], _Fitted] = weakref.WeakValueDictionary()
-        self._recent: deque[_Fitted] = deque(maxlen=_KEPT)
+        self.names: dict[str, LayerNames] = {}  # by component
+        self._used: dict[tuple[str, str], Piece] = {}  # by component and key
+
+    def note_stored(self, component: str, model: nn.Module) -> None:
+        """Learns a component's names, before a family rearranges it."""
+        tensors = [piece for parameter in model.parameters() for piece in pieces_of(parameter)]
+        self.names[component] = LayerNames(type(model).__name__, tensors)
+
+    def note_used(self, module: nn.Module) -> None:
+        """Learns that some stage runs this module, just before its placeholders are filled."""
+        for parameter in module.parameters():
+            self._used.update({(piece.component, piece.key): piece for piece in pieces_of(parameter)})
+
+    def read(self, lora: Lora) -> Changes:
+        entries, warnings = zip(*(read_adapter(file, self._components) for file in lora.files), strict=True)
+        return Changes(list(chain(*entries)), list(chain(*warnings)))
+
+    def judge(self, lora: Lora, changes: Changes, warn: bool) -> None:
+        """Refuses an adapter that has been placed on every component, if it would change nothing.
+
+        Some stored layers are never loaded, since nothing reads their output. Changing those too is harmless.
+        """
+        warnings = changes.finish()
+        if not any(map(changes.of, self._used.values())):
+            raise AdapterError("matches no layer that this model runs")
+        if warn:
+            for warning in warnings:
+                logger.warning("the LoRA %.200r %s", lora.name, warning)
+
+
+class StartupAdapters:
+    """The adapters that are merged into the weights as those are read."""
+
+    def __init__(self, model: Model, targets: AdapterTargets, device: torch.device, warn: bool) -> None:
+        self._warn = warn
+        self._targets = targets
+        self._device = device
         self._merging: list[tuple[Lora, Changes]] = []
         for lora in model.loras:
             with _blaming(lora, CheckpointError):
-                self._merging.append((lora, self._read(lora)))
+                self._merging.append((lora, targets.read(lora)))
 
-    def note_stored(self, component: str, model: nn.Module) -> None:
-        """Before a family rearranges the model. A start-up adapter that does not fit is refused here, early."""
-        tensors = [piece for parameter in model.parameters() for piece in pieces_of(parameter)]
-        self._names[component] = LayerNames(type(model).__name__, tensors)
+    def place(self, component: str) -> None:
+        """Fits them to a component whose names are known. One that does not fit is refused here, early."""
         for lora, changes in self._merging:
             with _blaming(lora, CheckpointError):
-                changes.place(component, self._names[component])
-
-    def note_used(self, module: nn.Module) -> None:
-        """Just before its placeholders are filled."""
-        for owner in module.modules():
-            for name, parameter in owner.named_parameters(recurse=False):
-                if pieces := pieces_of(parameter):
-                    self._used.append(_Used(owner, name, pieces, parameter.dtype))
+                changes.place(component, self._targets.names[component])
 
     def merge(self, piece: Piece, data: Tensor) -> None:
         """Adds the start-up adapters to a piece that has just been read. The sum is rounded once."""
@@ -114,22 +136,44 @@ class Adapters:
         data.copy_(total)
 
     def beside(self, pieces: tuple[Piece, ...], dtype: torch.dtype) -> nn.Module | None:
-        """In place of `merge`, for the weight of a linear layer that stays quantized: the start-up adapters' paths."""
+        """The start-up adapters as side paths, for a linear layer that stays quantized and so cannot `merge`."""
         found = [(path, lora.scale) for lora, changes in self._merging if (path := side_path(changes, pieces))]
         if not found:
             return None
         paths, scales = zip(*found, strict=True)
         return SidePaths(paths, scales).to(self._device, dtype)
 
-    def finish_merging(self) -> None:
-        """When the whole model is loaded."""
+    def finish(self) -> None:
+        """Judges them against the whole model, once that is loaded, and lets go of them."""
         for lora, changes in self._merging:
             with _blaming(lora, CheckpointError):
-                self._finish(lora, changes)
+                self._targets.judge(lora, changes, self._warn)
         self._merging = []
 
-    def admit(self, lora: Lora) -> None:
+
+class Adapters:
+    """The adapters that requests ask for, fitted to the layers of one stage."""
+
+    def __init__(self, targets: AdapterTargets, stage: Stage, device: torch.device, ranks: Group) -> None:
+        self._targets = targets
+        self._stage = stage
+        self._device = device
+        self._ranks = ranks
+        self._used: list[_Used] = []
+        self._fitted: weakref.WeakValueDictionary[tuple[LoraFile, ...], _Fitted] = weakref.WeakValueDictionary()
+        self._recent: deque[_Fitted] = deque(maxlen=_KEPT)
+
+    def note_used(self, module: nn.Module) -> None:
+        """Learns the stage's parameters in this module, just before its placeholders are filled."""
+        for owner in module.modules():
+            for name, parameter in owner.named_parameters(recurse=False):
+                if pieces := pieces_of(parameter):
+                    self._used.append(_Used(owner, name, pieces, parameter.dtype))
+
+    def admit(self, lora: Lora | None) -> None:
         """Keeps the adapter loaded while its request lives. If one rank cannot load it, all of them raise."""
+        if lora is None:
+            return
         problem = None
         try:
             weakref.finalize(lora, lambda _: None, self._load(lora))
@@ -141,7 +185,7 @@ class Adapters:
             )
 
     def loads_on_all(self, lora: Lora | None, ranks: Group) -> bool:
-        """For ranks that lend a hand with a request that they have not admitted. Its file may be gone by now."""
+        """Whether all ranks have the adapter of a request that only one admitted. Its file may be gone by now."""
         if lora is None:
             return True
         try:
@@ -150,40 +194,36 @@ class Adapters:
             return self._all(False, ranks)
         return self._all(True, ranks)
 
-    def applied(self, lora: Lora | None) -> AbstractContextManager[None]:
-        return nullcontext() if lora is None else self._load(lora).applied(lora.scale)
+    @contextmanager
+    def applied(self, lora: Lora | None) -> Iterator[None]:
+        """Puts the adapter beside this stage's layers for a while."""
+        with ExitStack() as stack:
+            if lora is not None:
+                stack.enter_context(self._load(lora).applied(lora.scale))
+            if lora is not None and self._stage is Stage.DENOISE:
+                # Compiled code would not see the adapter. The stance is the whole process's, so one stage owns it.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
 
     def clear(self) -> None:
         self._recent.clear()
 
     def _all(self, own: bool, ranks: Group) -> bool:
-        return not ranks.sum(torch.tensor([float(not own)], device=self._device)).item()
+        failures = torch.tensor([0.0 if own else 1.0], device=self._device)
+        return ranks.sum(failures).item() == 0
 
     def _load(self, lora: Lora) -> _Fitted:
         if (fitted := self._fitted.get(lora.files)) is None:
             with _blaming(lora, RequestError):
-                changes = self._read(lora)
-                for component, names in self._names.items():
+                changes = self._targets.read(lora)
+                for component, names in self._targets.names.items():
                     changes.place(component, names)
-                self._finish(lora, changes)
+                self._targets.judge(lora, changes, warn=self._stage is Stage.DENOISE and self._ranks.index == 0)
                 fitted = self._fitted[lora.files] = self._fit(changes)
         if fitted in self._recent:
             self._recent.remove(fitted)
         self._recent.append(fitted)
         return fitted
-
-    def _read(self, lora: Lora) -> Changes:
-        entries, warnings = zip(*(read_adapter(file, self._components) for file in lora.files), strict=True)
-        return Changes(list(chain(*entries)), list(chain(*warnings)))
-
-    def _finish(self, lora: Lora, changes: Changes) -> None:
-        """Some stored layers are never loaded, since nothing reads their output. Changing those too is harmless."""
-        warnings = changes.finish()
-        if not any(changes.of(piece) for used in self._used for piece in used.pieces):
-            raise AdapterError("matches no layer that this model runs")
-        if self._ranks.index == 0:
-            for warning in warnings:
-                logger.warning("the LoRA %.200r %s", lora.name, warning)
 
     def _fit(self, changes: Changes) -> _Fitted:
         fitted = _Fitted()

@@ -64,7 +64,8 @@ def require(file: Path, config: Mapping[str, Any], **supported: Any) -> None:
 
 def build_model(checkpoint: Checkpoint, component: str, kind: Any) -> Any:
     """The component as a model of class `kind`, if that is what the checkpoint calls it."""
-    file, config = config_path(checkpoint, component), checkpoint.config(component)
+    file = config_path(checkpoint, component)
+    config = checkpoint.config(component)
     named = checkpoint.class_name(component) if checkpoint.has_index else None
     # Training with FSDP puts its name before the class's.
     if named and named.removeprefix("FSDP") not in (kind.__name__, _SAME_LAYERS.get(kind.__name__)):
@@ -76,12 +77,12 @@ def build_model(checkpoint: Checkpoint, component: str, kind: Any) -> Any:
 
 
 def build_scheduler(checkpoint: Checkpoint) -> Any:
-    file, config = config_path(checkpoint, "scheduler"), checkpoint.config("scheduler")
+    file = config_path(checkpoint, "scheduler")
+    config = checkpoint.config("scheduler")
     if not hasattr(diffusers.schedulers, name := _scheduler_name(checkpoint)):
         raise CheckpointError(f"{checkpoint.folder} names an unknown scheduler, {name!r}")
     known = _known_keys(checkpoint, "scheduler") or set()
     used = {key: value for key, value in config.items() if key in known}
-    require(file, used, stochastic_sampling=OneOf(False, None))  # stock draws that noise from no seed
     kind = getattr(diffusers.schedulers, name)
     return _from_config(kind, {key: used[key] for key in used.keys() & _arguments(kind)}, file)
 
@@ -106,7 +107,8 @@ def ignored_keys(checkpoint: Checkpoint) -> list[str]:
             )
         warnings.append(f"Ignoring {listed} in {file}: not known to diffusers {diffusers.__version__}")
     if "scheduler" in checkpoint.components():
-        used, own = _scheduler_name(checkpoint), checkpoint.config("scheduler").get("_class_name")
+        used = _scheduler_name(checkpoint)
+        own = checkpoint.config("scheduler").get("_class_name")
         if own not in (None, used):
             file = config_path(checkpoint, "scheduler")
             warnings.append(f"Ignoring '_class_name': {own!r:.60} in {file}: {INDEX} names {used!r:.60}")
@@ -118,13 +120,14 @@ def _diffusers_configs(checkpoint: Checkpoint) -> Iterator[tuple[Path, dict[str,
     if pipeline := getattr(diffusers, checkpoint.pipeline, None):
         yield checkpoint.folder / INDEX, checkpoint.read(INDEX), _arguments(pipeline)
     for component in checkpoint.components():
-        file, known = config_path(checkpoint, component), _known_keys(checkpoint, component)
+        file = config_path(checkpoint, component)
+        known = _known_keys(checkpoint, component)
         if known is not None and file.is_file():
             yield file, checkpoint.config(component), known
 
 
 def _known_keys(checkpoint: Checkpoint, component: str) -> set[str] | None:
-    """None for a component that is no model or scheduler of diffusers'."""
+    """The keys that the component's class reads; None if it is no model or scheduler of diffusers'."""
     if checkpoint.pipeline == "OmniGen2Pipeline" and component in _OMNIGEN2_KEYS:
         return _OMNIGEN2_KEYS[component]
     name = _scheduler_name(checkpoint) if component == "scheduler" else checkpoint.class_name(component)
@@ -137,7 +140,7 @@ def _known_keys(checkpoint: Checkpoint, component: str) -> set[str] | None:
 
 
 def _scheduler_name(checkpoint: Checkpoint) -> str:
-    """As in stock, the index chooses the class of the scheduler that lies beside it."""
+    """The scheduler's class. As in stock, the index chooses it for the scheduler that lies beside it."""
     if checkpoint.has_index and checkpoint.path("scheduler") == checkpoint.folder / "scheduler":
         return checkpoint.class_name("scheduler")
     return str(checkpoint.config("scheduler").get("_class_name"))
@@ -155,7 +158,7 @@ def _arguments(kind: Any) -> set[str]:
 
 
 def _may_matter(key: str, value: Any) -> bool:
-    """The weights' reader answers for `quantization_config`."""
+    """Whether an unknown key could change the result. The weights' reader answers for `quantization_config`."""
     return not key.startswith("_") and key != "quantization_config" and value not in (None, [None, None])
 
 

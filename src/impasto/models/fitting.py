@@ -15,13 +15,15 @@ _CPU = torch.device("cpu")
 
 
 def side_path(changes: Changes, pieces: Sequence[Piece]) -> SidePath | None:
-    """For the weight of a linear layer; in float32 on the CPU. None if the adapter leaves it alone."""
+    """The adapter's path beside a linear layer, in float32 on the CPU; None if it leaves the weight alone."""
     parts = _parts(changes, pieces)
     if not any(change for _, change in parts):
         return None
     heights = [len(piece.index[0]) for piece, _ in parts]
     output_growth = torch.zeros(sum(heights))
-    differences, input_growths, outputs_of_parts = [], [], []
+    differences = []
+    input_growths = []
+    outputs_of_parts = []
     top = 0
     for (piece, change), height in zip(parts, heights, strict=True):
         rows, columns = piece.slices
@@ -42,7 +44,7 @@ def side_path(changes: Changes, pieces: Sequence[Piece]) -> SidePath | None:
 
 
 def shift(changes: Changes, pieces: Sequence[Piece], device: torch.device) -> Shift | None:
-    """For any other parameter. None if the adapter leaves it alone."""
+    """The adapter's shift of any other parameter; None if it leaves that alone."""
     parts = _parts(changes, pieces)
     if not any(change for _, change in parts):
         return None

@@ -1,6 +1,7 @@
-"""A request's course in the families whose tokens are 2 x 2 patches of a picture's latents."""
+"""The stages of the families whose tokens are 2 x 2 patches of a picture's latents."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -8,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from impasto.catalog.inputs import Picture
-from impasto.catalog.settings import FlowSettings
+from impasto.catalog.settings import FlowSettings, Settings
 from impasto.models.config_keys import OneOf
-from impasto.models.family import Branch, Condition, Family, State, guide
+from impasto.models.family import Branch, Condition, Decoder, Denoised, Denoiser, Encoded, Encoder, State, guide
 from impasto.models.loader import Loader
-from impasto.models.sampling import even_sigmas, flow_scheduler, initial_latents, pixels_of
-from impasto.models.vae import Autoencoder, latent_channels
+from impasto.models.sampling import Mask, Schedule, even_sigmas, initial_latents, pixels_of, size_shift
+from impasto.models.vae import Autoencoder, ImageVae, latent_channels
 from impasto.request import Noise
 
 S = TypeVar("S", bound=FlowSettings)
@@ -21,88 +22,112 @@ Grid = tuple[int, int]  # rows and columns of tokens
 
 
 def pack(latents: Tensor) -> Tensor:
-    """(frames, channels, height, width) to (1, tokens, channels * 2 * 2)"""
+    """Latents, (frames, channels, height, width), as tokens, (1, tokens, channels * 2 * 2)."""
     return F.pixel_unshuffle(latents, 2).movedim(1, -1).flatten(0, 2)[None]
 
 
 def unpack(tokens: Tensor, grid: Grid) -> Tensor:
+    """The reverse of `pack`."""
     return F.pixel_shuffle(tokens[0].unflatten(0, (-1, *grid)).movedim(-1, 1), 2)
 
 
 def stock_transformer(loader: Loader, kind: Any, vae_kind: Any = None) -> Any:
-    """For the families in FLUX.1's layout, whose transformer takes the VAE's patches and gives as many channels."""
+    """A transformer in FLUX.1's layout, which takes the VAE's patches and gives as many channels."""
     channels = 4 * latent_channels(loader, vae_kind)
     loader.require("transformer", kind, in_channels=channels, out_channels=OneOf(channels, None), patch_size=1)
     return loader.diffusers_model("transformer", kind)
 
 
-def refuse_own_spacing(loader: Loader) -> None:
-    """Some stock pipelines leave the sigmas to a scheduler whose config has this key, whatever its class."""
-    loader.require("scheduler", use_flow_sigmas=OneOf(False, None))
+class JointEncoder(Encoder[S]):
+    """An encoder that adds the latents of any input pictures to a family's prompts."""
 
-
-class JointFamily(Family[S]):
-    """Input pictures are more tokens, after the noisy ones. A family gives its conditions and its guidance scale."""
-
-    vae: Autoencoder
+    vae: Autoencoder  # only where the checkpoint takes pictures
 
     @abstractmethod
-    def conditions(self, settings: S, grids: list[Grid]) -> list[Condition]:
-        """One for each prompt. `grids` has the output's, and then each reference's."""
+    def encode_prompts(self, settings: S) -> Encoded: ...
 
-    def prepare(self, settings: S, noise: Noise) -> State[S]:
-        grid, inputs = self.grid(settings.width, settings.height), settings.inputs
-        latents = self.starting_latents(noise, (settings.latent_frames, self.vae.channels, 2 * grid[0], 2 * grid[1]))
-        conditions = self.conditions(settings, [grid, *(self.grid(*each.image.size) for each in inputs.references)])
-        state = self.new_state(settings, latents, conditions, self.schedule(settings, grid[0] * grid[1]))
-        if inputs.references:
-            state.references = torch.cat([self.cached(self.encode_picture, each)[0] for each in inputs.references])
-        if inputs.canvas and inputs.mask:
+    def encode(self, settings: S) -> Encoded:
+        inputs = settings.inputs
+        encoded = self.encode_prompts(settings)
+        references = tuple(self.cached(self.encode_picture, picture) for picture in inputs.references)
+        canvas = self.cached(self.encode_picture, inputs.canvas) if inputs.canvas else None
+        return replace(encoded, references=references, canvas=canvas)
+
+    def encode_picture(self, picture: Picture) -> Tensor:
+        return self.vae.latents_of(pixels_of(picture.image, self.device))
+
+
+class JointDenoiser(Denoiser[S]):
+    """A denoiser whose input pictures are more tokens, after the noisy ones."""
+
+    def __init__(self, loader: Loader, vae_kind: Any = None) -> None:
+        super().__init__(loader)
+        self.channels = latent_channels(loader, vae_kind)
+
+    @abstractmethod
+    def conditions(self, settings: S, encoded: Encoded, grids: list[Grid]) -> list[Condition]:
+        """A condition for each prompt. `grids` has the output's, and then each reference's."""
+
+    def schedule(self, settings: S, image_tokens: int) -> Schedule:
+        steps = settings.num_inference_steps
+        return Schedule(steps, even_sigmas(steps, settings.sigmas), size_shift(self.scheduler.config, image_tokens))
+
+    def prepare(self, settings: S, encoded: Encoded, noise: Noise) -> State[S]:
+        rows, columns = self.grid(settings)
+        latents = self.starting_latents(noise, (settings.latent_frames, self.channels, 2 * rows, 2 * columns))
+        reference_grids = [(each.shape[2] // 2, each.shape[3] // 2) for each in encoded.references]
+        conditions = self.conditions(settings, encoded, [(rows, columns), *reference_grids])
+        state = self.new_state(settings, noise, latents, conditions, rows * columns)
+        if encoded.references:
+            state.references = torch.cat([pack(each)[0] for each in encoded.references])
+        if encoded.canvas is not None and settings.inputs.mask is not None:
             # A latent may change if most of any one of its pixels may.
-            free = F.max_pool2d(pixels_of(inputs.mask, self.device), self.vae.zoom) > 0
-            free = pack(free.expand(-1, self.vae.channels, -1, -1).to(self.dtype)) > 0
-            state.kept = self.cached(self.encode_picture, inputs.canvas), latents, free
+            may_change = F.max_pool2d(pixels_of(settings.inputs.mask, self.device), self.token_side // 2)
+            may_change = pack(may_change.expand(-1, self.channels, -1, -1)) > 0
+            state.mask = Mask(pack(encoded.canvas), latents, may_change)
         return state
 
     def branches(self, state: State[S]) -> list[Branch]:
         tokens = state.latents[0] if state.references is None else torch.cat([state.latents[0], state.references])
         time = self.network_time(state.timestep)
-        return [Branch(tokens, time, condition) for condition in state.conditions]
+        return [Branch(tokens, time, condition) for condition in self.active_conditions(state)]
 
-    def advance(self, state: State[S], predictions: list[Tensor]) -> None:
+    def velocity(self, state: State[S], predictions: list[Tensor]) -> Tensor:
         own = [prediction[None, : state.latents.shape[1]] for prediction in predictions]
-        state.take_step(own[0] if len(own) == 1 else self.combine(state.settings, *own))
-        if state.kept is not None:
-            canvas, noise, free = state.kept
-            noised = torch.lerp(canvas, noise, float(state.scheduler.sigmas[state.step]))
-            state.latents = torch.where(free, state.latents, noised)
+        return own[0] if len(own) == 1 else self.combine(state.settings, *own)
 
-    def decode(self, state: State[S]) -> Tensor:
-        return self.vae.decode(self.unpacked(state))[0]
+    def denoised(self, state: State[S]) -> Denoised:
+        return Denoised(unpack(state.latents, self.grid(state.settings)), state.revised_prompt)
 
-    def grid(self, width: int, height: int) -> Grid:
-        return height // self.token_side, width // self.token_side
-
-    def unpacked(self, state: State[S]) -> Tensor:
-        return unpack(state.latents, self.grid(state.settings.width, state.settings.height))
-
-    def encode_picture(self, picture: Picture) -> Tensor:
-        return pack(self.vae.latents_of(pixels_of(picture.image, self.device)))
+    def grid(self, settings: S) -> Grid:
+        return settings.height // self.token_side, settings.width // self.token_side
 
     def starting_latents(self, noise: Noise, shape: tuple[int, ...]) -> Tensor:
         return initial_latents(noise, shape, self.dtype, self.device, pack)
 
-    def schedule(self, settings: S, image_tokens: int) -> Any:
-        return flow_scheduler(self.scheduler, even_sigmas(settings), image_tokens)
-
     def network_time(self, timestep: Tensor) -> Tensor:
-        """Stock divides and multiplies in the model's dtype, and in bfloat16 that rounding is large."""
+        """The timestep as the network takes it. Stock scales it down and up in the model's dtype, which rounds it."""
         return timestep.to(self.dtype) / 1000 * 1000
 
     def combine(self, settings: Any, *predictions: Tensor) -> Tensor:
+        """The guidance rule for a step with several branches."""
         return guide(predictions[0], predictions[1], settings.guidance_scale)
 
     def guidance_embedding(self, embedder: Any, scale: float) -> Tensor:
-        """For a network that was distilled to take the scale as an input."""
+        """The scale as an input, for a network that was distilled to take it."""
         scaled = torch.full((1,), scale, device=self.device).to(self.dtype) * 1000
-        return embedder(self.denoisers[0].get_submodule("time_features")(scaled).to(self.dtype))[0]
+        return embedder(self.networks[0].get_submodule("time_features")(scaled).to(self.dtype))[0]
+
+
+class ImageDecoder(Decoder[Settings]):
+    """The decoder of the families with the plain KL autoencoder."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader, ImageVae(loader))
+
+
+class PackedImageDecoder(ImageDecoder):
+    """The same, where the stock pipeline returns its latents as tokens."""
+
+    def final_latents(self, settings: Settings, denoised: Denoised) -> Tensor:
+        return pack(denoised.latents)

@@ -17,9 +17,16 @@ from impasto.parallel.tensor import TensorSplit
 
 MlpBuilder = Callable[[TensorSplit, Any], nn.Module]
 
+_FLOAT16_MAX = 65504
+# The columns of a modulation table. Each shift is followed by its scale.
+_ATTENTION_SHIFT = 0
+_ATTENTION_GATE = 2
+_MLP_SHIFT = 3
+_MLP_GATE = 5
 
-def _in_range(tokens: Tensor) -> Tensor:
-    return tokens.clip(-65504, 65504) if tokens.dtype == torch.float16 else tokens
+
+def _clip_float16(tokens: Tensor) -> Tensor:
+    return tokens.clip(-_FLOAT16_MAX, _FLOAT16_MAX) if tokens.dtype == torch.float16 else tokens
 
 
 class Stream(nn.Module):
@@ -27,7 +34,9 @@ class Stream(nn.Module):
 
     def __init__(self, inputs: AttentionInputs, out: Any = None, mlp: Any = None) -> None:
         super().__init__()
-        self.inputs, self.out, self.mlp = inputs, out, mlp
+        self.inputs = inputs
+        self.out = out
+        self.mlp = mlp
         self.eps = 1e-6  # of its layer norms
 
     @classmethod
@@ -38,51 +47,58 @@ class Stream(nn.Module):
 
     @classmethod
     def of_text(cls, split: TensorSplit, attn: Any, mlp: nn.Module | None) -> "Stream":
-        """With no MLP, it only feeds the attention."""
-        head_size, projections = attn.inner_dim // attn.heads, [attn.add_q_proj, attn.add_k_proj, attn.add_v_proj]
+        """The text's stream. With no MLP, it only feeds the attention."""
+        head_size = attn.inner_dim // attn.heads
+        projections = [attn.add_q_proj, attn.add_k_proj, attn.add_v_proj]
         inputs = AttentionInputs(split, head_size, projections, [attn.norm_added_q, attn.norm_added_k])
         return cls(inputs) if mlp is None else cls(inputs, split.rows(attn.to_add_out, head_size), mlp)
 
     def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
-        return self.inputs(self._modulated(tokens, table, rows, 0), rope)
+        return self.inputs(self._modulated(tokens, table, rows, _ATTENTION_SHIFT), rope)
 
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
-        tokens = tokens + table[rows, 2] * self.out(attended)
+        tokens = tokens + table[rows, _ATTENTION_GATE] * self.out(attended)
         if self.mlp is not None:
-            tokens = tokens + table[rows, 5] * self.mlp(self._modulated(tokens, table, rows, 3))
-        return _in_range(tokens)
+            tokens = tokens + table[rows, _MLP_GATE] * self.mlp(self._modulated(tokens, table, rows, _MLP_SHIFT))
+        return _clip_float16(tokens)
 
-    def _modulated(self, tokens: Tensor, table: Tensor, rows: Tensor, at: int) -> Tensor:
-        return modulate(layer_norm(tokens, self.eps), table[rows, at], table[rows, at + 1])
+    def _modulated(self, tokens: Tensor, table: Tensor, rows: Tensor, column: int) -> Tensor:
+        return modulate(layer_norm(tokens, self.eps), table[rows, column], table[rows, column + 1])
 
 
 class DoubleBlock(nn.Module):
-    """Image and text have their own weights. The streams are alike, so they share compiled code."""
+    """A block in which image and text have their own weights. The two streams share compiled code."""
 
     def __init__(self, loader: Loader, image: Stream, text: Stream, modulations: tuple[nn.Module, nn.Module]) -> None:
         super().__init__()
-        self.image, self.text = image, text
-        self.image_modulation, self.text_modulation = map(loader.split.gathered, modulations)
+        self.image = image
+        self.text = text
+        self.image_modulation = loader.split.gathered(modulations[0])
+        self.text_modulation = loader.split.gathered(modulations[1])
         self.compiler = loader.compiler
 
     @classmethod
     def like_flux(cls, loader: Loader, stock: Any, mlp: MlpBuilder = gelu_mlp) -> "DoubleBlock":
-        split, own = loader.split, hasattr(stock.norm1, "linear")  # or else the blocks share their modulation
+        split = loader.split
         image = Stream.of_image(split, stock.attn, mlp(split, stock.ff))
         text = Stream.of_text(split, stock.attn, mlp(split, stock.ff_context))
-        modulations = (stock.norm1.linear, stock.norm1_context.linear) if own else (nn.Identity(), nn.Identity())
-        return cls(loader, image, text, modulations)
+        if not hasattr(stock.norm1, "linear"):  # the blocks share their modulation
+            return cls(loader, image, text, (nn.Identity(), nn.Identity()))
+        return cls(loader, image, text, (stock.norm1.linear, stock.norm1_context.linear))
 
     def forward(self, image: Tokens, text: Tokens, image_time: Tensor, text_time: Tensor) -> tuple[Tokens, Tokens]:
-        tables = self.image_modulation(image_time), self.text_modulation(text_time)
-        return self.attend(image, text, *(table.unflatten(1, (6, -1)) for table in tables))
+        image_table = self.image_modulation(image_time).unflatten(1, (6, -1))
+        text_table = self.text_modulation(text_time).unflatten(1, (6, -1))
+        return self.attend(image, text, image_table, text_table)
 
     def attend(
         self, image: Tokens, text: Tokens, image_table: Tensor, text_table: Tensor, residual: Tensor | None = None
     ) -> tuple[Tokens, Tokens]:
-        """The image's results are added to `residual`, which by default is the image."""
+        """Both streams after the block. The image's results are added to `residual`, by default the image."""
         residual = image.values if residual is None else residual
-        before, after, run = Stream.before_attention, Stream.after_attention, self.compiler.run
+        before = Stream.before_attention
+        after = Stream.after_attention
+        run = self.compiler.run
         image_attended, text_attended = self_attention(
             (run(before, self.image, image.values, image_table, image.rows, image.rope), image.layout),
             (run(before, self.text, text.values, text_table, text.rows, text.rope), text.layout),
@@ -94,14 +110,16 @@ class DoubleBlock(nn.Module):
 
 
 class SingleStream(Stream):
-    """Attention and the MLP read the same input, and share their output layer and their gate."""
+    """A stream whose attention and MLP read the same input, and share their output layer and their gate."""
 
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
-        hidden = self.mlp(self._modulated(tokens, table, rows, 0))
-        return _in_range(tokens + table[rows, 2] * self.out(attended, hidden))
+        hidden = self.mlp(self._modulated(tokens, table, rows, _ATTENTION_SHIFT))
+        return _clip_float16(tokens + table[rows, _ATTENTION_GATE] * self.out(attended, hidden))
 
 
 class SingleBlock(nn.Module):
+    """A block that runs image and text as one stream."""
+
     def __init__(
         self, loader: Loader, attn: Any, qkv: list[nn.Linear], hidden: nn.Module, out: nn.Linear, modulation: nn.Module
     ) -> None:
@@ -113,19 +131,21 @@ class SingleBlock(nn.Module):
 
     @classmethod
     def like_flux(cls, loader: Loader, stock: Any, hidden: nn.Module | None = None) -> "SingleBlock":
-        attn, hidden = stock.attn, hidden or nn.Sequential(loader.split.columns(stock.proj_mlp), TanhGelu())
+        attn = stock.attn
+        hidden = hidden or nn.Sequential(loader.split.columns(stock.proj_mlp), TanhGelu())
         return cls(loader, attn, [attn.to_q, attn.to_k, attn.to_v], hidden, stock.proj_out, stock.norm.linear)
 
     def forward(self, tokens: Tokens, time: Tensor) -> Tokens:
-        run, table = self.compiler.run, self.modulation(time).unflatten(1, (3, -1))
+        run = self.compiler.run
+        table = self.modulation(time).unflatten(1, (3, -1))
         inputs = run(Stream.before_attention, self.stream, tokens.values, table, tokens.rows, tokens.rope)
         (attended,) = self_attention((inputs, tokens.layout))
         values = run(SingleStream.after_attention, self.stream, tokens.values, attended, table, tokens.rows)
         return tokens.holding(values)
 
 
-class JointDenoiser(nn.Module):
-    """Double blocks, then any single ones. `timing` is the stock module that embeds the time."""
+class JointTransformer(nn.Module):
+    """A transformer of double blocks, then any single ones. `timing` is the stock module that embeds the time."""
 
     def __init__(
         self,
@@ -137,20 +157,24 @@ class JointDenoiser(nn.Module):
         single_blocks: list[SingleBlock],
     ) -> None:
         super().__init__()
-        self.time_features, self.embed_time = timing.time_proj, loader.split.gathered(timing.timestep_embedder)
+        self.time_features = timing.time_proj
+        self.embed_time = loader.split.gathered(timing.timestep_embedder)
         self.embed_image = embed_image
-        self.blocks, self.single_blocks = nn.ModuleList(blocks), nn.ModuleList(single_blocks)
+        self.blocks = nn.ModuleList(blocks)
+        self.single_blocks = nn.ModuleList(single_blocks)
         self.final_modulation = loader.split.gathered(stock.norm_out.linear)
-        self.final_eps, self.project = stock.norm_out.norm.eps, stock.proj_out
+        self.final_eps = stock.norm_out.norm.eps
+        self.project = stock.proj_out
 
     @classmethod
-    def like_flux(cls, loader: Loader, stock: Any, timing: Any) -> "JointDenoiser":
+    def like_flux(cls, loader: Loader, stock: Any, timing: Any) -> "JointTransformer":
         blocks = [DoubleBlock.like_flux(loader, block) for block in stock.transformer_blocks]
         single_blocks = [SingleBlock.like_flux(loader, block) for block in stock.single_transformer_blocks]
         return cls(loader, stock, timing, stock.x_embedder, blocks, single_blocks)
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
-        image, text = self.embedded(branches, group), Tokens.of_texts(branches, group)
+        image = self.embedded(branches, group)
+        text = Tokens.of_texts(branches, group)
         time = self.embed_time(self.time_features(times_of(branches)).type_as(image.values))
         if biases := [bias for branch in branches if (bias := branch.condition.time_bias) is not None]:
             time = time + torch.stack([*biases, biases[0]])

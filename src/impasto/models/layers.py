@@ -17,10 +17,11 @@ class AttentionInputs(nn.Module):
         super().__init__()
         self.head_size = head_size
         self.project = split.columns(*projections, unit=head_size)
-        self.query_norm, self.key_norm = (norm or nn.Identity() for norm in norms)
+        self.query_norm = norms[0] or nn.Identity()
+        self.key_norm = norms[1] or nn.Identity()
 
     def forward(self, tokens: Tensor, rope: Tensor | None) -> Tensor:
-        """(tokens, 3, this rank's heads, head size)"""
+        """Query, key and value, stacked: (tokens, 3, this rank's heads, head size)."""
         query, key, value = self.project(tokens).unflatten(-1, (3, -1, self.head_size)).unbind(1)
         return torch.stack([rotate(self.query_norm(query), rope), rotate(self.key_norm(key), rope), value], dim=1)
 
@@ -35,7 +36,8 @@ class GroupedInputs(nn.Module):
         self.head_size = head_size
         self.project, key_of_head = split.grouped_columns(projections, head_size)
         self.register_buffer("key_of_head", torch.tensor(key_of_head), persistent=False)
-        self.counts = [len(key_of_head), *[key_of_head[-1] + 1] * 2]
+        key_heads = key_of_head[-1] + 1
+        self.counts = [len(key_of_head), key_heads, key_heads]  # of query, key and value heads
         self.query_norm, self.key_norm = norms
 
     def forward(self, tokens: Tensor, rope: Tensor | None) -> Tensor:
@@ -57,14 +59,16 @@ class SpanningInputs(nn.Module):
 
     def __init__(self, split: TensorSplit, attn: Any, parts: str, halves: bool = False) -> None:
         super().__init__()
-        self.head_size, self.count, self.halves = attn.inner_dim // attn.heads, len(parts), halves
+        self.head_size = attn.inner_dim // attn.heads
+        self.count = len(parts)
+        self.halves = halves
         self.project = split.columns(*(getattr(attn, f"to_{part}") for part in parts), unit=self.head_size)
         self.norms = nn.ModuleList(
             split.norm(getattr(attn, f"norm_{part}"), self.head_size) for part in parts.removesuffix("v")
         )
 
     def forward(self, tokens: Tensor, rope: Tensor | None = None) -> Tensor:
-        """(tokens, parts, this rank's heads, head size)"""
+        """The parts, stacked: (tokens, parts, this rank's heads, head size)."""
         parts = self.project(tokens).chunk(self.count, dim=1)
         turned = [rotate(self._heads(norm(parts[index])), rope, self.halves) for index, norm in enumerate(self.norms)]
         return torch.stack([*turned, *map(self._heads, parts[len(turned) :])], dim=1)
@@ -78,13 +82,16 @@ class PatchLinear(nn.Module):
 
     def __init__(self, convolution: Any) -> None:
         super().__init__()
-        self.weight, self.bias = convolution.weight, convolution.bias
+        self.weight = convolution.weight
+        self.bias = convolution.bias
 
     def forward(self, patches: Tensor) -> Tensor:
         return F.linear(patches, self.weight.flatten(1), self.bias)
 
 
 class TanhGelu(nn.Module):
+    """GELU in its tanh approximation."""
+
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             # The same function, since (1 + tanh u) / 2 = sigmoid 2u; a CPU's exp is several times faster than its tanh.
@@ -93,18 +100,20 @@ class TanhGelu(nn.Module):
 
 
 class SiluGate(nn.Module):
+    """SwiGLU's activation: the first half of the features gates the second."""
+
     def forward(self, gate_and_value: Tensor) -> Tensor:
         gate, value = gate_and_value.chunk(2, dim=-1)
         return F.silu(gate) * value
 
 
 def swiglu(split: TensorSplit, gate: nn.Linear, value: nn.Linear) -> nn.Module:
-    """An MLP's hidden features."""
+    """A gated MLP up to its hidden features, without the output layer."""
     return nn.Sequential(split.columns(gate, value), SiluGate())
 
 
 def gelu_mlp(split: TensorSplit, stock: Any) -> nn.Module:
-    """From diffusers' FeedForward."""
+    """A GELU MLP, from diffusers' FeedForward."""
     return nn.Sequential(split.columns(stock.net[0].proj), TanhGelu(), split.rows(stock.net[2]))
 
 

@@ -1,4 +1,4 @@
-"""What a family needs to build itself on one rank."""
+"""What a stage needs to build itself on one rank."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,8 +19,9 @@ from impasto.accel.parking import Parked
 from impasto.accel.quantization import quantize
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
+from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, one_line
-from impasto.models.adapters import Adapters
+from impasto.models.adapters import Adapters, AdapterTargets, StartupAdapters
 from impasto.models.config_keys import build_model, build_scheduler, config_path, require, with_defaults
 from impasto.models.packed_layers import is_packable, pack
 from impasto.parallel.hsdp import load_sharded
@@ -43,14 +44,14 @@ def _without_weights() -> Iterator[None]:
 
 
 def _layers_of(module: nn.Module) -> list[nn.Module]:
-    """The members of its outermost lists."""
+    """The members of the module's outermost lists."""
     if isinstance(module, nn.ModuleList):
         return list(module)
     return [layer for child in module.children() for layer in _layers_of(child)]
 
 
-class Loader:
-    """A family takes a library's model with placeholders for weights, rearranges it, and then has it loaded."""
+class ModelLoad:
+    """What the loaders of one rank's stages have in common."""
 
     def __init__(
         self,
@@ -58,25 +59,46 @@ class Loader:
         config: EngineConfig,
         device: torch.device,
         dtype: torch.dtype,
-        mesh: Mesh,
-        compiler: Compiler,
         keep_16_bits: bool = False,
+        is_first_rank: bool = True,
     ) -> None:
         """With `keep_16_bits`, matrices that are stored in 16 bits stay so in a float32 model."""
-        self.checkpoint = model.checkpoint
-        self.token_side = model.token_side
+        self.model = model
         self.config = config
         self.device = device
         self.dtype = dtype
-        self.mesh = mesh
-        self.compiler = compiler
-        self.split = TensorSplit(mesh.tensor)
+        self.keep_16_bits = keep_16_bits
         self.offload = Offload(device, config.enable_layerwise_offload) if config.offloads else None
-        self.adapters = Adapters(model, device, mesh.world)
-        self._keep_16_bits = keep_16_bits
-        self._formats = FormatLog(dtype, is_silent=mesh.world.index > 0)
+        self.targets = AdapterTargets(model)
+        self.startup_adapters = StartupAdapters(model, self.targets, device, warn=is_first_rank)
+        self.formats = FormatLog(dtype, is_silent=not is_first_rank)
+
+
+class Loader:
+    """Loads one stage, which takes a library's model with placeholders for weights, rearranges it, and hands it in."""
+
+    def __init__(self, load: ModelLoad, stage: Stage, mesh: Mesh, compiler: Compiler | None = None) -> None:
+        self.checkpoint = load.model.checkpoint
+        self.token_side = load.model.token_side
+        self.config = load.config
+        self.device = load.device
+        self.dtype = load.dtype
+        self.offload = load.offload
+        self.stage = stage
+        self.mesh = mesh
+        self.split = TensorSplit(mesh.tensor)
+        # The compiler's stance is the whole process's, so only the denoiser runs compiled code.
+        self.compiler = compiler if compiler and stage is Stage.DENOISE else Compiler(enabled=False)
+        self.adapters = Adapters(load.targets, stage, load.device, mesh.world)
+        self._load = load
+
+    @property
+    def takes_pictures(self) -> bool:
+        """Whether a request to this checkpoint may have input pictures."""
+        return max(self._load.model.family.settings.picture_counts(self.checkpoint)) > 0
 
     def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
+        """The component as a diffusers model of class `kind`, with placeholders for weights."""
         return self.model(component, lambda: build_model(self.checkpoint, component, kind), dtype)
 
     def require(self, component: str, kind: Any = None, /, **supported: Any) -> None:
@@ -85,6 +107,7 @@ class Loader:
         require(config_path(self.checkpoint, component), with_defaults(config, kind) if kind else config, **supported)
 
     def model(self, component: str, build: Callable[[], nn.Module], dtype: torch.dtype | None = None) -> Any:
+        """The model that `build` makes, with placeholders for the component's weights."""
         with _without_weights():
             model = build()
         return self._attach(component, model, dtype or self.dtype, getattr(model, "_keep_in_fp32_modules", None))
@@ -97,7 +120,7 @@ class Loader:
         movable: Sequence[str] = ("",),
         dtype: torch.dtype | None = None,
     ) -> Any:
-        """Loaded. `build` makes, from the config, just the part of the encoder that is used."""
+        """A loaded model of transformers'. `build` makes, from the config, just the part of it that is used."""
         if self.checkpoint.has_index:
             config = self.from_folder(transformers.AutoConfig, component)
         else:
@@ -109,7 +132,7 @@ class Loader:
         return self.load_text_side(model)
 
     def tokenizer(self, component: str) -> Any:
-        """Or a processor: of the class that the index names, as in stock."""
+        """A tokenizer or a processor, of the class that the index names, as in stock."""
         name = self.checkpoint.class_name(component)
         fallback = transformers.AutoProcessor if "Processor" in name else transformers.AutoTokenizer
         return self.from_folder(getattr(transformers, name, fallback), component)
@@ -122,22 +145,23 @@ class Loader:
         return build_scheduler(self.checkpoint)
 
     def load_whole(self, module: Module) -> Module:
+        """Loads what every rank holds all of, and what is never offloaded."""
         self._fill(module)
         return module.eval()
 
     def load_text_side(self, module: nn.Module) -> Any:
-        """For what runs once per prompt, on every rank alike."""
+        """Loads what runs once per prompt, on every rank alike."""
         return self._load_layers(TensorSplit(self.mesh.text).gathered(module), self.load_whole)
 
-    def load_denoiser(self, network: Module) -> Module:
-        """For what runs in every step. Its blocks are in lists among its children."""
+    def load_transformer(self, network: Module) -> Module:
+        """Loads what runs in every step. Its blocks are in lists among its children."""
         if self.mesh.hsdp is None:
             return self._load_layers(network, self._load_block)
         load_sharded(network, self._load_block, self.mesh.hsdp)
         return network.eval()
 
     def _load_layers(self, module: Module, load: Callable[[nn.Module], object]) -> Module:
-        """One at a time, so that the device never holds more than it will keep and one layer."""
+        """Loads one layer at a time, so that the device never holds more than it will keep and one layer."""
         parked: list[Parked] = []
         for layer in _layers_of(module):
             load(layer)
@@ -152,22 +176,23 @@ class Loader:
         use_own_linears(block, pack=not (self.offload or self.mesh.hsdp or self.config.enable_sleep_mode))
 
     def _fill(self, module: nn.Module, may_pack: bool = True) -> None:
+        self._load.targets.note_used(module)
         self.adapters.note_used(module)
         for layer in list(module.modules()):
             weights = list(layer.parameters(recurse=False))
             is_packed = may_pack and self._pack(layer)
-            self._formats.note(weights, is_packed)
-        fill(module, self.device, self.adapters.merge)
+            self._load.formats.note(weights, is_packed)
+        fill(module, self.device, self._load.startup_adapters.merge)
 
     def _pack(self, layer: nn.Module) -> bool:
         """Loads the layer's weight in the small form that its file holds, if it can be used so."""
-        if not is_packable(layer, self._keep_16_bits):
+        if not is_packable(layer, self._load.keep_16_bits):
             return False
         weight = layer.get_parameter("weight")
-        adapters = self.adapters.beside(pieces_of(weight), weight.dtype)
+        adapters = self._load.startup_adapters.beside(pieces_of(weight), weight.dtype)
         if adapters is not None and isinstance(layer, nn.Embedding):
             return False  # they are merged instead
-        pack(layer, self.device, self._keep_16_bits, adapters)
+        pack(layer, self.device, self._load.keep_16_bits, adapters)
         return True
 
     def _attach(
@@ -192,11 +217,15 @@ class Loader:
             files = self.checkpoint.weight_files(component)
             stored = stored_weights(files, quantization, partial(self.checkpoint.owns, component))
         attach(model, stored, dtype_of, Naming(other_names, movable, unneeded), component)
-        self.adapters.note_stored(component, model)
+        self._load.targets.note_stored(component, model)
+        self._load.startup_adapters.place(component)
         return model
 
     def from_folder(self, kind: Any, component: str) -> Any:
+        """What `kind.from_pretrained` reads from the component's folder, with no remote code."""
         folder = self.checkpoint.path(component)
+        if not folder.is_dir():  # transformers would take it for a hub id
+            raise CheckpointError(f"the checkpoint has no {component}: {folder} is missing")
         try:
             part = kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises a bare Exception
@@ -206,3 +235,18 @@ class Loader:
         if names and not any((folder / name).is_file() for name in ("tokenizer.json", *names)):
             raise CheckpointError(f"{folder / 'tokenizer.json'} is missing; download the checkpoint again")
         return part
+
+
+class NamesOnlyLoader(Loader):
+    """A loader for a stage that another worker holds. It learns which tensors that runs, and reads none."""
+
+    def __init__(self, load: ModelLoad, stage: Stage) -> None:
+        super().__init__(load, stage, Mesh())
+        self.device = torch.device("meta")
+        self.offload = None
+
+    def _load_block(self, block: nn.Module) -> None:
+        self._fill(block)
+
+    def _fill(self, module: nn.Module, may_pack: bool = True) -> None:
+        self._load.targets.note_used(module)

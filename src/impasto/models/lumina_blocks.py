@@ -16,13 +16,14 @@ class Layers(nn.Module):
     """A block's weights. `table[row]` scales its attention's input and output, then its MLP's."""
 
     def __init__(self, split: TensorSplit, attn: Any, mlp: list[nn.Linear], norms: list[nn.Module]) -> None:
-        """`mlp` is its gate, value and output."""
         super().__init__()
-        head_size, projections = attn.inner_dim // attn.heads, [attn.to_q, attn.to_k, attn.to_v]
+        gate, value, output = mlp
+        head_size = attn.inner_dim // attn.heads
+        projections = [attn.to_q, attn.to_k, attn.to_v]
         kind = AttentionInputs if attn.inner_kv_dim == attn.inner_dim else GroupedInputs
         self.inputs = kind(split, head_size, projections, [attn.norm_q, attn.norm_k])
         self.out = split.rows(attn.to_out[0], unit=head_size)
-        self.mlp = nn.Sequential(swiglu(split, mlp[0], mlp[1]), split.rows(mlp[2]))
+        self.mlp = nn.Sequential(swiglu(split, gate, value), split.rows(output))
         self.norms = nn.ModuleList(norms)
 
     def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
@@ -34,9 +35,13 @@ class Layers(nn.Module):
 
 
 class Block(nn.Module):
+    """One block. With no `modulation` it does not depend on the time."""
+
     def __init__(self, layers: Layers, modulation: nn.Module | None, compiler: Compiler) -> None:
         super().__init__()
-        self.layers, self.modulation, self.compiler = layers, modulation, compiler
+        self.layers = layers
+        self.modulation = modulation
+        self.compiler = compiler
 
     def forward(self, tokens: Tokens, time: Tensor | None = None) -> Tokens:
         if self.modulation is None:
@@ -56,5 +61,6 @@ def to_patches(latents: Tensor) -> Tensor:
 
 
 def from_patches(tokens: Tensor, shape: torch.Size) -> Tensor:
+    """The reverse of `to_patches`."""
     _, channels, height, width = shape
     return tokens.reshape(height // 2, width // 2, 2, 2, channels).permute(4, 0, 2, 1, 3).reshape(shape)

@@ -35,7 +35,8 @@ class PackedLinear(nn.Linear):
         return torch.cat([self._product(part, features, None) for part in self.parts], dim=-1)
 
     def _product(self, part: Packed, features: Tensor, bias: Tensor | None) -> Tensor:
-        features, matrix = part.inputs(features), part.matrix(self.weight.dtype)
+        features = part.inputs(features)
+        matrix = part.matrix(self.weight.dtype)
         if self.uses_onednn and features.numel():
             return torch.ops.impasto.linear(features, matrix, bias)
         return F.linear(features, matrix, bias)
@@ -95,5 +96,5 @@ def _parts(pieces: Sequence[Piece], dtype: torch.dtype, keep_16_bits: bool) -> l
 
 @cache
 def _packed_embedding(kind: Any) -> Any:
-    """A library's subclass, such as Gemma's, keeps what it does around the look-up."""
+    """The packed class for an embedding of this class. A subclass, such as Gemma's, keeps its own forward."""
     return PackedEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, PackedEmbedding), {})

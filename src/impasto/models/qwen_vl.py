@@ -1,11 +1,12 @@
 """Qwen2.5-VL, which reads prompts, and for some families also sees pictures or writes text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from impasto.catalog.inputs import Picture
 from impasto.models.loader import Loader
@@ -15,24 +16,49 @@ PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"  # stands for one in a t
 _MAX_WRITTEN_TOKENS = 512
 
 
+class _SamplingFrom(TorchFunctionMode):
+    """Hands a generator to transformers' sampling, which takes none.
+
+    The global generator belongs to all threads, and to use it would break another's capture of a CUDA graph.
+    """
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.multinomial, Tensor.multinomial):
+            kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)
+
+
 class QwenVl(nn.Module):
+    """The language model, with its vision tower only if it `sees`, and its output layer only if it `writes`."""
+
     def __init__(self, loader: Loader, processor: str, sees: bool, writes: bool) -> None:
-        """The vision tower and the output layer are loaded only where they are used."""
         super().__init__()
 
         def build(config: Any) -> nn.Module:
-            model = transformers.Qwen2_5_VLForConditionalGeneration(config)
-            model.model.visual, model.lm_head = model.model.visual if sees else None, model.lm_head if writes else None
+            model: Any = transformers.Qwen2_5_VLForConditionalGeneration(config)
+            if not sees:
+                model.model.visual = None
+            if not writes:
+                model.lm_head = None
             return model
 
-        self.stock = loader.text_encoder(build, movable=["model.language_model.", *["model.visual."] * sees])
+        movable = ["model.language_model.", "model.visual."] if sees else ["model.language_model."]
+        self.stock = loader.text_encoder(build, movable=movable)
         if writes and (loader.checkpoint.path("text_encoder") / "generation_config.json").is_file():
             self.stock.generation_config = loader.from_folder(transformers.GenerationConfig, "text_encoder")
         self.processor: Any = loader.tokenizer(processor) if sees or writes else None
-        self._device, self._world = loader.device, loader.mesh.world
+        self._device = loader.device
+        self._world = loader.mesh.world
 
     def plain(self, text: str) -> str:
-        """A user's text may not claim to hold a picture."""
+        """A user's text, without the tokens that would claim it holds a picture."""
         for token in ("<|image_pad|>", "<|video_pad|>"):
             text = text.replace(token, token.replace("|", " "))
         return text
@@ -41,8 +67,9 @@ class QwenVl(nn.Module):
         return dict(self.processor(text=[text], images=[each.image for each in pictures] or None, return_tensors="pt"))
 
     def forward(self, inputs: Mapping[str, Tensor], mask: Tensor | None = None) -> Tensor:
-        """(tokens, width). As in the stock pipelines, a picture's tokens get plain positions."""
-        ids, model = inputs["input_ids"], self.stock.model
+        """The features, (tokens, width). As in the stock pipelines, a picture's tokens get plain positions."""
+        ids = inputs["input_ids"]
+        model = self.stock.model
         embedded = model.language_model.embed_tokens(to_device(ids, self._device))
         if "pixel_values" in inputs:
             pixels = to_device(inputs["pixel_values"], self._device).to(embedded.dtype)
@@ -54,9 +81,10 @@ class QwenVl(nn.Module):
     def write(self, text: str, pictures: Sequence[Picture] = ()) -> str:
         """The continuation. Sampling is seeded, so it depends on the arguments alone, and all ranks get the first's."""
         inputs = {name: to_device(values, self._device) for name, values in self.inputs(text, pictures).items()}
-        with torch.random.fork_rng([] if self._device.type == "cpu" else [self._device], device_type=self._device.type):
-            torch.manual_seed(0)
-            ids = self.stock.generate(**inputs, max_new_tokens=_MAX_WRITTEN_TOKENS, synced_gpus=False)
+        with _SamplingFrom(torch.Generator(self._device).manual_seed(0)):
+            ids = self.stock.generate(
+                **inputs, max_new_tokens=_MAX_WRITTEN_TOKENS, synced_gpus=False, disable_compile=True
+            )
         written = ids[0, inputs["input_ids"].shape[1] :]
         options = dict(skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return self._world.from_first(self.processor.decode(written, **options))

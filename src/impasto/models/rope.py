@@ -7,18 +7,19 @@ from torch import Tensor
 
 
 def grid(*axes: range, device: torch.device) -> Tensor:
-    """(tokens, axes): every combination, the last axis changing fastest."""
+    """Every combination of positions, as (tokens, axes). The last axis changes fastest."""
     steps = [torch.arange(axis.start, axis.stop, device=device) for axis in axes]
     return torch.stack(torch.meshgrid(steps, indexing="ij"), dim=-1).flatten(0, -2)
 
 
 def diagonal(length: int, device: torch.device) -> Tensor:
-    """(tokens, 3): along both picture axes at once."""
-    return torch.arange(length, device=device)[:, None] * (torch.arange(3, device=device) > 0)
+    """Positions along both picture axes at once, as (tokens, 3)."""
+    steps = torch.arange(length, device=device)
+    return torch.stack([torch.zeros_like(steps), steps, steps], dim=1)
 
 
 def rope_table(positions: Tensor, widths: Sequence[int], theta: float = 10_000) -> Tensor:
-    """(tokens, 2, head size / 2): cosines and sines. Each axis turns its own `widths[axis]` features."""
+    """Cosines and sines, as (tokens, 2, head size / 2). Each axis turns its own `widths[axis]` features."""
     angles = [
         positions[:, axis, None] * theta ** -(torch.arange(0, width, 2, device=positions.device).double() / width)
         for axis, width in enumerate(widths)

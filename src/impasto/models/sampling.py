@@ -1,27 +1,36 @@
-"""Pixels, starting noise and schedules, made exactly as the stock pipelines make them."""
+"""Sampling, for every family: the starting noise, the schedule, the sampler's step and the mask.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+The checkpoint's own diffusers scheduler does the arithmetic, and is called as the stock pipelines call it.
+"""
+
+import inspect
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from impasto.catalog.settings import FlowSettings
-from impasto.errors import RequestError
+from impasto.accel.no_waiting import NoWaiting
+from impasto.errors import RequestError, one_line
 from impasto.parallel.group import to_device
 from impasto.request import Noise
 
+_SIZE_SHIFT_DEFAULTS = dict(base_image_seq_len=256, max_image_seq_len=4096, base_shift=0.5, max_shift=1.15)
+
 
 def pixels_of(image: Image.Image, device: torch.device) -> Tensor:
-    """(1, channels, height, width), from -1 to 1."""
+    """A picture as (1, channels, height, width), from -1 to 1."""
     levels = to_device(torch.from_numpy(np.atleast_3d(np.array(image))), device)
     return levels.permute(2, 0, 1)[None] / 255 * 2 - 1
 
 
 def draw(noise: Noise, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """One after another from the output's generator."""
+    """Noise of each shape, drawn in turn from the output's generator."""
     generator = generator_of(noise, device)
     for _ in range(noise.skip + 1):
         drawn = [torch.randn(shape, generator=generator, dtype=dtype, device=generator.device) for shape in shapes]
@@ -29,6 +38,7 @@ def draw(noise: Noise, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, de
 
 
 def generator_of(noise: Noise, device: torch.device) -> torch.Generator:
+    """A new generator, with the output's seed or state."""
     if noise.on_device and device.type == "cpu":
         raise RequestError("generator_device names an accelerator, and this model runs on a CPU")
     generator = torch.Generator(device if noise.on_device else "cpu")
@@ -53,34 +63,174 @@ def initial_latents(
     return pack(*draw(noise, [shape], dtype, device))
 
 
-def even_sigmas(settings: FlowSettings) -> list[float]:
-    steps = settings.num_inference_steps
-    return settings.sigmas or np.linspace(1.0, 1 / steps, steps).tolist()
+@dataclass(frozen=True)
+class Schedule:
+    """What a family asks of the checkpoint's scheduler: the arguments that its stock pipeline passes."""
+
+    steps: int
+    sigmas: Any = None  # before any shift, as a list or an array; None leaves the spacing to the scheduler
+    mu: float | None = None  # for a scheduler that shifts by the picture's size
+    shift: float | None = None  # in place of the scheduler's own
+    timesteps: Tensor | None = None  # for a network that counts time otherwise than the scheduler
+    needs_begin_index: bool = True  # the stock pipeline fails with a scheduler that cannot be told where to begin
 
 
-def fresh_scheduler(pattern: Any, **changes: Any) -> Any:
-    """A scheduler like `pattern`, with the changes that are not None."""
-    return type(pattern).from_config(
-        pattern.config, **{key: value for key, value in changes.items() if value is not None}
-    )
+def even_sigmas(steps: int, asked: list[float] | None = None) -> np.ndarray:
+    """The request's sigmas, or else evenly spaced ones."""
+    return np.array(asked) if asked else np.linspace(1.0, 1 / steps, steps)
 
 
-def flow_scheduler(
-    pattern: Any, sigmas: list[float] | int, image_tokens: int, shift: float | None = None, mu: float | None = None
-) -> Any:
-    """A flow-matching schedule, shifted by the picture's size where the checkpoint asks for that.
+def sigmas_unless_self_spaced(config: Mapping[str, Any], steps: int, asked: list[float] | None) -> np.ndarray | None:
+    """`even_sigmas`, for the pipelines that leave the spacing to a scheduler whose config has `use_flow_sigmas`."""
+    if not config.get("use_flow_sigmas"):
+        return even_sigmas(steps, asked)
+    if asked:
+        raise RequestError("sigmas cannot apply, since this checkpoint's scheduler has use_flow_sigmas")
+    return None
 
-    `sigmas` may be a count of steps, for the scheduler to space.
-    """
-    ends_as_noise = sigmas == 1 if isinstance(sigmas, int) else sigmas[-1] > 0.999
-    scheduler = fresh_scheduler(
-        pattern,
-        shift=shift,
-        use_dynamic_shifting=None if shift is None else False,
-        shift_terminal=0.0 if ends_as_noise else None,  # as a lone step does; stretching it divides zero by zero
-    )
-    config = scheduler.config
-    slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
-    mu = config.base_shift + slope * (image_tokens - config.base_image_seq_len) if mu is None else mu
-    scheduler.set_timesteps(**{"num_inference_steps" if isinstance(sigmas, int) else "sigmas": sigmas}, mu=mu)
+
+def size_shift(config: Mapping[str, Any], image_tokens: int, **defaults: float) -> float:
+    """A scheduler's `mu`, which grows in a straight line with the picture. `defaults` are for keys that it lacks."""
+    line = {key: config.get(key, default) for key, default in (_SIZE_SHIFT_DEFAULTS | defaults).items()}
+    slope = (line["max_shift"] - line["base_shift"]) / (line["max_image_seq_len"] - line["base_image_seq_len"])
+    return line["base_shift"] + slope * (image_tokens - line["base_image_seq_len"])
+
+
+def new_scheduler(pattern: Any, schedule: Schedule) -> Any:
+    """A scheduler like `pattern`, set to the schedule, on the host."""
+    scheduler = type(pattern).from_config(pattern.config, **_config_changes(pattern, schedule))
+    arguments: dict[str, Any] = {} if schedule.mu is None else {"mu": schedule.mu}
+    try:
+        if schedule.sigmas is None:
+            scheduler.set_timesteps(schedule.steps, **arguments)
+        else:
+            scheduler.set_timesteps(sigmas=schedule.sigmas, **arguments)
+        if schedule.needs_begin_index or hasattr(scheduler, "set_begin_index"):
+            scheduler.set_begin_index(0)  # or else it searches its timesteps, which waits for the device
+    except Exception as error:  # each scheduler refuses in its own way
+        reason = one_line(error) or type(error).__name__
+        raise RequestError(f"the {type(pattern).__name__} cannot follow this schedule: {reason}") from None
+    if schedule.timesteps is not None:
+        scheduler.timesteps = schedule.timesteps
     return scheduler
+
+
+def _config_changes(pattern: Any, schedule: Schedule) -> dict[str, Any]:
+    config = pattern.config
+    changes: dict[str, Any] = {}
+    if schedule.shift is not None:
+        if not config.get("use_flow_sigmas") and "shift" not in config:
+            raise RequestError(f"flow_shift cannot apply, since the {type(pattern).__name__} has no shift")
+        changes["shift" if "shift" in config else "flow_shift"] = schedule.shift
+        changes["use_dynamic_shifting"] = False
+    ends_as_noise = schedule.steps == 1 if schedule.sigmas is None else schedule.sigmas[-1] > 0.999
+    if ends_as_noise and config.get("shift_terminal"):  # as a lone step does; stretching it divides zero by zero
+        changes["shift_terminal"] = 0.0
+    return {key: value for key, value in changes.items() if key in config}
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Keeps part of a picture as it is. All three tensors have the latents' shape."""
+
+    canvas: Tensor  # the picture's own latents
+    noise: Tensor
+    may_change: Tensor
+
+    def apply(self, latents: Tensor, sigma: float) -> Tensor:
+        return torch.where(self.may_change, latents, torch.lerp(self.canvas, self.noise, sigma))
+
+
+@dataclass(frozen=True)
+class LastStep:
+    """What went into the last step, from which a preview is made."""
+
+    latents: Tensor
+    velocity: Tensor
+
+
+@dataclass(kw_only=True)
+class Trajectory:
+    """One sample on its way from noise to a picture.
+
+    A step is one prediction, so a second-order scheduler takes more of them than the request asked for.
+    """
+
+    latents: Tensor
+    scheduler: Any  # this sample's own
+    timesteps: list[float]  # one for each step; on the host, so that choosing by them never waits for the device
+    sigmas: list[float]  # the share of noise before each step, and after the last
+    seed: int  # for a scheduler that draws noise
+    step: int = 0  # how many are done
+    previous: LastStep | None = None
+    mask: Mask | None = None
+
+    @classmethod
+    def start(cls, scheduler: Any, latents: Tensor, noise: Noise, **fields: Any) -> Self:
+        """A trajectory before its first step. `scheduler` comes from `new_scheduler`; `fields` are a subclass's."""
+        timesteps = scheduler.timesteps.tolist()
+        sigmas = _sigmas_of(scheduler)
+        scheduler.timesteps = to_device(scheduler.timesteps, latents.device)
+        seed = zlib.crc32(repr((noise.seed, noise.state, noise.skip)).encode())
+        return cls(latents=latents, scheduler=scheduler, timesteps=timesteps, sigmas=sigmas, seed=seed, **fields)
+
+    @property
+    def timestep(self) -> Tensor:
+        """The next step's timestep, on the device."""
+        return self.scheduler.timesteps[self.step]
+
+    @property
+    def sigma(self) -> float:
+        """The share of noise in the latents."""
+        return self.sigmas[self.step]
+
+    def take_step(self, velocity: Tensor) -> None:
+        """Moves the latents one timestep along this velocity."""
+        self.previous = LastStep(self.latents, velocity)
+        options = self._noise_options()
+        with NoWaiting():
+            self.latents = self.scheduler.step(velocity, self.timestep, self.latents, return_dict=False, **options)[0]
+        self.step += 1
+        if self.mask is not None:
+            self.latents = self.mask.apply(self.latents, self.sigma)
+
+    def foreseen(self) -> Self:
+        """The picture so far: a flow is nearly straight, so this follows the last velocity down to no noise."""
+        if self.previous is None or self.step == len(self.timesteps):
+            return self
+        clean = self.previous.latents.float() - self.sigmas[self.step - 1] * self.previous.velocity.float()
+        clean = clean.type_as(self.latents)
+        return replace(self, latents=clean if self.mask is None else self.mask.apply(clean, sigma=0.0))
+
+    def _noise_options(self) -> dict[str, torch.Generator]:
+        """The generator for a scheduler that draws noise, where stock lets it use the global one.
+
+        It follows from the seed and the step, so the noise is the same on every rank, and after a move.
+        """
+        if not _takes_generator(type(self.scheduler).step):
+            return {}
+        return {"generator": torch.Generator().manual_seed(zlib.crc32(self.step.to_bytes(4), self.seed))}
+
+
+@cache
+def _takes_generator(step: Callable[..., Any]) -> bool:
+    return "generator" in inspect.signature(step).parameters
+
+
+def _sigmas_of(scheduler: Any) -> list[float]:
+    """The share of noise before each step, and after the last.
+
+    The last is zero even where the scheduler stops short of that, so that a mask keeps the picture itself.
+    """
+    steps = len(scheduler.timesteps)
+    sigmas = getattr(scheduler, "sigmas", None)
+    if sigmas is None or len(sigmas) < steps:
+        sigmas = scheduler.timesteps / scheduler.config.get("num_train_timesteps", 1000)
+    return [*sigmas[:steps].tolist(), 0.0]
+
+
+def rehearse(pattern: Any, schedule: Schedule) -> None:
+    """Takes all of a schedule's steps on a few numbers, and raises if the scheduler cannot."""
+    trajectory = Trajectory.start(new_scheduler(pattern, schedule), torch.ones(1, 2, 2, 2), Noise(seed=0))
+    for _ in trajectory.timesteps:
+        trajectory.take_step(trajectory.latents / 2)

@@ -13,6 +13,8 @@ from impasto.parallel.tokens import TokenLayout
 
 @dataclass(frozen=True)
 class Tokens:
+    """This rank's tokens of every row, packed end to end."""
+
     values: Tensor  # (local tokens, width)
     rope: Tensor | None
     rows: Tensor  # each token's row of `times_of`, which picks its modulation
@@ -20,12 +22,14 @@ class Tokens:
 
     @classmethod
     def of(cls, values: list[Tensor], ropes: list[Tensor], group: SequenceGroup) -> Self:
+        """This rank's share of each row's values and rotary table."""
         layout = TokenLayout.of(values, group)
         rope = layout.take(ropes) if ropes else None
         return cls(layout.take(values), rope, layout.row_index(values[0].device), layout)
 
     @classmethod
     def of_images(cls, branches: list[Branch], group: SequenceGroup) -> Self:
+        """The branches' image tokens. Clean ones point to the zero that ends `times_of`."""
         tokens = cls.of([each.tokens for each in branches], [each.condition.image_rope for each in branches], group)
         if not any(branch.condition.clean for branch in branches):
             return tokens
@@ -36,16 +40,19 @@ class Tokens:
 
     @classmethod
     def of_texts(cls, branches: list[Branch], group: SequenceGroup) -> Self:
+        """The branches' text tokens."""
         conditions = [branch.condition for branch in branches]
         ropes = [each.text_rope for each in conditions if each.text_rope is not None]
         return cls.of([each.text for each in conditions], ropes, group)
 
     def holding(self, values: Tensor) -> Self:
+        """The same tokens with new values."""
         return replace(self, values=values)
 
     def __add__(self, other: "Tokens") -> "Tokens":
         """Both streams as one. No token changes rank, since attention does not care for their order."""
         assert self.rope is not None and other.rope is not None
-        pairs = ((self.values, other.values), (self.rope, other.rope), (self.rows, other.rows))
-        values, rope, rows = map(torch.cat, pairs)
+        values = torch.cat([self.values, other.values])
+        rope = torch.cat([self.rope, other.rope])
+        rows = torch.cat([self.rows, other.rows])
         return Tokens(values, rope, rows, self.layout + other.layout)

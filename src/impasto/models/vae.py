@@ -1,4 +1,7 @@
-"""The autoencoders, each run whole, in tiles or in bands. Latents here are as the denoiser sees them."""
+"""The autoencoders, each run whole, in tiles or in bands. Latents here are as the denoiser sees them.
+
+A stage loads only its own half of one: the encoder can call `latents_of`, and the decoder `decode`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,21 +17,31 @@ from torch import Tensor, nn
 
 from impasto.accel.channel_norm import use_channel_norms
 from impasto.accel.single_frame import use_frame_convolutions
+from impasto.config.stages import Stage
 from impasto.models.config_keys import OneOf, config_path, require, with_defaults
 from impasto.models.loader import Loader
 from impasto.parallel.bands import run_banded
 from impasto.parallel.group import Group
 from impasto.parallel.tiles import Tiling, run_tiled
 
+_HALVES = {Stage.ENCODE: ("encoder", "quant_conv"), Stage.DECODE: ("decoder", "post_quant_conv")}
+
+
+def own_half(stock: Any, stage: Stage) -> Any:
+    """A library's autoencoder, without the layers that the other stage runs."""
+    for name in _HALVES[Stage.DECODE if stage is Stage.ENCODE else Stage.ENCODE]:
+        setattr(stock, name, None)
+    return stock
+
 
 def latent_channels(loader: Loader, kind: Any = None) -> int:
-    """Of the checkpoint's VAE, before that is loaded."""
+    """The channels of the checkpoint's latents, from its VAE's config."""
     config = with_defaults(loader.checkpoint.config("vae"), kind or diffusers.AutoencoderKL)
     return config.get("z_dim") or config["latent_channels"]
 
 
-class Decoder(nn.Module, ABC):
-    """Under VAE patch parallelism, `decode` and `encode` are for the ranks of the VAE group, and each gets it all."""
+class Vae(nn.Module, ABC):
+    """A VAE that decodes. Under VAE patch parallelism the ranks of the VAE group call it, and each gets it all."""
 
     zoom: int  # pixels along one side of a latent
     channels: int  # of a latent
@@ -40,12 +53,16 @@ class Decoder(nn.Module, ABC):
 
     def __init__(self, loader: Loader, kind: Any, dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.stock: Any = loader.load_whole(self._trimmed(loader.diffusers_model("vae", kind, dtype)))
+        self.stock: Any = loader.load_whole(own_half(loader.diffusers_model("vae", kind, dtype), loader.stage))
         self.dtype = dtype or loader.dtype
+        mesh = loader.mesh
+        self._group = mesh.vae or Group()
+        self._in_group = mesh.vae is not None
+        has_outsiders = mesh.vae is None or 1 < mesh.vae.size < mesh.world.size
+        self._to_others = mesh.world if has_outsiders else Group()
+        # Tiles change the pixels, so they follow the replica's layout even where this stage has a device to itself.
         layout = loader.config.parallel_config
-        self._group, self._in_group = loader.mesh.vae or Group(), loader.mesh.vae is not None
-        self._to_others = loader.mesh.world if 1 < layout.vae_patch_parallel_size < layout.world_size else Group()
-        shared_by_tiles = self._group.size > 1 and layout.vae_parallel_mode == "tile"
+        shared_by_tiles = layout.vae_patch_parallel_size > 1 and layout.vae_parallel_mode == "tile"
         self._use_tiles = shared_by_tiles or (loader.config.vae_use_tiling and self._group.size == 1)
         self._band_dim = -1 if layout.vae_parallel_mode == "spatial_shard_width" else -2
 
@@ -56,15 +73,13 @@ class Decoder(nn.Module, ABC):
 
     @contextmanager
     def shared_by(self, group: Group) -> Iterator[None]:
-        """For a replica of one rank, whose team decodes with it."""
-        own, self._group = self._group, group
+        """Shares the work among these ranks for a while: for a replica of one rank, whose team decodes with it."""
+        own = self._group
+        self._group = group
         try:
             yield
         finally:
             self._group = own
-
-    def _trimmed(self, stock: Any) -> Any:
-        return stock
 
     def _run(
         self, network: Callable[[Tensor], Tensor], source: Tensor, unit: int, zoom: Fraction, lead: tuple[int, ...]
@@ -82,7 +97,9 @@ class Decoder(nn.Module, ABC):
     def _decode(self, latents: Tensor) -> Tensor: ...
 
 
-class Autoencoder(Decoder):
+class Autoencoder(Vae):
+    """A VAE that can also encode."""
+
     def encode(self, pixels: Tensor) -> Tensor:
         """The means of the latents, then their log variances, as the stock encoder gives them."""
         lead = (1, 2 * self.channels, *self._latent_shape(pixels)[2:-2])
@@ -113,6 +130,8 @@ class Autoencoder(Decoder):
 
 
 class ImageVae(Autoencoder):
+    """The KL autoencoder of Stable Diffusion 3 and FLUX.1."""
+
     def __init__(self, loader: Loader, kind: Any = None) -> None:
         loader.require("vae", in_channels=3, out_channels=3)
         super().__init__(loader, kind or diffusers.AutoencoderKL)
@@ -134,7 +153,7 @@ class ImageVae(Autoencoder):
 
 
 class Flux2Vae(ImageVae):
-    """Its statistics are a batch norm's, over 2 x 2 patches."""
+    """FLUX.2's VAE, whose statistics are a batch norm's, over 2 x 2 patches."""
 
     def __init__(self, loader: Loader) -> None:
         loader.require("vae", patch_size=(2, 2))
@@ -151,6 +170,8 @@ class Flux2Vae(ImageVae):
 
 
 class _CausalVae(Autoencoder):
+    """A video VAE with a mean and a spread for each channel of its latents."""
+
     def __init__(self, loader: Loader, kind: Any, dtype: torch.dtype | None = None) -> None:
         super().__init__(loader, kind, dtype)
         use_channel_norms(self.stock)
@@ -183,7 +204,7 @@ class FrameVae(_CausalVae):
 
 
 class VideoVae(_CausalVae):
-    """Wan's. It runs a few frames at a time, and each convolution remembers its last ones in a cache."""
+    """Wan's VAE. It runs a few frames at a time, and each convolution remembers its last ones in a cache."""
 
     def __init__(self, loader: Loader) -> None:
         loader.require("vae", scale_factor_temporal=self.frames_per_latent, temperal_downsample=(False, True, True))
@@ -199,24 +220,28 @@ class VideoVae(_CausalVae):
         return unpatchify(torch.cat(clips, dim=2), self._patch)
 
     def _encode(self, pixels: Tensor) -> Tensor:
-        cache, pixels = self._new_cache(), patchify(pixels, self._patch)
+        cache = self._new_cache()
+        pixels = patchify(pixels, self._patch)
         clips = [pixels[:, :, :1], *(pixels[:, :, start : start + 4] for start in range(1, pixels.shape[2] - 3, 4))]
         return self.stock.quant_conv(
             torch.cat([self.stock.encoder(clip, feat_cache=cache, feat_idx=[0]) for clip in clips], dim=2)
         )
 
     def _new_cache(self) -> list[Tensor | None]:
-        """The stock model keeps this on itself; ours lasts for one pass."""
+        """An empty cache of frames. The stock model keeps one on itself; ours lasts for one pass."""
         return [None for module in self.stock.modules() if isinstance(module, nn.Conv3d)]
 
 
-class LtxVae(Decoder):
+class LtxVae(Vae):
+    """LTX-2's video VAE."""
+
     tile_stride = Fraction(7, 8)
     smallest_tile = 2  # it pads by reflection
     frames_per_latent = 8
 
     def __init__(self, loader: Loader) -> None:
-        kind, config = diffusers.AutoencoderKLLTX2Video, loader.checkpoint.config("vae")
+        kind = diffusers.AutoencoderKLLTX2Video
+        config = loader.checkpoint.config("vae")
         without_noise = OneOf(False, [False] * len(config.get("decoder_layers_per_block", range(4))))
         loader.require("vae", timestep_conditioning=False, decoder_inject_noise=without_noise)  # drawn from no seed
         loader.require("vae", out_channels=3)
@@ -224,15 +249,11 @@ class LtxVae(Decoder):
         ratios = dict(spatial_compression_ratio=loader.token_side, temporal_compression_ratio=self.frames_per_latent)
         # The class infers those that its config leaves out.
         require(config_path(loader.checkpoint, "vae"), {key: getattr(self.stock, key) for key in ratios}, **ratios)
-        self.zoom, self.channels = self.stock.spatial_compression_ratio, self.stock.config.latent_channels
+        self.zoom = self.stock.spatial_compression_ratio
+        self.channels = self.stock.config.latent_channels
         self.tile_side = self.stock.tile_sample_min_height // self.zoom
-        self._mean, self._spread = (
-            each.view(-1, 1, 1, 1) for each in (self.stock.latents_mean, self.stock.latents_std)
-        )
-
-    def _trimmed(self, stock: Any) -> Any:
-        del stock.encoder
-        return stock
+        self._mean = self.stock.latents_mean.view(-1, 1, 1, 1)
+        self._spread = self.stock.latents_std.view(-1, 1, 1, 1)
 
     def denormalise(self, latents: Tensor) -> Tensor:
         return (latents * self._spread / self.stock.config.scaling_factor + self._mean).to(latents.dtype)

@@ -22,19 +22,30 @@ Context = tuple[Tensor, list[int]]  # the packed tokens of all rows, and each ro
 
 @dataclass(frozen=True)
 class WanCondition(Condition):
-    seen: Tensor | None = None  # the input pictures, through CLIP
+    """A condition whose text, and any picture's CLIP tokens, are reached by cross-attention."""
+
+    clip_tokens: Tensor | None = None  # of the input pictures
+
+    @property
+    def token_count(self) -> int:
+        return len(self.image_rope)  # the text is only attended to
 
 
 class Layers(nn.Module):
-    """A block's weights. Its norms and residuals run in float32."""
+    """A block's weights. Its norms and residuals run in float32.
+
+    `table[row]` has a shift, a scale and a gate for self-attention (0 to 2), then for the MLP (3 to 5).
+    """
 
     def __init__(self, stock: Any, split: TensorSplit) -> None:
         super().__init__()
-        own, cross = stock.attn1, stock.attn2
+        own = stock.attn1
+        cross = stock.attn2
         self.eps = stock.norm1.eps
         self.inputs = SpanningInputs(split, own, "qkv")
         self.out = split.rows(own.to_out[0], self.inputs.head_size)
-        self.cross_norm, self.cross_query = stock.norm2, SpanningInputs(split, cross, "q")
+        self.cross_norm = stock.norm2
+        self.cross_query = SpanningInputs(split, cross, "q")
         self.cross_out = split.rows(cross.to_out[0], self.inputs.head_size)
         self.mlp = gelu_mlp(split, stock.ffn)
 
@@ -55,10 +66,13 @@ class Layers(nn.Module):
 
 
 class Block(nn.Module):
+    """One block: self-attention, cross-attention to each context, and an MLP."""
+
     def __init__(self, stock: Any, loader: Loader) -> None:
         super().__init__()
         self.layers = Layers(stock, loader.split)
-        sources = [cross := stock.attn2]
+        cross = stock.attn2
+        sources = [cross]
         if cross.add_k_proj is not None:
             picture = dict(to_k=cross.add_k_proj, to_v=cross.add_v_proj, norm_k=cross.norm_added_k)
             sources.append(SimpleNamespace(**picture, inner_dim=cross.inner_dim, heads=cross.heads))
@@ -69,40 +83,43 @@ class Block(nn.Module):
     def forward(self, video: Tokens, contexts: list[Context], modulation: Tensor) -> Tokens:
         table = self.offsets + modulation
         video, query = self.attend(video, table)
-        return self.finish(video, self.read(query, video, contexts), table)
+        return self.finish(video, self.cross_attend(query, video, contexts), table)
 
     def attend(self, tokens: Tokens, table: Tensor) -> tuple[Tokens, Tensor]:
         """The tokens after self-attention, and their queries for the contexts."""
-        run, layers = self.compiler.run, self.layers
+        run = self.compiler.run
+        layers = self.layers
         inputs = run(Layers.before_attention, layers, tokens.values, table, tokens.rows, tokens.rope)
         (attended,) = self_attention((inputs, tokens.layout))
         values, query = run(Layers.between_attentions, layers, tokens.values, attended, table, tokens.rows)
         return tokens.holding(values), query
 
-    def read(self, query: Tensor, tokens: Tokens, contexts: list[Context]) -> Tensor:
-        first, *others = (
-            cross_attention(
-                query, tokens.layout, self.compiler.run(type(project).forward, project, context).split(lengths)
-            )
-            for project, (context, lengths) in zip(self.keys_and_values, contexts, strict=True)
-        )
-        return sum(others, first)
+    def cross_attend(self, query: Tensor, tokens: Tokens, contexts: list[Context]) -> Tensor:
+        """The sum of the queries' attention to each context."""
+        results = []
+        for project, (context, lengths) in zip(self.keys_and_values, contexts, strict=True):
+            keys_and_values = self.compiler.run(type(project).forward, project, context)
+            results.append(cross_attention(query, tokens.layout, keys_and_values.split(lengths)))
+        return sum(results[1:], results[0])
 
-    def finish(self, tokens: Tokens, read: Tensor, table: Tensor) -> Tokens:
-        return tokens.holding(
-            self.compiler.run(Layers.after_attention, self.layers, tokens.values, read, table, tokens.rows)
-        )
+    def finish(self, tokens: Tokens, attended: Tensor, table: Tensor) -> Tokens:
+        """The tokens after cross-attention's output layer and the MLP."""
+        values = self.compiler.run(Layers.after_attention, self.layers, tokens.values, attended, table, tokens.rows)
+        return tokens.holding(values)
 
 
-class Ends(nn.Module):
-    """The layers outside the blocks, but for the first."""
+class OuterLayers(nn.Module):
+    """The layers outside the blocks: the time's embedding and the output layer."""
 
     def __init__(self, stock: Any, split: TensorSplit) -> None:
         super().__init__()
         embedder = stock.condition_embedder
         self.time_features = embedder.timesteps_proj
-        self.embed_time, self.modulation = split.gathered(embedder.time_embedder), split.gathered(embedder.time_proj)
-        self.final_offsets, self.final_norm, self.project = stock.scale_shift_table, stock.norm_out, stock.proj_out
+        self.embed_time = split.gathered(embedder.time_embedder)
+        self.modulation = split.gathered(embedder.time_proj)
+        self.final_offsets = stock.scale_shift_table
+        self.final_norm = stock.norm_out
+        self.project = stock.proj_out
 
     def timing(self, branches: list[Branch]) -> tuple[Tensor, Tensor]:
         """The embedded times, and the blocks' modulation."""
@@ -115,10 +132,13 @@ class Ends(nn.Module):
         return tokens.layout.gather(self.project(normed.type_as(tokens.values)))
 
 
-class Denoiser(nn.Module):
+class Transformer(nn.Module):
+    """Wan's transformer, over a batch of packed rows."""
+
     def __init__(self, stock: Any, loader: Loader) -> None:
         super().__init__()
-        self.embed_video, self.ends = PatchLinear(stock.patch_embedding), Ends(stock, loader.split)
+        self.embed_video = PatchLinear(stock.patch_embedding)
+        self.ends = OuterLayers(stock, loader.split)
         self.blocks = nn.ModuleList(Block(block, loader) for block in stock.blocks)
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
@@ -126,7 +146,8 @@ class Denoiser(nn.Module):
         video = video.holding(self.embed_video(video.values))
         time, modulation = self.ends.timing(branches)
         texts = [branch.condition.text for branch in branches]
-        pictures = [seen for branch in branches if (seen := getattr(branch.condition, "seen", None)) is not None]
+        clip_tokens = [getattr(branch.condition, "clip_tokens", None) for branch in branches]
+        pictures = [tokens for tokens in clip_tokens if tokens is not None]
         contexts = [context_of(rows) for rows in (texts, pictures) if rows]
         for block in self.blocks:
             video = block(video, contexts, modulation)
@@ -143,6 +164,6 @@ def to_patches(latents: Tensor) -> Tensor:
 
 
 def from_patches(prediction: Tensor, shape: Sequence[int]) -> Tensor:
-    """A prediction's features are in the other order: 2 x 2 x channels."""
+    """A prediction as latents of this shape. Its features are in the other order: 2 x 2 x channels."""
     _, channels, frames, height, width = shape
     return prediction.reshape(frames, height // 2, width // 2, 2, 2, channels).permute(5, 0, 1, 3, 2, 4).reshape(*shape)

@@ -26,9 +26,13 @@ def run_banded(network: Callable[[Tensor], Tensor], source: Tensor, dim: int, un
 
 
 class _Band(TorchFunctionMode):
+    """Runs one band through a network, and exchanges with the other ranks what each operation needs from theirs."""
+
     def __init__(self, group: Group, units: list[int], dim: int) -> None:
         super().__init__()
-        self._group, self._units, self._dim = group, units, dim
+        self._group = group
+        self._units = units
+        self._dim = dim
 
     def sizes(self, own: int) -> list[int]:
         """Every band's extent of something that grows in proportion to the band."""
@@ -45,10 +49,14 @@ class _Band(TorchFunctionMode):
         """The band with its neighbours' edges, or with zeros at the picture's border."""
         if not before and not after:
             return band
-        index, dim = self._group.index, self._dim
-        first_lines, last_lines = band.narrow(dim, 0, after), band.narrow(dim, band.shape[dim] - before, before)
-        head, tail = band.new_zeros(last_lines.shape), band.new_zeros(first_lines.shape)
-        sends, receives = [], []
+        index = self._group.index
+        dim = self._dim
+        first_lines = band.narrow(dim, 0, after)
+        last_lines = band.narrow(dim, band.shape[dim] - before, before)
+        head = band.new_zeros(last_lines.shape)
+        tail = band.new_zeros(first_lines.shape)
+        sends = []
+        receives = []
         for peer, outgoing, incoming in ((index - 1, first_lines, head), (index + 1, last_lines, tail)):
             if 0 <= peer < self._group.size:
                 sends.append((peer, outgoing.contiguous()))
@@ -63,10 +71,12 @@ class _Band(TorchFunctionMode):
     def _pad(self, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
         if mode not in ("constant", "reflect") or value:
             raise ValueError("a VAE that pads with anything but zeros or a reflection cannot run in bands")
-        widths, at = list(pad), 2 * (-1 - self._dim)
+        widths = list(pad)
+        at = 2 * (-1 - self._dim)  # two widths for each dimension, the last dimension first
         before, after = widths[at : at + 2]
         widths[at : at + 2] = 0, 0
-        padded, dim = self._with_halo(input, before, after), self._dim
+        padded = self._with_halo(input, before, after)
+        dim = self._dim
         if mode == "reflect" and self._group.index == 0:
             padded.narrow(dim, 0, before).copy_(padded.narrow(dim, before + 1, before).flip(dim))
         if mode == "reflect" and self._group.index == self._group.size - 1:
@@ -78,7 +88,8 @@ class _Band(TorchFunctionMode):
         self, convolve: Any, input: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Sequence[int], *rest: Any
     ) -> Tensor:
         widths = list(padding)
-        halo, widths[self._dim] = widths[self._dim], 0
+        halo = widths[self._dim]
+        widths[self._dim] = 0
         return convolve(self._with_halo(input, halo, halo), weight, bias, stride, widths, *rest)
 
     def _group_norm(self, input: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

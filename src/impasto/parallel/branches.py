@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from impasto.parallel.group import SequenceGroup
+from impasto.parallel.group import SequenceGroup, balance
 from impasto.parallel.mesh import Mesh
 from impasto.parallel.tokens import join
 
@@ -16,14 +16,11 @@ _TOLERATED_IMBALANCE = 1.15
 
 
 def place_rows(lengths: Sequence[int], parts: int) -> list[list[int]] | None:
-    """The rows for each part, longest first to the least loaded; None if they do not share out evenly enough."""
-    placed: list[list[int]] = [[] for _ in range(parts)]
-    loads = [0] * parts
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        lightest = loads.index(min(loads))
-        placed[lightest].append(row)
-        loads[lightest] += lengths[row]
-    return placed if all(placed) and max(loads) * parts <= _TOLERATED_IMBALANCE * sum(lengths) else None
+    """The rows for each part; None if they do not share out evenly enough."""
+    placed = balance(lengths, parts)
+    heaviest = max(sum(lengths[row] for row in rows) for rows in placed)
+    is_even = heaviest * parts <= _TOLERATED_IMBALANCE * sum(lengths)
+    return placed if all(placed) and is_even else None
 
 
 def run_rows(
@@ -38,7 +35,8 @@ def run_rows(
         return forward(rows, mesh.wide_sequence)
     own = join(forward([rows[row] for row in placed[mesh.cfg.index]], mesh.sequence))
     sizes = [[lengths[row] for row in part] for part in placed]
+    gathered = mesh.cfg.gather(own, [sum(part_sizes) for part_sizes in sizes])
     results: dict[int, Tensor] = {}
-    for part, part_sizes, packed in zip(placed, sizes, mesh.cfg.gather(own, list(map(sum, sizes))), strict=True):
+    for part, part_sizes, packed in zip(placed, sizes, gathered, strict=True):
         results.update(zip(part, packed.split(part_sizes), strict=True))
     return [results[row] for row in range(len(rows))]

@@ -38,18 +38,20 @@ class Experts(nn.Module):
     """SwiGLU experts. No token is dropped, and a token's result does not depend on the others."""
 
     def __init__(self, experts: Sequence[tuple[nn.Linear, nn.Linear, nn.Linear]], mesh: Mesh) -> None:
-        """From each expert's gate, value and output layers, which are not loaded yet."""
+        """Takes each expert's gate, value and output layers, which are not loaded yet."""
         super().__init__()
-        self.group, self.tensor_group, self.count = mesh.experts, mesh.tensor, len(experts)
+        self.group = mesh.experts
+        self.tensor_group = mesh.tensor
+        self.count = len(experts)
         self.own = self.group.share(self.count)
         split = TensorSplit(mesh.tensor if self.group.size == 1 else Group())
         kept = experts[self.own.start : self.own.stop] or experts[:1]  # a rank with none still needs the widths
         inputs: list[Any] = [split.columns(gate, value).weight for gate, value, _ in kept]
         outputs: list[Any] = [split.row_weight(output) for _, _, output in kept]
-        self.shapes = [(len(self.own), *weights[0].shape) for weights in (inputs, outputs)]
-        self.inputs, self.outputs = (
-            narrow(concatenate(weights), 0, range(len(self.own) * len(weights[0]))) for weights in (inputs, outputs)
-        )
+        self.input_shape = (len(self.own), *inputs[0].shape)
+        self.output_shape = (len(self.own), *outputs[0].shape)
+        self.inputs = _stacked(inputs, len(self.own))
+        self.outputs = _stacked(outputs, len(self.own))
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor, everywhere: bool = False) -> Tensor:
         """Each token's weighted sum over its choices, which are (tokens, k).
@@ -62,34 +64,45 @@ class Experts(nn.Module):
             return self.group.sum(_mix(self._run_own(tokens, choices), weights))
         sizes = self.tensor_group.sizes(len(tokens))
         tokens, choices, weights = (each.split(sizes)[self.tensor_group.index] for each in (tokens, choices, weights))
-        return torch.cat(self.tensor_group.gather(_mix(self._send_out(tokens, choices), weights), sizes))
+        mixed = _mix(self._dispatch(tokens, choices), weights)
+        return torch.cat(self.tensor_group.gather(mixed, sizes))
 
     def _run_own(self, tokens: Tensor, choices: Tensor) -> Tensor:
-        """(tokens, k, width), with zeros for the experts of other ranks. It never waits for the device."""
+        """The chosen experts' results as (tokens, k, width), with zeros for the experts of other ranks.
+
+        It never waits for the device.
+        """
         chosen = (choices.flatten() - self.own.start) % self.count  # so that ours come first
         order, ends = _sort(chosen, len(self.own))
-        gate, value = grouped_linear(
-            tokens[order // choices.shape[1]], self.inputs.view(self.shapes[0]), ends
-        ).tensor_split(2, 1)
-        results = grouped_linear(F.silu(gate) * value, self.outputs.view(self.shapes[1]), ends)
+        rows = tokens[order // choices.shape[1]]
+        gate, value = grouped_linear(rows, self.inputs.view(self.input_shape), ends).tensor_split(2, 1)
+        results = grouped_linear(F.silu(gate) * value, self.outputs.view(self.output_shape), ends)
         results = _unsort(results, order)
         if len(self.own) < self.count:
             results = torch.where(chosen[:, None] < len(self.own), results, 0)
         return results.unflatten(0, choices.shape)
 
-    def _send_out(self, tokens: Tensor, choices: Tensor) -> Tensor:
-        """(tokens, k, width): each token goes to the ranks that hold its experts, and comes back."""
+    def _dispatch(self, tokens: Tensor, choices: Tensor) -> Tensor:
+        """The chosen experts' results as (tokens, k, width). Each token goes to the ranks that hold its experts."""
         order, ends = _sort(choices.flatten(), self.count)
-        counts = ends.diff(prepend=ends.new_zeros(1))
-        table = torch.cat(self.group.gather(counts[None], [1] * self.group.size))  # [sender, expert]
-        on_host, own = table.cpu(), slice(self.own.start, self.own.stop)
-        sent = [int(part.sum()) for part in on_host[self.group.index].split(self.group.sizes(self.count))]
-        received = on_host[:, own].sum(1).tolist()
-        arrived = self.group.trade(tokens[order // choices.shape[1]], sent, received)
+        own_counts = ends.diff(prepend=ends.new_zeros(1))
+        counts = torch.cat(self.group.gather(own_counts[None], [1] * self.group.size))  # [sender, expert]
+        host_counts = counts.cpu()
+        own = slice(self.own.start, self.own.stop)
+        sent = [int(part.sum()) for part in host_counts[self.group.index].split(self.group.sizes(self.count))]
+        received = host_counts[:, own].sum(1).tolist()
+
+        arrived = self.group.all_to_all(tokens[order // choices.shape[1]], sent, received)
         experts = torch.arange(own.start, own.stop, device=tokens.device).repeat(self.group.size)
-        wanted = experts.repeat_interleave(table[:, own].flatten(), output_size=len(arrived))
-        results = self.group.trade(self._run_own(arrived, wanted[:, None])[:, 0], received, sent)
-        return _unsort(results, order).unflatten(0, choices.shape)
+        wanted = experts.repeat_interleave(counts[:, own].flatten(), output_size=len(arrived))
+        results = self._run_own(arrived, wanted[:, None])[:, 0]
+        returned = self.group.all_to_all(results, received, sent)
+        return _unsort(returned, order).unflatten(0, choices.shape)
+
+
+def _stacked(weights: list[nn.Parameter], count: int) -> nn.Parameter:
+    """The rows of the first `count` weights, as one parameter."""
+    return narrow(concatenate(weights), 0, range(count * len(weights[0])))
 
 
 def _sort(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -103,4 +116,5 @@ def _unsort(rows: Tensor, order: Tensor) -> Tensor:
 
 
 def _mix(results: Tensor, weights: Tensor) -> Tensor:
+    """Each token's weighted sum of its k results."""
     return torch.bmm(weights[:, None].to(results.dtype), results)[:, 0]

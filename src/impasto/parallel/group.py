@@ -16,12 +16,24 @@ T = TypeVar("T")
 
 def even_split(count: int, parts: int, first: int = 0) -> list[int]:
     """Sizes that add up to `count` and differ by at most one. The larger ones start at part `first`."""
-    return [count // parts + ((part - first) % parts < count % parts) for part in range(parts)]
+    size, remainder = divmod(count, parts)
+    return [size + 1 if (part - first) % parts < remainder else size for part in range(parts)]
+
+
+def balance(costs: Sequence[int], parts: int) -> list[list[int]]:
+    """The indices of the costs that each part takes. The largest go first, each to the least loaded part."""
+    placed: list[list[int]] = [[] for _ in range(parts)]
+    loads = [0] * parts
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        lightest = loads.index(min(loads))
+        placed[lightest].append(index)
+        loads[lightest] += costs[index]
+    return placed
 
 
 @dataclass(frozen=True)
 class Group:
-    """By default, this rank alone."""
+    """Ranks that communicate, and this rank's index among them. The default is this rank alone."""
 
     size: int = 1
     index: int = 0
@@ -32,12 +44,13 @@ class Group:
         return [units * unit for units in even_split(count // unit, self.size)]
 
     def share(self, count: int, unit: int = 1) -> range:
-        """Which of them this rank gets."""
+        """Which of `count` things this rank gets, in whole units."""
         sizes = self.sizes(count, unit)
-        return range(start := sum(sizes[: self.index]), start + sizes[self.index])
+        start = sum(sizes[: self.index])
+        return range(start, start + sizes[self.index])
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """The sum of every rank's tensor, computed in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
@@ -49,7 +62,8 @@ class Group:
         if isinstance(value, Tensor):
             dist.broadcast(value, group=self.handle, group_src=0)
             return value
-        dist.broadcast_object_list(box := [value], group=self.handle, group_src=0)
+        box = [value]
+        dist.broadcast_object_list(box, group=self.handle, group_src=0)
         return box[0]
 
     def gather(self, tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
@@ -71,7 +85,8 @@ class Group:
         expected = [() if rank == self.index else own for rank, own in enumerate(shapes)]
         send_sizes = [sum(part.numel() for part in parts) for parts in sent]
         receive_sizes = [sum(map(prod, own)) for own in expected]
-        send, receive = (outgoing[0][0].new_empty(sum(sizes)) for sizes in (send_sizes, receive_sizes))
+        send = outgoing[0][0].new_empty(sum(send_sizes))
+        receive = send.new_empty(sum(receive_sizes))
         parts = list(chain(*sent))
         for slot, part in zip(send.split([part.numel() for part in parts]), parts, strict=True):
             slot.view(part.shape).copy_(part)
@@ -81,8 +96,8 @@ class Group:
         received[self.index] = outgoing[self.index]
         return received
 
-    def trade(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """All to all, for rows that are in the order of their ranks. The lists count them for each rank."""
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """The rows that all ranks send here. `rows` are sorted by destination; the lists count rows for each rank."""
         result = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(result, rows, received, sent, group=self.handle)
         return result

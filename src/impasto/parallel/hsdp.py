@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from impasto import torch_private
+
 
 def load_sharded(network: nn.Module, load: Callable[[nn.Module], None], mesh: DeviceMesh) -> None:
     """Loads and shards block by block, so a rank never holds more than its shard and one whole block."""
@@ -19,10 +21,8 @@ def load_sharded(network: nn.Module, load: Callable[[nn.Module], None], mesh: De
 
 
 def _forget_pass(network: Any, *_: object) -> None:
-    """FSDP2 records every block's run for a backward pass. None comes, so the record would grow without end."""
+    """Clears FSDP2's record of the blocks that have run. It is kept for a backward pass, and would grow without end."""
     if hasattr(network, "reset_iter_state"):
         network.reset_iter_state()
-        return
-    order = network._get_fsdp_state()._comm_ctx.post_forward_order  # older torch has no public way
-    while order:
-        order.pop()._post_forward_indices.clear()
+    else:
+        torch_private.clear_fsdp_forward_order(network)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from impasto import torch_private
 from impasto.accel import cpu_attention
 
 
@@ -13,6 +14,7 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Scaled dot-product attention, by the fastest kernel for these tensors."""
     if not query.numel():
         return query
     if mask is None and cpu_attention.is_faster(query, key):
@@ -22,26 +24,29 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
 
 
 def attend_with_lse(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """Also the log-sum-exp of each query's scores, as float32 (tokens, heads, 1), for merging blocks of keys."""
+    """Attention, and the log-sum-exp of each query's scores as float32 (tokens, heads, 1), which `merge` needs."""
     if cpu_attention.is_faster(query, key):
         lse = query.new_empty(*query.shape[:2], 1)
         return cpu_attention.attend_by_head(query, key, value, lse), lse
-    inputs = _heads_first(query, key, value)
+    output, lse = _fused_attention_with_lse(*_heads_first(query, key, value))
+    lse = lse[0].flatten(1)[:, : len(query)]  # (heads, tokens); some kernels pad it
+    return output[0].transpose(0, 1), lse.T[..., None]
+
+
+def _fused_attention_with_lse(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     if query.device.type == "cpu":
-        output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs)
-    elif (
-        backend := SDPBackend(torch._fused_sdp_choice(inputs[0], inputs[1], inputs[2]))
-    ) == SDPBackend.CUDNN_ATTENTION:
-        output, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*inputs, None, True)
-    elif backend == SDPBackend.FLASH_ATTENTION:
-        output, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*inputs)
-    else:
-        output, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*inputs, None, True)
-    return output[0].transpose(0, 1), lse[0].flatten(1)[:, : len(query)].T[..., None]  # some kernels pad it
+        return torch_private.cpu_flash_attention(query, key, value)
+    backend = torch_private.attention_backend(query, key, value)
+    if backend == SDPBackend.CUDNN_ATTENTION:
+        return torch_private.cudnn_attention(query, key, value)
+    if backend == SDPBackend.FLASH_ATTENTION:
+        return torch_private.flash_attention(query, key, value)
+    return torch_private.efficient_attention(query, key, value)
 
 
 def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Attention over two blocks of keys, from attention over each."""
-    (first_output, first_lse), (second_output, second_lse) = first, second
+    first_output, first_lse = first
+    second_output, second_lse = second
     output = torch.lerp(first_output.float(), second_output.float(), torch.sigmoid(second_lse - first_lse))
     return output, torch.logaddexp(first_lse, second_lse)

@@ -19,7 +19,7 @@ COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 @dataclass(frozen=True)
 class Mesh:
-    """By default, one rank."""
+    """One rank's group for each kind of parallelism. The default is this rank alone."""
 
     world: Group = Group()
     tensor: Group = Group()
@@ -30,10 +30,14 @@ class Mesh:
     experts: Group = Group()  # each rank holds its own
     vae: Group | None = Group()  # None on a rank that takes no part in a shared VAE pass
     hsdp: DeviceMesh | None = None
+    hosts: Group = Group()  # all ranks over gloo, by which encoders agree while the denoiser uses the other groups
 
 
 def build_mesh(layout: DiffusionParallelConfig, device_type: str) -> Mesh:
-    """Every rank of the default process group must call this with the same layout."""
+    """This rank's groups. Every rank of the default process group must call this with the same layout.
+
+    Threads that communicate at once need a mesh each, since a group matches collectives only by their order.
+    """
     world_size = layout.world_size
     if world_size == 1:
         return Mesh()
@@ -44,7 +48,7 @@ def build_mesh(layout: DiffusionParallelConfig, device_type: str) -> Mesh:
     made: dict[str, Group | None] = {}  # one communicator serves equal sets of ranks
 
     def among(members: np.ndarray) -> Group | None:
-        """This rank's row of `members`."""
+        """The group of the row of `members` that holds this rank, if one does."""
         if members.shape[1] == 1:
             return Group()
         rows = members.tolist()
@@ -75,10 +79,20 @@ def build_mesh(layout: DiffusionParallelConfig, device_type: str) -> Mesh:
         experts=along(*_AXES) if layout.enable_expert_parallel else Group(),
         vae=among(ranks[None, : layout.vae_patch_parallel_size]),
         hsdp=_shards(layout.hsdp_shard_size, device_type) if sharded else None,
+        hosts=_over_gloo(world_size),
     )
 
 
+def _over_gloo(world_size: int) -> Group:
+    handle = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+    assert isinstance(handle, dist.ProcessGroup)
+    return Group(world_size, dist.get_rank(), handle)
+
+
 def _shards(size: int, device_type: str) -> DeviceMesh:
-    """HSDP's copies never talk at inference. Its gathers have a communicator to themselves, to overlap the others."""
+    """The ranks that share one copy of the weights under HSDP. The copies never talk at inference.
+
+    Its gathers have a communicator to themselves, to overlap the others.
+    """
     own, _ = dist.new_subgroups(size, timeout=COLLECTIVE_TIMEOUT)
     return DeviceMesh.from_group(own, device_type)

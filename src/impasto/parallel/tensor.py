@@ -15,11 +15,13 @@ from impasto.parallel.group import Group
 from impasto.weights.placeholders import concatenate, narrow
 
 _ALIGNMENT = 8  # tensor cores want widths in multiples of this
+_LARGEST_WHOLE_TABLE = 256  # rows; an embedding this small holds position biases, not a vocabulary
 
 
 def _linear(weight: nn.Parameter) -> nn.Linear:
     layer = nn.Linear(1, 1, bias=False, device="meta")
-    layer.weight, (layer.out_features, layer.in_features) = weight, weight.shape
+    layer.weight = weight
+    layer.out_features, layer.in_features = weight.shape
     return layer
 
 
@@ -28,7 +30,9 @@ class RowLinear(nn.Module):
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, group: Group) -> None:
         super().__init__()
-        self.part, self.bias, self.group = _linear(weight), bias, group
+        self.part = _linear(weight)
+        self.bias = bias
+        self.group = group
 
     def forward(self, features: Tensor) -> Tensor:
         output = self.group.sum(self.part(features))
@@ -40,7 +44,10 @@ class PairLinear(nn.Module):
 
     def __init__(self, first: nn.Parameter, second: nn.Parameter, bias: nn.Parameter | None, group: Group) -> None:
         super().__init__()
-        self.first, self.second, self.bias, self.group = _linear(first), _linear(second), bias, group
+        self.first = _linear(first)
+        self.second = _linear(second)
+        self.bias = bias
+        self.group = group
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         output = self.group.sum(self.first(first) + self.second(second))
@@ -52,11 +59,13 @@ class Gathered(nn.Module):
 
     def __init__(self, part: nn.Module, sizes: list[int], group: Group) -> None:
         super().__init__()
-        self.part, self.sizes, self.group = part, sizes, group
+        self.part = part
+        self.sizes = sizes
+        self.group = group
 
     @property
     def weight(self) -> Tensor:
-        """Library code asks a layer's weight for its dtype and device."""
+        """This rank's part of the weight, which library code asks for its dtype and device."""
         return self.part.get_parameter("weight")
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -68,7 +77,10 @@ class SpanningNorm(nn.Module):
 
     def __init__(self, weight: nn.Parameter, width: int, eps: float, group: Group) -> None:
         super().__init__()
-        self.weight, self.width, self.eps, self.group = weight, width, eps, group
+        self.weight = weight
+        self.width = width
+        self.eps = eps
+        self.group = group
 
     def forward(self, features: Tensor) -> Tensor:
         squares = self.group.sum(features.float().square().sum(-1, keepdim=True))
@@ -94,7 +106,7 @@ def unfuse(layer: nn.Linear, widths: Sequence[int]) -> list[nn.Linear]:
 
 @dataclass(frozen=True)
 class TensorSplit:
-    """`unit` is a width that must stay on one rank, such as the head size."""
+    """Cuts layers into this rank's shards. A `unit` is a width that must stay on one rank, such as the head size."""
 
     group: Group
 
@@ -108,22 +120,25 @@ class TensorSplit:
         Ranks that share a group of queries each keep its keys, so the degree need not divide the key heads.
         """
         query, key, value = projections
-        heads, key_heads = (len(layer.weight) // head_size for layer in (query, key))
+        heads = len(query.weight) // head_size
+        key_heads = len(key.weight) // head_size
         used = [head * key_heads // heads for head in self.group.share(heads)]
         kept = range(used[0] * head_size, (used[-1] + 1) * head_size)
         fused = fuse([(query, self._share(heads * head_size, head_size)), (key, kept), (value, kept)])
         return fused, [index - used[0] for index in used]
 
     def rows(self, layer: nn.Linear, unit: int | None = None) -> nn.Module:
-        """The layer that follows `columns`."""
+        """A layer that takes this rank's share of the inputs, as `columns` gives them, and sums over the ranks."""
         return layer if self.group.size == 1 else RowLinear(self.row_weight(layer, unit), layer.bias, self.group)
 
     def row_weight(self, layer: nn.Linear, unit: int | None = None) -> nn.Parameter:
+        """The part of a layer's weight that multiplies this rank's share of the inputs."""
         return narrow(layer.weight, 1, self._share(layer.weight.shape[1], unit))
 
     def paired_rows(self, layer: nn.Linear, width: int, unit: int) -> PairLinear:
-        """For an input that is `width` features from one `columns`, in units, and then the rest from another."""
-        first, rest = self._share(width, unit), self._share(layer.weight.shape[1] - width, None)
+        """`rows` for an input that is `width` features from one `columns`, in units, and then the rest from another."""
+        first = self._share(width, unit)
+        rest = self._share(layer.weight.shape[1] - width, None)
         second = range(width + rest.start, width + rest.stop)
         return PairLinear(narrow(layer.weight, 1, first), narrow(layer.weight, 1, second), layer.bias, self.group)
 
@@ -142,7 +157,7 @@ class TensorSplit:
         if isinstance(module, nn.Linear):
             width = module.weight.shape[0]
             return Gathered(self.columns(module, unit=1), self.group.sizes(width), self.group)
-        if isinstance(module, nn.Embedding) and module.num_embeddings > 256:  # not a small table of position biases
+        if isinstance(module, nn.Embedding) and module.num_embeddings > _LARGEST_WHOLE_TABLE:
             module.weight = narrow(module.weight, 1, self.group.share(module.embedding_dim))
             return Gathered(module, self.group.sizes(module.embedding_dim), self.group)
         for name, child in list(module.named_children()):

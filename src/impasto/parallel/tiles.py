@@ -8,11 +8,13 @@ from math import prod
 import torch
 from torch import Tensor
 
-from impasto.parallel.group import Group
+from impasto.parallel.group import Group, balance
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """The size and spacing of a VAE's square tiles."""
+
     side: int  # in input pixels
     stride: int
     zoom: Fraction  # output pixels for each input pixel
@@ -30,28 +32,28 @@ def run_tiled(
     tiles = [source[..., top : top + tiling.side, left : left + tiling.side] for top in tops for left in lefts]
     shapes = [(*lead, *map(tiling.scaled, tile.shape[-2:])) for tile in tiles]
 
-    placed: list[list[int]] = [[] for _ in range(group.size)]
-    loads = [0] * group.size
-    for index in sorted(range(len(tiles)), key=lambda index: -prod(shapes[index])):
-        lightest = loads.index(min(loads))
-        placed[lightest].append(index)
-        loads[lightest] += prod(shapes[index])
+    sizes = [prod(shape) for shape in shapes]
+    placed = balance(sizes, group.size)
 
-    own = torch.cat([source.new_empty(0), *(network(tiles[index]).flatten() for index in placed[group.index])])
-    for indices, packed in zip(placed, group.gather(own, loads), strict=True):
-        for index, flat in zip(indices, packed.split([prod(shapes[index]) for index in indices]), strict=True):
+    own_outputs = (network(tiles[index]).flatten() for index in placed[group.index])
+    own = torch.cat([source.new_empty(0), *own_outputs])  # a rank may have no tiles
+    gathered = group.gather(own, [sum(sizes[index] for index in indices) for indices in placed])
+    for indices, packed in zip(placed, gathered, strict=True):
+        for index, flat in zip(indices, packed.split([sizes[index] for index in indices]), strict=True):
             tiles[index] = flat.view(shapes[index])
-    return _stitch([tiles[start : start + len(lefts)] for start in range(0, len(tiles), len(lefts))], tiling)
+    grid = [tiles[start : start + len(lefts)] for start in range(0, len(tiles), len(lefts))]
+    return _stitch(grid, tiling)
 
 
 def _stitch(grid: list[list[Tensor]], tiling: Tiling) -> Tensor:
+    """One picture from a grid of tiles, each faded in over its neighbours above and to the left."""
     stride = tiling.scaled(tiling.stride)
     overlap = tiling.scaled(tiling.side) - stride
     for row, tiles in enumerate(grid):
         for column, tile in enumerate(tiles):
-            if row:
+            if row > 0:
                 _fade_in(tile, grid[row - 1][column], overlap, dim=-2)
-            if column:
+            if column > 0:
                 _fade_in(tile, tiles[column - 1], overlap, dim=-1)
     return _join([_join(tiles, stride, dim=-1) for tiles in grid], stride, dim=-2)
 

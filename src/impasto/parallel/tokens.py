@@ -21,6 +21,8 @@ def join(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @dataclass(frozen=True)
 class TokenLayout:
+    """How many tokens of each segment each rank holds, and which row each segment belongs to."""
+
     group: SequenceGroup
     rows: tuple[int, ...]  # the row that owns each segment
     counts: tuple[tuple[int, ...], ...]  # [rank][segment]
@@ -28,7 +30,8 @@ class TokenLayout:
     @classmethod
     def of(cls, rows: Sequence[Tensor], group: SequenceGroup) -> Self:
         """One segment for each row's tensor of shape (tokens, ...)."""
-        splits, placed = [], 0
+        splits = []
+        placed = 0
         for row in rows:
             splits.append(even_split(len(row), group.whole.size, first=placed))  # remainders take turns
             placed += len(row)

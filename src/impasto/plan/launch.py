@@ -6,10 +6,12 @@ from typing import Any
 from impasto.catalog.model import Model, open_model
 from impasto.config.build import build_config, gather_settings
 from impasto.config.engine import EngineConfig
+from impasto.costs.census import Census
+from impasto.costs.devices import GIB, Device
 from impasto.errors import ConfigError
-from impasto.plan.census import Census, Workload
-from impasto.plan.hardware import GIB, Device, find_device
-from impasto.plan.search import rank_layouts
+from impasto.plan.census import Workload, take_census
+from impasto.plan.hardware import find_device
+from impasto.plan.search import rank_layouts, unpooled_count
 
 logger = logging.getLogger(__name__)
 
@@ -20,49 +22,61 @@ _LAYOUT |= {"tensor_parallel_size", "data_parallel_size"}
 
 
 def device_count(name: str, given: Any) -> int:
+    """The number of devices that the setting `name` gives."""
     if not str(given).isdecimal() or not 1 <= int(given) <= _MOST_DEVICES:
         raise ConfigError(f"{name} must be a whole number from 1 to {_MOST_DEVICES} (got {given!r:.60})")
     return int(given)
 
 
 def count_model(model: Model, config: EngineConfig, device: Device) -> Census:
+    """The model's census, in the dtype that it would have on this device."""
     usual = "float32" if device.is_cpu else "bfloat16"
-    return Census.of(model, usual if config.dtype == "auto" else config.dtype)
+    return take_census(model, usual if config.dtype == "auto" else config.dtype)
 
 
 def planned_config(num_gpus: Any = None, gpu: str | None = None, **given: Any) -> EngineConfig:
-    """As `build_config`. With `num_gpus`, a layout must agree with it, and the planner supplies a missing one."""
+    """The engine's settings. A layout must agree with `num_gpus`, and the planner supplies a missing one."""
     if num_gpus is None:
         if gpu is not None:
             raise ConfigError("gpu names the card for the planner, so it needs num_gpus")
         return build_config(**given)
-    count, own = device_count("num_gpus", num_gpus), gather_settings(given)
+    count = device_count("num_gpus", num_gpus)
+    own = gather_settings(given)
     if not own.keys() & _LAYOUT:
         own |= _choose(own, count, gpu)
     elif gpu is not None:
         raise ConfigError("gpu names the card for the planner, which a given layout leaves nothing to choose")
     config = build_config(**own)
-    if (used := config.most_replicas * config.parallel_config.world_size) != count:
+    if config.device_count != count:
+        pools = f", and {len(config.pool_devices)} in pools" if config.pool_devices else ""
         raise ConfigError(
-            f"num_gpus is {count}, but the layout uses {used} ({config.most_replicas} x"
-            f" {config.parallel_config.describe()}); make them agree, or leave one out"
+            f"num_gpus is {count}, but the layout uses {config.device_count} ({config.most_replicas} x"
+            f" {config.parallel_config.describe()}{pools}); make them agree, or leave one out"
         )
     return config
 
 
 def _choose(own: dict[str, Any], count: int, gpu: str | None) -> dict[str, Any]:
-    replicas = dict(num_replicas=count)
+    """The layout's settings for `count` devices, of which the operator's pools take some."""
+    unpooled = unpooled_count(count, own)
+    replicas = dict(num_replicas=unpooled)
     config = build_config(**own | replicas)
     model = open_model(config, weights=False)
     if config.elastic or not model.has_family:
-        logger.info("The layout is --num-replicas %d, since each replica must be one device", count)
+        logger.info("The layout is --num-replicas %d, since each replica must be one device", unpooled)
         return replicas
     if gpu is None and config.distributed_executor_backend == "ray":
         raise ConfigError("on Ray the cards are on other machines, so num_gpus needs gpu to name them, such as h100")
-    device, work = find_device(gpu, count), Workload.of(model, config, {})
+    device = find_device(gpu, count)
+    work = Workload.of(model, config, {})
     best = rank_layouts(count_model(model, config, device), work, device, count, "both", own, exact=True)[0]
     logger.info(
         "The planner chose %s for %d x %s. It predicts %.1f GiB on a device, and %.3g s at %s",
-        *(" ".join(best.flags) or "no flags", count, device.name, best.memory / GIB, best.latency, work.describe()),
+        " ".join(best.flags) or "no flags",
+        count,
+        device.name,
+        best.memory / GIB,
+        best.latency,
+        work.describe(),
     )
     return best.settings

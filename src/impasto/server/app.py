@@ -12,7 +12,7 @@ from fastapi import FastAPI, HTTPException
 from fastapi.middleware.cors import CORSMiddleware
 
 from impasto.server.errors import handle_errors
-from impasto.server.guards.gate import Gate
+from impasto.server.guards.admission_middleware import AdmissionMiddleware
 from impasto.server.guards.keys import KeyCheck
 from impasto.server.playground import routes as playground
 from impasto.server.routes import admin, chat, docs_page, health, images, metrics, sleep, videos
@@ -23,7 +23,7 @@ from impasto.server.service import Service
 def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: float = 60) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        upkeep = service.jobs and asyncio.create_task(service.jobs.maintain())
+        upkeep = asyncio.create_task(service.jobs.maintain()) if service.jobs else None
         yield
         if upkeep:
             upkeep.cancel()
@@ -32,9 +32,12 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
     app.openapi = cache(partial(describe_api, app, service, keyed=bool(api_keys)))  # type: ignore[method-assign]
     app.state.service = service
     handle_errors(app)
-    app.add_middleware(Gate, lobby=service.lobby, options=service.options, client_timeout=client_timeout)
-    app.add_middleware(KeyCheck, keys=api_keys)  # before the gate, so that a stranger takes no place
-    if (options := service.options).allowed_origins:  # before the key, which a browser's preflight never has
+    app.add_middleware(
+        AdmissionMiddleware, admission=service.admission, options=service.options, client_timeout=client_timeout
+    )
+    app.add_middleware(KeyCheck, keys=api_keys)  # runs before admission, so that a stranger takes no room
+    options = service.options
+    if options.allowed_origins:  # before the key, which a browser's preflight never has
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.allowed_origins,
@@ -43,23 +46,23 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
             allow_credentials=options.allow_credentials,
             expose_headers=["X-Request-Id", "X-Seed", "X-Warning", "Retry-After", "Content-Disposition"],
         )
-    app.add_middleware(metrics.RequestRecord, registry=service.engine.metrics.registry)
+    app.add_middleware(metrics.RequestLog, registry=service.engine.metrics.registry)
     for routes in (health, metrics, docs_page, images, chat, videos, sleep, admin, playground):
         app.include_router(routes.router)
     created = int(time.time())
 
-    def card(name: str) -> dict[str, Any]:
+    def model_card(name: str) -> dict[str, Any]:
         known = {"object": "model", "created": created, "owned_by": "impasto", "root": service.engine.config.model}
         return {"id": name, **known, "parent": None, "max_model_len": None, "permission": []}
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in service.names]}
+        return {"object": "list", "data": [model_card(name) for name in service.names]}
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> dict[str, Any]:
         if not service.answers_to(name):
             raise HTTPException(404, f"the model {name!r:.80} is not served here")
-        return card(name)
+        return model_card(name)
 
     return app

@@ -55,7 +55,8 @@ def response_for(error: BaseException) -> JSONResponse:
 
 def handle_errors(app: FastAPI) -> None:
     async def handle(http: Request, error: Exception) -> JSONResponse:
-        if isinstance(error, HTTPException) and error.status_code == 404 and "route" not in http.scope:
+        is_not_found = isinstance(error, HTTPException) and error.status_code == 404
+        if is_not_found and "route" not in http.scope:
             advice = "a client's base URL ends in /v1, and /docs lists the routes"
             return error_response(404, f"there is no route {http.scope['path']!r:.80}; {advice}")
         return response_for(error)

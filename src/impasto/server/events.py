@@ -14,5 +14,5 @@ def event(name: str, **fields: Any) -> bytes:
 
 
 def error_event(error: BaseException) -> bytes:
-    """A stream has sent its status already. OpenAI's clients raise on this."""
+    """An error as an event, for a stream that has sent its status already. OpenAI's clients raise on it."""
     return event("error", **json.loads(bytes(response_for(error).body)))

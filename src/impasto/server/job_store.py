@@ -45,8 +45,12 @@ Record = dict[str, Any]
 
 
 class JobStore:
+    """One server's view of the folder: the jobs of its model."""
+
     def __init__(self, folder: Path, model: str, address: str) -> None:
-        self.folder, self._model, self._address = folder, model, address
+        self.folder = folder
+        self._model = model
+        self._address = address
         try:
             for each in (folder, folder / "locks"):
                 each.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -70,7 +74,7 @@ class JobStore:
             database.executemany("INSERT INTO inputs VALUES (?, ?, ?, ?)", inputs)
 
     def update(self, record: Record) -> bool:
-        """False if the job has been deleted."""
+        """Saves a job's record. Returns False if the job has been deleted."""
         with self._transaction() as database:
             if record["expires_at"] is not None:
                 database.execute("DELETE FROM inputs WHERE job = ?", [record["id"]])
@@ -78,7 +82,7 @@ class JobStore:
             return database.execute("UPDATE jobs SET record = ?, expires_at = ? WHERE id = ?", values).rowcount > 0
 
     def get(self, job_id: str) -> Record | None:
-        """Any server of the same model answers for a job that it is asked for by id."""
+        """A job's record, whichever server of the same model accepted it."""
         rows = self._select("record", "id = :id", id=job_id)
         return json.loads(rows[0][0]) if rows else None
 
@@ -104,7 +108,7 @@ class JobStore:
         return self.folder / f"{job_id}.mp4"
 
     def write_file(self, job_id: str, content: bytes) -> None:
-        """A job is marked as completed only after this, so nobody reads half a file."""
+        """Writes a job's video. The job is marked as completed only after this, so nobody reads half a file."""
         try:
             with self.file(job_id).open("wb") as file:
                 file.write(content)
@@ -121,9 +125,10 @@ class JobStore:
             database.execute("DELETE FROM jobs WHERE id = ?", [job_id])
 
     def delete_expired(self) -> float | None:
-        """Of every model. Returns when the next one expires."""
+        """Deletes the expired jobs of every model, and returns when the next one expires."""
+        now = time.time()
         with self._connection() as database:
-            expired = database.execute("SELECT id FROM jobs WHERE expires_at <= ?", [now := time.time()]).fetchall()
+            expired = database.execute("SELECT id FROM jobs WHERE expires_at <= ?", [now]).fetchall()
             (following,) = database.execute("SELECT min(expires_at) FROM jobs WHERE expires_at > ?", [now]).fetchone()
         for (job_id,) in expired:
             self.delete(job_id)
@@ -140,10 +145,12 @@ class JobStore:
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > SCHEMA_VERSION:
             raise StorageError(f"a newer Impasto wrote it, in version {version}; this one reads {SCHEMA_VERSION}")
-        for statement in _SCHEMA if version == 0 else ():
-            database.execute(statement)
+        if version == 0:
+            for statement in _SCHEMA:
+                database.execute(statement)
 
     def _adopt_orphans(self, database: sqlite3.Connection) -> None:
+        """Takes over the jobs of servers that have ended."""
         others = "SELECT DISTINCT owner FROM jobs WHERE model = ? AND owner != ?"
         for (owner,) in database.execute(others, (self._model, self._address)).fetchall():
             if lock := self._try_lock(owner):
@@ -152,7 +159,7 @@ class JobStore:
                 database.execute("UPDATE jobs SET owner = ? WHERE model = ? AND owner = ?", values)
 
     def _try_lock(self, address: str) -> IO[bytes] | None:
-        """The system lets go of it however the process ends."""
+        """The lock on an address, or None if a live server holds it. It is let go however the process ends."""
         file = (self.folder / "locks" / quote(address, safe="")).open("ab")
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

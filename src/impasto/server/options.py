@@ -10,7 +10,7 @@ from impasto.config.ceilings import MAX_FRAMES, MAX_OUTPUTS, MAX_PICTURES, MAX_P
 
 
 def _listed(words: Iterable[str]) -> list[str]:
-    """vLLM takes a JSON list here, and people write commas."""
+    """The items in a flag's words. vLLM takes a JSON list here, and people write commas."""
     lists = (json.loads(word) if word.lstrip().startswith("[") else word.replace(",", " ").split() for word in words)
     return [item for items in lists for item in items]
 
@@ -53,8 +53,13 @@ class HttpOptions(BaseModel):
 
     @model_validator(mode="after")
     def _refuse_what_would_not_apply(self) -> "HttpOptions":
-        needs = dict.fromkeys(("ssl_keyfile", "ssl_ca_certs"), "ssl_certfile") | {"ssl_cert_reqs": "ssl_ca_certs"}
-        for name, needed in (needs | {"allow_credentials": "allowed_origins"}).items():
+        needs = {
+            "ssl_keyfile": "ssl_certfile",
+            "ssl_ca_certs": "ssl_certfile",
+            "ssl_cert_reqs": "ssl_ca_certs",
+            "allow_credentials": "allowed_origins",
+        }
+        for name, needed in needs.items():
             if getattr(self, name) and not getattr(self, needed):
                 raise ValueError(f"{name} needs {needed}")
         return self

@@ -8,15 +8,16 @@ PICTURES_PATH = "/v1/images/files/"
 
 
 class PictureUrls:
-    """Used on the server's event loop only."""
+    """A store of pictures, bounded in bytes and in time. Used on the server's event loop only."""
 
     def __init__(self, lifetime: float, most_bytes: int) -> None:
-        self._lifetime, self._most_bytes = lifetime, most_bytes
+        self._lifetime = lifetime
+        self._most_bytes = most_bytes
         self._files: OrderedDict[str, tuple[bytes, asyncio.TimerHandle]] = OrderedDict()  # oldest first
         self._bytes = 0
 
     def keep(self, files: list[bytes], suffix: str) -> list[str]:
-        """Their paths. Older pictures make room, and those of one answer are all kept."""
+        """Stores the files and returns their paths. Older pictures make room, and those of one answer are all kept."""
         self._bytes += sum(map(len, files))
         while self._files and self._bytes > self._most_bytes:
             self._forget(next(iter(self._files)))

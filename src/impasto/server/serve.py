@@ -22,9 +22,9 @@ from impasto.config.engine import EngineConfig
 from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, UnavailableError
 from impasto.server.app import build_app
+from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.connection import Connection
 from impasto.server.guards.limits import check_defaults
-from impasto.server.guards.lobby import Lobby
 from impasto.server.job_store import JobStore
 from impasto.server.options import HttpOptions
 from impasto.server.service import Service
@@ -32,11 +32,13 @@ from impasto.server.video_jobs import VideoJobs
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 0.5  # for clients to read their 503
+_GRACE_SECONDS = 0.5  # for clients to read their 503
 
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The options of `impasto serve` that are not the engine's."""
+
     host: str
     port: int
     names: list[str] | None
@@ -50,7 +52,10 @@ class ServerOptions:
 
 
 class _Server(uvicorn.Server):
-    """SIGTERM lets accepted work finish, and the port answers meanwhile. Ctrl-C is the same with no time allowed."""
+    """A uvicorn server that drains.
+
+    SIGTERM lets accepted work finish, and the port answers meanwhile. Ctrl-C is the same with no time allowed.
+    """
 
     def __init__(self, service: Service, options: ServerOptions, tls: ssl.SSLContext | None) -> None:
         app = build_app(service, options.api_keys, options.client_timeout)
@@ -58,30 +63,31 @@ class _Server(uvicorn.Server):
         super().__init__(uvicorn.Config(app, http=connection, ws="none", log_config=None, timeout_keep_alive=75))
         self.config.load()
         self.config.ssl = tls
-        self._engine, self._lobby = service.engine, service.lobby
+        self._engine = service.engine
+        self._admission = service.admission
         self._shutdown_timeout = options.shutdown_timeout
         self._deadline = math.inf
 
     def stop_within(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
-        self._lobby.draining = True
+        self._admission.draining = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.stop_within(0 if sig == signal.SIGINT else self._shutdown_timeout)
 
     async def on_tick(self, counter: int) -> bool:
-        drained = self._lobby.draining and self._lobby.empty
+        drained = self._admission.draining and self._admission.empty
         return await super().on_tick(counter) or drained or time.monotonic() >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._lobby.dismiss()
+        self._admission.cancel_all()
         threading.Thread(target=self._engine.close).start()  # frees the devices while slow clients still read
         dropping = asyncio.create_task(self._drop_clients_at_deadline())
         await super().shutdown(sockets)
         dropping.cancel()
 
     async def _drop_clients_at_deadline(self) -> None:
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await asyncio.sleep(_GRACE_SECONDS)
         while time.monotonic() < self._deadline:  # which a Ctrl-C may still bring forward
             await asyncio.sleep(0.1)
         for connection in list(self.server_state.connections):
@@ -89,25 +95,28 @@ class _Server(uvicorn.Server):
 
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
-    host, names = options.host, options.names or [config.model]
+    host = options.host
+    names = options.names or [config.model]
     tls = _tls(options.http)
     with _bind(host, options.port) as listener, closing(Engine(config)) as engine:
-        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        port = listener.getsockname()[1]
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         count = {"n": config.default_sampling_params.get("num_outputs_per_prompt")}
         check_defaults(dict(engine.intake.defaults) | count, options.http)
-        lobby, jobs = Lobby(engine), None
+        admission = AdmissionControl(engine)
+        jobs = None
         if engine.makes_video:
             folder = Path(config.model).expanduser()
             store = JobStore(options.video_store, str(folder.resolve()) if folder.is_dir() else config.model, address)
-            jobs = VideoJobs(engine, lobby, store, names[0], options.video_ttl)
+            jobs = VideoJobs(engine, admission, store, names[0], options.video_ttl)
         service = Service(
-            engine, lobby, names, frozenset(each.lower() for each in options.allowed_hosts), jobs, options.http
+            engine, admission, names, frozenset(each.lower() for each in options.allowed_hosts), jobs, options.http
         )
         server = _Server(service, options, tls)
         defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True)
-        logger.info(
-            "Loading %s (%s) with %s", config.model, engine.model.family.name, config.parallel_config.describe()
-        )
+        pools = [spec.name for spec in config.groups if not spec.is_replica]
+        layout = ", and ".join([config.parallel_config.describe(), *pools])
+        logger.info("Loading %s (%s) with %s", config.model, engine.model.family.name, layout)
         logger.info("Defaults: %s", ", ".join(f"{name}={value!r}" for name, value in defaults.items()))
 
         def announce(started: Future[None]) -> None:
@@ -124,7 +133,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
 
 
 def _tls(options: HttpOptions) -> ssl.SSLContext | None:
-    """Before anything slow, so that a wrong file is reported at once."""
+    """The TLS context, if one is asked for. Made before anything slow, so that a wrong file is reported at once."""
     if options.ssl_certfile is None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -139,7 +148,7 @@ def _tls(options: HttpOptions) -> ssl.SSLContext | None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before anything slow, so that a port in use is reported at once."""
+    """The listening socket. Made before anything slow, so that a port in use is reported at once."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:

@@ -16,8 +16,8 @@ from impasto.errors import RequestError
 from impasto.request import Request, Result, merge_settings, parse_size
 from impasto.server.bodies.forms import validated
 from impasto.server.bodies.uploads import Uploads, take_uploads
+from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.limits import check_limits
-from impasto.server.guards.lobby import Lobby
 from impasto.server.options import HttpOptions
 from impasto.server.picture_urls import PictureUrls
 from impasto.server.video_jobs import VideoJobs
@@ -46,7 +46,7 @@ class Sampling(BaseModel):
 _ALIASES = {"cfg_scale": "true_cfg_scale", "num_outputs_per_prompt": "n"}
 _CONTAINERS = ("extra_body", "extra_params", "extra_args")
 # OpenAI's and vLLM-Omni's fields that have no meaning here.
-_ACCEPTED = {
+_IGNORED = {
     *("user", "quality", "style", "moderation", "complexity", "safety_identifier", "input_fidelity"),
     *("return_stage_metrics", "vae_use_slicing", "vae_use_tiling"),
 }
@@ -57,7 +57,7 @@ _ANY_MODEL = re.compile(r"(gpt-image|chatgpt-image|dall-e|sora)-[\w.-]+|default|
 
 
 def build_request(prompt: str, fields: dict[str, Any]) -> Request:
-    """The limits hold for a setting wherever in the body it was put."""
+    """A request from a body's fields. The limits hold for a setting wherever in the body it was put."""
     sources = [fields, *(fields.pop(name, None) or {} for name in _CONTAINERS)]
     if not all(isinstance(source, dict) for source in sources):
         raise RequestError(f"{', '.join(_CONTAINERS)} must be JSON objects")
@@ -65,8 +65,10 @@ def build_request(prompt: str, fields: dict[str, Any]) -> Request:
         *({_ALIASES.get(name, name): value} for source in sources for name, value in source.items())
     )
     merged = {name: value for name, value in merged.items() if value not in _STILL.get(name, ())}
-    settings = validated(Sampling, merged).model_dump(exclude_none=True, exclude=_ACCEPTED)
-    count, seed, device = (settings.pop(name, None) for name in ("n", "seed", "generator_device"))
+    settings = validated(Sampling, merged).model_dump(exclude_none=True, exclude=_IGNORED)
+    count = settings.pop("n", None)
+    seed = settings.pop("seed", None)
+    device = settings.pop("generator_device", None)
     size = parse_size(settings.pop("size", None))
     if not {"height", "width"} <= settings.keys():  # as in vLLM-Omni, the two together beat `size`
         settings = merge_settings(settings, size)
@@ -75,8 +77,10 @@ def build_request(prompt: str, fields: dict[str, Any]) -> Request:
 
 @dataclass(frozen=True)
 class Service:
+    """What a route works with: the engine, and the server's own state and options."""
+
     engine: Engine
-    lobby: Lobby
+    admission: AdmissionControl
     names: list[str]  # of the model; the first is the one that answers carry
     allowed_hosts: frozenset[str]  # that input pictures may be fetched from
     jobs: VideoJobs | None  # for a model that makes video
@@ -87,6 +91,7 @@ class Service:
         return PictureUrls(self.options.image_url_ttl, self.options.image_url_memory)
 
     def publish(self, files: list[bytes], suffix: str, http: HttpRequest) -> list[str]:
+        """Stores the pictures, and returns their URLs."""
         base = (self.options.public_url or str(http.base_url)).rstrip("/")
         return [base + path for path in self.picture_urls.keep(files, suffix)]
 
@@ -103,15 +108,20 @@ class Service:
         return self.jobs
 
     def check_kind(self, video: bool) -> None:
-        if video != self.engine.makes_video:
-            made, route = ("pictures", "/v1/images/generations") if video else ("video", "/v1/videos")
-            raise RequestError(f"{self.names[0]!r} makes {made}; use {route}")
+        """Refuses a video route for a model that makes pictures, and the reverse."""
+        if video and not self.engine.makes_video:
+            raise RequestError(f"{self.names[0]!r} makes pictures; use /v1/images/generations")
+        if not video and self.engine.makes_video:
+            raise RequestError(f"{self.names[0]!r} makes video; use /v1/videos")
 
     async def take_uploads(self, fields: dict[str, Any]) -> Uploads:
         return await take_uploads(fields, self.allowed_hosts, self.options.max_input_images)
 
     async def prepare(self, request: Request, uploads: Uploads) -> Prepared:
-        """Checks the limits as given, and again as resolved: `sigmas` sets the steps, and `seconds` the frames."""
+        """The request, resolved and ready to submit.
+
+        The limits are checked as given, and again as resolved: `sigmas` sets the steps, and `seconds` the frames.
+        """
         check_limits(request.settings | {"prompt": request.prompt, "n": request.count}, self.options)
         if uploads == Uploads():
             prepared = self.engine.prepare(request)
@@ -121,11 +131,12 @@ class Service:
         return prepared
 
     def submit(self, prepared: Prepared, http: HttpRequest, **callbacks: Any) -> Ticket:
-        """If the client goes away, the gate ends the route's task, and with it the work."""
+        """Queues the request. If the client goes away, the route's task is cancelled, and with it the work."""
         ticket = self.engine.submit(prepared, **callbacks)
-        http.state.place.submitted, http.state.request_id = True, ticket.id
+        http.state.reservation.submitted = True
+        http.state.request_id = ticket.id
         http.state.warnings = prepared.jobs[0].warnings
-        http.state.place.task.add_done_callback(lambda _: ticket.cancel())
+        http.state.reservation.task.add_done_callback(lambda _: ticket.cancel())
         return ticket
 
     async def run(self, request: Request, uploads: Uploads, http: HttpRequest) -> tuple[str, Result]:

@@ -9,12 +9,13 @@ from typing import Any
 
 from impasto.catalog.settings import ClipSettings
 from impasto.engine.engine import Engine
+from impasto.engine.stopwatch import WAITING_PHASES
 from impasto.errors import ImpastoError, RequestError, RequestTimeoutError, StorageError, UnavailableError, one_line
 from impasto.media.videos import encode_video
 from impasto.messages import Job
 from impasto.request import Request, Result
 from impasto.server.bodies.uploads import Uploads
-from impasto.server.guards.lobby import Lobby, Place
+from impasto.server.guards.admission import AdmissionControl, Reservation
 from impasto.server.job_store import JobStore, Record
 
 logger = logging.getLogger(__name__)
@@ -32,11 +33,16 @@ _CODES: dict[type, str] = {
 class VideoJobs:
     """Its methods run on the server's event loop."""
 
-    def __init__(self, engine: Engine, lobby: Lobby, store: JobStore, model_name: str, lifetime: float) -> None:
-        self.store, self._lobby = store, lobby
-        self._engine, self._model_name, self._lifetime = engine, model_name, lifetime
+    def __init__(
+        self, engine: Engine, admission: AdmissionControl, store: JobStore, model_name: str, lifetime: float
+    ) -> None:
+        self.store = store
+        self._admission = admission
+        self._engine = engine
+        self._model_name = model_name
+        self._lifetime = lifetime
         self._live: dict[str, Record] = {}  # fresher than the store; and all there is to go by while the disk is full
-        self._places: dict[str, Place] = {}  # of the jobs that run
+        self._reservations: dict[str, Reservation] = {}  # of the jobs that run
         self._finished = asyncio.Event()
         self._submitting = asyncio.Lock()
 
@@ -52,11 +58,11 @@ class VideoJobs:
             following = None
             try:
                 following = await asyncio.to_thread(self.store.delete_expired)
-                for job_id in self._live.keys() - self._places.keys():
+                for job_id in self._live.keys() - self._reservations.keys():
                     await self._save_end(self._live[job_id])
             except (StorageError, OSError) as error:
                 logger.error("Cannot tidy the video jobs: %s", one_line(error))
-            pause = 10.0 if self._live.keys() - self._places.keys() else 3600.0
+            pause = 10.0 if self._live.keys() - self._reservations.keys() else 3600.0
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._finished.wait(), min(pause, (following or 2**40) - time.time()))
 
@@ -109,16 +115,16 @@ class VideoJobs:
     async def delete(self, job_id: str) -> None:
         await asyncio.to_thread(self.store.delete, job_id)
         self._live.pop(job_id, None)
-        if place := self._places.get(job_id):
-            place.task.cancel()
+        if reservation := self._reservations.get(job_id):
+            reservation.task.cancel()
 
     def _begin(self, record: Record, stored: dict[str, Any], size: int = 0) -> None:
         job_id = record["id"]
         self._live[job_id] = record
         request = Request(**stored, count=1, seed=record["seed"])
         task = asyncio.create_task(self._run(record, request))
-        self._places[job_id] = self._lobby.enter(task, size)
-        task.add_done_callback(lambda _: self._places.pop(job_id))
+        self._reservations[job_id] = self._admission.enter(task, size)
+        task.add_done_callback(lambda _: self._reservations.pop(job_id))
 
     async def _run(self, record: Record, request: Request) -> None:
         """If the server stops, this is cancelled, and the job stays unfinished in the store."""
@@ -142,16 +148,17 @@ class VideoJobs:
         """None if the job is deleted meanwhile."""
 
         def on_progress(done: int, total: int) -> None:
-            share = int(99 * self._engine.share_done(prepared.jobs, done))
+            share = int(99 * self._engine.share_done(prepared.id))
             record.update(status="in_progress", progress=max(record["progress"], share))
 
         async with self._submitting:  # in the order of arrival
             request = await asyncio.to_thread(lambda: self.store.uploads(record["id"]).added_to(request))
             prepared = await asyncio.to_thread(self._engine.prepare, request, record["id"])
             ticket = self._engine.submit(prepared, on_progress, patient=True)  # it has been accepted already
-        self._places[record["id"]].submitted = True
+        self._reservations[record["id"]].submitted = True
         try:
-            answer, saved = asyncio.wrap_future(ticket), dict(record)
+            answer = asyncio.wrap_future(ticket)
+            saved = dict(record)
             while not (await asyncio.wait([answer], timeout=_SAVE_SECONDS))[0]:
                 with suppress(StorageError):
                     if record != saved and not await asyncio.to_thread(self.store.update, saved := dict(record)):
@@ -166,6 +173,7 @@ class VideoJobs:
         if self.store.get(record["id"]) is None:  # deleted while the file was made
             self.store.delete(record["id"])
         frames, height, width, _ = output.data.shape
+        at_work = [seconds for phase, seconds in result.stage_durations.items() if phase not in WAITING_PHASES]
         return {
             "status": "completed",
             "progress": 100,
@@ -173,7 +181,7 @@ class VideoJobs:
             "size": f"{width}x{height}",
             "num_frames": frames,
             "duration_s": frames / record["fps"],
-            "inference_time_s": sum(seconds for name, seconds in result.stage_durations.items() if name != "queue"),
+            "inference_time_s": sum(at_work),
             "stage_durations": result.stage_durations,
             "peak_memory_mb": result.peak_memory_mb,
         }

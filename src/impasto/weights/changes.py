@@ -17,7 +17,7 @@ from impasto.weights.reader import read_piece
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """At full strength, a stored tensor becomes `(tensor + difference) * gain`.
+    """An adapter's change to one stored tensor, which at full strength becomes `(tensor + difference) * gain`.
 
     Only DoRA has a gain: for the outputs, or for the inputs. At any other strength the tensor moves that share of the
     way, as in ComfyUI.
@@ -28,21 +28,21 @@ class Change:
     input_gain: Tensor | None = None
 
     def difference_at(self, piece: Piece, device: torch.device) -> Tensor:
-        """Multiplied out, in the piece's shape."""
+        """The difference, multiplied out, in the piece's shape."""
         if len(piece.shape) == 2:
             return self.difference.part(*piece.index).to(device).matrix()
         whole = self.difference.part(range(self.difference.outputs), range(self.difference.inputs))
         return whole.matrix().reshape(piece.shape)[piece.slices].to(device)
 
     def gain_at(self, piece: Piece) -> Tensor | None:
-        """In a shape that broadcasts over the piece."""
+        """The gain, if there is one, in a shape that broadcasts over the piece."""
         for dim, gain in enumerate([self.output_gain, self.input_gain]):
             if gain is not None:
                 return gain[piece.slices[dim]].reshape(-1, *[1] * (len(piece.shape) - dim - 1))
         return None
 
     def add_to(self, values: Tensor, piece: Piece, scale: float) -> None:
-        """`values` are the piece's, in float32."""
+        """Applies the change in place to the piece's values, which are in float32."""
         step = self.difference_at(piece, values.device)
         if (gain := self.gain_at(piece)) is not None:
             step = step + (values + step) * (gain.to(values.device) - 1)
@@ -66,7 +66,7 @@ class Changes:
         return self._placed.get((piece.component, piece.key))
 
     def place(self, component: str, names: LayerNames) -> None:
-        """Raises as soon as it is plain that the adapter is for another model."""
+        """Matches entries to a component's tensors. Raises as soon as the adapter is plainly for another model."""
         entries = [entry for entry in self._waiting if entry.component == component]
         self._waiting = [entry for entry in self._waiting if entry.component != component]
         for entry in sorted(entries, key=lambda entry: not names.is_own_name(entry.layer, entry.leaf)):
@@ -86,7 +86,7 @@ class Changes:
         self._require_denoiser()
 
     def finish(self) -> list[str]:
-        """After the last component. Returns warnings, which continue a sentence that begins with the adapter's name."""
+        """Ends the placing, and returns warnings, which continue a sentence that begins with the adapter's name."""
         self._lacking += [entry.name for entry in self._waiting]
         self._waiting = []
         self._require_majority()
@@ -100,7 +100,7 @@ class Changes:
         ]
 
     def _require_denoiser(self) -> None:
-        """Models share text encoders, so a fit there does not show that the adapter is for this one."""
+        """Refuses an adapter that fits none of the transformer. Models share text encoders, so those prove nothing."""
         if self._for_denoisers and set(self._for_denoisers) <= set(self._lacking):
             raise AdapterError(
                 f"matches no layer of this model's transformer, so it seems to be for another model;"
@@ -108,6 +108,7 @@ class Changes:
             )
 
     def _require_majority(self) -> None:
+        """Refuses an adapter with half or more of its entries for layers that the model lacks."""
         if not self._lacking or 2 * len(self._lacking) < self._count:
             return
         if len(self._lacking) == self._count:
@@ -161,7 +162,7 @@ def _magnitude_dim(name: str, magnitude: Tensor, shape: tuple[int, ...]) -> int:
 
 
 def _squared_norms(tensor: Piece, difference: Difference, dim: int) -> Tensor:
-    """Of the stored tensor plus the difference, for each output or each input."""
+    """The squared norms of the stored tensor plus the difference, for each output or each input."""
     total = read_piece(tensor) + Change(difference).difference_at(tensor, torch.device("cpu"))
     return total.square_().sum([other for other in range(total.ndim) if other != dim])
 

@@ -16,9 +16,12 @@ def _frozen(values: Tensor) -> nn.Parameter:
 
 
 def _cut(matrix: Tensor, rows: range | None = None, columns: range | None = None) -> Tensor:
-    """A copy, since offload frees whole storages, and a file's tensors change with the file."""
-    index = [slice(None) if kept is None else slice(kept.start, kept.stop) for kept in (rows, columns)]
-    return matrix[index[0], index[1]].clone(memory_format=torch.contiguous_format)
+    """A copy of part of a matrix. Offload frees whole storages, and a file's tensors change with the file."""
+    if rows is not None:
+        matrix = matrix[rows.start : rows.stop]
+    if columns is not None:
+        matrix = matrix[:, columns.start : columns.stop]
+    return matrix.clone(memory_format=torch.contiguous_format)
 
 
 class Difference(nn.Module, ABC):
@@ -26,7 +29,8 @@ class Difference(nn.Module, ABC):
 
     def __init__(self, outputs: int, inputs: int) -> None:
         super().__init__()
-        self.outputs, self.inputs = outputs, inputs
+        self.outputs = outputs
+        self.inputs = inputs
 
     @abstractmethod
     def part(self, rows: range, columns: range) -> "Difference":
@@ -34,14 +38,14 @@ class Difference(nn.Module, ABC):
 
     @abstractmethod
     def matrix(self) -> Tensor:
-        """Multiplied out."""
+        """The matrix, multiplied out."""
 
     def forward(self, features: Tensor) -> Tensor:
         return F.linear(features, self.matrix())
 
 
 class Full(Difference):
-    """Every value is stored."""
+    """A difference of which every value is stored."""
 
     def __init__(self, values: Tensor) -> None:
         super().__init__(*values.shape)
@@ -59,7 +63,8 @@ class LowRank(Difference):
 
     def __init__(self, up: Tensor, down: Tensor) -> None:
         super().__init__(len(up), down.shape[1])
-        self.up, self.down = _frozen(up), _frozen(down)
+        self.up = _frozen(up)
+        self.down = _frozen(down)
 
     def part(self, rows: range, columns: range) -> Difference:
         return LowRank(_cut(self.up, rows=rows), _cut(self.down, columns=columns))
@@ -76,7 +81,8 @@ class Hadamard(Difference):
 
     def __init__(self, first: Difference, second: Difference) -> None:
         super().__init__(first.outputs, first.inputs)
-        self.first, self.second = first, second
+        self.first = first
+        self.second = second
 
     def part(self, rows: range, columns: range) -> Difference:
         return Hadamard(self.first.part(rows, columns), self.second.part(rows, columns))
@@ -89,11 +95,14 @@ class Kronecker(Difference):
     """LoKr: a grid of copies of `block`, each times its entry of `grid`; or a window on that, for a share."""
 
     def __init__(self, grid: Tensor, block: Difference, window: tuple[range, range] | None = None) -> None:
-        height, width = len(grid) * block.outputs, grid.shape[1] * block.inputs
+        height = len(grid) * block.outputs
+        width = grid.shape[1] * block.inputs
         rows, columns = window or (range(height), range(width))
         super().__init__(len(rows), len(columns))
-        self.grid, self.block = _frozen(grid), block
-        self.top, self.left = rows.start, columns.start
+        self.grid = _frozen(grid)
+        self.block = block
+        self.top = rows.start
+        self.left = columns.start
         self.right_margin = width - columns.stop
 
     def part(self, rows: range, columns: range) -> Difference:
@@ -133,13 +142,16 @@ class Zero(Difference):
 
 
 class _Stack(Difference):
+    """Differences of any forms, one above the other."""
+
     def __init__(self, members: Sequence[Difference]) -> None:
         super().__init__(sum(member.outputs for member in members), members[0].inputs)
         self.members = tuple(members)
         self.registered = nn.ModuleList(members)
 
     def part(self, rows: range, columns: range) -> Difference:
-        parts, top = [], 0
+        parts = []
+        top = 0
         for member in self.members:
             if own := range(max(rows.start - top, 0), min(rows.stop - top, member.outputs)):
                 parts.append(member.part(own, columns))
@@ -154,7 +166,7 @@ class _Stack(Difference):
 
 
 def stacked(members: Sequence[Difference]) -> Difference:
-    """One above the other. Low-rank ones become a single pair, whose `up` is block-diagonal."""
+    """The members one above the other. Low-rank ones become a single pair, whose `up` is block-diagonal."""
     if len(members) == 1:
         return members[0]
     if not all(isinstance(member, LowRank | Zero) for member in members):

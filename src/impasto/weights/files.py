@@ -55,7 +55,7 @@ class RawTensor:
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """None if it is not an array of one of torch's types."""
+        """Its type in torch; None if it is not an array of one of those."""
         return _DTYPES.get(self.entry.dtype)
 
     def mapped(self) -> Tensor:

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class FormatLog:
-    """One line for each component, format and outcome."""
+    """A log with one line for each component, format and outcome."""
 
     def __init__(self, dtype: torch.dtype, is_silent: bool) -> None:
         self._widened = f"are widened to {dtype}".replace("torch.", "")
@@ -20,7 +20,7 @@ class FormatLog:
         self._logged: set[tuple[str, str, str]] = set()
 
     def note(self, weights: Iterable[Tensor], is_packed: bool) -> None:
-        """For one layer's placeholders. Only matrices count, since the rest take little memory."""
+        """Logs what becomes of one layer's placeholders. Only matrices count, since the rest take little memory."""
         if self._is_silent:
             return
         for piece in (piece for weight in weights for piece in pieces_of(weight)):

@@ -50,16 +50,16 @@ def stored_weights(
     """
     tensors = {key: raw for path in files for key, raw in tensors_in(path).items() if owns(key)}
     refuse_unreadable_format(files[0], quantization, tensors)
-    unsorted = _Unsorted(tensors, files, quantization if isinstance(quantization, Mapping) else {})
-    weights = unsorted.take_torchao()
+    unclaimed = _Unclaimed(tensors, files, quantization if isinstance(quantization, Mapping) else {})
+    weights = unclaimed.take_torchao()
     for key in [key for key in tensors if key.endswith(".weight")]:
-        with _naming(tensors[key]):
-            weights[key] = unsorted.take_weight(key)
-    return weights | {key: _lone(raw) for key, raw in unsorted.tensors.items()}
+        with _reporting_damage(tensors[key]):
+            weights[key] = unclaimed.take_weight(key)
+    return weights | {key: _without_scales(raw) for key, raw in unclaimed.tensors.items()}
 
 
 @contextmanager
-def _naming(raw: RawTensor) -> Iterator[None]:
+def _reporting_damage(raw: RawTensor) -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, AttributeError) as error:  # of the JSON that describes a weight
@@ -68,7 +68,8 @@ def _naming(raw: RawTensor) -> Iterator[None]:
         ) from None
 
 
-def _lone(raw: RawTensor) -> Stored:
+def _without_scales(raw: RawTensor) -> Stored:
+    """The weight that a tensor is by itself."""
     if raw.entry.dtype == TORCHAO:
         return TorchAoWeight(raw, raw.shape, {}, None)
     if is_gguf(raw.file):
@@ -80,7 +81,7 @@ def _json_in(raw: RawTensor) -> Any:
     return json.loads(raw.as_bytes().numpy().tobytes().rstrip(b"\0"))
 
 
-class _Unsorted:
+class _Unclaimed:
     """The tensors that no weight has taken yet."""
 
     def __init__(self, tensors: Mapping[str, RawTensor], files: Sequence[Path], config: Mapping[str, Any]) -> None:
@@ -99,7 +100,7 @@ class _Unsorted:
         weights: dict[str, Stored] = {}
         for raw in [raw for key, raw in self.tensors.items() if key.endswith("._weight_qdata")]:
             layer = raw.key.removesuffix("._weight_qdata")
-            with _naming(raw):
+            with _reporting_damage(raw):
                 description = self._metadata[f"{layer}.weight"]
                 names = json.loads(description)["_tensor_data_names"]
                 parts = {name: self.tensors.pop(f"{layer}._weight_{name}") for name in names}
@@ -108,10 +109,11 @@ class _Unsorted:
         return weights
 
     def take_weight(self, key: str) -> Stored:
-        raw, layer = self.tensors.pop(key), key.removesuffix(".weight")
+        raw = self.tensors.pop(key)
+        layer = key.removesuffix(".weight")
         weight = self._bitsandbytes(raw, layer) or self._scaled(raw, layer)
         if weight is None:
-            return _lone(raw)
+            return _without_scales(raw)
         for name in _OF_ACTIVATIONS:
             self._take(layer, name)
         if input_scales := self._take(layer, "pre_quant_scale"):
@@ -180,10 +182,13 @@ class _Unsorted:
     def _nvfp4(self, raw: RawTensor, scales: RawTensor, overall: RawTensor, options: Mapping[str, Any]) -> Stored:
         if options.get("convrot"):
             raise unreadable_format(raw.file, "NVFP4 with ConvRot")
-        height, width = raw.shape[0], 2 * raw.shape[-1]
-        rows, blocks = height, width // NVFP4_BLOCK
+        height = raw.shape[0]
+        width = 2 * raw.shape[-1]
+        rows = height
+        blocks = width // NVFP4_BLOCK
         if options:
-            rows, blocks = rows + -rows % 128, blocks + -blocks % 4
+            rows = rows + -rows % 128
+            blocks = blocks + -blocks % 4
         if raw.dtype != torch.uint8 or scales.entry.nbytes != rows * blocks or prod(overall.shape) != 1:
             raise ValueError(f"NVFP4 scales of shape {list(scales.shape)} do not fit it")
         return Nvfp4Weight(raw, (height, width), scales, overall, is_comfy=bool(options))

@@ -48,8 +48,8 @@ class Place:
     rows: tuple[range, ...]
 
 
-def _plain(name: str) -> str:
-    """kohya's names have underscores for dots, which cannot be undone; so all names are compared in that form."""
+def _canonical(name: str) -> str:
+    """The spelling in which names are compared. kohya's have underscores for dots, which cannot be undone."""
     name = name.replace(".", "_")
     for pattern, replacement in _RESPELLINGS.items():
         name = re.sub(pattern, replacement, name)
@@ -57,7 +57,8 @@ def _plain(name: str) -> str:
 
 
 def _end_to_end(tensors: Iterable[Piece]) -> list[Place]:
-    places, top = [], 0
+    places = []
+    top = 0
     for tensor in tensors:
         places.append(Place(tensor, (range(top, top + tensor.shape[0]),)))
         top += tensor.shape[0]
@@ -72,13 +73,13 @@ class LayerNames:
         self._tensors = {tensor.key: tensor for tensor in tensors if tensor.shape}
 
     def find(self, layer: str, leaf: Leaf) -> list[Place]:
-        """Empty if the component has no such tensor."""
-        names = (_plain(layer + ending) for ending in _ENDINGS[leaf])
+        """The tensors that make up this layer; none if the component lacks it."""
+        names = (_canonical(layer + ending) for ending in _ENDINGS[leaf])
         return next((self._places[name] for name in names if name in self._places), [])
 
     def is_own_name(self, layer: str, leaf: Leaf) -> bool:
         """Whether diffusers has a layer of this name."""
-        return any(_plain(layer + ending) in self._own for ending in _ENDINGS[leaf])
+        return any(_canonical(layer + ending) in self._own for ending in _ENDINGS[leaf])
 
     @cached_property
     def _places(self) -> Mapping[str, list[Place]]:
@@ -86,13 +87,13 @@ class LayerNames:
 
     @cached_property
     def _own(self) -> dict[str, list[Place]]:
-        return {_plain(key): _end_to_end([tensor]) for key, tensor in self._tensors.items()}
+        return {_canonical(key): _end_to_end([tensor]) for key, tensor in self._tensors.items()}
 
     def _original(self) -> dict[str, list[Place]]:
         shapes = {key: tensor.shape for key, tensor in self._tensors.items()}
         places = defaultdict(list)
         for key, origin in origins(self._architecture, shapes).items():
-            places[_plain(origin.key)].append(Place(self._tensors[key], origin.rows))
+            places[_canonical(origin.key)].append(Place(self._tensors[key], origin.rows))
         return dict(places)
 
     def _fused(self) -> dict[str, list[Place]]:
@@ -105,5 +106,5 @@ class LayerNames:
                     continue
                 tensors = [self._tensors[each] for each in keys]
                 if len({tensor.shape[1:] for tensor in tensors}) == 1:
-                    places[_plain(f"{before}.{fused}.{after}")] = _end_to_end(tensors)
+                    places[_canonical(f"{before}.{fused}.{after}")] = _end_to_end(tensors)
         return places

@@ -10,22 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from impasto.catalog import original_names
 from impasto.catalog.headers import is_gguf
+from impasto.catalog.original_names import Shapes, renamed
+from impasto.catalog.registry import installed
 from impasto.weights.files import endings_of, metadata_of
-from impasto.weights.original_layouts import Shapes, origins
+from impasto.weights.original_layouts import origins
 from impasto.weights.stored import Rows, Shifted, Stored
 
 Weights = Mapping[str, Stored]
 
 # By the model's class.
-_RENAMINGS = {
-    "UMT5Stack": original_names.WAN_TEXT_ENCODER,
-    "AutoencoderKLWan": original_names.WAN_22_VAE,
-    "LTX2Vocoder": original_names.LTX_VOCODER,
-    "LTX2VocoderWithBWE": original_names.LTX_VOCODER,
-    "LTX2TextConnectors": original_names.LTX_CONNECTORS,
-}
 _CONVERTERS = {
     "AutoencoderKL": "convert_ldm_vae_checkpoint",
     "AutoencoderKLFlux2": "convert_ldm_vae_checkpoint",
@@ -72,8 +66,8 @@ def other_layouts(model: nn.Module, shapes: Shapes, stored: Weights) -> Iterator
     """What is found of the model under each layout that it is known to come in."""
     architecture = type(model).__name__
     yield _original_transformer(architecture, shapes, stored)
-    if rules := _RENAMINGS.get(architecture):
-        yield by_endings({name: original_names.renamed(name, rules) for name in shapes}, stored)
+    if rules := installed().renaming(architecture):
+        yield by_endings({name: renamed(name, rules) for name in shapes}, stored)
     if converter := _CONVERTERS.get(architecture):
         yield _converted(converter, model.config, stored)
     for file in {weight.raw.file for weight in stored.values() if is_gguf(weight.raw.file)}:
@@ -93,7 +87,8 @@ def _original_transformer(architecture: str, shapes: Shapes, stored: Weights) ->
     )
     layout = max((by_keys(keys, stored) for keys in spellings), key=len)
     for name, found in layout.items():
-        rows, height = places[name].rows, heights[places[name].key]
+        rows = places[name].rows
+        height = heights[places[name].key]
         # One of another height is left whole, to be refused for its shape.
         if rows and rows != (range(height),) and (fused := found.weight.with_shape((height, *shapes[name][1:]))):
             layout[name] = Found(found.key, Rows.of(fused, rows))

@@ -25,7 +25,7 @@ _STARTS_THAT_CHANGE_THE_MODEL = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class AdapterError(Exception):
-    """Its message continues a sentence that begins with the adapter's name."""
+    """An adapter that cannot be applied. The message continues a sentence that begins with its name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +89,11 @@ def _peft_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
     """The fields of peft's config: from the folder that peft saved, or from where diffusers puts them."""
     beside = path.with_name("adapter_config.json")
     if path.stem == "adapter_model" and beside.is_file():
-        source, text = beside.name, beside.read_bytes()
+        source = beside.name
+        text = beside.read_bytes()
     else:
-        source, text = "lora_adapter_metadata", (metadata.get("lora_adapter_metadata") or "{}").encode()
+        source = "lora_adapter_metadata"
+        text = (metadata.get("lora_adapter_metadata") or "{}").encode()
     try:
         config = json.loads(text)
     except ValueError as error:
@@ -102,7 +104,7 @@ def _peft_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
 
 
 def _options(config: dict[str, Any], component: str) -> dict[str, Any]:
-    """A pipeline saves each component's fields under its name."""
+    """The config's fields for one component. A pipeline saves each component's under its name."""
     options = config | {key.removeprefix(f"{component}."): value for key, value in config.items()}
     if (method := str(options.get("peft_type") or "LORA")).strip().upper() not in _PEFT_TYPES:
         raise AdapterError(f"is of peft's type {method!r:.60}; only LoRA, DoRA, LoKr and LoHa are supported")
@@ -138,7 +140,9 @@ class _Layer:
     """The tensors that a file holds for one layer. Each is taken as it is used, so that none is left over unseen."""
 
     def __init__(self, name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> None:
-        self._name, self._tensors, self._options = name, tensors, options
+        self._name = name
+        self._tensors = tensors
+        self._options = options
         self._stored_alpha = tensors.pop("alpha", None)
         self._scaled_by: tuple[str, int] | None = None  # the option that gives its alpha, and its rank
 
@@ -153,7 +157,7 @@ class _Layer:
             raise AdapterError(f"has weights that would not be applied, such as {key!r:.200}")
 
     def would_differ_with(self, config: dict[str, Any], component: str) -> bool:
-        """After `entries`: whether this config would scale the layer otherwise. A stored alpha overrules any."""
+        """Whether this config would scale the layer otherwise. Call `entries` first. A stored alpha overrules any."""
         if self._scaled_by is None or self._stored_alpha is not None:
             return False
         option, rank = self._scaled_by
@@ -181,7 +185,7 @@ class _Layer:
         factor = self._factor("lora_alpha", len(down))
         if (bias := self._tensors.pop("up_bias", None)) is not None:
             if bias.shape != up.shape[:1]:
-                raise self._misfit()
+                raise self._mismatch_error()
             self._tensors["diff_b"] = bias.float() * factor + self._tensors.get("diff_b", 0)
         return LowRank(up * factor, down)
 
@@ -190,11 +194,12 @@ class _Layer:
         first = LowRank(up * self._factor("alpha", len(down)), down)
         second = LowRank(*self._pair("hada_w2_a", "hada_w2_b"))
         if (first.outputs, first.inputs) != (second.outputs, second.inputs):
-            raise self._misfit()
+            raise self._mismatch_error()
         return Hadamard(first, second)
 
     def _lokr(self) -> Difference:
-        grid, block = self._whole_or_pair("lokr_w1"), self._whole_or_pair("lokr_w2")
+        grid = self._whole_or_pair("lokr_w1")
+        block = self._whole_or_pair("lokr_w2")
         ranks = [len(each.down) for each in (block, grid) if isinstance(each, LowRank)]
         if ranks:
             factor = self._factor("alpha", ranks[0])
@@ -217,9 +222,10 @@ class _Layer:
         """Two matrices that can be multiplied. A convolution's have its kernel among the columns."""
         if up_role not in self._tensors or down_role not in self._tensors:
             raise AdapterError(f"lacks one of the two matrices of {self._name!r:.200}")
-        up, down = self._tensors.pop(up_role), self._tensors.pop(down_role)
+        up = self._tensors.pop(up_role)
+        down = self._tensors.pop(down_role)
         if up.ndim < 2 or down.ndim < 2 or not down.numel() or up.shape[1:].numel() != len(down):
-            raise self._misfit()
+            raise self._mismatch_error()
         return up.flatten(1).float(), down.flatten(1).float()
 
     def _alpha(self, option: str, rank: float) -> float:
@@ -241,5 +247,5 @@ class _Layer:
                 return number
         raise AdapterError(f"has a config whose {option} for {self._name!r:.200} is {value!r:.60}, and not a number")
 
-    def _misfit(self) -> AdapterError:
+    def _mismatch_error(self) -> AdapterError:
         return AdapterError(f"has matrices for {self._name!r:.200} that do not fit each other")

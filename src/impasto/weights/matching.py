@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from impasto.catalog.headers import is_gguf, unreadable_format
+from impasto.catalog.original_names import Shapes
 from impasto.errors import CheckpointError
 from impasto.weights.files import endings_of
 from impasto.weights.layouts import Found, Layout, Weights, by_endings, by_keys, other_layouts
-from impasto.weights.original_layouts import Shapes
 from impasto.weights.stored import Identity, Plain, Rows, Stored
 
 # Stored tensors that no model needs, as patterns for the end of a key.
@@ -92,7 +92,8 @@ def _own_layout(shapes: Shapes, stored: Weights, naming: Naming) -> Layout:
 
 
 def _fitted(found: Found, shape: tuple[int, ...]) -> Stored:
-    weight, raw = found.weight, found.weight.raw
+    weight = found.weight
+    raw = found.weight.raw
     source = weight.source if isinstance(weight, Rows) else weight
     if isinstance(source, Plain) and not (raw.dtype and raw.dtype.is_floating_point):
         raise unreadable_format(raw.file, f"unscaled {raw.entry.dtype} (as {found.key!r:.200})")
@@ -114,7 +115,9 @@ def _unused(model: nn.Module, stored: Weights, used: Collection[str], naming: Na
 
 def _missing_error(name: str, stored: Weights, component: str) -> CheckpointError:
     files = sorted({weight.raw.file for weight in stored.values()})
-    where = files[0] if len(files) == 1 else files[0].parent if files else f"the {component}"
+    where = f"the {component}"
+    if files:
+        where = str(files[0] if len(files) == 1 else files[0].parent)
     if files and is_gguf(files[0]) and "visual." in name:
         advice = "a GGUF text encoder has no vision tower, which this model needs, so use a safetensors one"
     elif len(files) == 1 and _SHARD.search(files[0].name):

@@ -76,11 +76,14 @@ class Scaled(Cast):
     def __init__(self, codes: Tensor, scales: Tensor, block: int, skipped: int) -> None:
         super().__init__(codes)
         self.scales = _frozen(scales.float())
-        self.block, self.skipped = (block, skipped) if scales.shape[1] > 1 else (0, 0)
+        has_blocks = scales.shape[1] > 1
+        self.block = block if has_blocks else 0
+        self.skipped = skipped if has_blocks else 0
         self.form = (Scaled, self.code_type, self.block, self.skipped)
 
     def matrix(self, dtype: torch.dtype, rows: slice | Tensor = EVERY_ROW) -> Tensor:
-        codes, scales = super().matrix(dtype, rows), self.scales[rows]
+        codes = super().matrix(dtype, rows)
+        scales = self.scales[rows]
         if self.block:
             scales = scales.repeat_interleave(self.block, dim=-1).narrow(-1, self.skipped, codes.shape[-1])
         if self.code_type.itemsize > 1:
@@ -106,7 +109,9 @@ class Rotated(Packed):
 
     def __init__(self, codes: Packed, group: int, margins: tuple[int, int]) -> None:
         super().__init__()
-        self.codes, self.group, self.margins = codes, group, margins
+        self.codes = codes
+        self.group = group
+        self.margins = margins
         self.register_buffer("rotation", _hadamard(group), persistent=False)
         self.form = (Rotated, codes.form, group, margins)
 
@@ -114,7 +119,7 @@ class Rotated(Packed):
         return self.codes.matrix(dtype, rows)
 
     def inputs(self, features: Tensor) -> Tensor:
-        """Rotating the tokens costs less than rotating the weights back."""
+        """The features, rotated, which costs less than rotating the weights back."""
         return self._rotate(F.pad(features, self.margins))
 
     def values(self, dtype: torch.dtype, rows: slice | Tensor = EVERY_ROW) -> Tensor:
@@ -134,7 +139,8 @@ class GgufBlocks(Packed):
         from diffusers.quantizers.gguf.utils import GGML_QUANT_SIZES, dequantize_functions
 
         super().__init__()
-        self.blocks, self.margins = _frozen(blocks), margins
+        self.blocks = _frozen(blocks)
+        self.margins = margins
         self.block_width, self.block_bytes = GGML_QUANT_SIZES[kind]
         self.dequantize = dequantize_functions[kind]
         self.form = (GgufBlocks, kind, margins)

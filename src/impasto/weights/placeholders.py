@@ -32,7 +32,7 @@ class Piece:
 
 
 def placeholder(pieces: Sequence[Piece], dtype: torch.dtype) -> nn.Parameter:
-    """Stands for the pieces, stacked along the first dimension."""
+    """A parameter that stands for the pieces, stacked along the first dimension."""
     shape = (sum(len(piece.index[0]) for piece in pieces), *map(len, pieces[0].index[1:])) if pieces[0].index else ()
     parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
     vars(parameter)["pieces"] = tuple(pieces)
@@ -40,12 +40,14 @@ def placeholder(pieces: Sequence[Piece], dtype: torch.dtype) -> nn.Parameter:
 
 
 def pieces_of(parameter: Tensor) -> tuple[Piece, ...]:
-    """Empty for a parameter that holds its data."""
+    """The pieces that a placeholder stands for; none for a parameter that holds its data."""
     return vars(parameter).get("pieces", ())
 
 
 def narrow(parameter: Tensor, dim: int, kept: range) -> nn.Parameter:
-    pieces, offset = [], 0
+    """A placeholder for part of another, along one dimension."""
+    pieces = []
+    offset = 0
     for piece in pieces_of(parameter):
         pieces.append(piece.narrow(dim, kept.start - offset, kept.stop - offset))
         offset += len(piece.index[0]) if dim == 0 else 0
@@ -53,4 +55,5 @@ def narrow(parameter: Tensor, dim: int, kept: range) -> nn.Parameter:
 
 
 def concatenate(parameters: Sequence[Tensor]) -> nn.Parameter:
+    """A placeholder for several others, stacked along the first dimension."""
     return placeholder([piece for parameter in parameters for piece in pieces_of(parameter)], parameters[0].dtype)

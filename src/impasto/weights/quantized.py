@@ -112,7 +112,7 @@ class GgufWeight(Stored):
 
     @property
     def _block(self) -> tuple[int, int]:
-        """Its weights, and its bytes."""
+        """The weights in one block, and its bytes."""
         from gguf import GGML_QUANT_SIZES
 
         return GGML_QUANT_SIZES[self._kind]
@@ -157,8 +157,9 @@ class Nvfp4Weight(Stored):
         return super().with_shape(shape)
 
     def _table(self) -> Tensor:
-        """(rows, blocks)"""
-        height, blocks = self.raw.shape[0], 2 * self.raw.shape[1] // NVFP4_BLOCK
+        """The fp8 scales, as (rows, blocks)."""
+        height = self.raw.shape[0]
+        blocks = 2 * self.raw.shape[1] // NVFP4_BLOCK
         table = self.scales.as_bytes()
         if self.is_comfy:
             # Tiles of 128 rows by 4 blocks, in each of which row 32 a + b lies at 4 b + a.
@@ -179,7 +180,9 @@ class BitsAndBytesWeight(Stored):
         return f"bitsandbytes {self.state['quant_type']}"
 
     def read(self, index: Index) -> Tensor:
-        rows, width, block = index[0], prod(self.shape[1:]), self.state["blocksize"]
+        rows = index[0]
+        width = prod(self.shape[1:])
+        block = self.state["blocksize"]
         blocks, (skipped, _) = _covering(range(rows.start * width, (rows[-1] + 1) * width), block)
         packed = self.raw.as_bytes()[blocks.start * block // 2 : blocks.stop * block // 2]
         values = self.parts["quant_map"].mapped().float()[_nibbles(packed, high_first=True)]
@@ -208,7 +211,8 @@ class TorchAoWeight(Stored):
         return "torchao"
 
     def read(self, index: Index) -> Tensor:
-        tensor, rows = self.subclass(), index[0]
+        tensor = self.subclass()
+        rows = index[0]
         try:
             spanned = tensor[rows.start : rows[-1] + 1].dequantize()
             return spanned[(slice(None, None, rows.step), *slices_of(index[1:]))]

@@ -22,6 +22,8 @@ def whole(shape: tuple[int, ...]) -> Index:
 
 @dataclass(frozen=True)
 class Stored(ABC):
+    """One weight of a checkpoint."""
+
     raw: RawTensor  # the file's tensor that bears the weight's name
     shape: tuple[int, ...]  # of the weight
 
@@ -93,6 +95,8 @@ class View(Stored):
 
 @dataclass(frozen=True)
 class Reshaped(View):
+    """Another weight, in another shape."""
+
     def read(self, index: Index) -> Tensor:
         return self.source.read(whole(self.source.shape)).reshape(self.shape)[slices_of(index)]
 
@@ -119,7 +123,8 @@ class Rows(View):
         return [part for run in self._runs_of(rows) for part in self.source.pack(run, columns)]
 
     def _runs_of(self, rows: range) -> list[range]:
-        kept, offset = [], 0
+        kept = []
+        offset = 0
         for run in self.runs:
             kept.append(run[max(rows.start - offset, 0) : max(rows.stop - offset, 0)])
             offset += len(run)

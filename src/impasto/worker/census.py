@@ -11,34 +11,33 @@ from torch import nn
 from impasto.accel.compiler import Compiler
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
+from impasto.config.stages import Stage
+from impasto.models.family import load_family
 from impasto.parallel.experts import Experts
 from impasto.parallel.group import Group
 from impasto.parallel.mesh import Mesh
 from impasto.parallel.tensor import Gathered, PairLinear, RowLinear, SpanningNorm
-from impasto.worker.startup import load_runner
+from impasto.worker.device import choose_dtype
 
 _SUMS = (RowLinear, PairLinear, Experts)
 
 
 def count(model: Model, dtype: str) -> dict[str, Any]:
-    """The fields of `plan.census.Census`. Half of a tensor pair shows which weights can be split."""
-    config = EngineConfig.model_validate(dict(dtype=dtype, diffusion_load_format="dummy"))
-    whole, half = (
-        load_runner(model, config, torch.device("meta"), mesh, Compiler(enabled=False)).family
-        for mesh in (Mesh(), Mesh(tensor=Group(2), text=Group(2)))
-    )
+    """The fields of `costs.census.Census`. Half of a tensor pair shows which weights can be split."""
+    whole = _without_data(model, dtype, Mesh())
+    half = _without_data(model, dtype, Mesh(tensor=Group(2), text=Group(2)))
     sizes = model.checkpoint.config("transformer")
     heads = sizes[model.family.heads_key]
-    blocks = _blocks(whole.denoisers[0])
+    blocks = _blocks(whole.denoiser.networks[0])
     weights = [(name, weight.numel()) for block in blocks for name, weight in block.named_parameters()]
     routed = [block for block in blocks if hasattr(block, "experts")]
     idle = sum(_count(block.experts) * (1 - block.layers.choices / block.experts.count) for block in routed)
     context = sum(size for name, size in weights if "keys_and_values" in name)
     active = sum(size for name, size in weights if _on_picture_path(name))
-    split = [pair for block in _blocks(half.denoisers[0]) for pair in block.named_modules()]
+    split = [pair for block in _blocks(half.denoiser.networks[0]) for pair in block.named_modules()]
     attentions = sum(name.endswith("inputs") and _on_picture_path(name) for name, _ in split)
-    denoisers, half_denoisers = (_bytes(family.denoisers) for family in (whole, half))
-    text, half_text = (_bytes(family) - _bytes(family.denoisers) - _bytes(family.vae) for family in (whole, half))
+    denoiser_bytes = _bytes(whole.denoiser)
+    text_bytes = _bytes(whole.encoder)
     return dict(
         item_bytes=whole.dtype.itemsize,
         heads=heads,
@@ -47,25 +46,33 @@ def count(model: Model, dtype: str) -> dict[str, Any]:
         attentions=max(len(blocks), attentions),
         sums=sum(isinstance(module, _SUMS) and _on_picture_path(name) for name, module in split),
         tensor_collectives=sum(
-            isinstance(module, (*_SUMS, Gathered, SpanningNorm)) for module in half.denoisers[0].modules()
+            isinstance(module, (*_SUMS, Gathered, SpanningNorm)) for module in half.denoiser.networks[0].modules()
         ),
         active_weights=int(active - idle),
         context_weights=context,
         expert_choices=routed[0].layers.choices if routed else 0,
-        denoisers=len(whole.denoisers),
-        denoiser_bytes=denoisers,
-        denoiser_unsplit_bytes=max(0, 2 * half_denoisers - denoisers),
+        denoisers=len(whole.denoiser.networks),
+        denoiser_bytes=denoiser_bytes,
+        denoiser_unsplit_bytes=max(0, 2 * _bytes(half.denoiser) - denoiser_bytes),
         expert_bytes=sum(_bytes(block.experts) for block in routed),
         block_bytes=max(map(_bytes, blocks)),
-        text_bytes=text,
-        text_unsplit_bytes=max(0, 2 * half_text - text),
-        vae_bytes=_bytes(whole.vae),
-        vae_weights=_count(whole.vae),
+        text_bytes=text_bytes,
+        text_unsplit_bytes=max(0, 2 * _bytes(half.encoder) - text_bytes),
+        vae_bytes=_bytes(whole.decoder),
+        vae_weights=_count(whole.decoder.vae),
     )
 
 
-def _blocks(denoiser: nn.Module) -> list[Any]:
-    return [block for child in denoiser.children() if isinstance(child, nn.ModuleList) for block in child]
+def _without_data(model: Model, dtype: str, mesh: Mesh) -> Any:
+    """The family with all its stages, on the meta device."""
+    config = EngineConfig.model_validate(dict(dtype=dtype, diffusion_load_format="dummy"))
+    device = torch.device("meta")
+    meshes = dict.fromkeys(Stage, mesh)
+    return load_family(model, config, device, choose_dtype(config, device, model), meshes, Compiler(enabled=False))
+
+
+def _blocks(transformer: nn.Module) -> list[Any]:
+    return [block for child in transformer.children() if isinstance(child, nn.ModuleList) for block in child]
 
 
 def _on_picture_path(name: str) -> bool:

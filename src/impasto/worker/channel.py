@@ -1,4 +1,4 @@
-"""A worker's line to the engine."""
+"""A worker's connection to the engine."""
 
 import os
 import pickle
@@ -7,27 +7,35 @@ import socket
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
 
-from impasto.messages import HEADER, Launch, frame
+from impasto.messages import HEADER, Command, Lane, Launch, frame
 
 
 class Channel:
-    """A thread reads ahead, so the process ends with the engine even while it is stuck in a collective."""
+    """Sorts the engine's commands by lane.
+
+    A thread reads ahead, so the process ends with the engine even while it is stuck in a collective.
+    """
 
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=descriptor)
-        self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._sending = threading.Lock()
+        self._launch: SimpleQueue[Launch] = SimpleQueue()
+        self._commands: dict[Lane, SimpleQueue[Command]] = {lane: SimpleQueue() for lane in Lane}
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
-    def receive(self) -> Any:
-        return self._inbox.get()
+    def receive_launch(self) -> Launch:
+        return self._launch.get()
+
+    def receive(self, lane: Lane) -> Command:
+        return self._commands[lane].get()
 
     def send(self, message: object) -> None:
-        with suppress(ConnectionError):  # the reader is about to end the process
-            self._socket.sendall(frame(message))
+        data = frame(message)
+        with self._sending, suppress(ConnectionError):  # the reader is about to end the process
+            self._socket.sendall(data)
 
     def wait_for_end(self) -> None:
         self._reader.join()
@@ -40,7 +48,10 @@ class Channel:
                     message = pickle.loads(stream.read(*HEADER.unpack(header)))
                     if isinstance(message, Launch):
                         rendezvous = message.rendezvous
-                    self._inbox.put(message)
+                        self._launch.put(message)
+                    else:
+                        lane, command = message
+                        self._commands[lane].put(command)
         finally:
             shutil.rmtree(rendezvous, ignore_errors=True)
             os._exit(1)

@@ -5,14 +5,16 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 from torch.nn.attention import SDPBackend
 
+from impasto import torch_private
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError
@@ -24,10 +26,15 @@ _ATTENTION_KERNELS = {
 }
 _FALLBACK_KERNELS = (*_ATTENTION_KERNELS.values(), SDPBackend.MATH, SDPBackend.OVERRIDEABLE)
 
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 
-def claim_device(config: EngineConfig, replica: int, rank: int) -> torch.device:
-    ids = [device for devices in config.replica_devices for device in devices]
-    position = replica * config.parallel_config.world_size + rank
+
+def claim_device(config: EngineConfig, group: int, rank: int) -> torch.device:
+    ids = [device for spec in config.groups for device in spec.devices]
+    position = sum(len(spec.devices) for spec in config.groups[:group]) + rank
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type == "mps":  # which has no float64 and no collectives
         _claim_cores(position, len(ids))
@@ -39,12 +46,12 @@ def claim_device(config: EngineConfig, replica: int, rank: int) -> torch.device:
     torch.set_num_threads(max(1, torch.get_num_threads() // len(ids)))
     if kernel := _ATTENTION_KERNELS.get(config.diffusion_attention_backend):
         # The others stay, for what this one cannot do, such as a VAE's one wide head.
-        torch._C._set_sdp_priority_order([each.value for each in dict.fromkeys([kernel, *_FALLBACK_KERNELS])])
+        torch_private.set_attention_priority(dict.fromkeys([kernel, *_FALLBACK_KERNELS]))
     return torch.device(accelerator.type, ids[position])
 
 
 def claim_assigned_device(index: int | None) -> torch.device:
-    """On a cluster, where Ray shares out the GPUs and sets the number of threads."""
+    """This worker's device on a cluster, where Ray shares out the GPUs and sets the number of threads."""
     if index is None:
         keep_freed_memory()
         return torch.device("cpu")
@@ -59,13 +66,13 @@ def choose_dtype(config: EngineConfig, device: torch.device, model: Model) -> to
     """The type that the model computes in. It depends on nothing that changes, so that all ranks choose alike."""
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
-    if device.type != "cpu" or torch.cpu._is_amx_tile_supported():
+    if device.type != "cpu" or torch_private.cpu_has_amx():
         return torch.bfloat16
     if _fits_in_host(config, 4 * model.parameters):
         return torch.float32
     # Without instructions for bfloat16, widening each weight as it is used is many times faster.
     can_keep_16_bits = model.has_family and _fits_in_host(config, model.stored_bytes)
-    return torch.float32 if can_keep_16_bits and not torch.cpu._is_avx512_bf16_supported() else torch.bfloat16
+    return torch.float32 if can_keep_16_bits and not torch_private.cpu_has_avx512_bf16() else torch.bfloat16
 
 
 def must_keep_16_bits(config: EngineConfig, device: torch.device, model: Model) -> bool:
@@ -77,25 +84,39 @@ def _fits_in_host(config: EngineConfig, model_bytes: int) -> bool:
     layout = config.parallel_config
     shards = layout.hsdp_shard_size if layout.use_hsdp else layout.tensor_parallel_size
     shards = layout.world_size if layout.enable_expert_parallel else shards  # experts are nearly all of such a model
-    return model_bytes * config.most_replicas * layout.world_size // shards < 0.8 * psutil.virtual_memory().total
+    copies = max(config.most_replicas * layout.world_size / shards, len(config.encoder_devices))
+    return model_bytes * copies < 0.8 * psutil.virtual_memory().total
 
 
 def peak_memory_mb(device: torch.device) -> float:
-    """Since the worker started."""
+    """The most memory that the worker has held."""
     if device.type != "cpu":
         return torch.accelerator.max_memory_allocated(device) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def peak_bytes_of(work: Callable[[], None], device: torch.device) -> int:
-    """The most that the work adds to an accelerator's memory; on a CPU, zero."""
+@dataclass
+class Peak:
+    bytes: int = 0
+
+
+@contextmanager
+def peak_bytes_of(device: torch.device) -> Iterator[Peak]:
+    """Measures the most that the work inside adds to an accelerator's memory. On a CPU it stays zero."""
+    peak = Peak()
     if device.type == "cpu":
-        work()
-        return 0
+        yield peak
+        return
     torch.accelerator.reset_peak_memory_stats(device)
     before = torch.accelerator.memory_allocated(device)
-    work()
-    return torch.accelerator.max_memory_allocated(device) - before
+    yield peak
+    peak.bytes = torch.accelerator.max_memory_allocated(device) - before
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for all of an accelerator's streams."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def spare_bytes(device: torch.device, utilization: float) -> int:
@@ -120,12 +141,12 @@ def _claim_cores(position: int, workers: int) -> None:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the kernel, and the next one then faults in every page."""
+    """Stops glibc from handing each large tensor back to the kernel, after which the next faults in every page."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_ARENA_MAX, 1)  # a lane's own arena would still map and unmap its large tensors
 
 
 def return_freed_memory() -> None:

@@ -5,8 +5,9 @@ cancellation. Every pipeline reports its steps to its progress bar, so that is w
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -16,8 +17,9 @@ import torch
 
 from impasto.catalog.model import Model
 from impasto.catalog.pipeline import PipelineSettings
+from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, GenerationError, NotFiniteError, RequestError, one_line
-from impasto.messages import Admit, Command, Decode, Done, Drop, Job, Step
+from impasto.messages import Admit, Command, Course, Decode, Done, Drop, Encode, Job, Step
 from impasto.models.sampling import generator_of
 from impasto.request import Output
 from impasto.worker.device import peak_memory_mb
@@ -27,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class _DroppedError(BaseException):
-    """Not an Exception, so that no pipeline catches it."""
+    """Ends a call that is no longer wanted. It is not an Exception, so that no pipeline catches it."""
 
 
 class _Call:
@@ -36,23 +38,39 @@ class _Call:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.began_steps = False
-        self.orders: SimpleQueue[bool] = SimpleQueue()  # whether to go on
+        self.permits: SimpleQueue[bool] = SimpleQueue()  # whether to go on
         self.stops: SimpleQueue[Future[Output] | None] = SimpleQueue()  # None for a pause
         self.end: Future[Output] | None = None
+        self._steps = job.estimate.steps  # until the progress bar tells
+        self._steps_done = 0
+
+    @property
+    def course(self) -> Course:
+        """Where the call stands. Whatever follows its first progress bar counts as decoding."""
+        if self.end is not None or self._steps_done >= self._steps:
+            return replace(self.job.estimate, stage=Stage.DECODE, steps_done=self._steps, steps=self._steps)
+        return replace(self.job.estimate, stage=Stage.DENOISE, steps_done=self._steps_done, steps=self._steps)
 
     def resume(self, go_on: bool = True) -> None:
+        """Lets the call run to its next pause, or to its end."""
         if self.end is None:
-            self.orders.put(go_on)
+            self.permits.put(go_on)
             self.end = self.stops.get()
 
     def progress_bar(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> Any:
+        if not self.began_steps:
+            self._steps = total or (len(iterable) if isinstance(iterable, Sized) else 0) or self._steps
         self.began_steps = True
-        self.update()
+        self._pause()
         return self if iterable is None else self._counted(iterable)
 
-    def update(self, *_: Any) -> None:
+    def update(self, steps: int = 1) -> None:
+        self._steps_done += steps
+        self._pause()
+
+    def _pause(self) -> None:
         self.stops.put(None)
-        if not self.orders.get():
+        if not self.permits.get():
             raise _DroppedError
 
     def _counted(self, iterable: Iterable[Any]) -> Iterator[Any]:
@@ -69,7 +87,9 @@ class _Call:
 
 class PipelineRunner:
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, use_tiles: bool) -> None:
-        self.device, self.dtype, self._call_arguments = device, dtype, model.checkpoint.call
+        self.device = device
+        self.dtype = dtype
+        self._call_arguments = model.checkpoint.call
         diffusers.utils.logging.disable_progress_bar()
         try:
             models = load_models(model.checkpoint, dtype)
@@ -92,7 +112,7 @@ class PipelineRunner:
     def execute(self, command: Command) -> Done:
         call = self._call
         match command:
-            case Admit([job]):
+            case Encode([job]):
                 call = self._call = _Call(job)
                 self._pipeline.progress_bar = call.progress_bar  # of our instance
                 self._thread.submit(self._run, job).add_done_callback(call.stops.put)
@@ -103,9 +123,13 @@ class PipelineRunner:
                 while call.end is None:
                     call.resume(go_on=isinstance(command, Decode))
         done = Done(peak_memory_mb=peak_memory_mb(self.device))
-        if call and call.end and (call.end.exception() or isinstance(command, Decode | Drop)):
+        if call is None:
+            return done
+        if call.end and (call.end.exception() or isinstance(command, Decode | Drop)):
             self._call = None
             self._report(call, call.end, done)
+        elif isinstance(command, Admit | Step):
+            done.courses[call.job.id] = call.course
         return done
 
     def _report(self, call: _Call, end: Future[Output], done: Done) -> None:
@@ -123,7 +147,8 @@ class PipelineRunner:
                 done.failures[call.job.id] = GenerationError(one_line(error))
 
     def _run(self, job: Job) -> Output:
-        settings, noise = job.settings, job.noise
+        settings = job.settings
+        noise = job.noise
         assert isinstance(settings, PipelineSettings)
         if noise.skip:
             raise RequestError("this pipeline needs a seed, or one generator for each output")

@@ -9,17 +9,17 @@ from torch import Tensor
 from impasto.accel.step_cache import StepCache
 from impasto.catalog.lora import Lora
 from impasto.config.step_cache import StepCacheConfig
-from impasto.models.family import Branch, Family, State
+from impasto.models.family import Branch, Denoiser, State
 from impasto.parallel.group import Group
 
 RunRows = Callable[[list[Branch]], list[Tensor]]
 
 
 def predict(
-    family: Family[Any], states: list[State[Any]], run: RunRows, cache: StepCacheConfig | None, ranks: Group
+    denoiser: Denoiser[Any], states: list[State[Any]], run: RunRows, cache: StepCacheConfig | None, ranks: Group
 ) -> list[list[Tensor]]:
     """`ranks` are all those that hold these states. A failed forward changes none of them, so it can be tried again."""
-    branches = [_adapted(family.branches(state), state.settings.lora) for state in states]
+    branches = [_adapted(denoiser.branches(state), state.settings.lora) for state in states]
     if cache is None:
         return _run_by_network(branches, run)
     caches = [state.cache or StepCache(cache, state.timesteps) for state in states]

@@ -3,8 +3,8 @@
 import gc
 import logging
 import socket
+from collections.abc import Mapping
 from datetime import timedelta
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -16,82 +16,130 @@ from impasto.accel.graphs import Graphs
 from impasto.catalog.families import DEMO
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
+from impasto.config.stages import Stage
 from impasto.executors.ray_placement import ClusterLaunch
 from impasto.messages import Launch, Ready
 from impasto.models.config_keys import ignored_keys
-from impasto.models.loader import Loader
+from impasto.models.family import Denoiser, load_family, stages_of
 from impasto.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh, build_mesh
 from impasto.weights.packed import Packed
 from impasto.worker.device import choose_dtype, claim_assigned_device, claim_device, must_keep_16_bits, spare_bytes
+from impasto.worker.lanes import Lanes, overlapping_stages, stage_meshes
 from impasto.worker.pipeline_runner import PipelineRunner
 from impasto.worker.runner import Runner
 from impasto.worker.team import Teams
-from impasto.worker.warm_up import warm_up
+from impasto.worker.warm_up import Measurements, warm_up
 
 logger = logging.getLogger(__name__)
 
-# Image tokens per device in one step. Beyond these a batch gains nothing, and only delays its members.
-_CPU_TOKEN_BUDGET, _GPU_TOKEN_BUDGET = 8192, 32768
+# Tokens per device in one step. Beyond these a batch gains nothing, and only delays its members.
+_CPU_TOKEN_BUDGET = 8192
+_GPU_TOKEN_BUDGET = 32768
 _MOST_GRAPHED_TOKENS = 4096  # a larger step outlasts the launching of its kernels
 
 
-def start(launch: Launch) -> tuple[Runner | PipelineRunner, Ready]:
-    config, world_size = launch.config, launch.config.parallel_config.world_size
+def start(launch: Launch) -> tuple[Runner | PipelineRunner, Lanes, Ready]:
+    config = launch.config
     if launch.model.has_family:
-        _family_class(launch.model)
+        stages_of(launch.model)  # its imports, while the collector is off
     gc.freeze()
     gc.enable()
     for warning in ignored_keys(launch.model.checkpoint):
-        if launch.replica == launch.rank == 0:
+        if launch.group == launch.rank == 0:
             logger.warning("%s", warning)
     if isinstance(launch, ClusterLaunch):
         device = claim_assigned_device(launch.device)
     else:
-        device = claim_device(config, launch.replica, launch.rank)
-    if not launch.model.has_family:
-        dtype = choose_dtype(config, device, launch.model)
-        stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
-        return stock, Ready(device.type, _name(dtype), False, token_budget=0, weight_bytes=stock.weight_bytes())
-    if world_size > 1:
-        dist.init_process_group(
-            dist.get_default_backend_for_device(device),
-            store=_store(launch, world_size),
-            rank=launch.rank,
-            world_size=world_size,
-            timeout=COLLECTIVE_TIMEOUT,
-            device_id=None if device.type == "cpu" else device,
-        )
+        device = claim_device(config, launch.group, launch.rank)
+    if launch.model.has_family:
+        return _start_family(launch, device)
+    dtype = choose_dtype(config, device, launch.model)
+    stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
+    ready = Ready(device.type, _name(dtype), compiled=False, token_budget=0, weight_bytes=stock.weight_bytes())
+    return stock, Lanes(frozenset(), device), ready
+
+
+def load_runner(
+    model: Model, config: EngineConfig, device: torch.device, meshes: Mapping[Stage, Mesh], compiler: Compiler
+) -> Runner:
+    """A runner of the stages that `meshes` names."""
+    dtype = choose_dtype(config, device, model)
+    family = load_family(model, config, device, dtype, meshes, compiler, must_keep_16_bits(config, device, model))
+    ranks = meshes.get(Stage.DENOISE, Mesh()).world
+    return Runner(family, meshes, ranks, None if config.cache_backend == "none" else config.cache_config)
+
+
+def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, Ready]:
+    config = launch.config
+    spec = config.groups[launch.group]
+    mesh = _join_replica(launch, device) if spec.is_replica else Mesh()
+    meshes = stage_meshes(launch.model, spec.stages, mesh)
     # The demo is there to be tried at once, and compiling takes longer than all the rest of its start.
-    compiler = Compiler(enabled=not config.enforce_eager and config.model != DEMO)
-    runner = load_runner(launch.model, config, device, build_mesh(config.parallel_config, device.type), compiler)
-    if compiler.enabled and launch.replica == launch.rank == 0:
+    compiler = Compiler(enabled=spec.is_replica and not config.enforce_eager and config.model != DEMO)
+    runner = load_runner(launch.model, config, device, meshes, compiler)
+    lanes = Lanes(overlapping_stages(config, meshes), device)
+    if compiler.enabled and launch.group == launch.rank == 0:
         logger.info("Compiling and warming up; a later start finds the result in the cache")
-    measured = warm_up(runner, launch.model)
-    if config.elastic:
+    measured = warm_up(runner, launch.model, lanes, launch.samples)
+    if spec.is_replica and config.elastic:
         runner.teams = Teams(launch.rendezvous, device)
-    unsteady = config.enforce_eager or config.offloads  # a graph needs its weights to stay where they are
-    # Outside compiled code, torchao's int8 product reads its input on the host, which no capture allows.
-    can_replay = runner.family.can_replay and config.quantization != "int8"
-    can_replay &= all(part.can_replay for part in runner.family.denoisers.modules() if isinstance(part, Packed))
-    if device.type == "cuda" and world_size == 1 and can_replay and not unsteady:
-        runner.forward = Graphs(runner.family, _MOST_GRAPHED_TOKENS)
+    if spec.is_replica and device.type == "cuda" and _can_replay(runner.denoising.denoiser, config):
+        runner.denoising.forward = Graphs(runner.denoising.denoiser, _MOST_GRAPHED_TOKENS)
     if compiler.enabled:
         torch.compiler.set_stance("eager_on_recompile")  # whatever the warm-up missed, no request waits for a compiler
     gc.collect()
     gc.freeze()  # a full collection over the libraries' objects would pause a step
-    budget = _CPU_TOKEN_BUDGET * world_size // config.parallel_config.tensor_parallel_size
-    if device.type != "cpu":
-        fitting = spare_bytes(device, config.gpu_memory_utilization) // measured.bytes_per_token
-        budget = max(1, min(fitting, budget * _GPU_TOKEN_BUDGET // _CPU_TOKEN_BUDGET))
-    return runner, Ready(
+    ready = Ready(
         device=device.type,
+        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "",
         dtype=_name(runner.family.dtype),
         compiled=compiler.enabled,
-        token_budget=budget,
+        token_budget=_token_budget(config, device, measured, lanes),
         weight_bytes=runner.weight_bytes(),
         timings=measured.timings,
-        place=launch.rendezvous,
+        rendezvous=launch.rendezvous,
+        overlapping=lanes.stages,
+        samples=measured.samples,
     )
+    return runner, lanes, ready
+
+
+def _join_replica(launch: Launch, device: torch.device) -> Mesh:
+    layout = launch.config.parallel_config
+    if layout.world_size > 1:
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device),
+            store=_store(launch, layout.world_size),
+            rank=launch.rank,
+            world_size=layout.world_size,
+            timeout=COLLECTIVE_TIMEOUT,
+            device_id=None if device.type == "cpu" else device,
+        )
+    return build_mesh(layout, device.type)
+
+
+def _can_replay(denoiser: Denoiser[Any], config: EngineConfig) -> bool:
+    """Whether a forward can be captured as a CUDA graph."""
+    if config.enforce_eager or config.parallel_config.world_size > 1:
+        return False
+    if config.offloads:  # a graph needs its weights to stay where they are
+        return False
+    if config.quantization == "int8":  # outside compiled code, torchao's product reads its input on the host
+        return False
+    packed = [part for part in denoiser.networks.modules() if isinstance(part, Packed)]
+    return denoiser.can_replay and all(part.can_replay for part in packed)
+
+
+def _token_budget(config: EngineConfig, device: torch.device, measured: Measurements, lanes: Lanes) -> int:
+    """The most tokens in one step: as many as are useful, and on an accelerator as fit in its memory."""
+    layout = config.parallel_config
+    sharing = layout.world_size // layout.tensor_parallel_size
+    if device.type == "cpu":
+        return _CPU_TOKEN_BUDGET * sharing
+    spare = spare_bytes(device, config.gpu_memory_utilization)
+    if Stage.DECODE in lanes.stages:
+        spare -= min(measured.decode_bytes, spare // 2)
+    return max(1, min(spare // measured.bytes_per_token, _GPU_TOKEN_BUDGET * sharing))
 
 
 def _store(launch: Launch, world_size: int) -> Store:
@@ -109,18 +157,5 @@ def _store(launch: Launch, world_size: int) -> Store:
     return TCPStore(host, port, world_size, is_master=True, timeout=patience, master_listen_fd=listener.detach())
 
 
-def _family_class(model: Model) -> Any:
-    return resolve_name(f"impasto.models.{model.family.implementation}")
-
-
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-@torch.no_grad()
-def load_runner(model: Model, config: EngineConfig, device: torch.device, mesh: Mesh, compiler: Compiler) -> Runner:
-    dtype = choose_dtype(config, device, model)
-    loader = Loader(model, config, device, dtype, mesh, compiler, must_keep_16_bits(config, device, model))
-    family = _family_class(model)(loader)
-    loader.adapters.finish_merging()
-    return Runner(family, mesh, None if config.cache_backend == "none" else config.cache_config)

@@ -19,7 +19,8 @@ _NO_EFFECT_ON_PIXELS = {"fps", "seconds"}
 
 
 def _load(order: StockRun) -> Any:
-    index, dtypes = diffusers.DiffusionPipeline.load_config(order.folder), {"default": getattr(torch, order.dtype)}
+    index = diffusers.DiffusionPipeline.load_config(order.folder)
+    dtypes = {"default": getattr(torch, order.dtype)}
     if index["_class_name"].startswith("Wan"):  # as its model cards load it
         dtypes |= dict.fromkeys(("vae", "image_encoder"), torch.float32)
     absent = {name: None for name, entry in index.items() if entry == [None, None] or name in order.left_out}
@@ -36,7 +37,8 @@ def _load(order: StockRun) -> Any:
 
 def _arguments(order: StockRun, pipeline: Any) -> dict[str, Any]:
     """The request with its defaults filled in, since a model card's are not the pipeline's."""
-    taken, settings = inspect.signature(pipeline.__call__).parameters, order.settings.model_dump(exclude_none=True)
+    taken = inspect.signature(pipeline.__call__).parameters
+    settings = order.settings.model_dump(exclude_none=True)
     asked = {name for name, value in order.request.settings.items() if value is not None}
     asked |= {"mask"} if order.request.mask else set()
     if foreign := sorted(asked - taken.keys() - _NO_EFFECT_ON_PIXELS):

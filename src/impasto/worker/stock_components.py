@@ -28,7 +28,8 @@ def load_models(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
         kind = simple_get_class_obj(*index[component])
         if not issubclass(kind, diffusers.ModelMixin | transformers.PreTrainedModel):
             continue
-        folder, file = checkpoint.path(component), checkpoint.weight_files(component)[0]
+        folder = checkpoint.path(component)
+        file = checkpoint.weight_files(component)[0]
         stored_as = dict(variant=variant_of(file.name), use_safetensors=file.suffix == ".safetensors")
         models[component], report = kind.from_pretrained(
             folder, dtype=dtype, local_files_only=True, output_loading_info=True, **stored_as

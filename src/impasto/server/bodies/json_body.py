@@ -1,67 +1,67 @@
-"""Parses JSON of any size without stalling the event loop.
+"""Parses JSON, within limits that keep one body from stalling the server or filling its memory.
 
-`json.loads` keeps the interpreter's lock until it returns, so a thread alone would not help. Long strings, which
-are pictures in base64, are therefore read in pieces, and what is left is small or else refused.
+The body's size alone is no such limit: 128 MiB of `[],` become 44 million lists, which take gigabytes, and a parser
+keeps the interpreter's lock until it returns.
 """
 
 import json
-import re
-import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from impasto.errors import RequestError
 
-MAX_STRUCTURE = 2**20  # characters outside long strings, where a run of white space is one
-_LONG = 1024
-_SPACE = re.compile(r"[ \t\r\n]+")
-_BETWEEN_STRINGS = re.compile(r'[^"]{1,65536}')
-# Up to a megabyte of a string. It never ends inside an escape, or between the halves of a surrogate pair.
-_RUN = re.compile(r'(?:[^"\\]{1,4096}|(?:\\u[dD][89abAB]\w\w)?\\u\w{4}|\\.){1,256}')
+MAX_ITEMS = 2**19
+MAX_TOKEN_LENGTH = 1024  # of a key or a number
 
 
 def parse_json(text: str, max_depth: int) -> Any:
-    """Raises RequestError for JSON beyond the limits, and another ValueError for what is not JSON."""
-    long_strings: dict[str, str] = {}
-    parts, size = [], 0
-    for part in _parts(text, long_strings):
-        if (size := size + len(part)) > MAX_STRUCTURE:
-            raise RequestError(f"the JSON has more than {MAX_STRUCTURE} characters beside its long strings")
-        parts.append(part)
-    too_deep = RequestError(f"the JSON is nested more than {max_depth} deep (--max-json-depth)")
-
-    def restored(value: Any, depth: int) -> Any:
-        if not isinstance(value, dict | list):
-            return long_strings.get(value, value)
-        if depth > max_depth:
-            raise too_deep
-        if isinstance(value, list):
-            return [restored(item, depth + 1) for item in value]
-        return {str(long_strings.get(key, key))[:_LONG]: restored(item, depth + 1) for key, item in value.items()}
-
+    """The text's value. Raises RequestError for JSON beyond the limits, and another ValueError for what is not JSON."""
+    check_item_count([text])
     try:
-        return restored(json.loads("".join(parts)), 1)
+        value = json.loads(text, parse_int=_parse_int, parse_float=_parse_float)
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep(max_depth) from None
+    _check_nesting(value, 1, max_depth)
+    return value
 
 
-def _parts(text: str, long_strings: dict[str, str]) -> Iterator[str]:
-    """The text, with a stand-in for each long string."""
-    end = 0
-    while (start := end) < len(text):
-        if between := _BETWEEN_STRINGS.match(text, start):
-            end = between.end()
-            yield _SPACE.sub(" ", between[0])
-            continue
-        runs, end = [], start + 1
-        while run := _RUN.match(text, end):
-            runs.append(json.loads(f'"{run[0]}"'))
-            end = run.end()
-        if not text.startswith('"', end):
-            raise ValueError("a string does not end")
-        end += 1
-        if end - start > _LONG:
-            long_strings[stand_in := secrets.token_hex(16)] = "".join(runs)
-            yield f'"{stand_in}"'
-        else:
-            yield text[start:end]
+def check_item_count(texts: Iterable[str]) -> None:
+    """Refuses texts that could together hold too many items, without parsing them.
+
+    Every item of a list or an object follows a comma or an opening bracket. Base64 has neither, so pictures are free.
+    """
+    if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_ITEMS:
+        raise RequestError(f"the body has more than {MAX_ITEMS} commas and opening brackets")
+
+
+def _parse_int(digits: str) -> int:
+    """`int` with a limit on length. Called from the parser, it also lets other threads run between numbers."""
+    _check_length("number", digits)
+    return int(digits)
+
+
+def _parse_float(digits: str) -> float:
+    _check_length("number", digits)
+    return float(digits)
+
+
+def _check_nesting(value: Any, depth: int, max_depth: int) -> None:
+    """Refuses lists and objects that lie too deep, and keys that are too long to quote in an error."""
+    if not isinstance(value, dict | list):
+        return
+    if depth > max_depth:
+        raise _too_deep(max_depth)
+    if isinstance(value, dict):
+        for key in value:
+            _check_length("key", key)
+    for item in value.values() if isinstance(value, dict) else value:
+        _check_nesting(item, depth + 1, max_depth)
+
+
+def _check_length(kind: str, token: str) -> None:
+    if len(token) > MAX_TOKEN_LENGTH:
+        raise RequestError(f"the JSON has a {kind} of more than {MAX_TOKEN_LENGTH} characters: {token[:30]!r}...")
+
+
+def _too_deep(max_depth: int) -> RequestError:
+    return RequestError(f"the JSON is nested more than {max_depth} deep (--max-json-depth)")

@@ -28,7 +28,7 @@ _PIECE = 2**20  # characters of base64; a multiple of 4
 
 @dataclass(frozen=True)
 class Uploads:
-    """Files' bytes."""
+    """The bytes of a request's files."""
 
     pictures: list[bytes] = field(default_factory=list)
     mask: bytes | None = None
@@ -39,7 +39,7 @@ class Uploads:
         return sum(map(len, [*self.pictures, self.mask or b"", *self.voices]))
 
     def added_to(self, request: Request) -> Request:
-        """Slow, since it decodes them."""
+        """The request with these files decoded into it, which is slow."""
         several = len(self.pictures) > 1
         pictures = [read_picture(data, f"image {n}" if several else "image") for n, data in enumerate(self.pictures, 1)]
         voices = [read_voice(data, f"audio reference {n}") for n, data in enumerate(self.voices, 1)]
@@ -51,20 +51,30 @@ async def take_uploads(fields: dict[str, Any], allowed_hosts: Collection[str], m
     """Removes the files from a request's fields."""
     if fields.get("last_image") and not any(map(fields.get, _PICTURE_FIELDS)):
         raise RequestError("last_image needs a first image too, as input_reference")
-    sources, masks, voices = (
-        [(name, each) for name in names for each in _listed(fields.pop(name, None))]
-        for names in ((*_PICTURE_FIELDS, *_LATER_FIELDS), _MASK_FIELDS, _VOICE_FIELDS)
-    )
-    if max(len(sources), len(voices)) > most or len(masks) > 1:
+    pictures = _pop_sources(fields, (*_PICTURE_FIELDS, *_LATER_FIELDS))
+    masks = _pop_sources(fields, _MASK_FIELDS)
+    voices = _pop_sources(fields, _VOICE_FIELDS)
+    if max(len(pictures), len(voices)) > most or len(masks) > 1:
         raise RequestError(
             f"a request may have at most {most} input images or recordings, and one mask (--max-input-images)"
         )
-    files = [[await _bytes_of(*each, allowed_hosts) for each in kind] for kind in (sources, masks, voices)]
-    return Uploads(files[0], files[1][0] if masks else None, files[2])
+    return Uploads(
+        pictures=[await _bytes_of(name, source, allowed_hosts) for name, source in pictures],
+        mask=await _bytes_of(*masks[0], allowed_hosts) if masks else None,
+        voices=[await _bytes_of(name, source, allowed_hosts) for name, source in voices],
+    )
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+def _pop_sources(fields: dict[str, Any], names: tuple[str, ...]) -> list[tuple[str, Any]]:
+    """Removes these fields, and returns each file or address in them with its field's name."""
+    sources = []
+    for name in names:
+        value = fields.pop(name, None)
+        if isinstance(value, list):
+            sources += [(name, item) for item in value]
+        elif value is not None:
+            sources.append((name, value))
+    return sources
 
 
 async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str]) -> bytes:
@@ -82,7 +92,10 @@ async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str]) -> b
 
 
 def _from_base64(name: str, text: str) -> bytes:
-    """In pieces, because each call keeps the interpreter's lock, and with it the event loop, until it returns."""
+    """The bytes of a data URL or of plain base64.
+
+    It works in pieces, because each call keeps the interpreter's lock, and with it the event loop, until it returns.
+    """
     pieces = _pieces(text.partition(",")[2] if text[:5].lower() == "data:" else text)
     digits = "".join("".join(piece.split()) for piece in pieces)
     try:
@@ -103,7 +116,7 @@ def _within_limit(name: str, data: bytes | bytearray) -> bytes:
 
 
 async def _fetch(name: str, address: str, allowed_hosts: Collection[str]) -> bytes:
-    """Follows redirects by hand, so that each host is checked before it is contacted."""
+    """The file at a URL. It follows redirects by hand, so that each host is checked before it is contacted."""
     try:
         url = httpx.URL(address)
         async with asyncio.timeout(_FETCH_SECONDS), httpx.AsyncClient(timeout=None) as client:

@@ -10,7 +10,10 @@ LEAST_PROGRESS = 2**16  # bytes that a transfer must move within the client time
 
 
 class Connection(H11Protocol):
-    """Times a request's head and the answer. The gate times the body, where it can still answer 408."""
+    """A connection with timeouts on a request's head and on the answer.
+
+    `AdmissionMiddleware` times the body, where it can still answer 408.
+    """
 
     def __init__(self, *args: Any, client_timeout: float, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -47,13 +50,17 @@ class Connection(H11Protocol):
         super().connection_lost(exc)
 
     def _time_head(self) -> None:
-        """Also bounds the rest of a body that was refused, which is read and thrown away."""
+        """Runs the head's timer while no request is being served.
+
+        It also bounds the rest of a body that was refused, which is read and thrown away.
+        """
         if self.cycle is not None and not self.cycle.response_complete:
             self._stop_timer("head")
         elif "head" not in self._timers:
             self._timers["head"] = self.loop.call_later(self._client_timeout, self.transport.close)
 
     def _time_answer(self, unsent_before: int | None) -> None:
+        """Aborts the connection if the client has read too little since the last check, or else checks again later."""
         unsent = self.transport.get_write_buffer_size()
         if unsent_before is not None and unsent_before - unsent < LEAST_PROGRESS:
             self.transport.abort()

@@ -15,11 +15,13 @@ from impasto.server.routes.health import HEALTH_PATHS
 
 
 def is_open(path: str) -> bool:
-    """Health; pages' static files, which ask for the key themselves; and pictures, whose address is their key."""
+    """Whether a path needs no key: health, the pages' static files, and pictures, whose address is their key."""
     return path in (*HEALTH_PATHS, *DOCS_FILES, *PAGE_FILES) or path.startswith(PICTURES_PATH)
 
 
 class KeyCheck:
+    """Middleware that refuses a request without a valid API key."""
+
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
         self._digests = [_digest(os.fsencode(key)) for key in keys]
@@ -35,7 +37,10 @@ class KeyCheck:
         await answer(scope, receive, send)
 
     def _knows(self, authorization: bytes) -> bool:
-        """Compares digests, and all of them, so that the time tells nothing of a key, its length or its place."""
+        """Whether the header holds one of the keys.
+
+        It compares digests, and all of them, so that the time tells nothing of a key, its length or its place.
+        """
         scheme, _, key = authorization.partition(b" ")
         given = _digest(key.strip())
         matches = [hmac.compare_digest(given, digest) for digest in self._digests]

@@ -10,18 +10,16 @@ LIMIT_OF = {"n": "max_outputs", "num_inference_steps": "max_steps", "num_frames"
 
 
 def check_limits(settings: Mapping[str, Any], options: HttpOptions) -> None:
+    """Refuses the first setting that is over its limit, and names the flag."""
     for name, value in settings.items():
-        if name in LIMIT_OF and isinstance(value, int) and value > (most := getattr(options, LIMIT_OF[name])):
-            flag = "--" + LIMIT_OF[name].replace("_", "-")
-            raise RequestError(f"{name}: must be at most {most} (got {value!s:.30}; {flag})")
-        if "prompt" in name and isinstance(value, str) and len(value) > (most := options.max_prompt_length):
-            raise RequestError(
-                f"{name:.80}: must have at most {most} characters (got {len(value)}; --max-prompt-length)"
-            )
+        if name in LIMIT_OF and isinstance(value, int):
+            _check_number(name, value, options)
+        elif "prompt" in name and isinstance(value, str):
+            _check_prompt(name, value, options)
 
 
 def check_defaults(defaults: Mapping[str, Any], options: HttpOptions) -> None:
-    """Or the server would start, and refuse every request that leaves the setting out."""
+    """Refuses defaults that are over a limit. The server would otherwise refuse every request that relies on them."""
     try:
         check_limits(defaults, options)
     except RequestError as error:
@@ -29,3 +27,16 @@ def check_defaults(defaults: Mapping[str, Any], options: HttpOptions) -> None:
             f"a default is over its limit: {error}. Raise the limit, or lower the default with"
             " --default-sampling-params"
         ) from None
+
+
+def _check_number(name: str, value: int, options: HttpOptions) -> None:
+    most = getattr(options, LIMIT_OF[name])
+    if value > most:
+        flag = "--" + LIMIT_OF[name].replace("_", "-")
+        raise RequestError(f"{name}: must be at most {most} (got {value!s:.30}; {flag})")
+
+
+def _check_prompt(name: str, text: str, options: HttpOptions) -> None:
+    most = options.max_prompt_length
+    if len(text) > most:
+        raise RequestError(f"{name:.80}: must have at most {most} characters (got {len(text)}; --max-prompt-length)")

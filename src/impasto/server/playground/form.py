@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from impasto.catalog.inputs import Given
 from impasto.catalog.model import DEMO_FOLDER, Model
+from impasto.catalog.resolve import resolve_defaults
 from impasto.catalog.settings import ClipSettings, Settings
 from impasto.errors import RequestError
 
@@ -15,7 +15,8 @@ _DEMO_HINT = (
 
 
 def describe_form(model: Model, defaults: Settings) -> dict[str, Any]:
-    counts, is_demo = defaults.picture_counts(model.checkpoint), model.checkpoint.folder == DEMO_FOLDER.absolute()
+    counts = defaults.picture_counts(model.checkpoint)
+    is_demo = model.checkpoint.folder == DEMO_FOLDER.absolute()
     return {
         "defaults": _defaults(model, defaults),
         "size_multiple": model.token_side,
@@ -45,7 +46,7 @@ def _defaults(model: Model, defaults: Settings) -> dict[str, Any]:
 def _takes_negative_prompt(model: Model, defaults: Settings) -> bool:
     """Found by trying, since it can depend on the checkpoint."""
     try:
-        defaults.model_copy(update={"negative_prompt": "a"}, deep=True).fit(Given(model.checkpoint, model.token_side))
+        resolve_defaults(model, defaults.model_dump(exclude_unset=True) | {"negative_prompt": "a"})
     except RequestError:
         return False
     return True

@@ -26,8 +26,8 @@ async def describe_replicas(service: Served) -> JSONResponse:
 
 @router.post("/replicas", status_code=202)
 async def resize(http: HttpRequest, service: Served) -> JSONResponse:
-    """Answers at once. A new replica then loads, and a leaving one first finishes its requests."""
+    """Sets the number of replicas, and answers at once. New ones then load; leaving ones finish their requests."""
     body = validated(Resizing, await read_json(http, service.options))
-    service.lobby.check_open()
+    service.admission.check_open()
     service.engine.resize(int(body.num_replicas))
     return JSONResponse(service.engine.status(), 202)

@@ -8,7 +8,7 @@ Schema = dict[str, Any]
 
 
 def _object(**members: str | Schema) -> Schema:
-    """A member is a schema, or the names of its types."""
+    """An object's schema, with every member required. A member is a schema, or the names of its types."""
     properties = {name: {"type": each.split()} if isinstance(each, str) else each for name, each in members.items()}
     return {"type": "object", "properties": properties, "required": list(members)}
 
@@ -64,7 +64,7 @@ _SUCCESS = {
 
 
 def responses(method: str, path: str, declared: Schema) -> Schema:
-    """In place of FastAPI's, which has a 422 that is never sent."""
+    """An operation's responses, in place of FastAPI's, which have a 422 that is never sent."""
     answers = {status: answer for status, answer in declared.items() if status != "422"}
     if content := _SUCCESS.get(f"{method} {path}"):
         answers["200"] = {"description": "Success", "content": content}

@@ -40,7 +40,10 @@ class TextFormat(BaseModel):
 
 
 class ChatCompletion(BaseModel):
-    """Settings stand at the top level, where the SDK's `extra_body=` puts them, or inside a literal `extra_body`."""
+    """The body of a chat request.
+
+    Settings stand at the top level, where the SDK's `extra_body=` puts them, or inside a literal `extra_body`.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -84,7 +87,10 @@ def _parts(messages: list[Message], roles: tuple[str, ...]) -> list[Any]:
 
 
 def _picture(part: str | dict[str, Any]) -> Any:
-    return None if isinstance(part, str) else part.get("image_url") or part.get("image")
+    """The picture in a part of a message, if it has one."""
+    if isinstance(part, str):
+        return None
+    return part.get("image_url") or part.get("image")
 
 
 def _text(part: str | dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Health, for probes and people. Nothing here waits for a thread, a worker or the disk."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import APIRouter
@@ -11,32 +12,36 @@ from impasto.server.service import Served, Service
 router = APIRouter()
 
 HEALTH_PATHS = ("/health", "/health/live", "/health/ready")
-_PUBLIC = ("index", "state", "restarts", "waiting", "running")  # hosts, pids and errors are for /admin/replicas
+# Hosts, pids and errors are for /admin/replicas.
+_PUBLIC = ("index", "device", "stages", "state", "restarts", "waiting", "running")
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: Served) -> JSONResponse:
     """Readiness, in vLLM-Omni's shape."""
-    return _verdict("healthy", "unhealthy", service.lobby.trouble())
+    return _verdict("healthy", "unhealthy", service.admission.trouble())
 
 
 @router.head("/health/live", include_in_schema=False)
 @router.get("/health/live")
 async def live(service: Served) -> JSONResponse:
-    """Fails only when restarting the server would help."""
-    trouble = None if service.engine.alive else service.engine.trouble() or "the engine has stopped"
+    """Liveness. Fails only when restarting the server would help."""
+    trouble = None
+    if not service.engine.alive:
+        trouble = service.engine.trouble() or "the engine has stopped"
     return _verdict("alive", "dead", trouble, **_load(service))
 
 
 @router.head("/health/ready", include_in_schema=False)
 @router.get("/health/ready")
 async def ready(service: Served) -> JSONResponse:
-    """Fails while loading, while draining, and while no replica is up."""
-    return _verdict("ready", "not ready", service.lobby.trouble(), **_load(service))
+    """Readiness. Fails while loading, while draining, and while a stage has no worker up."""
+    return _verdict("ready", "not ready", service.admission.trouble(), **_load(service))
 
 
 def _verdict(good: str, bad: str, trouble: str | None, **details: Any) -> JSONResponse:
+    """200 with the good status, or 503 with the bad one and the reason."""
     if trouble:
         return JSONResponse({"status": bad, "reason": trouble, **details}, 503, RETRY_LATER)
     return JSONResponse({"status": good, **details})
@@ -44,5 +49,13 @@ def _verdict(good: str, bad: str, trouble: str | None, **details: Any) -> JSONRe
 
 def _load(service: Service) -> dict[str, Any]:
     status = service.engine.status()
-    replicas = [{name: value for name, value in each.items() if name in _PUBLIC} for each in status["replicas"]]
-    return {"waiting": status["waiting"], "running": status["running"], "replicas": replicas}
+    return {
+        "waiting": status["waiting"],
+        "running": status["running"],
+        "replicas": [_public(each) for each in status["replicas"]],
+        "pool_workers": [_public(each) for each in status["pool_workers"]],
+    }
+
+
+def _public(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name in _PUBLIC}

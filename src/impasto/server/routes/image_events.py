@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
 
 from fastapi import Request as HttpRequest
@@ -18,41 +17,50 @@ from impasto.server.service import Service
 _QUIET_SECONDS = 15  # proxies end a connection that says nothing for long
 
 
-def _leave(loop: asyncio.AbstractEventLoop, notes: asyncio.Queue[Any], note: Any) -> None:
-    loop.call_soon_threadsafe(notes.put_nowait, note)
+# A preview as (image index, preview index, output); an event that is ready to send; or None, for the end.
+Update = tuple[int, int, Output] | bytes | None
 
 
 class ImageEvents:
-    """Submits the request. The engine's thread only leaves notes here, so no reader can hold it up."""
+    """One request's stream of events. Making it submits the request.
+
+    The engine's thread only queues updates here, so no reader can hold it up.
+    """
 
     def __init__(self, topic: str, body: ImageFields, prepared: Prepared, http: HttpRequest, service: Service) -> None:
-        self._topic, self._body, self._http, self._service = topic, body, http, service
+        self._topic = topic
+        self._body = body
+        self._http = http
+        self._service = service
         self._settings = prepared.jobs[0].settings
-        self._notes: asyncio.Queue[tuple[int, int, Output] | bytes | None] = asyncio.Queue()
-        note = partial(_leave, asyncio.get_running_loop(), self._notes)
+        self._updates: asyncio.Queue[Update] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def post(update: Update) -> None:
+            loop.call_soon_threadsafe(self._updates.put_nowait, update)
 
         def on_progress(step: int, steps: int) -> None:
-            note(event(f"{topic}.progress", step=step, steps=steps))
+            post(event(f"{topic}.progress", step=step, steps=steps))
 
         ticket = service.submit(
             prepared,
             http,
             on_progress=on_progress if body.progress else None,
-            on_preview=lambda *preview: note(preview),
+            on_preview=lambda *preview: post(preview),
         )
         self._result = asyncio.wrap_future(ticket)
-        self._result.add_done_callback(lambda _: self._notes.put_nowait(None))
+        self._result.add_done_callback(lambda _: self._updates.put_nowait(None))
 
     def response(self) -> StreamingResponse:
         headers = {"X-Request-Id": self._http.state.request_id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(self._events(), headers=headers, media_type=EVENT_STREAM)
 
     async def _events(self) -> AsyncIterator[bytes]:
-        while (note := await self._next_note()) is not None:
-            if isinstance(note, bytes):
-                yield note
+        while (update := await self._next_update()) is not None:
+            if isinstance(update, bytes):
+                yield update
             else:
-                index, number, output = note
+                index, number, output = update
                 yield await self._pictures("partial_image", output, image_index=index, partial_image_index=number)
         if error := self._result.exception():
             yield error_event(error)
@@ -61,23 +69,24 @@ class ImageEvents:
             details = dict(image_index=index, revised_prompt=output.revised_prompt, usage=self._usage(output))
             yield await self._pictures("completed", output, **details)
 
-    async def _next_note(self) -> tuple[int, int, Output] | bytes | None:
+    async def _next_update(self) -> Update:
         try:
-            return await asyncio.wait_for(self._notes.get(), _QUIET_SECONDS)
+            return await asyncio.wait_for(self._updates.get(), _QUIET_SECONDS)
         except TimeoutError:
             return KEEP_ALIVE
 
     async def _pictures(self, name: str, output: Output, **details: Any) -> bytes:
         """One event, or one for each layer."""
-        body, pixels = self._body, output.stills[0]
+        body = self._body
+        pixels = output.stills[0]
         files = await asyncio.to_thread(lambda: [body.encode(each) for each in output.stills])
         own: list[dict[str, Any]] = [{"layer": layer} if output.data.ndim == 4 else {} for layer in range(len(files))]
         if name == "completed" and body.response_format == "url":
             for fields, url in zip(own, self._service.publish(files, body.kind, self._http), strict=True):
                 fields["url"] = url
         details |= dict(created_at=int(time.time()), size=size_of(pixels), quality="auto", output_format=body.kind)
-        clear = pixels.shape[2] == 4 and not body.flattens
-        details |= dict(background="transparent" if clear else "opaque", seed=output.seed)
+        is_transparent = pixels.shape[2] == 4 and not body.flattens
+        details |= dict(background="transparent" if is_transparent else "opaque", seed=output.seed)
         events = (
             event(f"{self._topic}.{name}", **details, **fields, b64_json=in_base64(file))
             for file, fields in zip(files, own, strict=True)
@@ -85,7 +94,7 @@ class ImageEvents:
         return await asyncio.to_thread(b"".join, events)
 
     def _usage(self, output: Output) -> dict[str, Any]:
-        """OpenAI's event requires it. The tokenizer lives in the workers, so words stand for the prompt's tokens."""
+        """The token counts that OpenAI's event requires. The tokenizer is in the workers, so words stand for tokens."""
         area = self._service.engine.model.token_side**2
         words = len(self._settings.prompt.split())
         read = sum(each.image.width * each.image.height for each in self._settings.inputs.references) // area

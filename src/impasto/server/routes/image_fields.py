@@ -28,7 +28,9 @@ class ImageFields(Sampling):
     @field_validator("response_format", "output_format", "background", mode="before")
     @classmethod
     def _any_case(cls, word: Any) -> Any:
-        return word.strip().lower() or None if isinstance(word, str) else word
+        if not isinstance(word, str):
+            return word
+        return word.strip().lower() or None
 
     @model_validator(mode="after")
     def _check_stream(self) -> Self:
@@ -40,11 +42,13 @@ class ImageFields(Sampling):
 
     @property
     def kind(self) -> ImageFormat:
-        return "jpeg" if self.output_format == "jpg" else self.output_format or "png"
+        if self.output_format == "jpg":
+            return "jpeg"
+        return self.output_format or "png"
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What is left for the engine."""
+        """The fields that are for the engine, and not about the answer's form."""
         return self.model_dump(exclude=ImageFields.model_fields.keys() - Sampling.model_fields.keys())
 
     @property

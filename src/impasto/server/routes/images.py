@@ -57,7 +57,8 @@ async def _answer(
 ) -> Response:
     body = validated(ImageFields, fields)
     service.check_name(body.model)
-    if body.background == "transparent" and not (service.engine.intake.defaults.transparent and body.kind != "jpeg"):
+    can_be_transparent = service.engine.intake.defaults.transparent and body.kind != "jpeg"
+    if body.background == "transparent" and not can_be_transparent:
         raise RequestError("background=transparent needs a model that makes layers, and png or webp")
     request = replace(build_request(body.prompt, body.settings), previews=body.partial_images or 0)
     if body.stream:
@@ -79,7 +80,7 @@ def _listing(files: list[bytes], urls: list[str] | None, kind: ImageFormat, resu
     data = [
         {
             "b64_json": None if urls else in_base64(files[index]),
-            "url": urls and urls[index],
+            "url": urls[index] if urls else None,
             "revised_prompt": output.revised_prompt,
             "seed": output.seed,
         }
@@ -98,10 +99,15 @@ def _listing(files: list[bytes], urls: list[str] | None, kind: ImageFormat, resu
 
 
 def _attachment(files: list[bytes], kind: ImageFormat) -> Response:
-    content, name, media_type = files[0], f"image.{kind}", f"image/{kind}"
-    if len(files) > 1:
-        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-            for index, file in enumerate(files):
-                archive.writestr(f"image_{index}.{kind}", file)
-        content, name, media_type = buffer.getvalue(), "images.zip", "application/zip"
+    """One picture as its file, or several as a zip."""
+    if len(files) == 1:
+        return _download(files[0], f"image.{kind}", f"image/{kind}")
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for index, file in enumerate(files):
+            archive.writestr(f"image_{index}.{kind}", file)
+    return _download(buffer.getvalue(), "images.zip", "application/zip")
+
+
+def _download(content: bytes, name: str, media_type: str) -> Response:
     return Response(content, media_type=media_type, headers={"Content-Disposition": f'attachment; filename="{name}"'})

@@ -21,8 +21,8 @@ async def metrics(service: Served) -> Response:
     return Response(generate_latest(service.engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-class RequestRecord:
-    """An accepted request's answer has the id of the engine's log line. This gives the others a line and an id.
+class RequestLog:
+    """Middleware that counts, logs and gives an id to each POST that is refused before it reaches the engine.
 
     It also puts an accepted request's warnings on its answer, whichever route made that.
     """
@@ -32,16 +32,25 @@ class RequestRecord:
         self._refused = Counter("impasto:requests_refused", "Turned away unqueued", ["status"], registry=registry)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def noting(message: Message) -> None:
-            if message["type"] == "http.response.start" and (status := message["status"]) >= 400:
-                if (request_id := scope.get("state", {}).get("request_id")) is None:
-                    request_id = uuid.uuid4().hex
-                    self._refused.labels(status).inc()
-                    path = PICTURES_PATH if PICTURES_PATH in scope["path"] else scope["path"]  # the rest is a secret
-                    logger.info("Request %s to %.100r was refused with %d", request_id, path, status)
-                MutableHeaders(scope=message)["X-Request-Id"] = request_id
-            elif message["type"] == "http.response.start" and (warnings := scope.get("state", {}).get("warnings")):
-                MutableHeaders(scope=message)["X-Warning"] = "; ".join(warnings)
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._add_headers(scope, message)
             await send(message)
 
-        await self._app(scope, receive, noting if scope.get("method") == "POST" else send)
+        await self._app(scope, receive, send_with_headers if scope.get("method") == "POST" else send)
+
+    def _add_headers(self, scope: Scope, start: Message) -> None:
+        state = scope.get("state", {})
+        if start["status"] >= 400:
+            request_id = state.get("request_id") or self._log_refusal(scope["path"], start["status"])
+            MutableHeaders(scope=start)["X-Request-Id"] = request_id
+        elif warnings := state.get("warnings"):
+            MutableHeaders(scope=start)["X-Warning"] = "; ".join(warnings)
+
+    def _log_refusal(self, path: str, status: int) -> str:
+        """Counts and logs a refused request, and returns its new id."""
+        request_id = uuid.uuid4().hex
+        self._refused.labels(status).inc()
+        shown_path = PICTURES_PATH if PICTURES_PATH in path else path  # a picture's name is a secret
+        logger.info("Request %s to %.100r was refused with %d", request_id, shown_path, status)
+        return request_id

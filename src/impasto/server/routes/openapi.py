@@ -17,8 +17,11 @@ from impasto.server.routes.image_fields import ImageFields
 from impasto.server.routes.sleep import Rest, Stages
 from impasto.server.service import Sampling, Service
 
-_JSON, _FORM, _QUERY = "application/json", "multipart/form-data", "application/x-www-form-urlencoded"
-_PICTURE_PATHS, _VIDEO_PATHS = ("/v1/images", "/v1/chat"), ("/v1/videos",)
+_JSON = "application/json"
+_FORM = "multipart/form-data"
+_QUERY = "application/x-www-form-urlencoded"
+_PICTURE_PATHS = ("/v1/images", "/v1/chat")
+_VIDEO_PATHS = ("/v1/videos",)
 _EXAMPLE = "a red circle on a white background"
 _INLINE = {"type": "string", "description": "A data URL, base64, or a URL on an allowed host"}
 _FILE = {"type": "string", "format": "binary"}
@@ -53,7 +56,8 @@ def _bodies(service: Service) -> dict[str, Schema]:
     chat = {name: each for name, each in settings.items() if name != "prompt"}
     chat |= _properties(ChatCompletion) | {"extra_body": {"type": ["object", "null"], "properties": dict(chat)}}
     video = settings | {"model": {"type": ["string", "null"]}, "n": settings["n"] | {"maximum": 1}}
-    prompt, messages = {"prompt": _EXAMPLE}, {"messages": [{"role": "user", "content": _EXAMPLE}]}
+    prompt = {"prompt": _EXAMPLE}
+    messages = {"messages": [{"role": "user", "content": _EXAMPLE}]}
     clip = {
         _JSON: _body(video | _pictures(service, "input_reference", _INLINE), prompt),
         _FORM: _body(video | _pictures(service, "input_reference", _FILE), prompt, form=True),
@@ -100,8 +104,10 @@ def _pictures(service: Service, name: str, one: Schema) -> Schema:
 
 
 def _settings(service: Service) -> Schema:
-    model, options = service.engine.model, service.options
-    own, shared = _properties(model.family.settings), _properties(Sampling)
+    model = service.engine.model
+    options = service.options
+    own = _properties(model.family.settings)
+    shared = _properties(Sampling)
     for name, argument in model.checkpoint.call.items():  # of a stock pipeline
         if argument["type"] and name not in own:
             own[name] = {"type": _CALL_TYPES.get(argument["type"], "array")}
@@ -110,7 +116,8 @@ def _settings(service: Service) -> Schema:
     defaults = service.engine.intake.defaults.model_dump(mode="json", exclude={"prompt"}, exclude_none=True)
     for name, schema in fields.items():
         if name in LIMIT_OF:
-            schema["maximum"] = min(limit := getattr(options, LIMIT_OF[name]), schema.get("maximum", limit))
+            limit = getattr(options, LIMIT_OF[name])
+            schema["maximum"] = min(limit, schema.get("maximum", limit))
         if "maxLength" in schema:
             schema["maxLength"] = options.max_prompt_length
         if name in defaults and model.has_family:
@@ -129,7 +136,10 @@ def _properties(kind: type[BaseModel], but: type[BaseModel] | None = None) -> Sc
 
 
 def _flat(schema: Schema) -> Schema:
-    """Pydantic writes an optional value as a choice of two schemas, which would hide its bounds."""
+    """A field's schema without its title and default, and with an optional value as one schema.
+
+    Pydantic writes that as a choice of two, which would hide its bounds.
+    """
     schema = {key: value for key, value in schema.items() if key not in ("title", "default")}
     match schema.get("anyOf"):
         case [{"type": kind} as value, {"type": "null"}] if "const" not in value:

@@ -13,18 +13,22 @@ router = APIRouter(prefix=PREFIX)
 
 
 class Stages(BaseModel):
+    """The body of a wake-up."""
+
     model_config = ConfigDict(extra="forbid")
 
     stage_ids: list[Literal[0]] | None = None
 
 
 class Rest(Stages):
+    """The body of a request to sleep."""
+
     level: Literal[1, 2] = 1  # vLLM's level 2 discards the weights; here both keep them in the host's memory
 
 
 @router.post("/sleep")
 async def sleep(service: Served, body: Rest | None = None) -> dict[str, Any]:
-    """Answers when the open requests have finished and the devices are free. New requests get 503."""
+    """Frees the devices, and answers once the open requests have finished and that is done. New requests get 503."""
     return await _change(service, asleep=True)
 
 
@@ -36,7 +40,7 @@ async def wake_up(service: Served, body: Stages | None = None) -> dict[str, Any]
 
 
 async def _change(service: Service, asleep: bool) -> dict[str, Any]:
-    service.lobby.check_open()
+    service.admission.check_open()
     await asyncio.wrap_future(service.engine.set_asleep(asleep))
     replicas = service.engine.status()["replicas"]
     acks = [{"stage_id": 0, "replica_id": each["index"], "state": each["state"]} for each in replicas]

@@ -66,7 +66,8 @@ async def list_videos(
         follows = gt if order == "asc" else lt
         records = [record for record in records if after.startswith(ID_PREFIX) and follows(record["id"], after)]
     page = records[:limit]
-    first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
+    first = page[0]["id"] if page else None
+    last = page[-1]["id"] if page else None
     return {"object": "list", "data": page, "first_id": first, "last_id": last, "has_more": len(records) > len(page)}
 
 
@@ -85,7 +86,8 @@ async def delete_video(video_id: str, service: Served) -> dict[str, Any]:
 @router.head("/{video_id}/content", include_in_schema=False)
 @router.get("/{video_id}/content")
 async def download_video(video_id: str, service: Served, variant: Literal["video", "thumbnail"] = "video") -> Response:
-    record, path = await _find(video_id, service), service.video_jobs().store.file(video_id)
+    record = await _find(video_id, service)
+    path = service.video_jobs().store.file(video_id)
     if record["status"] == "failed":
         raise HTTPException(422, f"the job failed: {record['error']['message']}")
     if record["status"] != "completed":

@@ -1,0 +1,147 @@
+"""Resolves a request, once, into the frozen settings that its jobs carry, and refuses by name what cannot be done."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from impasto.catalog.inputs import Given, Inputs, Picture, opaque
+from impasto.catalog.lora import requested_lora
+from impasto.catalog.model import Model
+from impasto.catalog.settings import Settings
+from impasto.errors import RequestError, describe_invalid
+from impasto.request import Request
+
+# A request that gives one of these sets aside a default for the other, which would beat it.
+_SPELLED_OUT = {"num_inference_steps": "sigmas", "seconds": "num_frames"}
+
+Kind = TypeVar("Kind", bound=BaseModel)
+
+
+def resolve_settings(
+    model: Model, defaults: Settings, request: Request, lora_dir: str | None = None, max_pixels: int | None = None
+) -> Settings:
+    """The request's settings, with its inputs, its LoRA and its warnings. Slow for large pictures, which it scales."""
+    asked = present(request.settings)
+    adapter = asked.pop("lora", None)
+    given = replace(_given(model, asked), pictures=request.pictures, mask=request.mask, voices=request.voices)
+    _check_inputs(model.family.settings, given)
+
+    merged = _merged(model, defaults.model_dump(exclude_unset=True), asked | {"prompt": request.prompt})
+    settings = _fitted(merged, given)
+    lora = None if adapter is None else requested_lora(adapter, lora_dir, model.checkpoint)
+    if max_pixels is not None and settings.height * settings.width > max_pixels:  # before any picture is enlarged
+        raise RequestError(
+            f"size {settings.width}x{settings.height} is over the limit of {max_pixels} pixels"
+            " (max_generated_image_size)"
+        )
+    settings = settings.derive(_inputs=_scaled_inputs(settings, given), _lora=lora)
+    return _with_warnings(settings, asked, given)
+
+
+def resolve_defaults(model: Model, operator: Mapping[str, Any]) -> Settings:
+    """The settings of a request that gives none: the operator's, over the model card's, over the pipeline's."""
+    asked = present(operator)
+    given = _given(model, asked)
+    settings = _fitted(_merged(model, model.card, asked | {"prompt": ""}), given)
+    return _with_warnings(settings, asked, given)
+
+
+def validated(model: Model, kind: type[Kind], values: dict[str, Any]) -> Kind:
+    """The values as a pydantic model. A refusal names the family."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = describe_invalid(error.errors(), kind.model_fields)
+        raise RequestError(f"{model.family.name}: {problem}") from None
+
+
+def present(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values less those that are None, which means omitted."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _given(model: Model, asked: dict[str, Any]) -> Given:
+    names = frozenset(model.family.settings.aliases.get(name, name) for name in asked)
+    return Given(model.checkpoint, model.token_side, names)
+
+
+def _check_inputs(kind: type[Settings], given: Given) -> None:
+    _check_count("input image", len(given.pictures), kind.picture_counts(given.checkpoint))
+    _check_count("audio reference", len(given.voices), kind.voice_counts)
+    for picture in given.pictures:
+        if max(picture.size) > kind.max_aspect_ratio * min(picture.size):
+            raise RequestError(
+                f"an input image is {picture.width}x{picture.height};"
+                f" one side may be at most {kind.max_aspect_ratio} times the other"
+            )
+    if given.mask is None:
+        return
+    if not kind.takes_mask:
+        raise RequestError("this model cannot use a mask")
+    if not given.pictures:
+        raise RequestError("a mask needs an input image")
+    if (mask := given.mask.size) != (size := given.pictures[0].size):
+        raise RequestError(f"the mask is {mask[0]}x{mask[1]}, but the first image is {size[0]}x{size[1]}")
+
+
+def _check_count(what: str, count: int, allowed: range) -> None:
+    if count in allowed:
+        return
+    least = allowed[0]
+    most = allowed[-1]
+    if most == 0:
+        number = "no"
+    elif least == most:
+        number = str(most)
+    else:
+        number = f"{least} to {most}"
+    plural = "s" if most > 1 else ""
+    raise RequestError(f"this model takes {number} {what}{plural} (got {count})")
+
+
+def _merged(model: Model, defaults: dict[str, Any], asked: dict[str, Any]) -> Settings:
+    """What is asked for, over the defaults."""
+    kind = model.family.settings
+    # Alone first: a default must not make a setting that the model lacks look deliberate.
+    own = validated(model, kind, asked).model_dump(exclude_unset=True)
+    set_aside = {_SPELLED_OUT[name] for name in own.keys() & _SPELLED_OUT}
+    kept = {name: value for name, value in present(defaults).items() if name not in set_aside}
+    return validated(model, kind, kept | own)
+
+
+def _fitted(settings: Settings, given: Given) -> Settings:
+    """The settings after the family's rules, which may depend on the checkpoint and on the pictures."""
+    settings = settings.derive(**settings.implied_values())
+    if given.pictures and (size := settings.size_from_pictures(given)):
+        chosen = settings.chosen_sides(given)
+        sides = zip(("width", "height"), size, strict=True)
+        settings = settings.derive(**{name: length for name, length in sides if name not in chosen})
+    settings = settings.fit_size(given)
+    settings.check(given)
+    return settings.adapt(given)
+
+
+def _scaled_inputs(settings: Settings, given: Given) -> Inputs:
+    inputs = settings.scale_inputs(given) if given.pictures or given.voices else Inputs()
+    if given.mask is None:
+        return inputs
+    canvas = Picture.of(opaque(given.pictures[0]), (settings.width, settings.height))
+    return replace(inputs, canvas=canvas, mask=given.mask.resize(canvas.image.size))
+
+
+def _with_warnings(settings: Settings, asked: dict[str, Any], given: Given) -> Settings:
+    warnings = (*_unused_guidance_name(settings, asked), *settings.guidance_warnings(given))
+    return settings.derive(_warnings=warnings)
+
+
+def _unused_guidance_name(settings: Settings, asked: dict[str, Any]) -> Iterator[str]:
+    """A warning for the scale that the model lacks, where it stands beside the model's own and asks for another."""
+    if (names := settings.guidance_names()) is None:
+        return
+    own, other = names
+    spellings = {str(asked.get(other)), f"{asked.get(other)}.0"}  # a form or a flag gives text
+    harmless = (None, 0.0, 1.0, getattr(settings, own))
+    if spellings.isdisjoint(map(str, harmless)):
+        yield f"{other} has no effect: this model's guidance is set with {own}"

@@ -1,0 +1,45 @@
+"""Divides a request's time among its phases, so that the parts add up to the whole."""
+
+from collections import Counter
+
+from impasto.messages import Admit, Command, Decode, Encode, Preview, Save, Step
+
+_PHASES = {
+    Encode: "text_encode",
+    Admit: "text_encode",
+    Step: "denoise",
+    Save: "denoise",
+    Decode: "vae_decode",
+    Preview: "preview",
+}
+_PRECEDENCE = ("denoise", "vae_decode", "preview", "text_encode")  # for jobs of one request at different stages
+WAITING_PHASES = ("queue", "paused")
+
+
+class Stopwatch:
+    """Books each moment to one phase. With no command pending, that is "queue" before the start, and "paused" after."""
+
+    def __init__(self, now: float) -> None:
+        self.durations = {"queue": 0.0}
+        self._since = now
+        self._pending: Counter[str] = Counter()
+        self._idle_phase = "queue"
+
+    def leave_queue(self, now: float) -> None:
+        self.advance(now)
+        self._idle_phase = "paused"
+
+    def begin(self, command: Command, now: float) -> None:
+        self.advance(now)
+        self._pending[_PHASES[type(command)]] += 1
+
+    def end(self, command: Command, now: float) -> None:
+        self.advance(now)
+        self._pending[_PHASES[type(command)]] -= 1
+
+    def advance(self, now: float) -> None:
+        """Books the time since the last change."""
+        phase = next((phase for phase in _PRECEDENCE if self._pending[phase] > 0), self._idle_phase)
+        if now > self._since:
+            self.durations[phase] = self.durations.get(phase, 0.0) + now - self._since
+        self._since = now

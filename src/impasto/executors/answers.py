@@ -1,0 +1,27 @@
+"""Gathers the ranks' answers, which come in any order across lanes."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from impasto.messages import MAIN_LANE, Done, Lane, Ready
+
+
+def merged_ready(readies: list[Ready]) -> Ready:
+    """All ranks' reports as one: that of the rank with the least room, and the samples, which only the first has."""
+    heaviest = max(readies, key=lambda ready: ready.weight_bytes)
+    return replace(heaviest, samples=readies[0].samples)
+
+
+class Answers:
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._by_lane: dict[Lane, dict[int, Done | Ready]] = defaultdict(dict)
+
+    def add(self, rank: int, answer: Done | Ready) -> list[Any] | None:
+        """All ranks' answers to a command, in their order, if this one is the last."""
+        lane = answer.lane if isinstance(answer, Done) else MAIN_LANE
+        self._by_lane[lane][rank] = answer
+        if len(self._by_lane[lane]) < self._ranks:
+            return None
+        return [each for _, each in sorted(self._by_lane.pop(lane).items())]

@@ -1,0 +1,93 @@
+"""The settings and rules of FLUX.2."""
+
+from collections.abc import Iterator
+from math import sqrt
+from typing import Self
+
+from PIL import Image
+from pydantic import Field, NonNegativeInt
+
+from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
+from impasto.catalog.settings import CfgSettings, Scale
+from impasto.config.ceilings import MAX_PICTURES
+from impasto.errors import RequestError
+
+
+class Flux2Settings(CfgSettings):
+    rounds_size_down = True
+    takes_mask = True
+    max_aspect_ratio = 8
+
+    guidance_scale: Scale = 4.0
+    max_sequence_length: int = Field(default=512, ge=1, le=1024)
+    text_encoder_out_layers: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (10, 20, 30)
+
+    _distilled: bool = True  # then guidance is an input of the network, or absent
+
+    @property
+    def guided(self) -> bool:
+        return super().guided and not self._distilled
+
+    @property
+    def text_tokens(self) -> int:
+        return self.max_sequence_length
+
+    def guidance_warnings(self, given: Given) -> Iterator[str]:
+        if not self._distilled:
+            yield from super().guidance_warnings(given)
+        elif "guidance_scale" in given.names and self.guidance_scale not in (0, 1) and not self._embeds_scale(given):
+            yield "guidance_scale has no effect, since this checkpoint is distilled"
+
+    def _embeds_scale(self, given: Given) -> bool:
+        return bool(given.checkpoint.config("transformer").get("guidance_embeds", True))
+
+    @classmethod
+    def deepest_layer(cls) -> int:
+        """The last layer of the text encoder that is loaded."""
+        return max(cls.model_fields["text_encoder_out_layers"].default)
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(MAX_PICTURES + 1)
+
+    @classmethod
+    def is_distilled(cls, checkpoint: Checkpoint) -> bool:
+        return True
+
+    def check(self, given: Given) -> None:
+        if self.is_distilled(given.checkpoint) and (self.negative_prompt or "").strip():
+            raise RequestError("this checkpoint is distilled, so it takes no negative_prompt")
+        if max(self.text_encoder_out_layers) > self.deepest_layer():
+            raise RequestError(f"text_encoder_out_layers must be at most {self.deepest_layer()}")
+
+    def adapt(self, given: Given) -> Self:
+        return self.derive(_distilled=self.is_distilled(given.checkpoint))
+
+    def size_from_pictures(self, given: Given) -> Size:
+        return _within_a_megapixel(given.pictures[0])
+
+    def scale_inputs(self, given: Given) -> Inputs:
+        references = []
+        for picture in given.pictures:
+            if min(picture.size) < 64:
+                raise RequestError(f"an input image must be at least 64x64 (got {picture.width}x{picture.height})")
+            scaled = opaque(picture).resize(_within_a_megapixel(picture), Image.Resampling.LANCZOS)
+            width, height = (side // given.token_side * given.token_side for side in scaled.size)
+            left = (scaled.width - width) // 2
+            top = (scaled.height - height) // 2
+            references.append(Picture.of(scaled.crop((left, top, left + width, top + height))))
+        return Inputs(tuple(references))
+
+
+def _within_a_megapixel(picture: Image.Image) -> Size:
+    scale = min(1.0, sqrt(1024 * 1024 / (picture.width * picture.height)))
+    return int(picture.width * scale), int(picture.height * scale)
+
+
+class Flux2KleinSettings(Flux2Settings):
+    text_encoder_out_layers: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (9, 18, 27)
+
+    @classmethod
+    def is_distilled(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.is_distilled

@@ -1,0 +1,83 @@
+"""The settings and rules of Qwen-Image."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
+from impasto.catalog.settings import Scale, TrueCfgSettings
+from impasto.config.ceilings import MAX_PICTURES
+from impasto.errors import RequestError
+
+Resolution = Annotated[int, Field(ge=32, le=2048)]  # the side of a square with the wanted area
+
+
+class QwenSettings(TrueCfgSettings):
+    blank_prompt = " "  # as on its model cards
+
+    true_cfg_scale: Scale = 4.0
+    max_sequence_length: int = Field(default=512, ge=1, le=1024)
+
+    @property
+    def text_tokens(self) -> int:
+        """The prompt, and any pictures as Qwen2.5-VL sees them."""
+        return min(super().text_tokens, self.max_sequence_length) + self.inputs.vision_tokens(side=28)
+
+
+class QwenEditSettings(QwenSettings):
+    takes_mask = True
+
+    max_sequence_length: int = Field(default=1024, ge=1, le=1024)
+    input_resolution: Resolution = 1024
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(1, 2)
+
+    def size_from_pictures(self, given: Given) -> Size:
+        return nearest_size(given.pictures[0 if given.mask else -1], self.input_resolution**2)
+
+    def scale_inputs(self, given: Given) -> Inputs:
+        references = self._at_resolution(given, self.input_resolution)
+        return Inputs(references, vision_inputs=references)
+
+    def _at_resolution(self, given: Given, side: int) -> tuple[Picture, ...]:
+        return tuple(Picture.of(opaque(picture), nearest_size(picture, side**2)) for picture in given.pictures)
+
+
+class QwenEditPlusSettings(QwenEditSettings):
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(1, MAX_PICTURES + 1)
+
+    def scale_inputs(self, given: Given) -> Inputs:
+        side = self.input_resolution
+        return Inputs(self._at_resolution(given, side), self._at_resolution(given, min(side, 384)))
+
+
+class QwenLayeredSettings(QwenSettings):
+    transparent = True
+
+    layers: int = Field(default=4, ge=1, le=10)
+    resolution: Resolution = 640
+    cfg_normalize: bool = False
+    use_en_prompt: bool = False
+
+    @property
+    def latent_frames(self) -> int:
+        """One for each layer, after one for the whole picture."""
+        return self.layers + 1
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        return range(1, 2)
+
+    def size_from_pictures(self, given: Given) -> Size:
+        if "resolution" in given.names and given.names & {"width", "height"}:
+            raise RequestError("resolution sets the size, so give one or the other")
+        return nearest_size(given.pictures[0], self.resolution**2)
+
+    def scale_inputs(self, given: Given) -> Inputs:
+        references = (Picture.of(given.pictures[0].convert("RGBA"), (self.width, self.height)),)
+        return Inputs(references, vision_inputs=references)

@@ -1,0 +1,88 @@
+"""The settings and rules of Wan."""
+
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
+from impasto.catalog.settings import (
+    ClipSettings,
+    Scale,
+    Share,
+    Shift,
+    Side,
+)
+from impasto.errors import RequestError
+
+
+class WanSettings(ClipSettings):
+    frames_per_latent = 4
+    text_in_sequence = False
+
+    height: Side = 480
+    width: Side = 832
+    guidance_scale: Scale = 5.0
+    guidance_scale_2: Scale | None = None
+    boundary_ratio: Share | None = None
+    flow_shift: Shift | None = None
+    max_sequence_length: int = Field(default=512, ge=1, le=1024)
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale > 1
+
+    @property
+    def text_tokens(self) -> int:
+        return self.max_sequence_length
+
+    def guidance_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().guidance_warnings(given)
+        if self.guidance_scale_2 is None:
+            return
+        ratio = self.boundary_ratio
+        if ratio is None:
+            ratio = given.checkpoint.read(INDEX).get("boundary_ratio")
+        if "guidance_scale_2" in given.names and self.guidance_scale_2 not in (0, 1):
+            if not self.guided:
+                yield f"guidance_scale_2 has no effect, since guidance is off at guidance_scale={self.guidance_scale:g}"
+            elif not ratio:
+                yield "guidance_scale_2 has no effect, since no step lies below the boundary_ratio"
+        if "guidance_scale" in given.names and self.guided and ratio == 1:
+            yield "guidance_scale only turns guidance on: at boundary_ratio=1 the steps take guidance_scale_2"
+
+    @property
+    def latent_frames(self) -> int:
+        """The latent frames. As in the pipeline, a multiple of four is rounded up."""
+        return self.num_frames // 4 + 1
+
+    @classmethod
+    def picture_counts(cls, checkpoint: Checkpoint) -> range:
+        """How many pictures it takes: the first frame, then the last."""
+        config = checkpoint.config("transformer")
+        if config["in_channels"] == config["out_channels"]:
+            return range(2 if checkpoint.read(INDEX).get("expand_timesteps") else 1)
+        if config.get("image_dim") is None:
+            return range(1, 3)
+        return range(2, 3) if config.get("pos_embed_seq_len") else range(1, 2)
+
+    def chosen_sides(self, given: Given) -> frozenset[str]:
+        """Only the request's: a default size gives the area, and the picture the shape, as on the model cards."""
+        return given.names & {"width", "height"}
+
+    def size_from_pictures(self, given: Given) -> Size:
+        return nearest_size(given.pictures[0], self.height * self.width, given.token_side)
+
+    def check(self, given: Given) -> None:
+        for name in ("guidance_scale_2", "boundary_ratio"):
+            if getattr(self, name) is not None and not given.checkpoint.has_two_stages:
+                raise RequestError(f"{name} needs a checkpoint with two transformers, such as Wan2.2-T2V-A14B")
+        if len(given.pictures) > self.latent_frames:
+            raise RequestError("a first and a last image need at least 5 frames")
+
+    def scale_inputs(self, given: Given) -> Inputs:
+        inputs = super().scale_inputs(given)
+        if "image_encoder" not in given.checkpoint.components():
+            return inputs
+        unscaled = tuple(Picture.of(opaque(picture)) for picture in given.pictures)
+        return Inputs(inputs.references, unscaled)
