@@ -4,7 +4,6 @@ Those parts treat every token alike, so one graph with a dynamic token count ser
 Attention runs between them as plain code, free to use any lengths and any group of ranks.
 """
 
-import logging
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,9 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from impasto import torch_private
+from impasto.accel.fallbacks import Fallbacks
 from impasto.errors import one_line
-
-logger = logging.getLogger(__name__)
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
@@ -32,6 +30,7 @@ class Compiler:
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
+        self.fallbacks = Fallbacks()
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._threads_with_limit: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -51,7 +50,8 @@ class Compiler:
         try:
             return self._compiled[region](*inputs, **kwargs)
         except torch_private.compile_errors() as error:
-            logger.warning("Cannot compile, so running eagerly, which is slower: %s", one_line(error))
+            message = f"Cannot compile, so running eagerly, which is slower: {one_line(error)}"
+            self.fallbacks.note("compile_error", message)
             self.enabled = False
             return region(*args, **kwargs)
 

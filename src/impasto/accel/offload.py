@@ -1,6 +1,7 @@
 """Keeps layers in the host's memory, and fetches them just before they run."""
 
 import threading
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -15,7 +16,8 @@ class Offload:
     Fetching one layer frees others, so threads must take turns. One that comes out of turn gets an error.
     """
 
-    def __init__(self, device: torch.device, by_layer: bool) -> None:
+    def __init__(self, device: torch.device, by_layer: bool, shared_folder: Path | None = None) -> None:
+        self._shared_folder = shared_folder
         self._device = device
         self._by_layer = by_layer
         self._stream = None if device.type == "cpu" else torch.Stream(device)

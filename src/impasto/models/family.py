@@ -7,6 +7,7 @@ what passes between them is plain data, which its reader never changes in place.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
 
@@ -277,8 +278,9 @@ class Family(nn.Module):
     With `offload`, the encoder's and the denoiser's layers take turns on the device, so those two must not run at once.
     """
 
-    def __init__(self, stages: Mapping[Stage, Any], load: ModelLoad) -> None:
+    def __init__(self, stages: Mapping[Stage, Any], load: ModelLoad, compiler: Compiler) -> None:
         super().__init__()
+        self.compiler = compiler
         self.encoder: Encoder[Any] | None = stages.get(Stage.ENCODE)
         self.denoiser: Denoiser[Any] | None = stages.get(Stage.DENOISE)
         self.decoder: Decoder[Any] | None = stages.get(Stage.DECODE)
@@ -314,13 +316,14 @@ def load_family(
     meshes: Mapping[Stage, Mesh],
     compiler: Compiler,
     keep_16_bits: bool = False,
+    shared_folder: Path | None = None,
 ) -> Family:
     """The stages that `meshes` names, each loaded for its own mesh."""
     stages = stages_of(model)
     # The denoiser comes first: a checkpoint or an adapter for another model nearly always shows there.
     builders = {Stage.DENOISE: stages.denoiser, Stage.ENCODE: stages.encoder, Stage.DECODE: stages.decoder}
     is_first_rank = all(mesh.world.index == 0 for mesh in meshes.values())
-    load = ModelLoad(model, config, device, dtype, keep_16_bits, is_first_rank)
+    load = ModelLoad(model, config, device, dtype, keep_16_bits, is_first_rank, shared_folder)
     loaded: dict[Stage, Any] = {}
     for stage, build in builders.items():
         if stage in meshes:
@@ -329,7 +332,7 @@ def load_family(
         elif config.lora_path or config.lora_dir:  # an adapter is judged against the whole model
             build(NamesOnlyLoader(load, stage))
     load.startup_adapters.finish()
-    family = Family(loaded, load)
+    family = Family(loaded, load, compiler)
     if family.denoiser is not None:
         _check_scheduler(family.denoiser, model)
     return family

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -61,14 +62,18 @@ class ModelLoad:
         dtype: torch.dtype,
         keep_16_bits: bool = False,
         is_first_rank: bool = True,
+        shared_folder: Path | None = None,
     ) -> None:
-        """With `keep_16_bits`, matrices that are stored in 16 bits stay so in a float32 model."""
+        """With `keep_16_bits`, matrices that are stored in 16 bits stay so in a float32 model.
+
+        Through `shared_folder`, the ranks of one machine share their host copies of offloaded weights.
+        """
         self.model = model
         self.config = config
         self.device = device
         self.dtype = dtype
         self.keep_16_bits = keep_16_bits
-        self.offload = Offload(device, config.enable_layerwise_offload) if config.offloads else None
+        self.offload = Offload(device, config.enable_layerwise_offload, shared_folder) if config.offloads else None
         self.targets = AdapterTargets(model)
         self.startup_adapters = StartupAdapters(model, self.targets, device, warn=is_first_rank)
         self.formats = FormatLog(dtype, is_silent=not is_first_rank)
@@ -87,8 +92,7 @@ class Loader:
         self.stage = stage
         self.mesh = mesh
         self.split = TensorSplit(mesh.tensor)
-        # The compiler's stance is the whole process's, so only the denoiser runs compiled code.
-        self.compiler = compiler if compiler and stage is Stage.DENOISE else Compiler(enabled=False)
+        self.compiler = compiler if compiler and stage is not Stage.ENCODE else Compiler(enabled=False)
         self.adapters = Adapters(load.targets, stage, load.device, mesh.world)
         self._load = load
 
