@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from impasto.accel.cpu_attention import attend_by_head
 from impasto.accel.linear import use_own_linears
+from impasto.attention.cpu import attend_by_head
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
 from tests.support.stock import assert_same_picture
@@ -17,10 +17,11 @@ from tests.support.stock import assert_same_picture
 def test_attention_by_head_is_attention(queries, keys, heads):
     torch.manual_seed(queries)
     query, (key, value) = 4 * torch.randn(queries, heads, 16), torch.randn(keys, 2, heads, 16).unbind(1)
-    scores, lse = torch.einsum("qhd,khd->qhk", query, key) / 4, torch.empty(queries, heads, 1)
+    scores = torch.einsum("qhd,khd->qhk", query, key) / 4
     expected = torch.einsum("qhk,khd->qhd", scores.softmax(-1), value)
-    torch.testing.assert_close(attend_by_head(query, key, value, lse), expected, atol=2e-5, rtol=0)
-    torch.testing.assert_close(lse, scores.logsumexp(-1, keepdim=True))
+    output, lse = attend_by_head(query, key, value, with_lse=True)
+    torch.testing.assert_close(output, expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(lse, scores.logsumexp(-1))
 
 
 @pytest.mark.parametrize("pack", [False, True])

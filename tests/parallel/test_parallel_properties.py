@@ -9,7 +9,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 from impasto import DiffusionParallelConfig
-from impasto.parallel.attention import cross_attention, self_attention
+from impasto.accel.compiler import Compiler
+from impasto.accel.regions import Regions
+from impasto.attention.kernel import Heads
+from impasto.parallel.attention import Attention, Keys, Source
 from impasto.parallel.branches import place_rows, run_rows
 from impasto.parallel.group import Group, SequenceGroup, even_split
 from impasto.parallel.tensor import TensorSplit
@@ -26,37 +29,60 @@ def mesh_for(**layout):
 
 
 def plain_attention(query, key, value):
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
     weights = torch.einsum("qhd,khd->hqk", query.double(), key.double()).div(query.shape[-1] ** 0.5).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, value.double()).flatten(1).float()
 
 
-def check_attention(ulysses, ring, heads, lengths):
+def query_key_value(_, tokens):
+    """The tokens are (tokens, key heads, a group of queries + key + value, head size)."""
+    return tokens[:, :, :-2].flatten(1, 2), tokens[:, :, -2], tokens[:, :, -1]
+
+
+def check_attention(ulysses, ring, heads, lengths, least_wave, most_tokens, has_prefix):
     group = mesh_for(ulysses_degree=ulysses, ring_degree=ring).sequence
+    attention = Attention(Regions(Compiler(enabled=False)))
+    attention.least_wave = least_wave
+    attention.regions.most_tokens = most_tokens
     torch.manual_seed(0)
-    streams = [[2 * torch.randn(length, 3, heads, 8) for length in stream] for stream in zip(*lengths, strict=True)]
+    shape = (heads.keys, heads.group + 2, heads.size)
+    streams = [[2 * torch.randn(length, *shape) for length in stream] for stream in zip(*lengths, strict=True)]
     layouts = [TokenLayout.of(stream, group) for stream in streams]
-    local = [(layout.take(stream), layout) for stream, layout in zip(streams, layouts, strict=True)]
+    local = [layout.take(stream) for stream, layout in zip(streams, layouts, strict=True)]
+    sources = [Source(query_key_value, (None, own), layout) for own, layout in zip(local, layouts, strict=True)]
+    texts = [torch.randn(row + 1, 2, heads.keys, heads.size) for row in range(len(lengths))]
+    keys = Keys(torch.cat(texts), tuple(map(len, texts)))
 
-    outputs = [layout.gather(output) for output, layout in zip(self_attention(*local), layouts, strict=True)]
+    attended = attention(heads, *sources, prefix=keys if has_prefix else None)
+    outputs = [layout.gather(output) for output, layout in zip(attended, layouts, strict=True)]
     for row, parts in enumerate(zip(*streams, strict=True)):
+        query, key, value = query_key_value(None, torch.cat(parts))
+        if has_prefix:
+            key, value = torch.cat([torch.stack([key, value], dim=1), texts[row]]).unbind(1)
         ours = torch.cat([output[row] for output in outputs])
-        torch.testing.assert_close(ours, plain_attention(*torch.cat(parts).unbind(1)), atol=2e-5, rtol=0)
+        torch.testing.assert_close(ours, plain_attention(query, key, value), atol=2e-5, rtol=0)
 
-    texts = [torch.randn(row + 1, 2, heads, 8) for row in range(len(lengths))]
-    crossed = layouts[0].gather(cross_attention(local[0][0][:, 0], layouts[0], texts))
+    crossed = layouts[0].gather(attention.cross(query_key_value(None, local[0])[0], layouts[0], keys))
     for ours, tokens, text in zip(crossed, streams[0], texts, strict=True):
-        torch.testing.assert_close(ours, plain_attention(tokens[:, 0], *text.unbind(1)), atol=2e-5, rtol=0)
+        expected = plain_attention(query_key_value(None, tokens)[0], *text.unbind(1))
+        torch.testing.assert_close(ours, expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("ulysses", "ring"), [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (1, 4), (2, 2), slow(2, 3)]
 )
-@settings(max_examples=25)
+@settings(max_examples=50)
 @given(
-    heads=st.integers(1, 7), lengths=st.lists(st.tuples(st.integers(1, 17), st.integers(0, 6)), min_size=1, max_size=4)
+    heads=st.builds(Heads, st.integers(1, 9), st.just(8), st.integers(1, 3)),
+    lengths=st.lists(st.tuples(st.integers(1, 17), st.integers(0, 6)), min_size=1, max_size=6),
+    least_wave=st.sampled_from([0, 10**6, None]),
+    most_tokens=st.sampled_from([10**6, 5]),
+    has_prefix=st.booleans(),
 )
-def test_attention_equals_the_formula_for_any_tokens_and_heads(ulysses, ring, heads, lengths, world):
-    world(ulysses * ring).run(check_attention, ulysses, ring, heads, lengths)
+def test_attention_equals_the_formula_for_any_tokens_and_heads(
+    ulysses, ring, heads, lengths, least_wave, most_tokens, has_prefix, world
+):
+    world(ulysses * ring).run(check_attention, ulysses, ring, heads, lengths, least_wave, most_tokens, has_prefix)
 
 
 def check_rows(size, lengths):

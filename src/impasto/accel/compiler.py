@@ -1,24 +1,37 @@
-"""Compiles the parts of a block on either side of attention.
+"""Compiles regions: parts of a network that treat every token alike.
 
-Those parts treat every token alike, so one graph with a dynamic token count serves all blocks, sizes and batches.
-Attention runs between them as plain code, free to use any lengths and any group of ranks.
+One graph with a dynamic token count then serves all blocks, sizes and batches. Attention runs between the regions as
+plain code, free to use any lengths and any group of ranks.
 """
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from impasto import torch_private
-from impasto.accel.fallbacks import Fallbacks
+from impasto.accel.fallbacks import Fallbacks, Reason
 from impasto.errors import one_line
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 
 _MOST_GRAPHS = 64  # for one region. A file that mixes formats block by block needs one for each mixture.
+
+
+@cache
+def _compiled(region: Callable[..., T]) -> Callable[..., tuple[T, bool]]:
+    """The region's result, and whether a graph made it. After the warm-up torch runs any other call eagerly, unseen."""
+
+    def watched(*args: Any, **kwargs: Any) -> tuple[T, bool]:
+        return region(*args, **kwargs), torch.compiler.is_compiling()
+
+    watched.__code__ = watched.__code__.replace(co_name=region.__name__)  # torch keeps graphs by code object
+    return torch.compile(watched, fullgraph=True, dynamic=False)
 
 
 class Compiler:
@@ -31,29 +44,46 @@ class Compiler:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.fallbacks = Fallbacks()
-        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._threads_with_limit: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._eager_threads: set[int] = set()
 
     def run(self, region: Callable[Arguments, T], *args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
         """`region(*args)`. The first dimension of every tensor argument may vary from call to call."""
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        if not self.enabled or any(len(tensor) < 2 for tensor in tensors):  # 0 and 1 would each need their own graph
+        if not self.enabled or threading.get_ident() in self._eager_threads:
+            return region(*args, **kwargs)
+        if any(isinstance(arg, torch.Tensor) and len(arg) < 2 for arg in args):  # 0 and 1 would each need a graph
             return region(*args, **kwargs)
         self._raise_recompile_limit()
-        if region not in self._compiled:
-            self._compiled[region] = torch.compile(region, fullgraph=True, dynamic=False)
         # Detached, a view brings no guards on the tensor that it was cut from.
         inputs = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
         for tensor in inputs:
             if isinstance(tensor, torch.Tensor):
                 torch_private.mark_dynamic(tensor, 0)
         try:
-            return self._compiled[region](*inputs, **kwargs)
+            result, was_compiled = _compiled(region)(*inputs, **kwargs)
         except torch_private.compile_errors() as error:
             message = f"Cannot compile, so running eagerly, which is slower: {one_line(error)}"
             self.fallbacks.note("compile_error", message)
             self.enabled = False
             return region(*args, **kwargs)
+        if not was_compiled:
+            message = f"No graph of the warm-up serves a call of {region.__qualname__}, so such calls run eagerly"
+            self.fallbacks.note("no_graph", message)
+        return result
+
+    @contextmanager
+    def eagerly(self, reason: Reason, message: str) -> Iterator[None]:
+        """Runs this thread's regions as plain code for a while, which counts as one fall-back."""
+        thread = threading.get_ident()
+        if not self.enabled or thread in self._eager_threads:
+            yield
+            return
+        self.fallbacks.note(reason, message)
+        self._eager_threads.add(thread)
+        try:
+            yield
+        finally:
+            self._eager_threads.remove(thread)
 
     def _raise_recompile_limit(self) -> None:
         """Sets the limit once in each thread, since torch keeps its settings by thread."""

@@ -15,6 +15,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from impasto.accel.compiler import Compiler
 from impasto.accel.shifts import Shift, shifted
 from impasto.accel.side_path import SidePath, SidePaths, through
 from impasto.catalog.lora import Lora, LoraFile
@@ -154,7 +155,10 @@ class StartupAdapters:
 class Adapters:
     """The adapters that requests ask for, fitted to the layers of one stage."""
 
-    def __init__(self, targets: AdapterTargets, stage: Stage, device: torch.device, ranks: Group) -> None:
+    def __init__(
+        self, targets: AdapterTargets, stage: Stage, device: torch.device, ranks: Group, compiler: Compiler
+    ) -> None:
+        self._compiler = compiler
         self._targets = targets
         self._stage = stage
         self._device = device
@@ -200,9 +204,8 @@ class Adapters:
         with ExitStack() as stack:
             if lora is not None:
                 stack.enter_context(self._load(lora).applied(lora.scale))
-            if lora is not None and self._stage is Stage.DENOISE:
-                # Compiled code would not see the adapter. The stance is the whole process's, so one stage owns it.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                # Compiled code would not see the adapter.
+                stack.enter_context(self._compiler.eagerly("lora", "A request with its own LoRA runs eagerly"))
             yield
 
     def clear(self) -> None:

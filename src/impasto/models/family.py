@@ -6,7 +6,7 @@ what passes between them is plain data, which its reader never changes in place.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
@@ -26,11 +26,13 @@ from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, one_line
 from impasto.models.config_keys import config_path
 from impasto.models.loader import Loader, ModelLoad, NamesOnlyLoader
+from impasto.models.modulation import STEPS_AT_ONCE, Modulation, StepModulation
 from impasto.models.sampling import Schedule, Trajectory, new_scheduler, rehearse
 from impasto.models.vae import Vae
-from impasto.parallel.group import SequenceGroup, to_device
+from impasto.parallel.group import SequenceGroup
 from impasto.parallel.mesh import Mesh
 from impasto.request import Noise, Sound
+from impasto.tensors import to_device
 
 S = TypeVar("S", bound=Settings)
 
@@ -90,6 +92,8 @@ class State(Trajectory, Generic[S]):
     references: Tensor | None = None  # the latents of the input pictures
     revised_prompt: str | None = None
     cache: StepCache | None = None
+    # The modulation of some steps, by the first of them and the first condition that has this bias.
+    tables: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
     @property
     def was_skipped(self) -> bool:
@@ -109,6 +113,7 @@ class Branch:
     condition: Condition
     network: int = 0  # which of the denoiser's networks runs it
     lora: Lora | None = None  # its request's; the predictor sets it
+    modulation: StepModulation | None = None  # for a network that takes this in place of the time
 
 
 def times_of(branches: list[Branch]) -> Tensor:
@@ -178,6 +183,7 @@ class Denoiser(_StageModule, Generic[S]):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         self.adapters = loader.adapters
+        self.attention = loader.attention
         self.scheduler = loader.scheduler()  # a pattern: each request gets its own
 
     @abstractmethod
@@ -202,6 +208,37 @@ class Denoiser(_StageModule, Generic[S]):
     def active_conditions(self, state: State[S]) -> list[Condition]:
         """The conditions of the next step's branches, which may change from step to step. It launches no kernel."""
         return state.conditions
+
+    def network_time(self, timestep: Tensor) -> Tensor:
+        """The scheduler's timesteps, one or many, as the network takes them."""
+        return timestep
+
+    def modulated(self, state: State[S], tokens: Tensor) -> list[Branch]:
+        """`branches`, for a network with a `Modulation`. Every rank calls this, since they may share its weights."""
+        row = state.step % STEPS_AT_ONCE
+        time = self.network_time(state.timestep)
+        branches = []
+        for condition in self.active_conditions(state):
+            table = self._table(state, state.step - row, condition.time_bias)
+            branches.append(Branch(tokens, time, condition, modulation=StepModulation(table[row], table[-1])))
+        return branches
+
+    def _table(self, state: State[S], first_step: int, bias: Tensor | None) -> Tensor:
+        """The modulation of the steps from this one on, which the state keeps while it takes them."""
+        key = first_step, [each.time_bias is bias for each in state.conditions].index(True)
+        if key not in state.tables:
+            modulation: Any = self.networks[0].modulation
+            steps = slice(first_step, first_step + STEPS_AT_ONCE)
+            lora = state.settings.lora
+
+            def compute(_timesteps: list[float]) -> Tensor:
+                with self.adapters.applied(lora):
+                    return modulation(self.network_time(state.scheduler.timesteps[steps]), bias)
+
+            with modulation.cached.under(lora):
+                table = modulation.cached(compute, state.timesteps[steps])
+            state.tables = {other: own for other, own in state.tables.items() if other[0] == first_step} | {key: table}
+        return state.tables[key]
 
     def denoised(self, state: State[S]) -> Denoised:
         """The state's latents, for the decoder."""
@@ -297,6 +334,9 @@ class Family(nn.Module):
             self.encoder.adapters.clear()
         if self.denoiser is not None:
             self.denoiser.adapters.clear()
+        for module in self.modules():
+            if isinstance(module, Modulation):
+                module.cached.clear()
 
 
 def stages_of(model: Model) -> Stages:

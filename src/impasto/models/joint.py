@@ -89,8 +89,7 @@ class JointDenoiser(Denoiser[S]):
 
     def branches(self, state: State[S]) -> list[Branch]:
         tokens = state.latents[0] if state.references is None else torch.cat([state.latents[0], state.references])
-        time = self.network_time(state.timestep)
-        return [Branch(tokens, time, condition) for condition in self.active_conditions(state)]
+        return self.modulated(state, tokens)
 
     def velocity(self, state: State[S], predictions: list[Tensor]) -> Tensor:
         own = [prediction[None, : state.latents.shape[1]] for prediction in predictions]

@@ -1,17 +1,17 @@
 """The blocks of the transformers that attend over image and text together: Qwen-Image, FLUX, SD3, LongCat and Ovis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from impasto.models.family import Branch, times_of
+from impasto.models.family import Branch
 from impasto.models.layers import AttentionInputs, TanhGelu, gelu_mlp, layer_norm, modulate
 from impasto.models.loader import Loader
+from impasto.models.modulation import Modulation, TimeEmbedding
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import self_attention
+from impasto.parallel.attention import QueryKeyValue, Source
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tensor import TensorSplit
 
@@ -53,7 +53,11 @@ class Stream(nn.Module):
         inputs = AttentionInputs(split, head_size, projections, [attn.norm_added_q, attn.norm_added_k])
         return cls(inputs) if mlp is None else cls(inputs, split.rows(attn.to_add_out, head_size), mlp)
 
-    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
+    def source(self, tokens: Tokens, table: Tensor) -> Source:
+        """Its part in the block's attention."""
+        return Source(Stream.before_attention, (self, tokens.values, table, tokens.rows, tokens.rope), tokens.layout)
+
+    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> QueryKeyValue:
         return self.inputs(self._modulated(tokens, table, rows, _ATTENTION_SHIFT), rope)
 
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
@@ -73,36 +77,31 @@ class DoubleBlock(nn.Module):
         super().__init__()
         self.image = image
         self.text = text
-        self.image_modulation = loader.split.gathered(modulations[0])
-        self.text_modulation = loader.split.gathered(modulations[1])
-        self.compiler = loader.compiler
+        self.modulations: tuple[nn.Module, ...] = modulations  # which the transformer takes over
+        self.attention = loader.attention
 
     @classmethod
-    def like_flux(cls, loader: Loader, stock: Any, mlp: MlpBuilder = gelu_mlp) -> "DoubleBlock":
+    def like_flux(
+        cls, loader: Loader, stock: Any, mlp: MlpBuilder = gelu_mlp, shared: tuple[nn.Module, nn.Module] | None = None
+    ) -> "DoubleBlock":
+        """`shared` are the image's and the text's modulation, where all blocks have the same."""
         split = loader.split
         image = Stream.of_image(split, stock.attn, mlp(split, stock.ff))
         text = Stream.of_text(split, stock.attn, mlp(split, stock.ff_context))
-        if not hasattr(stock.norm1, "linear"):  # the blocks share their modulation
-            return cls(loader, image, text, (nn.Identity(), nn.Identity()))
-        return cls(loader, image, text, (stock.norm1.linear, stock.norm1_context.linear))
+        return cls(loader, image, text, shared or (stock.norm1.linear, stock.norm1_context.linear))
 
-    def forward(self, image: Tokens, text: Tokens, image_time: Tensor, text_time: Tensor) -> tuple[Tokens, Tokens]:
-        image_table = self.image_modulation(image_time).unflatten(1, (6, -1))
-        text_table = self.text_modulation(text_time).unflatten(1, (6, -1))
-        return self.attend(image, text, image_table, text_table)
+    def forward(self, image: Tokens, text: Tokens, image_table: Tensor, text_table: Tensor) -> tuple[Tokens, Tokens]:
+        return self.attend(image, text, image_table.unflatten(1, (6, -1)), text_table.unflatten(1, (6, -1)))
 
     def attend(
         self, image: Tokens, text: Tokens, image_table: Tensor, text_table: Tensor, residual: Tensor | None = None
     ) -> tuple[Tokens, Tokens]:
         """Both streams after the block. The image's results are added to `residual`, by default the image."""
         residual = image.values if residual is None else residual
-        before = Stream.before_attention
+        sources = self.image.source(image, image_table), self.text.source(text, text_table)
+        image_attended, text_attended = self.attention(self.image.inputs.heads, *sources)
         after = Stream.after_attention
-        run = self.compiler.run
-        image_attended, text_attended = self_attention(
-            (run(before, self.image, image.values, image_table, image.rows, image.rope), image.layout),
-            (run(before, self.text, text.values, text_table, text.rows, text.rope), text.layout),
-        )
+        run = self.attention.regions.run
         image = image.holding(run(after, self.image, residual, image_attended, image_table, image.rows))
         if self.text.out is not None:
             text = text.holding(run(after, self.text, text.values, text_attended, text_table, text.rows))
@@ -126,8 +125,8 @@ class SingleBlock(nn.Module):
         super().__init__()
         inputs = AttentionInputs(loader.split, attn.head_dim, qkv, [attn.norm_q, attn.norm_k])
         self.stream = SingleStream(inputs, loader.split.paired_rows(out, attn.inner_dim, attn.head_dim), hidden)
-        self.modulation = loader.split.gathered(modulation)
-        self.compiler = loader.compiler
+        self.modulations: tuple[nn.Module, ...] = (modulation,)  # which the transformer takes over
+        self.attention = loader.attention
 
     @classmethod
     def like_flux(cls, loader: Loader, stock: Any, hidden: nn.Module | None = None) -> "SingleBlock":
@@ -135,11 +134,10 @@ class SingleBlock(nn.Module):
         hidden = hidden or nn.Sequential(loader.split.columns(stock.proj_mlp), TanhGelu())
         return cls(loader, attn, [attn.to_q, attn.to_k, attn.to_v], hidden, stock.proj_out, stock.norm.linear)
 
-    def forward(self, tokens: Tokens, time: Tensor) -> Tokens:
-        run = self.compiler.run
-        table = self.modulation(time).unflatten(1, (3, -1))
-        inputs = run(Stream.before_attention, self.stream, tokens.values, table, tokens.rows, tokens.rope)
-        (attended,) = self_attention((inputs, tokens.layout))
+    def forward(self, tokens: Tokens, table: Tensor) -> Tokens:
+        table = table.unflatten(1, (3, -1))
+        (attended,) = self.attention(self.stream.inputs.heads, self.stream.source(tokens, table))
+        run = self.attention.regions.run
         values = run(SingleStream.after_attention, self.stream, tokens.values, attended, table, tokens.rows)
         return tokens.holding(values)
 
@@ -155,14 +153,16 @@ class JointTransformer(nn.Module):
         embed_image: nn.Module,
         blocks: list[DoubleBlock],
         single_blocks: list[SingleBlock],
+        by_time_alone: bool = False,
     ) -> None:
         super().__init__()
         self.time_features = timing.time_proj
-        self.embed_time = loader.split.gathered(timing.timestep_embedder)
+        layers = [layer for block in (*blocks, *single_blocks) for layer in vars(block).pop("modulations")]
+        embed_time = TimeEmbedding(timing.time_proj, timing.timestep_embedder, loader.dtype)
+        self.modulation = Modulation(embed_time, nn.SiLU(), [*layers, stock.norm_out.linear], by_time_alone)
         self.embed_image = embed_image
         self.blocks = nn.ModuleList(blocks)
         self.single_blocks = nn.ModuleList(single_blocks)
-        self.final_modulation = loader.split.gathered(stock.norm_out.linear)
         self.final_eps = stock.norm_out.norm.eps
         self.project = stock.proj_out
 
@@ -175,29 +175,21 @@ class JointTransformer(nn.Module):
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         image = self.embedded(branches, group)
         text = Tokens.of_texts(branches, group)
-        time = self.embed_time(self.time_features(times_of(branches)).type_as(image.values))
-        if biases := [bias for branch in branches if (bias := branch.condition.time_bias) is not None]:
-            time = time + torch.stack([*biases, biases[0]])
-        time = F.silu(time)
-        values = self.through_blocks(image, text, time, branches)
-        scale, shift = self.final_modulation(time)[image.rows].chunk(2, dim=1)
+        tables = self.modulation.tables([branch.modulation for branch in branches])
+        values = self.through_blocks(image, text, tables, branches)
+        scale, shift = next(tables)[image.rows].chunk(2, dim=1)
         return image.layout.gather(self.project(modulate(layer_norm(values, self.final_eps), shift, scale)))
 
     def embedded(self, branches: list[Branch], group: SequenceGroup) -> Tokens:
         image = Tokens.of_images(branches, group)
         return image.holding(self.embed_image(image.values))
 
-    def through_blocks(self, image: Tokens, text: Tokens, time: Tensor, branches: list[Branch]) -> Tensor:
-        image_time, text_time, single_time = self.times_for_blocks(time)
+    def through_blocks(self, image: Tokens, text: Tokens, tables: Iterator[Tensor], branches: list[Branch]) -> Tensor:
         for block in self.blocks:
-            image, text = block(image, text, image_time, text_time)
+            image, text = block(image, text, next(tables), next(tables))
         if not self.single_blocks:
             return image.values
         both = image + text
         for block in self.single_blocks:
-            both = block(both, single_time)
+            both = block(both, next(tables))
         return both.values[: len(image.values)]
-
-    def times_for_blocks(self, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What modulates the image, the text and the single blocks."""
-        return time, time, time

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from impasto.attention.kernel import Heads
 from impasto.models.rope import rotate
+from impasto.parallel.attention import QueryKeyValue
 from impasto.parallel.tensor import TensorSplit
 
 
@@ -15,40 +17,45 @@ class AttentionInputs(nn.Module):
 
     def __init__(self, split: TensorSplit, head_size: int, projections: list[nn.Linear], norms: list[Any]) -> None:
         super().__init__()
-        self.head_size = head_size
         self.project = split.columns(*projections, unit=head_size)
+        self.heads = Heads(self.project.out_features // (3 * head_size), head_size)
         self.query_norm = norms[0] or nn.Identity()
         self.key_norm = norms[1] or nn.Identity()
 
-    def forward(self, tokens: Tensor, rope: Tensor | None) -> Tensor:
-        """Query, key and value, stacked: (tokens, 3, this rank's heads, head size)."""
-        query, key, value = self.project(tokens).unflatten(-1, (3, -1, self.head_size)).unbind(1)
-        return torch.stack([rotate(self.query_norm(query), rope), rotate(self.key_norm(key), rope), value], dim=1)
+    def forward(self, tokens: Tensor, rope: Tensor | None) -> QueryKeyValue:
+        query, key, value = self.project(tokens).unflatten(-1, (3, -1, self.heads.size)).unbind(1)
+        return rotate(self.query_norm(query), rope), rotate(self.key_norm(key), rope), value
 
 
 class GroupedInputs(nn.Module):
-    """As `AttentionInputs`, where several query heads share a key and a value. Each gets its own copy of them."""
+    """As `AttentionInputs`, where several query heads share a key and a value.
 
-    key_of_head: Tensor
+    Only where tensor parallelism cuts through a group does each query head get a copy of them.
+    """
+
+    key_of_head: Tensor | None
 
     def __init__(self, split: TensorSplit, head_size: int, projections: list[nn.Linear], norms: list[Any]) -> None:
         super().__init__()
-        self.head_size = head_size
         self.project, key_of_head = split.grouped_columns(projections, head_size)
-        self.register_buffer("key_of_head", torch.tensor(key_of_head), persistent=False)
-        key_heads = key_of_head[-1] + 1
-        self.counts = [len(key_of_head), key_heads, key_heads]  # of query, key and value heads
+        count = len(key_of_head)
+        keys = key_of_head[-1] + 1
+        is_even = all(key_of_head.count(key) * keys == count for key in range(keys))
+        self.register_buffer("key_of_head", None if is_even else torch.tensor(key_of_head), persistent=False)
+        self.heads = Heads(keys, head_size, count // keys) if is_even else Heads(count, head_size)
+        self.counts = [count, keys, keys]  # of query, key and value heads
         self.query_norm, self.key_norm = norms
 
-    def forward(self, tokens: Tensor, rope: Tensor | None) -> Tensor:
-        query, key, value = self.heads(tokens)
-        return self.stacked(rotate(self.query_norm(query), rope), rotate(self.key_norm(key), rope), value)
+    def forward(self, tokens: Tensor, rope: Tensor | None) -> QueryKeyValue:
+        query, key, value = self.projected(tokens)
+        return rotate(self.query_norm(query), rope), rotate(self.key_norm(key), rope), value
 
-    def heads(self, tokens: Tensor) -> tuple[Tensor, ...]:
-        return self.project(tokens).unflatten(-1, (-1, self.head_size)).split(self.counts, dim=1)
-
-    def stacked(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return torch.stack([query, key[:, self.key_of_head], value[:, self.key_of_head]], dim=1)
+    def projected(self, tokens: Tensor) -> QueryKeyValue:
+        """Query, key and value before any norm or rotation."""
+        query, key, value = self.project(tokens).unflatten(-1, (-1, self.heads.size)).split(self.counts, dim=1)
+        if self.key_of_head is None:
+            return query, key, value
+        return query, key[:, self.key_of_head], value[:, self.key_of_head]
 
 
 class SpanningInputs(nn.Module):
@@ -63,15 +70,23 @@ class SpanningInputs(nn.Module):
         self.count = len(parts)
         self.halves = halves
         self.project = split.columns(*(getattr(attn, f"to_{part}") for part in parts), unit=self.head_size)
+        self.heads = Heads(self.project.out_features // (self.count * self.head_size), self.head_size)
         self.norms = nn.ModuleList(
             split.norm(getattr(attn, f"norm_{part}"), self.head_size) for part in parts.removesuffix("v")
         )
 
     def forward(self, tokens: Tensor, rope: Tensor | None = None) -> Tensor:
         """The parts, stacked: (tokens, parts, this rank's heads, head size)."""
+        return torch.stack(self.parts(tokens, rope), dim=1)
+
+    def query_key_value(self, tokens: Tensor, rope: Tensor | None) -> QueryKeyValue:
+        query, key, value = self.parts(tokens, rope)
+        return query, key, value
+
+    def parts(self, tokens: Tensor, rope: Tensor | None) -> list[Tensor]:
         parts = self.project(tokens).chunk(self.count, dim=1)
         turned = [rotate(self._heads(norm(parts[index])), rope, self.halves) for index, norm in enumerate(self.norms)]
-        return torch.stack([*turned, *map(self._heads, parts[len(turned) :])], dim=1)
+        return [*turned, *map(self._heads, parts[len(turned) :])]
 
     def _heads(self, features: Tensor) -> Tensor:
         return features.unflatten(1, (-1, self.head_size))

@@ -18,13 +18,16 @@ from impasto.accel.linear import use_own_linears
 from impasto.accel.offload import Offload
 from impasto.accel.parking import Parked
 from impasto.accel.quantization import quantize
+from impasto.accel.regions import Regions
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, one_line
 from impasto.models.adapters import Adapters, AdapterTargets, StartupAdapters
 from impasto.models.config_keys import build_model, build_scheduler, config_path, require, with_defaults
+from impasto.models.modulation import Modulation
 from impasto.models.packed_layers import is_packable, pack
+from impasto.parallel.attention import Attention
 from impasto.parallel.hsdp import load_sharded
 from impasto.parallel.mesh import Mesh
 from impasto.parallel.tensor import TensorSplit
@@ -51,6 +54,12 @@ def _layers_of(module: nn.Module) -> list[nn.Module]:
     return [layer for child in module.children() for layer in _layers_of(child)]
 
 
+def _unsplit_width(layer: nn.Linear) -> int:
+    """A bound on the features of a layer that is not loaded yet, which is the same for all its shards."""
+    shapes = {piece.key: piece.shape for piece in pieces_of(layer.weight)}.values()
+    return max(1, sum(shape[0] for shape in shapes), *(shape[1] for shape in shapes))
+
+
 class ModelLoad:
     """What the loaders of one rank's stages have in common."""
 
@@ -73,6 +82,7 @@ class ModelLoad:
         self.device = device
         self.dtype = dtype
         self.keep_16_bits = keep_16_bits
+        self.shared_folder = shared_folder
         self.offload = Offload(device, config.enable_layerwise_offload, shared_folder) if config.offloads else None
         self.targets = AdapterTargets(model)
         self.startup_adapters = StartupAdapters(model, self.targets, device, warn=is_first_rank)
@@ -93,7 +103,8 @@ class Loader:
         self.mesh = mesh
         self.split = TensorSplit(mesh.tensor)
         self.compiler = compiler if compiler and stage is not Stage.ENCODE else Compiler(enabled=False)
-        self.adapters = Adapters(load.targets, stage, load.device, mesh.world)
+        self.attention = Attention(Regions(self.compiler))
+        self.adapters = Adapters(load.targets, stage, load.device, mesh.world, self.compiler)
         self._load = load
 
     @property
@@ -159,10 +170,33 @@ class Loader:
 
     def load_transformer(self, network: Module) -> Module:
         """Loads what runs in every step. Its blocks are in lists among its children."""
+        modulation = getattr(network, "modulation", None)
+        if isinstance(modulation, Modulation):  # which runs apart from the steps, and so is loaded apart
+            del network.modulation
+            self._load_modulation(modulation)
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear):
+                self.attention.regions.make_room_for(_unsplit_width(layer))
         if self.mesh.hsdp is None:
-            return self._load_layers(network, self._load_block)
-        load_sharded(network, self._load_block, self.mesh.hsdp)
+            self._load_layers(network, self._load_block)
+        else:
+            load_sharded(network, self._load_block, self.mesh.hsdp)
+        if isinstance(modulation, Modulation):
+            network.modulation = modulation
         return network.eval()
+
+    def _load_modulation(self, modulation: Modulation) -> None:
+        """Its layers wait in the host's memory if requests share its tables, and so seldom need them."""
+        TensorSplit(self.mesh.tensor if self.mesh.hsdp is None else self.mesh.text).gathered(modulation)
+        is_seldom_needed = modulation.by_time_alone and self.device.type == "cuda" and torch.cuda.is_available()
+        if self.offload is not None or is_seldom_needed:
+            modulation.offload = Offload(self.device, by_layer=True, shared_folder=self._load.shared_folder)
+        parked: list[Parked] = []
+        for layer in modulation.layers:
+            self._load_block(layer)
+            if modulation.offload is not None:
+                modulation.offload.add(layer, parked)
+        self.load_whole(modulation)
 
     def _load_layers(self, module: Module, load: Callable[[nn.Module], object]) -> Module:
         """Loads one layer at a time, so that the device never holds more than it will keep and one layer."""

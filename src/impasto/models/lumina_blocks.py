@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from impasto.accel.compiler import Compiler
+from impasto.accel.regions import Regions
 from impasto.models.layers import AttentionInputs, GroupedInputs, swiglu
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import self_attention
+from impasto.parallel.attention import Attention, QueryKeyValue, Source
 from impasto.parallel.tensor import TensorSplit
 
 
@@ -26,7 +27,7 @@ class Layers(nn.Module):
         self.mlp = nn.Sequential(swiglu(split, gate, value), split.rows(output))
         self.norms = nn.ModuleList(norms)
 
-    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
+    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> QueryKeyValue:
         return self.inputs(self.norms[0](tokens) * table[rows, 0], rope)
 
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
@@ -34,25 +35,32 @@ class Layers(nn.Module):
         return tokens + table[rows, 3] * self.norms[3](self.mlp(self.norms[2](tokens) * table[rows, 2]))
 
 
-class Block(nn.Module):
-    """One block. With no `modulation` it does not depend on the time."""
+class ScalesAndGates(nn.Module):
+    """Turns the output of a block's modulation layer into its table."""
 
-    def __init__(self, layers: Layers, modulation: nn.Module | None, compiler: Compiler) -> None:
+    def forward(self, features: Tensor) -> Tensor:
+        scales, gates = features.unflatten(1, (2, 2, -1)).unbind(2)
+        return torch.stack([1 + scales, gates.tanh()], dim=2).flatten(1)
+
+
+class Block(nn.Module):
+    """One block. With no `attention` of the model's it is the text's own, and runs eagerly."""
+
+    def __init__(self, layers: Layers, attention: Attention | None) -> None:
         super().__init__()
         self.layers = layers
-        self.modulation = modulation
-        self.compiler = compiler
+        self.attention = attention or Attention(Regions(Compiler(enabled=False)))
 
-    def forward(self, tokens: Tokens, time: Tensor | None = None) -> Tokens:
-        if self.modulation is None:
-            table = tokens.values.new_ones(1, 4, 1)
-        else:
-            scales, gates = self.modulation(time).unflatten(1, (2, 2, -1)).unbind(2)
-            table = torch.stack([1 + scales, gates.tanh()], dim=2).flatten(1, 2)
-        run = self.compiler.run
-        inputs = run(Layers.before_attention, self.layers, tokens.values, table, tokens.rows, tokens.rope)
-        (attended,) = self_attention((inputs, tokens.layout))
-        return tokens.holding(run(Layers.after_attention, self.layers, tokens.values, attended, table, tokens.rows))
+    def forward(self, tokens: Tokens, table: Tensor | None = None) -> Tokens:
+        """With no table, the block does not depend on the time."""
+        table = tokens.values.new_ones(1, 4, 1) if table is None else table.unflatten(1, (4, -1))
+        layers = self.layers
+        source = Source(
+            Layers.before_attention, (layers, tokens.values, table, tokens.rows, tokens.rope), tokens.layout
+        )
+        (attended,) = self.attention(layers.inputs.heads, source)
+        run = self.attention.regions.run
+        return tokens.holding(run(Layers.after_attention, layers, tokens.values, attended, table, tokens.rows))
 
 
 def to_patches(latents: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from impasto.catalog.inputs import Picture
 from impasto.models.loader import Loader
-from impasto.parallel.group import to_device
+from impasto.tensors import to_device
 
 PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"  # stands for one in a template
 _MAX_WRITTEN_TOKENS = 512

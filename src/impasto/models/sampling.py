@@ -17,8 +17,8 @@ from torch import Tensor
 
 from impasto.accel.no_waiting import NoWaiting
 from impasto.errors import RequestError, one_line
-from impasto.parallel.group import to_device
 from impasto.request import Noise
+from impasto.tensors import to_device
 
 _SIZE_SHIFT_DEFAULTS = dict(base_image_seq_len=256, max_image_seq_len=4096, base_shift=0.5, max_shift=1.15)
 

@@ -13,11 +13,11 @@ from impasto.models.family import Branch, Condition, times_of
 from impasto.models.layers import PatchLinear, SpanningInputs, gelu_mlp, layer_norm, modulate
 from impasto.models.loader import Loader
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import cross_attention, self_attention
+from impasto.parallel.attention import Keys, QueryKeyValue, Source
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tensor import TensorSplit
 
-Context = tuple[Tensor, list[int]]  # the packed tokens of all rows, and each row's count
+Context = tuple[Tensor, tuple[int, ...]]  # the packed tokens of all rows, and each row's count
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class Layers(nn.Module):
         self.cross_out = split.rows(cross.to_out[0], self.inputs.head_size)
         self.mlp = gelu_mlp(split, stock.ffn)
 
-    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
+    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> QueryKeyValue:
         normed = modulate(layer_norm(tokens.float(), self.eps), table[rows, 0], table[rows, 1])
-        return self.inputs(normed.type_as(tokens), rope)
+        return self.inputs.query_key_value(normed.type_as(tokens), rope)
 
     def between_attentions(
         self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor
@@ -78,7 +78,7 @@ class Block(nn.Module):
             sources.append(SimpleNamespace(**picture, inner_dim=cross.inner_dim, heads=cross.heads))
         self.keys_and_values = nn.ModuleList(SpanningInputs(loader.split, source, "kv") for source in sources)
         self.offsets = stock.scale_shift_table
-        self.compiler = loader.compiler
+        self.attention = loader.attention
 
     def forward(self, video: Tokens, contexts: list[Context], modulation: Tensor) -> Tokens:
         table = self.offsets + modulation
@@ -87,10 +87,12 @@ class Block(nn.Module):
 
     def attend(self, tokens: Tokens, table: Tensor) -> tuple[Tokens, Tensor]:
         """The tokens after self-attention, and their queries for the contexts."""
-        run = self.compiler.run
+        run = self.attention.regions.run
         layers = self.layers
-        inputs = run(Layers.before_attention, layers, tokens.values, table, tokens.rows, tokens.rope)
-        (attended,) = self_attention((inputs, tokens.layout))
+        source = Source(
+            Layers.before_attention, (layers, tokens.values, table, tokens.rows, tokens.rope), tokens.layout
+        )
+        (attended,) = self.attention(layers.inputs.heads, source)
         values, query = run(Layers.between_attentions, layers, tokens.values, attended, table, tokens.rows)
         return tokens.holding(values), query
 
@@ -98,13 +100,14 @@ class Block(nn.Module):
         """The sum of the queries' attention to each context."""
         results = []
         for project, (context, lengths) in zip(self.keys_and_values, contexts, strict=True):
-            keys_and_values = self.compiler.run(type(project).forward, project, context)
-            results.append(cross_attention(query, tokens.layout, keys_and_values.split(lengths)))
+            keys_and_values = self.attention.regions.run(type(project).forward, project, context)
+            results.append(self.attention.cross(query, tokens.layout, Keys(keys_and_values, lengths)))
         return sum(results[1:], results[0])
 
     def finish(self, tokens: Tokens, attended: Tensor, table: Tensor) -> Tokens:
         """The tokens after cross-attention's output layer and the MLP."""
-        values = self.compiler.run(Layers.after_attention, self.layers, tokens.values, attended, table, tokens.rows)
+        run = self.attention.regions.run
+        values = run(Layers.after_attention, self.layers, tokens.values, attended, table, tokens.rows)
         return tokens.holding(values)
 
 
@@ -155,7 +158,7 @@ class Transformer(nn.Module):
 
 
 def context_of(rows: list[Tensor]) -> Context:
-    return torch.cat(rows), [len(row) for row in rows]
+    return torch.cat(rows), tuple(map(len, rows))
 
 
 def to_patches(latents: Tensor) -> Tensor:

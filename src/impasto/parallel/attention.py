@@ -3,183 +3,168 @@
 Nothing is padded and nothing is masked: ranks hold different numbers of tokens and heads, perhaps none.
 """
 
-from collections.abc import Sequence
-from functools import reduce
-from operator import add
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from impasto.parallel.group import Group
-from impasto.parallel.kernels import attend, attend_with_lse, merge
-from impasto.parallel.tokens import TokenLayout, join
+from impasto.accel.regions import Regions
+from impasto.attention.kernel import Attended, Heads, Kernel, Lengths
+from impasto.attention.merge import merge
+from impasto.attention.pytorch import Portable
+from impasto.parallel.ring import ring_attention
+from impasto.parallel.routes import LEAST_WAVE, Route, Wave
+from impasto.parallel.tokens import TokenLayout
+
+QueryKeyValue = tuple[Tensor, Tensor, Tensor]  # each (tokens, heads, head size)
 
 
-def self_attention(*streams: tuple[Tensor, TokenLayout], prefixes: Sequence[Tensor] = ()) -> list[Tensor]:
-    """Each token attends to all the tokens of its row, in every stream and on every rank.
+@dataclass(frozen=True)
+class Source:
+    """One stream's part in a self-attention. `region(layers, tokens, *rest)` gives its query, key and value."""
 
-    A stream is (local tokens, 3, heads, head size), holding query, key and value. Its result is (local tokens, width).
-    `prefixes` are more keys and values, which every rank holds whole: one (tokens, 2, heads, head size) for each row.
-    """
-    layout = reduce(add, (stream_layout for _, stream_layout in streams))
-    segments = [segment for tensor, own in streams for segment in tensor.split(own.local_counts)]
-    if layout.group.ulysses.size > 1:
-        result = _ulysses_attention(segments, layout, prefixes)
-        return list(result.flatten(1).split([len(tensor) for tensor, _ in streams]))
-    outputs = iter(_attend_by_row(segments, layout, prefixes))
-    return [join([next(outputs) for _ in own.rows]).flatten(1) for _, own in streams]
+    region: Callable[..., QueryKeyValue]
+    arguments: tuple[Any, ...]
+    layout: TokenLayout
 
 
-def cross_attention(query: Tensor, layout: TokenLayout, keys_and_values: Sequence[Tensor]) -> Tensor:
-    """Local queries against keys that every rank holds whole: one (tokens, 2, heads, head size) for each row."""
-    pieces = zip(query.split(layout.local_counts), layout.rows, strict=True)
-    return join([attend(piece, *keys_and_values[row].unbind(1)) for piece, row in pieces]).flatten(1)
+@dataclass(frozen=True)
+class Keys:
+    """Keys and values that every rank holds whole, for each row in turn."""
+
+    keys_and_values: Tensor  # (tokens, 2, key heads, head size)
+    counts: tuple[int, ...]  # of each row's tokens
 
 
-def spread_attention(queries: Sequence[Tensor], keys_and_values: Tensor, layout: TokenLayout) -> Tensor:
-    """Queries that every rank holds whole, one tensor for each row, against keys that are shared among the ranks."""
-    group = layout.group.whole
-    rows = list(zip(queries, keys_and_values.split(layout.local_counts), strict=True))
-    if group.size == 1:
-        return join([attend(query, *own.unbind(1)) for query, own in rows]).flatten(1)
-    parts = []
-    for query, own in rows:
-        output = torch.zeros_like(query)
-        lse = torch.full_like(query[..., :1], -torch.inf, dtype=torch.float32)  # a rank with no keys has no weight
-        if len(own):
-            output, lse = attend_with_lse(query, *own.unbind(1))
-        parts.append(torch.cat([output.float(), lse], dim=-1))
-    by_rank = torch.cat(group.gather(join(parts)[None], [1] * group.size))  # (ranks, queries, heads, head size + 1)
-    outputs = by_rank[..., :-1]
-    weights = by_rank[..., -1:].softmax(0)
-    return (outputs * weights).sum(0).flatten(1).to(queries[0].dtype)
+@dataclass(frozen=True)
+class Projected:
+    """The streams' queries, keys and values, in their slots."""
+
+    buffer: Tensor  # (slots, a group of queries + key + value, head size)
+    route: Route
+
+    def values(self) -> list[Tensor]:
+        """Each stream's values, as (tokens, width)."""
+        return self.route.by_stream(self.buffer[:, -1].contiguous())
 
 
-def _ulysses_attention(segments: list[Tensor], layout: TokenLayout, prefixes: Sequence[Tensor]) -> Tensor:
-    """The output for this rank's segments, packed as (local tokens, heads, head size).
+class Attention:
+    """How one model's blocks attend. Its kernel is chosen once the model is loaded, and its heads are known."""
 
-    The ranks trade some tokens of all heads for all tokens of some heads, attend, and trade back.
-    """
-    ulysses = layout.group.ulysses
-    _, _, head_count, head_size = segments[0].shape
-    heads_by_rank = ulysses.sizes(head_count)
-    own_heads = heads_by_rank[ulysses.index]
-    counts_by_rank = _ulysses_counts(layout, layout.group.ring.index)
+    def __init__(self, regions: Regions) -> None:
+        self.regions = regions
+        self.kernel: Kernel = Portable()
+        self.least_wave: int | None = LEAST_WAVE  # None: Ulysses exchanges everything at once, and waits for it
 
-    split_segments = [segment.split(heads_by_rank, dim=2) for segment in segments]
-    received = ulysses.exchange(
-        outgoing=list(zip(*split_segments, strict=True)),
-        shapes=[[(count, 3, own_heads, head_size) for count in counts] for counts in counts_by_rank],
-    )
-    own_prefixes = [prefix.split(heads_by_rank, dim=2)[ulysses.index] for prefix in prefixes]
-    outputs = iter(_attend_by_row([piece for pieces in received for piece in pieces], layout, own_prefixes))
-    returned = ulysses.exchange(
-        outgoing=[[next(outputs) for _ in segments] for _ in range(ulysses.size)],
-        shapes=[[(count, heads, head_size) for count in layout.local_counts] for heads in heads_by_rank],
-    )
+    def __call__(self, heads: Heads, *sources: Source, prefix: Keys | None = None) -> list[Tensor]:
+        """Self-attention: each token attends to all the tokens of its row, in every stream and on every rank.
 
-    result = segments[0].new_empty(sum(layout.local_counts), head_count, head_size)
-    for columns, parts in zip(result.split(heads_by_rank, dim=1), returned, strict=True):
-        for slot, part in zip(columns.split(layout.local_counts), parts, strict=True):
-            slot.copy_(part)
-    return result
+        A stream's result is (local tokens, width). `prefix` has more keys and values.
+        """
+        return self.attend(self.project(heads, *sources), prefix)
 
+    def project(self, heads: Heads, *sources: Source) -> Projected:
+        """The first half of a self-attention."""
+        tokens = sources[0].arguments[1]
+        layouts = tuple(source.layout for source in sources)
+        route = layouts[0].derived(Route, layouts, heads.keys, tokens.device, self.least_wave)
+        buffer = tokens.new_empty(route.size, heads.group + 2, heads.size)
+        for source, slots in zip(sources, route.slots, strict=True):
+            if sum(route.counts) <= self.regions.most_tokens:
+                self.regions.compiler.run(_write, source.region, buffer.flatten(0, 1), slots, *source.arguments)
+            else:
+                self._write_in_chunks(source, buffer, slots)
+        return Projected(buffer, route)
 
-def _ulysses_counts(layout: TokenLayout, ring_index: int) -> Sequence[Sequence[int]]:
-    """The token counts of the Ulysses group at this place in the ring, as [Ulysses rank][segment]."""
-    size = layout.group.ulysses.size
-    return layout.counts[ring_index * size : (ring_index + 1) * size]
+    def attend(self, projected: Projected, prefix: Keys | None = None) -> list[Tensor]:
+        """The second half. The ranks trade some tokens of all heads for all tokens of some, attend, and trade back."""
+        buffer = projected.buffer
+        route = projected.route
+        ulysses = route.group.ulysses
+        if ulysses.size == 1:
+            return route.by_stream(self._attend_to_wave(buffer, route.waves[0], route, prefix))
 
-
-def _attend_by_row(pieces: list[Tensor], layout: TokenLayout, prefixes: Sequence[Tensor]) -> list[Tensor]:
-    """One output for each piece: joins the pieces of each row, attends within the row, and cuts the output up again.
-
-    The pieces are the layout's segments, for each Ulysses rank in turn.
-    """
-    pieces_of_rows = _pieces_of_rows(layout)
-    rows = [_join_by_head([pieces[index] for index in indices]) for indices in pieces_of_rows]
-
-    ring = layout.group.ring
-    if ring.size == 1:
-        row_outputs = _local_attention(rows, prefixes)
-    else:
-        lengths = [_row_lengths(layout, ring_index, pieces_of_rows) for ring_index in range(ring.size)]
-        row_outputs = _ring_attention(rows, lengths, ring, prefixes)
-
-    piece_outputs: dict[int, Tensor] = {}
-    for output, indices in zip(row_outputs, pieces_of_rows, strict=True):
-        piece_lengths = [len(pieces[index]) for index in indices]
-        piece_outputs.update(zip(indices, output.split(piece_lengths), strict=True))
-    return [piece_outputs[index] for index in range(len(pieces))]
-
-
-def _pieces_of_rows(layout: TokenLayout) -> list[list[int]]:
-    """For each row, the indices of its pieces."""
-    row_of_piece = layout.rows * layout.group.ulysses.size
-    pieces_of_rows: list[list[int]] = [[] for _ in range(max(layout.rows) + 1)]
-    for index, row in enumerate(row_of_piece):
-        pieces_of_rows[row].append(index)
-    return pieces_of_rows
-
-
-def _row_lengths(layout: TokenLayout, ring_index: int, pieces_of_rows: list[list[int]]) -> list[int]:
-    """How many tokens of each row are held at this place in the ring."""
-    piece_lengths = [count for counts in _ulysses_counts(layout, ring_index) for count in counts]
-    return [sum(piece_lengths[index] for index in indices) for indices in pieces_of_rows]
-
-
-def _join_by_head(parts: list[Tensor]) -> Tensor:
-    """The parts' tokens, end to end.
-
-    On a CPU the copy keeps each head's tokens together in memory, which makes attention up to a quarter faster.
-    """
-    if parts[0].device.type != "cpu":
-        return join(parts)
-    return join([part.movedim(0, 2) for part in parts], dim=2).movedim(2, 0)
-
-
-def _local_attention(rows: list[Tensor], prefixes: Sequence[Tensor]) -> list[Tensor]:
-    """Each row's output, where this rank holds all of the row's keys and values."""
-    if not prefixes:
-        return [attend(*row.unbind(1)) for row in rows]
-    outputs = []
-    for row, prefix in zip(rows, prefixes, strict=True):
-        query = row[:, 0]
-        key, value = _join_by_head([prefix, row[:, 1:]]).unbind(1)
-        outputs.append(attend(query, key, value))
-    return outputs
-
-
-def _ring_attention(
-    rows: list[Tensor], lengths: list[list[int]], ring: Group, prefixes: Sequence[Tensor]
-) -> list[Tensor]:
-    """Each row's output, where its keys and values are spread round the ring. `lengths` is [rank][row].
-
-    The next block of keys and values is in flight while this one is used.
-    """
-    queries = [row[:, 0] for row in rows]
-    so_far: dict[int, tuple[Tensor, Tensor]] = {}  # by row: the output and the log-sum-exp
-
-    def attend_to(keys_and_values_by_row: Sequence[Tensor]) -> None:
-        for row, keys_and_values in enumerate(keys_and_values_by_row):
-            if queries[row].numel() and len(keys_and_values):
-                part = attend_with_lse(queries[row], *keys_and_values.unbind(1))
-                so_far[row] = merge(so_far[row], part) if row in so_far else part
-
-    block = join([row[:, 1:].movedim(0, 2) for row in rows], dim=2).contiguous()  # (2, heads, tokens, head size)
-    _, heads, _, head_size = block.shape
-    for hop in range(ring.size):
-        origin = (ring.index - hop) % ring.size  # the rank whose block is here now
-        is_last = hop == ring.size - 1
-        if not is_last:
-            next_origin = (origin - 1) % ring.size
-            incoming = block.new_empty(2, heads, sum(lengths[next_origin]), head_size)
-            wait = ring.transfer(sends=[(ring.index + 1, block)], receives=[(ring.index - 1, incoming)])
-        attend_to(block.movedim(2, 0).split(lengths[origin]))
-        if hop == 0:
-            attend_to(prefixes)
-        if not is_last:
+        sizes = [sum(wave.sent) for wave in route.waves]
+        arrivals = []
+        for wave, outgoing in zip(route.waves, buffer.split(sizes), strict=True):
+            incoming = buffer.new_empty(sum(wave.received), *buffer.shape[1:])
+            arrivals.append((incoming, ulysses.start_all_to_all(incoming, outgoing, wave.received, wave.sent)))
+        results = buffer.new_empty(route.size, (buffer.shape[1] - 2) * buffer.shape[2])
+        returns = []
+        for wave, (incoming, wait), own in zip(route.waves, arrivals, results.split(sizes), strict=True):
             wait()
-            block = incoming
-    # A row with no result has no queries here, so its empty query has the output's shape.
-    return [so_far[row][0].to(query.dtype) if row in so_far else query for row, query in enumerate(queries)]
+            output = self._attend_to_wave(incoming, wave, route, prefix)
+            returns.append(ulysses.start_all_to_all(own, output, wave.sent, wave.received))
+        for wait in returns:
+            wait()
+        return route.by_stream(results)
+
+    def cross(self, query: Tensor, layout: TokenLayout, keys: Keys) -> Tensor:
+        """One stream's local queries against keys that every rank holds whole."""
+        lengths = layout.derived(Lengths, layout.local_counts, keys.counts, query.device)
+        return self.kernel(query, *keys.keys_and_values.unbind(1), lengths).output.flatten(1)
+
+    def spread(self, query: Tensor, counts: tuple[int, ...], keys_and_values: Tensor, layout: TokenLayout) -> Tensor:
+        """Queries that every rank holds whole, `counts` of them for each row, against keys that the ranks share."""
+        group = layout.group.whole
+        lengths = layout.derived(Lengths, counts, layout.local_counts, query.device)
+        output, lse = self.kernel(query, *keys_and_values.unbind(1), lengths, with_lse=group.size > 1)
+        if group.size == 1:
+            return output.flatten(1)
+        assert lse is not None
+        own = torch.cat([output.float(), lse[..., None]], dim=-1)
+        by_rank = torch.cat(group.gather(own[None], [1] * group.size))  # (ranks, queries, heads, head size + 1)
+        weights = by_rank[..., -1:].softmax(0)
+        return (by_rank[..., :-1] * weights).sum(0).flatten(1).to(query.dtype)
+
+    def _write_in_chunks(self, source: Source, buffer: Tensor, slots: Tensor) -> None:
+        """For a buffer that no graph can address, each chunk of tokens goes by way of a small one."""
+        for own, *arguments in self.regions.chunks(slots, *source.arguments):
+            part = buffer.new_empty(own.numel(), *buffer.shape[1:])
+            in_order = torch.arange(own.numel(), device=own.device).view(own.shape)
+            self.regions.compiler.run(_write, source.region, part.flatten(0, 1), in_order, *arguments)
+            buffer.index_copy_(0, own.flatten(), part)
+
+    def _attend_to_wave(self, slots: Tensor, wave: Wave, route: Route, prefix: Keys | None) -> Tensor:
+        """A result for each of the wave's slots that this rank has received, as (slots, group x head size)."""
+        _, parts, head_size = slots.shape
+        if not wave.heads:
+            return slots.new_empty(0, (parts - 2) * head_size)
+        inputs = slots.unflatten(0, (len(slots) // len(wave.heads), len(wave.heads)))
+        if wave.order is not None:
+            inputs = inputs.index_select(0, wave.order)
+        query = inputs[:, :, :-2].flatten(1, 2)
+        ring = route.group.ring
+        if ring.size == 1 and prefix is None:
+            output = self.kernel(query, inputs[:, :, -2], inputs[:, :, -1], wave.lengths[0]).output
+        else:
+            blocks = ring_attention(self.kernel, query, inputs[:, :, -2:], wave.lengths, ring)
+            if prefix is not None:
+                blocks.append(self._attend_to_prefix(query, wave, prefix))
+            output = merge(blocks, self.regions.compiler).output
+        if wave.order is not None:
+            output = output.new_empty(output.shape).index_copy_(0, wave.order, output)
+        return output.reshape(len(slots), (parts - 2) * head_size).contiguous()
+
+    def _attend_to_prefix(self, query: Tensor, wave: Wave, prefix: Keys) -> Attended:
+        counts: Sequence[int] = prefix.counts[wave.rows.start : wave.rows.stop]
+        start = sum(prefix.counts[: wave.rows.start])
+        own = prefix.keys_and_values[start : start + sum(counts), :, wave.heads.start : wave.heads.stop]
+        lengths = Lengths(wave.lengths[0].queries, tuple(counts), query.device)
+        return self.kernel(query, *own.unbind(1), lengths, with_lse=True)
+
+
+def _write(region: Callable[..., QueryKeyValue], buffer: Tensor, slots: Tensor, *arguments: Any) -> None:
+    """Runs the region, and puts its results in their slots. The buffer is (slots x parts of a slot, head size).
+
+    Compiled, the kernels that compute them store them there.
+    """
+    query, key, value = region(*arguments)
+    group = query.shape[1] // key.shape[1]
+    first = slots * (group + 2)
+    of_queries = (first[..., None] + torch.arange(group, device=slots.device)).flatten(1)
+    buffer.index_put_((of_queries,), query.to(buffer.dtype))
+    buffer.index_put_((first + group,), key.to(buffer.dtype))
+    buffer.index_put_((first + group + 1,), value.to(buffer.dtype))

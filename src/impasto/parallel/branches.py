@@ -7,7 +7,7 @@ from torch import Tensor
 
 from impasto.parallel.group import SequenceGroup, balance
 from impasto.parallel.mesh import Mesh
-from impasto.parallel.tokens import join
+from impasto.tensors import join
 
 Row = TypeVar("Row")
 

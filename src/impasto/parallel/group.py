@@ -2,11 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from math import prod
 from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -77,24 +74,13 @@ class Group:
         dist.all_gather(gathered, padded.contiguous(), group=self.handle)
         return [part.narrow(dim, 0, size) for part, size in zip(gathered, sizes, strict=True)]
 
-    def exchange(
-        self, outgoing: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Sequence[int]]]
-    ) -> list[Sequence[Tensor]]:
-        """All to all: rank i gets the tensors `outgoing[i]`, and sends us tensors of `shapes[i]`. Ours stay put."""
-        sent = [() if rank == self.index else parts for rank, parts in enumerate(outgoing)]
-        expected = [() if rank == self.index else own for rank, own in enumerate(shapes)]
-        send_sizes = [sum(part.numel() for part in parts) for parts in sent]
-        receive_sizes = [sum(map(prod, own)) for own in expected]
-        send = outgoing[0][0].new_empty(sum(send_sizes))
-        receive = send.new_empty(sum(receive_sizes))
-        parts = list(chain(*sent))
-        for slot, part in zip(send.split([part.numel() for part in parts]), parts, strict=True):
-            slot.view(part.shape).copy_(part)
-        dist.all_to_all_single(receive, send, receive_sizes, send_sizes, group=self.handle)
-        slots = iter(receive.split([prod(shape) for shape in chain(*expected)]))
-        received: list[Sequence[Tensor]] = [[next(slots).view(tuple(shape)) for shape in own] for own in expected]
-        received[self.index] = outgoing[self.index]
-        return received
+    def start_all_to_all(
+        self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]
+    ) -> Callable[[], object]:
+        """Starts `all_to_all` into a contiguous tensor, and returns the function that waits for it."""
+        work = dist.all_to_all_single(incoming, outgoing, received, sent, group=self.handle, async_op=True)
+        assert work is not None
+        return work.wait
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """The rows that all ranks send here. `rows` are sorted by destination; the lists count rows for each rank."""
@@ -128,13 +114,3 @@ class SequenceGroup:
     whole: Group = Group()
     ring: Group = Group()
     ulysses: Group = Group()
-
-
-def constant(values: Sequence[int], device: torch.device) -> Tensor:
-    """A few numbers or flags, written by the device itself: a CUDA graph cannot replay a copy from the host."""
-    return torch.stack([torch.full((), value, device=device) for value in values])
-
-
-def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """A small host tensor, copied without waiting for the device's queue."""
-    return values.to(device, non_blocking=True)

@@ -4,19 +4,17 @@ A batch is packed: the tokens of its rows lie end to end, with no padding, so no
 several segments, such as its image and its text. Each segment is shared evenly among the ranks of the group.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from impasto.parallel.group import SequenceGroup, even_split
+from impasto.tensors import join
 
-
-def join(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Concatenation that does not copy a lone part."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,7 @@ class TokenLayout:
     group: SequenceGroup
     rows: tuple[int, ...]  # the row that owns each segment
     counts: tuple[tuple[int, ...], ...]  # [rank][segment]
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def of(cls, rows: Sequence[Tensor], group: SequenceGroup) -> Self:
@@ -45,6 +44,13 @@ class TokenLayout:
     @property
     def local_counts(self) -> tuple[int, ...]:
         return self.counts[self.group.whole.index]
+
+    def derived(self, build: Callable[..., T], *arguments: Hashable) -> T:
+        """`build(*arguments)`, made once for all the blocks. A layout lasts for one forward, and so does this."""
+        key = build, arguments
+        if key not in self._derived:
+            self._derived[key] = build(*arguments)
+        return self._derived[key]
 
     def take(self, segments: Sequence[Tensor]) -> Tensor:
         """This rank's tokens of the whole segments, packed."""

@@ -19,7 +19,7 @@ from impasto.models.layers import PatchLinear, SpanningInputs
 from impasto.models.loader import Loader
 from impasto.models.rope import rotate
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import cross_attention, spread_attention
+from impasto.parallel.attention import Keys
 from impasto.parallel.group import Group, SequenceGroup
 from impasto.weights.placeholders import narrow
 
@@ -101,11 +101,13 @@ class TrackBlock(wan.Block):
             loader.split, SimpleNamespace(**other, inner_dim=cross.inner_dim, heads=cross.heads), "kv"
         )
 
-    def exchange_inputs(
-        self, query: Tensor, rope: Tensor | None, other: Tensor, other_rope: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def exchange_inputs(self, query: Tensor, own: Tokens, other: Tokens) -> tuple[Tensor, Tensor]:
         """Its queries again, now with positions; and its keys and values of the other side's tokens."""
-        return rotate(query, rope), self.other(self.other_norm(other.float()).type_as(other), other_rope)
+        run = self.attention.regions.run
+        return run(rotate, query, own.rope), run(TrackBlock.other_keys, self, other.values, other.rope)
+
+    def other_keys(self, other: Tensor, rope: Tensor | None) -> Tensor:
+        return self.other(self.other_norm(other.float()).type_as(other), rope)
 
 
 class Block(nn.Module):
@@ -115,7 +117,7 @@ class Block(nn.Module):
         super().__init__()
         self.video = TrackBlock(stock_video, loader)
         self.sound = TrackBlock(stock_sound, loader)
-        self.compiler = loader.compiler
+        self.attention = loader.attention
 
     def forward(self, tracks: list[Tokens], texts: list[wan.Context], modulations: list[Tensor]) -> list[Tokens]:
         """Both tracks after the block. Each list has the video's and then the sound's."""
@@ -125,12 +127,11 @@ class Block(nn.Module):
         sound, sound_query = self.sound.attend(tracks[1], sound_table)
         layout = video.layout
         lengths = sound.layout.local_counts
-        run = self.compiler.run
-        query, keys = run(TrackBlock.exchange_inputs, self.video, video_query, video.rope, sound.values, sound.rope)
-        from_sound = cross_attention(query, layout, keys.split(lengths))
+        query, keys = self.video.exchange_inputs(video_query, video, sound)
+        from_sound = self.attention.cross(query, layout, Keys(keys, lengths))
         video_attended = from_sound + self.video.cross_attend(video_query, video, texts[:1])
-        query, keys = run(TrackBlock.exchange_inputs, self.sound, sound_query, sound.rope, video.values, video.rope)
-        from_video = spread_attention(query.split(lengths), keys, layout)
+        query, keys = self.sound.exchange_inputs(sound_query, sound, video)
+        from_video = self.attention.spread(query, lengths, keys, layout)
         sound_attended = from_video + self.sound.cross_attend(sound_query, sound, texts[1:])
         return [
             self.video.finish(video, video_attended, video_table),

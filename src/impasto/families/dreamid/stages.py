@@ -22,8 +22,8 @@ from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import Schedule, draw, pixels_of
 from impasto.models.wan_blocks import from_patches, to_patches
-from impasto.parallel.group import to_device
 from impasto.request import VOICE_RATE, Noise, Sound
+from impasto.tensors import to_device
 
 _TEXT_TOKENS = 512
 _SOUND_PACE = 0.197265625  # video latents for each sound latent: 31 / 157, which upstream rounds to bfloat16

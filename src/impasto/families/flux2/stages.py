@@ -29,27 +29,23 @@ def _mlp(split: TensorSplit, stock: Any) -> nn.Module:
     return nn.Sequential(swiglu(split, gate, value), split.rows(stock.linear_out))
 
 
-def _single_block(loader: Loader, attn: Any) -> SingleBlock:
+def _single_block(loader: Loader, attn: Any, modulation: nn.Module) -> SingleBlock:
     *qkv, gate, value = unfuse(attn.to_qkv_mlp_proj, [attn.inner_dim] * 3 + [attn.mlp_hidden_dim] * 2)
-    return SingleBlock(loader, attn, qkv, swiglu(loader.split, gate, value), attn.to_out, nn.Identity())
+    return SingleBlock(loader, attn, qkv, swiglu(loader.split, gate, value), attn.to_out, modulation)
 
 
 class Transformer(JointTransformer):
-    """A joint transformer whose modulation is computed once for all blocks."""
+    """A joint transformer whose blocks share their modulation."""
 
     def __init__(self, loader: Loader, stock: Any) -> None:
-        blocks = [DoubleBlock.like_flux(loader, block, _mlp) for block in stock.transformer_blocks]
-        single_blocks = [_single_block(loader, block.attn) for block in stock.single_transformer_blocks]
+        double = stock.double_stream_modulation_img.linear, stock.double_stream_modulation_txt.linear
+        single = stock.single_stream_modulation.linear
+        blocks = [DoubleBlock.like_flux(loader, block, _mlp, double) for block in stock.transformer_blocks]
+        single_blocks = [_single_block(loader, block.attn, single) for block in stock.single_transformer_blocks]
         super().__init__(loader, stock, stock.time_guidance_embed, stock.x_embedder, blocks, single_blocks)
-        self.image_modulation = loader.split.gathered(stock.double_stream_modulation_img.linear)
-        self.text_modulation = loader.split.gathered(stock.double_stream_modulation_txt.linear)
-        self.single_modulation = loader.split.gathered(stock.single_stream_modulation.linear)
         for module in self.modules():
             if isinstance(module, Stream):
                 module.eps = stock.config.eps
-
-    def times_for_blocks(self, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.image_modulation(time), self.text_modulation(time), self.single_modulation(time)
 
 
 class Flux2Encoder(JointEncoder[Flux2Settings]):

@@ -10,11 +10,12 @@ from impasto.families.hunyuan.stored import of_layer
 from impasto.models.layers import GroupedInputs, swiglu
 from impasto.models.loader import Loader
 from impasto.models.rope import rotate
+from impasto.parallel.attention import QueryKeyValue
 from impasto.parallel.experts import Experts
 from impasto.parallel.tensor import TensorSplit, fuse, unfuse
 
-# From a layer's index, its inputs as `self_attention` takes them, and its key head for each head, to its result.
-Attention = Callable[[int, Tensor, Tensor], Tensor]
+# From a layer's index, its weights and its tokens' values, to the result of its attention.
+Attend = Callable[[int, "Layers", Tensor], Tensor]
 
 
 def _projections(fused: nn.Linear, config: dict[str, Any]) -> list[nn.Linear]:
@@ -47,12 +48,12 @@ class Layers(nn.Module):
         self.attention_norm = stored.input_layernorm
         self.mlp_norm = stored.post_attention_layernorm
 
-    def before_attention(self, tokens: Tensor, rope: Tensor) -> Tensor:
+    def before_attention(self, tokens: Tensor, rope: Tensor) -> QueryKeyValue:
         inputs = self.inputs
-        query, key, value = inputs.heads(self.attention_norm(tokens))
+        query, key, value = inputs.projected(self.attention_norm(tokens))
         query = rotate(query, rope, halves=True)
         key = rotate(key, rope, halves=True)
-        return inputs.stacked(inputs.query_norm(query), inputs.key_norm(key), value)  # the norms follow the rotation
+        return inputs.query_norm(query), inputs.key_norm(key), value  # the norms follow the rotation
 
     def after_attention(self, tokens: Tensor, attended: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """All but the routed experts' part; and their input, with each token's choices and weights."""
@@ -68,14 +69,13 @@ class Block(nn.Module):
     def __init__(self, stored: Any, config: dict[str, Any], index: int, loader: Loader) -> None:
         super().__init__()
         self.index = index
-        self.compiler = loader.compiler
+        self.regions = loader.attention.regions
         self.layers = Layers(stored, config, index, loader.split)
         self.experts = Experts([_gate_value_output(expert) for expert in stored.mlp.experts], loader.mesh)
 
-    def forward(self, tokens: Tensor, rope: Tensor, attention: Attention, everywhere: bool) -> Tensor:
-        inputs = self.compiler.run(Layers.before_attention, self.layers, tokens, rope)
-        attended = attention(self.index, inputs, self.layers.inputs.key_of_head)
-        tokens, *routed = self.compiler.run(Layers.after_attention, self.layers, tokens, attended)
+    def forward(self, tokens: Tensor, attend: Attend, everywhere: bool) -> Tensor:
+        attended = attend(self.index, self.layers, tokens)
+        tokens, *routed = self.regions.run(Layers.after_attention, self.layers, tokens, attended)
         return tokens + self.experts(*routed, everywhere=everywhere)
 
 
@@ -86,14 +86,15 @@ class Transformer(nn.Module):
         super().__init__()
         blocks = [Block(layer, config, index, loader) for index, layer in enumerate(stored.layers)]
         self.blocks = nn.ModuleList(blocks)
-        self.key_heads = blocks[0].layers.inputs.counts[1]
+        self.regions = loader.attention.regions
+        self.key_heads = blocks[0].layers.inputs.heads.keys
         self.head_size: int = config["attention_head_dim"]
         self.theta: float = config["rope_theta"]
 
-    def forward(self, tokens: Tensor, rope: Tensor, attention: Attention, everywhere: bool = False) -> Tensor:
+    def forward(self, tokens: Tensor, attend: Attend, everywhere: bool = False) -> Tensor:
         """The tokens after every layer. `everywhere` says that all ranks bring the same tokens."""
         for block in self.blocks:
-            tokens = block(tokens, rope, attention, everywhere)
+            tokens = block(tokens, attend, everywhere)
         return tokens
 
     def rope_at(self, positions: Tensor) -> Tensor:

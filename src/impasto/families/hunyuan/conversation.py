@@ -14,7 +14,7 @@ from impasto.families.hunyuan.blocks import Transformer
 from impasto.families.hunyuan.prefix import Prefix, Span
 from impasto.families.hunyuan.settings import Buckets, HunyuanSettings
 from impasto.models.loader import Loader
-from impasto.parallel.group import to_device
+from impasto.tensors import to_device
 
 _TOKENS_PER_PAUSE = 16
 _TAGS = ("<boi>", "<eoi>", "<cfg>", "<joint_img_sep>", "<answer>", "<think>", "</think>", "<recaption>", "</recaption>")

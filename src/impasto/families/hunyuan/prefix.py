@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from impasto.families.hunyuan.blocks import Transformer
+from impasto.attention.pytorch import masked_attention
+from impasto.families.hunyuan.blocks import Layers, Transformer
 from impasto.models.rope import grid
-from impasto.parallel.kernels import attend
 
 
 @dataclass(frozen=True)
@@ -68,18 +68,18 @@ class Prefix:
             positions.append(span.positions(self.length))
             plans.append((len(span.tokens), self.length + len(span.tokens), span.mask(self.length)))
             self.length += len(span.tokens)
+        rope = self.transformer.rope_at(torch.cat(positions))
 
-        def attention(layer: int, inputs: Tensor, key_of_head: Tensor) -> Tensor:
-            kept = self.keys_and_values[layer, : self.length]
-            any_head = torch.searchsorted(key_of_head, torch.arange(kept.shape[2], device=kept.device))
-            kept[first:] = inputs[:, 1:, any_head]
-            keys, values = kept[:, :, key_of_head].unbind(1)
-            queries = inputs[:, 0].split([count for count, _, _ in plans])
+        def attend(index: int, layers: Layers, tokens: Tensor) -> Tensor:
+            query, key, value = self.transformer.regions.run(Layers.before_attention, layers, tokens, rope)
+            keys, values = self.keys_and_values[index, : self.length].unbind(1)
+            keys[first:] = key
+            values[first:] = value
+            queries = query.split([count for count, _, _ in plans])
             results = [
-                attend(query, keys[:end], values[:end], mask)
-                for query, (_, end, mask) in zip(queries, plans, strict=True)
+                masked_attention(own, keys[:end], values[:end], mask)
+                for own, (_, end, mask) in zip(queries, plans, strict=True)
             ]
             return torch.cat(results).flatten(1)
 
-        tokens = torch.cat([span.tokens for span in spans])
-        return self.transformer(tokens, self.transformer.rope_at(torch.cat(positions)), attention, everywhere=True)[-1]
+        return self.transformer(torch.cat([span.tokens for span in spans]), attend, everywhere=True)[-1]

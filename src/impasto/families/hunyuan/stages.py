@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from impasto.catalog.inputs import Picture
-from impasto.families.hunyuan.blocks import Transformer
+from impasto.families.hunyuan.blocks import Layers, Transformer
 from impasto.families.hunyuan.checkpoint import HunyuanCheckpoint
 from impasto.families.hunyuan.conversation import Conversation, InputPicture, Sections, VisionTower
 from impasto.families.hunyuan.prefix import Prefix, Span, picture_positions
@@ -31,7 +31,7 @@ from impasto.models.family import (
 from impasto.models.loader import Loader
 from impasto.models.sampling import Schedule, generator_of, initial_latents, pixels_of
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import self_attention
+from impasto.parallel.attention import Keys, Source
 from impasto.parallel.bands import run_banded
 from impasto.parallel.group import Group, SequenceGroup
 from impasto.request import Noise
@@ -186,12 +186,14 @@ class HunyuanDenoiser(Denoiser[HunyuanSettings]):
         finish = partial(_convolve, self.to_latents, ranks)
         embedded = list(map(embed, [branch.tokens for branch in branches], rows, self.time_in(times)))
         tokens = Tokens.of(embedded, [each.image_rope for each in conditions], group)
+        prefix_lengths = tuple(each.text.shape[1] + each.times.shape[1] for each in conditions)
 
-        def attention(layer: int, inputs: Tensor, key_of_head: Tensor) -> Tensor:
-            prefixes = [torch.cat([each.text[layer], each.times[layer]])[:, :, key_of_head] for each in conditions]
-            return self_attention((inputs, tokens.layout), prefixes=prefixes)[0]
+        def attend(index: int, layers: Layers, values: Tensor) -> Tensor:
+            prefixes = torch.cat([part[index] for each in conditions for part in (each.text, each.times)])
+            source = Source(Layers.before_attention, (layers, values, tokens.rope), tokens.layout)
+            return self.attention(layers.inputs.heads, source, prefix=Keys(prefixes, prefix_lengths))[0]
 
-        hidden = tokens.layout.gather(self.transformer(tokens.values, tokens.rope, attention))
+        hidden = tokens.layout.gather(self.transformer(tokens.values, attend))
         return list(map(finish, hidden, rows, self.time_out(times)))
 
     def velocity(self, state: State[HunyuanSettings], predictions: list[Tensor]) -> Tensor:

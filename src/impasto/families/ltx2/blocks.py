@@ -14,9 +14,10 @@ from impasto.models.family import Branch, Condition, times_of
 from impasto.models.layers import SpanningInputs, gelu_mlp, layer_norm, modulate
 from impasto.models.loader import Loader
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import cross_attention, self_attention, spread_attention
-from impasto.parallel.group import SequenceGroup, constant
+from impasto.parallel.attention import Keys, QueryKeyValue, Source
+from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tensor import TensorSplit
+from impasto.tensors import constant
 
 # The columns of a block's `table`. Each shift is followed by its scale.
 _ATTENTION_SHIFT = 0
@@ -100,8 +101,8 @@ class TrackLayers(nn.Module):
         self.query_column = _VIDEO_TO_SOUND_SCALE if is_sound else _SOUND_TO_VIDEO_SCALE
         self.key_column = _SOUND_TO_VIDEO_SCALE if is_sound else _VIDEO_TO_SOUND_SCALE
 
-    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> Tensor:
-        return self.inputs(_modulated(self.attention_norm(tokens), table, rows, _ATTENTION_SHIFT), rope)
+    def before_attention(self, tokens: Tensor, table: Tensor, rows: Tensor, rope: Tensor | None) -> QueryKeyValue:
+        return self.inputs.query_key_value(_modulated(self.attention_norm(tokens), table, rows, _ATTENTION_SHIFT), rope)
 
     def before_text(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         inputs = _modulated(self.attention_norm(tokens), table, rows, _ATTENTION_SHIFT)
@@ -153,7 +154,7 @@ class Block(nn.Module):
         super().__init__()
         self.video = TrackLayers(loader.split, stock, is_sound=False)
         self.sound = TrackLayers(loader.split, stock, is_sound=True)
-        self.compiler = loader.compiler
+        self.attention = loader.attention
 
     def forward(self, tracks: list[Tokens], contexts: list[Context], perturbed: Tensor | None) -> list[Tokens]:
         """Both tracks after the block. Each list has the video's and then the sound's.
@@ -167,9 +168,9 @@ class Block(nn.Module):
         sound_values, sound_query, sound_keys = self._alone(self.sound, sound, contexts[1], sound_tables, perturbed)
 
         sound_lengths = sound.layout.local_counts
-        from_sound = cross_attention(video_query, video.layout, sound_keys.split(sound_lengths))
-        from_video = spread_attention(sound_query.split(sound_lengths), video_keys, video.layout)
-        run = self.compiler.run
+        from_sound = self.attention.cross(video_query, video.layout, Keys(sound_keys, sound_lengths))
+        from_video = self.attention.spread(sound_query, sound_lengths, video_keys, video.layout)
+        run = self.attention.regions.run
         video_values = run(TrackLayers.after_exchange, self.video, video_values, from_sound, *video_tables, video.rows)
         sound_values = run(TrackLayers.after_exchange, self.sound, sound_values, from_video, *sound_tables, sound.rows)
         return [video.holding(video_values), sound.holding(sound_values)]
@@ -188,19 +189,20 @@ class Block(nn.Module):
         perturbed: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """A track after attention to itself and the text, with its queries, keys and values for the exchange."""
-        run = self.compiler.run
+        run = self.attention.regions.run
         table, exchange = tables
         rows = track.rows
-        inputs = run(TrackLayers.before_attention, layers, track.values, table, rows, track.rope)
-        (attended,) = self_attention((inputs, track.layout))
+        source = Source(TrackLayers.before_attention, (layers, track.values, table, rows, track.rope), track.layout)
+        projected = self.attention.project(layers.inputs.heads, source)
+        (attended,) = self.attention.attend(projected)
         if perturbed is not None:
-            attended = torch.where(perturbed[rows, None], inputs[:, 2].flatten(1), attended)
+            attended = torch.where(perturbed[rows, None], projected.values()[0], attended)
         tokens, query = run(TrackLayers.before_text, layers, track.values, attended, table, rows)
         text = context.text.values
         if layers.text_offsets is not None:
             text = modulate(text, *(layers.text_offsets + context.text_table)[context.text.rows].unbind(1))
-        keys = run(SpanningInputs.forward, layers.text_inputs, text).split(context.text.layout.local_counts)
-        attended = cross_attention(query, track.layout, keys)
+        keys = run(SpanningInputs.forward, layers.text_inputs, text)
+        attended = self.attention.cross(query, track.layout, Keys(keys, context.text.layout.local_counts))
         return run(TrackLayers.before_exchange, layers, tokens, attended, table, exchange, rows, context.time_rope)
 
 

@@ -1,6 +1,7 @@
 """OmniGen2: Lumina 2 with reference pictures. Text, noise and each reference are refined alone, then run as one."""
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import sqrt
 from typing import Any
@@ -11,7 +12,6 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from impasto.accel.compiler import Compiler
 from impasto.catalog.inputs import Picture
 from impasto.catalog.settings import Settings
 from impasto.families.omnigen2.settings import OmniGen2Settings
@@ -27,18 +27,20 @@ from impasto.models.family import (
     Stages,
     State,
     guide,
-    times_of,
 )
 from impasto.models.joint import ImageDecoder
 from impasto.models.loader import Loader
-from impasto.models.lumina_blocks import Block, Layers, from_patches, to_patches
+from impasto.models.lumina_blocks import Block, Layers, ScalesAndGates, from_patches, to_patches
+from impasto.models.modulation import Modulation, TimeEmbedding
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import Schedule, even_sigmas, initial_latents, pixels_of
 from impasto.models.tokens import Tokens
 from impasto.models.vae import ImageVae, latent_channels
-from impasto.parallel.group import Group, SequenceGroup, constant
+from impasto.parallel.attention import Attention
+from impasto.parallel.group import Group, SequenceGroup
 from impasto.parallel.tensor import TensorSplit
 from impasto.request import Noise
+from impasto.tensors import constant
 
 _SYSTEM_LINE = "You are a helpful assistant that generates high-quality images based on user instructions."
 
@@ -66,13 +68,13 @@ def stored_network(config: dict[str, Any]) -> Any:
     return network
 
 
-def _blocks(stocks: Any, split: TensorSplit, compiler: Compiler) -> nn.ModuleList:
+def _blocks(stocks: Any, split: TensorSplit, attention: Attention | None) -> nn.ModuleList:
     blocks = nn.ModuleList()
     for stock in stocks:
         mlp = stock.feed_forward
         norms = [stock.norm1.norm if stock.modulation else stock.norm1, stock.norm2, stock.ffn_norm1, stock.ffn_norm2]
         layers = Layers(split, stock.attn, [mlp.linear_1, mlp.linear_3, mlp.linear_2], norms)
-        blocks.append(Block(layers, split.gathered(stock.norm1.linear) if stock.modulation else None, compiler))
+        blocks.append(Block(layers, attention))
     return blocks
 
 
@@ -81,31 +83,33 @@ class Transformer(nn.Module):
 
     def __init__(self, stock: Any, loader: Loader) -> None:
         super().__init__()
-        self.time_features = stock.time_caption_embed.time_proj
-        self.embed_time = loader.split.gathered(stock.time_caption_embed.timestep_embedder)
         self.embed_image = stock.x_embedder
         self.embed_reference = stock.ref_image_patch_embedder
         self.reference_marks = stock.image_index_embedding
-        self.refiner = _blocks(stock.noise_refiner, loader.split, loader.compiler)
-        self.reference_refiner = _blocks(stock.ref_image_refiner, loader.split, loader.compiler)
-        self.blocks = _blocks(stock.layers, loader.split, loader.compiler)
-        self.final_scale = loader.split.gathered(stock.norm_out.linear_1)
+        self.refiner = _blocks(stock.noise_refiner, loader.split, loader.attention)
+        self.reference_refiner = _blocks(stock.ref_image_refiner, loader.split, loader.attention)
+        self.blocks = _blocks(stock.layers, loader.split, loader.attention)
+        timing = stock.time_caption_embed
+        embed_time = TimeEmbedding(timing.time_proj, timing.timestep_embedder, loader.dtype)
+        timed = (*stock.noise_refiner, *stock.ref_image_refiner, *stock.layers)
+        tables = [nn.Sequential(block.norm1.linear, ScalesAndGates()) for block in timed]
+        self.modulation = Modulation(embed_time, nn.SiLU(), [*tables, stock.norm_out.linear_1])
         self.final_norm = stock.norm_out.norm
         self.project = stock.norm_out.linear_2
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         image = Tokens.of_images(branches, group)
         image = image.holding(self.embed_image(image.values))
-        time = F.silu(self.embed_time(self.time_features(times_of(branches)).type_as(image.values)))
+        tables = self.modulation.tables([branch.modulation for branch in branches])
         for block in self.refiner:
-            image = block(image, time)
-        tokens = image + Tokens.of_texts(branches, group) + self._references(branches, time, group)
+            image = block(image, next(tables))
+        tokens = image + Tokens.of_texts(branches, group) + self._references(branches, tables, group)
         for block in self.blocks:
-            tokens = block(tokens, time)
-        scale = 1 + self.final_scale(time)[image.rows]
+            tokens = block(tokens, next(tables))
+        scale = 1 + next(tables)[image.rows]
         return image.layout.gather(self.project(self.final_norm(tokens.values[: len(scale)]) * scale))
 
-    def _references(self, branches: list[Branch], time: Tensor, group: SequenceGroup) -> Tokens:
+    def _references(self, branches: list[Branch], tables: Iterator[Tensor], group: SequenceGroup) -> Tokens:
         """The tokens of every row's references, each refined alone."""
         found = [
             (row, self.embed_reference(patches) + self.reference_marks[index], rope)
@@ -116,9 +120,9 @@ class Transformer(nn.Module):
             found = [(0, branches[0].condition.text[:0], branches[0].condition.image_rope[:0])]
         owners, values, ropes = zip(*found, strict=True)
         tokens = Tokens.of(list(values), list(ropes), group)
-        tokens = replace(tokens, rows=constant(owners, time.device)[tokens.rows])
+        tokens = replace(tokens, rows=constant(owners, tokens.rows.device)[tokens.rows])
         for block in self.reference_refiner:
-            tokens = block(tokens, time)
+            tokens = block(tokens, next(tables))
         return replace(tokens, layout=replace(tokens.layout, rows=owners))
 
 
@@ -159,7 +163,7 @@ class OmniGen2Denoiser(Denoiser[OmniGen2Settings]):
         self.shifts_by_size = loader.checkpoint.config("scheduler").get("dynamic_time_shift", True)
         stock = loader.model("transformer", lambda: stored_network(self.config))
         self.embed_text = loader.load_text_side(stock.time_caption_embed.caption_embedder)
-        refiner = _blocks(stock.context_refiner, TensorSplit(Group()), Compiler(enabled=False))
+        refiner = _blocks(stock.context_refiner, TensorSplit(Group()), None)
         self.text_refiner = loader.load_text_side(refiner)
         self.networks = nn.ModuleList([loader.load_transformer(Transformer(stock, loader))])
 
@@ -186,9 +190,10 @@ class OmniGen2Denoiser(Denoiser[OmniGen2Settings]):
         return state.conditions if is_guided else state.conditions[:1]
 
     def branches(self, state: State[OmniGen2Settings]) -> list[Branch]:
-        time = state.timestep.to(self.dtype).float() * self.config.get("timestep_scale", 1.0)
-        tokens = to_patches(state.latents)
-        return [Branch(tokens, time, condition) for condition in self.active_conditions(state)]
+        return self.modulated(state, to_patches(state.latents))
+
+    def network_time(self, timestep: Tensor) -> Tensor:
+        return timestep.to(self.dtype).float() * self.config.get("timestep_scale", 1.0)
 
     def velocity(self, state: State[OmniGen2Settings], predictions: list[Tensor]) -> Tensor:
         settings = state.settings

@@ -73,7 +73,7 @@ class QwenDenoiser(JointDenoiser[S]):
         self.embed_text = loader.load_text_side(nn.Sequential(stock.txt_norm, stock.txt_in))
         self.time_biases = loader.load_whole(timing.addition_t_embedding) if timing.use_additional_t_cond else None
         blocks = [_block(loader, each, last=each is stock.transformer_blocks[-1]) for each in stock.transformer_blocks]
-        transformer = JointTransformer(loader, stock, timing, stock.img_in, blocks, [])
+        transformer = JointTransformer(loader, stock, timing, stock.img_in, blocks, [], by_time_alone=True)
         self.networks = nn.ModuleList([loader.load_transformer(transformer)])
 
     def frames(self, settings: S, grids: list[Grid]) -> list[range]:

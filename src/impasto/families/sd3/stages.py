@@ -1,5 +1,6 @@
 """Stable Diffusion 3 and 3.5: three text encoders, added positions, and in some blocks a second attention."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,9 +20,9 @@ from impasto.models.layers import PatchLinear, gelu_mlp
 from impasto.models.loader import Loader
 from impasto.models.sampling import Schedule, even_sigmas, initial_latents, size_shift
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import self_attention
-from impasto.parallel.group import SequenceGroup, constant
+from impasto.parallel.group import SequenceGroup
 from impasto.request import Noise
+from impasto.tensors import constant
 
 
 @dataclass(frozen=True)
@@ -42,19 +43,20 @@ class Block(DoubleBlock):
         super().__init__(loader, image, text, (stock.norm1.linear, stock.norm1_context.linear))
         self.second = None if stock.attn2 is None else Stream.of_image(split, stock.attn2, None)
 
-    def forward(self, image: Tokens, text: Tokens, time: Tensor, active: Tensor) -> tuple[Tokens, Tokens]:
+    def forward(
+        self, image: Tokens, text: Tokens, image_table: Tensor, text_table: Tensor, active: Tensor
+    ) -> tuple[Tokens, Tokens]:
         """Both streams after the block. A row that is not active gets closed gates, so it passes unchanged."""
         width = image.values.shape[1]
-        image_table = (self.image_modulation(time) * active).unflatten(1, (-1, width))
-        text_table = (self.text_modulation(time) * active).unflatten(1, (-1, width))
+        image_table = (image_table * active).unflatten(1, (-1, width))
+        text_table = (text_table * active).unflatten(1, (-1, width))
         if self.text.out is None:  # stored as a scale and then a shift
             text_table = text_table.flip(1).repeat(1, 3, 1)
         if self.second is None:
             return self.attend(image, text, image_table, text_table)
-        run = self.compiler.run
+        run = self.attention.regions.run
         second_table = image_table[:, 6:].repeat(1, 2, 1)
-        inputs = run(Stream.before_attention, self.second, image.values, second_table, image.rows, None)
-        (attended,) = self_attention((inputs, image.layout))
+        (attended,) = self.attention(self.second.inputs.heads, self.second.source(image, second_table))
         added = run(Stream.after_attention, self.second, image.values, attended, second_table, image.rows)
         return self.attend(image, text, image_table[:, :6].contiguous(), text_table, residual=added)
 
@@ -72,11 +74,11 @@ class Transformer(JointTransformer):
         assert image.rope is not None
         return replace(image, values=(image.values + image.rope).type_as(image.values), rope=None)
 
-    def through_blocks(self, image: Tokens, text: Tokens, time: Tensor, branches: list[Branch]) -> Tensor:
+    def through_blocks(self, image: Tokens, text: Tokens, tables: Iterator[Tensor], branches: list[Branch]) -> Tensor:
         skipped = [*(getattr(branch.condition, "blocks", ()) for branch in branches), ()]
         for index, block in enumerate(self.blocks):
-            active = constant([index not in each for each in skipped], time.device)
-            image, text = block(image, text, time, active[:, None])
+            active = constant([index not in each for each in skipped], image.values.device)
+            image, text = block(image, text, next(tables), next(tables), active[:, None])
         return image.values
 
 

@@ -37,8 +37,8 @@ from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import Schedule, initial_latents, pixels_of
 from impasto.models.vae import VideoVae, latent_channels
 from impasto.models.wan_blocks import Transformer, WanCondition, from_patches, to_patches
-from impasto.parallel.group import to_device
 from impasto.request import Noise
+from impasto.tensors import to_device
 
 
 def _picture_encoder(config: Any) -> nn.Module:

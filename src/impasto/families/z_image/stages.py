@@ -6,17 +6,18 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from impasto.accel.compiler import Compiler
 from impasto.families.z_image.settings import ZImageSettings
 from impasto.models.encoders import language_model
-from impasto.models.family import Branch, Condition, Denoiser, Encoded, Encoder, Stages, State, times_of
+from impasto.models.family import Branch, Condition, Denoiser, Encoded, Encoder, Stages, State
 from impasto.models.joint import ImageDecoder
 from impasto.models.loader import Loader
-from impasto.models.lumina_blocks import Block, Layers, from_patches, to_patches
+from impasto.models.lumina_blocks import Block, Layers, ScalesAndGates, from_patches, to_patches
+from impasto.models.modulation import Modulation
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import Schedule, initial_latents, size_shift
 from impasto.models.tokens import Tokens
 from impasto.models.vae import latent_channels
+from impasto.parallel.attention import Attention
 from impasto.parallel.group import Group, SequenceGroup
 from impasto.parallel.tensor import TensorSplit
 from impasto.request import Noise
@@ -25,11 +26,11 @@ FILL_TO = 32  # the model fills image and text to a multiple of this with learne
 PATCH = "2-1"  # the stock model's name for patches of 2 x 2 latents in one frame
 
 
-def _block(stock: Any, split: TensorSplit, compiler: Compiler) -> Block:
+def _block(stock: Any, split: TensorSplit, attention: Attention | None) -> Block:
     mlp = stock.feed_forward
     norms = [stock.attention_norm1, stock.attention_norm2, stock.ffn_norm1, stock.ffn_norm2]
     layers = Layers(split, stock.attention, [mlp.w1, mlp.w3, mlp.w2], norms)
-    return Block(layers, split.gathered(stock.adaLN_modulation) if stock.modulation else None, compiler)
+    return Block(layers, attention)
 
 
 def _filled(tokens: Tensor, filler: Tensor) -> Tensor:
@@ -45,8 +46,7 @@ class CaptionRefiner(nn.Module):
         self.embed = stock.cap_embedder
         self.filler = stock.cap_pad_token
         whole = TensorSplit(Group())
-        eager = Compiler(enabled=False)
-        self.blocks = nn.ModuleList(_block(block, whole, eager) for block in stock.context_refiner)
+        self.blocks = nn.ModuleList(_block(block, whole, None) for block in stock.context_refiner)
 
     def forward(self, features: Tensor, rope: Tensor) -> Tensor:
         tokens = Tokens.of([_filled(self.embed(features), self.filler)], [rope], SequenceGroup())
@@ -60,24 +60,29 @@ class Transformer(nn.Module):
 
     def __init__(self, stock: Any, loader: Loader) -> None:
         super().__init__()
-        self.embed_time = loader.split.gathered(stock.t_embedder)
         self.embed_image = stock.all_x_embedder[PATCH]
         self.filler = stock.x_pad_token
-        self.refiner = nn.ModuleList(_block(block, loader.split, loader.compiler) for block in stock.noise_refiner)
-        self.blocks = nn.ModuleList(_block(block, loader.split, loader.compiler) for block in stock.layers)
-        self.final = stock.all_final_layer[PATCH]
+        self.refiner = nn.ModuleList(_block(block, loader.split, loader.attention) for block in stock.noise_refiner)
+        self.blocks = nn.ModuleList(_block(block, loader.split, loader.attention) for block in stock.layers)
+        final = stock.all_final_layer[PATCH]
+        self.final_norm = final.norm_final
+        self.project = final.linear
+        tables = [
+            nn.Sequential(each.adaLN_modulation, ScalesAndGates()) for each in (*stock.noise_refiner, *stock.layers)
+        ]
+        self.modulation = Modulation(stock.t_embedder, nn.Identity(), [*tables, final.adaLN_modulation])
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
-        time = self.embed_time(times_of(branches))
+        tables = self.modulation.tables([branch.modulation for branch in branches])
         embedded = [_filled(self.embed_image(branch.tokens), self.filler) for branch in branches]
         image = Tokens.of(embedded, [branch.condition.image_rope for branch in branches], group)
         for block in self.refiner:
-            image = block(image, time)
+            image = block(image, next(tables))
         both = image + Tokens.of_texts(branches, group)
         for block in self.blocks:
-            both = block(both, time)
-        scale = 1 + self.final.adaLN_modulation(time)[image.rows]
-        outputs = image.layout.gather(self.final.linear(self.final.norm_final(both.values[: len(scale)]) * scale))
+            both = block(both, next(tables))
+        scale = 1 + next(tables)[image.rows]
+        outputs = image.layout.gather(self.project(self.final_norm(both.values[: len(scale)]) * scale))
         return [output[: len(branch.tokens)] for output, branch in zip(outputs, branches, strict=True)]
 
 
@@ -128,9 +133,10 @@ class ZImageDenoiser(Denoiser[ZImageSettings]):
         return state.conditions[:1] if is_truncated else state.conditions
 
     def branches(self, state: State[ZImageSettings]) -> list[Branch]:
-        tokens = to_patches(state.latents).to(self.dtype)
-        time = (1000 - state.timestep) / 1000 * self.config.t_scale  # runs from 0 upwards
-        return [Branch(tokens, time, condition) for condition in self.active_conditions(state)]
+        return self.modulated(state, to_patches(state.latents).to(self.dtype))
+
+    def network_time(self, timestep: Tensor) -> Tensor:
+        return (1000 - timestep) / 1000 * self.config.t_scale  # runs from 0 upwards
 
     def velocity(self, state: State[ZImageSettings], predictions: list[Tensor]) -> Tensor:
         prediction = positive = predictions[0].float()

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from impasto.attention.kernel import Attended
 from impasto.torch_private import onednn_linear
 
 _FEWEST_SCORES = 2**18  # of one head; below this the calls cost more than they save
@@ -27,21 +28,23 @@ def is_faster(query: Tensor, key: Tensor) -> bool:
     return len(query) * len(key) >= _FEWEST_SCORES and _mkl_is_slow()
 
 
-def attend_by_head(query: Tensor, key: Tensor, value: Tensor, lse: Tensor | None = None) -> Tensor:
-    """Attention over (tokens, heads, head size). If given, `lse` is filled with each query's log-sum-exp."""
+def attend_by_head(query: Tensor, key: Tensor, value: Tensor, with_lse: bool) -> Attended:
+    """One row's attention."""
     output = query.new_empty(query.shape)
+    lse = query.new_empty(query.shape[:2]) if with_lse else None
     parts = ceil(len(query) * len(key) / _SCORES_AT_ONCE)
     length = ceil(len(query) / parts)
+    group = query.shape[1] // key.shape[1]
     for head in range(query.shape[1]):
-        keys = (key[:, head] * query.shape[2] ** -0.5).contiguous()
-        values = value[:, head].T.contiguous()
+        keys = (key[:, head // group] * query.shape[2] ** -0.5).contiguous()
+        values = value[:, head // group].T.contiguous()
         for start in range(0, len(query), length):
             own = slice(start, start + length), head
             scores = onednn_linear(query[own].contiguous(), keys, None)
             if lse is not None:
-                lse[own] = scores.amax(1, keepdim=True)
+                lse[own] = scores.amax(1)
             torch.softmax(scores, 1, out=scores)
             if lse is not None:
-                lse[own] -= scores.amax(1, keepdim=True).log()
+                lse[own] -= scores.amax(1).log()
             output[own] = onednn_linear(scores, values, None)
-    return output
+    return Attended(output, lse)
