@@ -34,6 +34,14 @@ def _compiled(region: Callable[..., T]) -> Callable[..., tuple[T, bool]]:
     return torch.compile(watched, fullgraph=True, dynamic=False)
 
 
+def _standing_alone(view: torch.Tensor) -> torch.Tensor:
+    """The same memory as a tensor of its own. A graph would be bound to what a view was cut from, and where."""
+    if not view.storage_offset():
+        return view.detach()
+    storage = view.untyped_storage()[int(view.storage_offset()) * view.itemsize :]
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
 class Compiler:
     """Runs regions compiled, and falls back to eager code for good if one cannot be compiled.
 
@@ -54,8 +62,7 @@ class Compiler:
         if any(isinstance(arg, torch.Tensor) and len(arg) < 2 for arg in args):  # 0 and 1 would each need a graph
             return region(*args, **kwargs)
         self._raise_recompile_limit()
-        # Detached, a view brings no guards on the tensor that it was cut from.
-        inputs = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        inputs = [_standing_alone(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
         for tensor in inputs:
             if isinstance(tensor, torch.Tensor):
                 torch_private.mark_dynamic(tensor, 0)

@@ -1,10 +1,10 @@
 """Replays a whole forward as one CUDA graph, where launching its kernels would take longer than running them.
 
 A graph serves one exact set of shapes. A request keeps its shapes for all its steps, so they are captured when they
-come a second time, and nothing is ever padded to fit.
+come a second time, and nothing is ever padded to fit. A graph holds the forward's collectives too.
 """
 
-import logging
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from impasto.accel.fallbacks import Fallbacks
 from impasto.errors import one_line
-
-logger = logging.getLogger(__name__)
 
 _MOST_GRAPHS = 32
 
@@ -44,11 +43,36 @@ def _holding(value: Any, tensors: Iterator[Tensor]) -> Any:
     return value
 
 
+Forward = Callable[[Any, Any], list[Tensor]]
+
+
+class Recorder:
+    """Captures CUDA graphs, which share their memory."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._live: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+    def __call__(self, work: Callable[[], list[Tensor]]) -> tuple[Callable[[], None], list[Tensor]]:
+        """The function that replays the work, and the tensors that it then fills. The work itself is not done."""
+        graph = torch.cuda.CUDAGraph()
+        pool = next((other.pool() for other in self._live), None)
+        # torch.cuda.graph would also wait for the device and empty the allocator's cache.
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                outputs = work()
+            finally:
+                graph.capture_end()
+        self._live.add(graph)
+        return graph.replay, outputs
+
+
 @dataclass(frozen=True)
 class _Captured:
     """A graph, and the tensors that it reads and writes at each replay."""
 
-    graph: torch.cuda.CUDAGraph
+    replay: Callable[[], None]
     inputs: list[Tensor]
     outputs: list[Tensor]
 
@@ -56,62 +80,69 @@ class _Captured:
 class Graphs:
     """Stands in for `forward(rows, group)`. A row has `tokens`, and is made of dataclasses, tuples and constants.
 
+    The ranks of a group see the same rows in the same order, so they capture, replay and evict together. One that
+    cannot capture goes on launching the same collectives itself, which its peers cannot tell from a replay.
     It is for one thread. Others may run kernels during a capture, but must not wait for the whole device.
     """
 
-    def __init__(self, forward: Callable[[Any, Any], list[Tensor]], most_tokens: int) -> None:
-        self._forward = forward
-        self._most_tokens = most_tokens
-        self._seen: OrderedDict[Hashable, _Captured | None] = OrderedDict()
-        self._stream = torch.cuda.Stream()
+    def __init__(
+        self, forward: Forward, most_tokens: int, fallbacks: Fallbacks | None = None, recorder: Any = None
+    ) -> None:
+        """`most_tokens` is for each rank of a group."""
+        self.most_tokens = most_tokens
         self.replays = 0
+        self._forward = forward
+        self._fallbacks = fallbacks or Fallbacks()
+        self._record = recorder or Recorder()
+        # By group, since a rank's other groups see other rows.
+        self._seen: dict[Hashable, OrderedDict[Hashable, _Captured | None]] = {}
+
+    def serve(self, group: Hashable) -> None:
+        """Starts to use graphs for this group's forwards. It must last as long as they do."""
+        self._seen.setdefault(group, OrderedDict())
+
+    def stop_serving(self, group: Hashable) -> None:
+        self._seen.pop(group, None)
+
+    def clear(self) -> None:
+        """Drops every graph, as is needed when the weights move."""
+        for seen in self._seen.values():
+            seen.clear()
 
     def __call__(self, rows: list[Any], group: Any) -> list[Tensor]:
         if not self._suits_a_graph(rows, group):
             return self._forward(rows, group)
+        seen = self._seen[group]
         tensors: list[Tensor] = []
-        key = _signature(rows, tensors), group
-        if key not in self._seen:
-            self._seen[key] = None
-            while len(self._seen) > _MOST_GRAPHS:
-                self._seen.popitem(last=False)
+        key = _signature(rows, tensors)
+        if key not in seen:
+            seen[key] = None
+            while len(seen) > _MOST_GRAPHS:
+                seen.popitem(last=False)
             return self._forward(rows, group)
-        self._seen.move_to_end(key)
-        captured = self._seen[key] or self._capture(rows, group, tensors)
-        self._seen[key] = captured
+        seen.move_to_end(key)
+        captured = seen[key] = seen[key] or self._capture(rows, group, tensors)
         if captured is None:
             return self._forward(rows, group)
         for slot, tensor in zip(captured.inputs, tensors, strict=True):
             slot.copy_(tensor)
-        captured.graph.replay()
+        captured.replay()
         self.replays += 1
         return [output.clone() for output in captured.outputs]  # the graphs share their memory
-
-    def clear(self) -> None:
-        """Drops every graph, as is needed when the weights move."""
-        self._seen.clear()
 
     def _suits_a_graph(self, rows: list[Any], group: Any) -> bool:
         if getattr(rows[0], "lora", None):  # a graph would outlive the adapter's weights
             return False
         tokens = sum(len(row.tokens) for row in rows)
-        return group.whole.size == 1 and tokens <= self._most_tokens
+        return group in self._seen and tokens <= self.most_tokens * group.whole.size
 
     def _capture(self, rows: list[Any], group: Any, tensors: list[Tensor]) -> _Captured | None:
         inputs = [tensor.clone() for tensor in tensors]
-        graph = torch.cuda.CUDAGraph()
-        pool = next((other.graph.pool() for other in self._seen.values() if other), None)
         try:
-            # torch.cuda.graph would also wait for the device and empty the allocator's cache.
-            with torch.cuda.stream(self._stream):
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    outputs = self._forward(_holding(rows, iter(inputs)), group)
-                finally:
-                    graph.capture_end()
+            replay, outputs = self._record(lambda: self._forward(_holding(rows, iter(inputs)), group))
         except RuntimeError as error:
-            logger.warning("Cannot capture a CUDA graph, so small steps will be slower: %s", one_line(error))
-            self._most_tokens = 0
-            self.clear()
+            message = f"Cannot capture a CUDA graph, so small steps will be slower: {one_line(error)}"
+            self._fallbacks.note("cuda_graph", message)
+            self.stop_serving(group)
             return None
-        return _Captured(graph, inputs, outputs)
+        return _Captured(replay, inputs, outputs)

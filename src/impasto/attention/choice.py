@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -24,16 +25,22 @@ class Needs:
     """What a model asks of a kernel."""
 
     device: torch.device
+    generation: int  # of an NVIDIA card, from `generation_of`
     dtype: torch.dtype
     heads: frozenset[Heads]
-    with_lse: bool
+    is_ring: bool = False
+
+
+def generation_of(device: torch.device) -> int:
+    """An NVIDIA card's major compute capability, and zero for any other device."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
 
 
 def choose_kernel(backend: str, needs: Needs, compiler: Compiler) -> Kernel:
     """The kernel for `--diffusion-attention-backend`. If one fails its trial, the next is taken, with a warning."""
     if backend == "SAGE_ATTN":
         return _sage(needs)
-    if needs.device.type != "cuda":
+    if not needs.generation:
         return Portable()
     for name, build in _candidates(backend, needs, compiler).items():
         try:
@@ -51,7 +58,7 @@ def _candidates(backend: str, needs: Needs, compiler: Compiler) -> dict[str, Cal
     """By name, fastest first."""
     if backend == "EFFICIENT_ATTN":
         return {Efficient.name: Efficient}
-    generation = torch.cuda.get_device_capability(needs.device)[0]
+    generation = needs.generation
     if not _has_flash(needs):
         if backend in ("CUDNN_ATTN", "FLASH_ATTN"):
             message = f"{backend} needs 16 bits and an Ampere card or later, so {Portable.name} is used"
@@ -68,12 +75,12 @@ def _candidates(backend: str, needs: Needs, compiler: Compiler) -> dict[str, Cal
 def _has_flash(needs: Needs) -> bool:
     is_16_bits = needs.dtype in (torch.bfloat16, torch.float16)
     is_aligned = all(heads.size % 8 == 0 for heads in needs.heads)
-    return is_16_bits and is_aligned and torch.cuda.get_device_capability(needs.device)[0] >= _AMPERE
+    return is_16_bits and is_aligned and needs.generation >= _AMPERE
 
 
 def _sage(needs: Needs) -> Kernel:
     """It was asked for by name and changes the picture, so nothing stands in for it."""
-    if needs.device.type != "cuda":
+    if not needs.generation:
         raise ConfigError("--diffusion-attention-backend SAGE_ATTN needs an NVIDIA GPU")
     if not installed(SAGE_MODULE):
         raise ConfigError("--diffusion-attention-backend SAGE_ATTN needs the sageattention package")
@@ -83,6 +90,8 @@ def _sage(needs: Needs) -> Kernel:
         check(kernel, needs)
     except Exception as error:
         raise ConfigError(f"SageAttention cannot run this model on this card: {one_line(error)}") from None
+    if needs.is_ring and kernel.is_version_1:
+        raise ConfigError("Ring needs version 2 of SageAttention, which is built from source")
     return kernel
 
 
@@ -97,15 +106,15 @@ def _check_heads(kernel: Kernel, heads: Heads, needs: Needs) -> None:
     # Queries, keys and values lie side by side, as they do in a block.
     shape = (sum(_TRIAL_LENGTHS), _TRIAL_KEY_HEADS, heads.group + 2, heads.size)
     inputs = torch.randn(shape, generator=generator).to(needs.device, needs.dtype)
-    for counts in (_TRIAL_LENGTHS, _TRIAL_LENGTHS[:1]):
+    for counts, with_lse in product((_TRIAL_LENGTHS, _TRIAL_LENGTHS[:1]), (False, True)):
         own = inputs[: sum(counts)]
         query, key, value = own[:, :, :-2].flatten(1, 2), own[:, :, -2], own[:, :, -1]
         lengths = Lengths(counts, counts, needs.device)
         outputs, lses = zip(*(_formula(*row) for row in lengths.rows(query, key, value)), strict=True)
-        result = kernel(query, key, value, lengths, needs.with_lse)
+        result = kernel(query, key, value, lengths, with_lse)
         expected = torch.cat(outputs)
         error = (result.output.float() - expected).norm() / expected.norm()
-        if needs.with_lse:
+        if with_lse:
             assert result.lse is not None
             error = error.maximum((result.lse - torch.cat(lses)).abs().mean())
         if not error <= kernel.tolerance:

@@ -52,17 +52,15 @@ class Sage(RowKernel):
     def __init__(self, exact: RowKernel) -> None:
         self._library: Any = import_module(SAGE_MODULE)
         self._exact = exact
-        self._is_version_1 = not hasattr(self._library, "sageattn_qk_int8_pv_fp16_triton")
+        self.is_version_1 = not hasattr(self._library, "sageattn_qk_int8_pv_fp16_triton")
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, with_lse: bool) -> Attended:
-        if len(key) < _FEWEST_SAGE_KEYS:
+        if len(key) < _FEWEST_SAGE_KEYS or (with_lse and self.is_version_1):  # which gives no log-sum-exp
             return self._exact.attend(query, key, value, with_lse)
-        if self._is_version_1:  # which smooths the keys in place
+        if self.is_version_1:  # which smooths the keys in place
             key = key.clone()
         batch = query[None], key[None], value[None]
         if not with_lse:
             return Attended(self._library.sageattn(*batch, tensor_layout="NHD")[0])
-        if self._is_version_1:
-            raise RuntimeError("version 1 gives no log-sum-exp, which Ring needs; build version 2 from source")
         output, lse = self._library.sageattn(*batch, tensor_layout="NHD", return_lse=True)
         return Attended(output[0], lse[0].T)

@@ -174,7 +174,7 @@ class Loader:
         if isinstance(modulation, Modulation):  # which runs apart from the steps, and so is loaded apart
             del network.modulation
             self._load_modulation(modulation)
-        for layer in network.modules():
+        for layer in nn.ModuleList(_layers_of(network)).modules():
             if isinstance(layer, nn.Linear):
                 self.attention.regions.make_room_for(_unsplit_width(layer))
         if self.mesh.hsdp is None:

@@ -15,7 +15,7 @@ from impasto.attention.kernel import Attended, Heads, Kernel, Lengths
 from impasto.attention.merge import merge
 from impasto.attention.pytorch import Portable
 from impasto.parallel.ring import ring_attention
-from impasto.parallel.routes import LEAST_WAVE, Route, Wave
+from impasto.parallel.routes import Route, Wave
 from impasto.parallel.tokens import TokenLayout
 
 QueryKeyValue = tuple[Tensor, Tensor, Tensor]  # each (tokens, heads, head size)
@@ -56,7 +56,7 @@ class Attention:
     def __init__(self, regions: Regions) -> None:
         self.regions = regions
         self.kernel: Kernel = Portable()
-        self.least_wave: int | None = LEAST_WAVE  # None: Ulysses exchanges everything at once, and waits for it
+        self.least_wave: int | None = None  # until a trial allows more, Ulysses exchanges everything at once
 
     def __call__(self, heads: Heads, *sources: Source, prefix: Keys | None = None) -> list[Tensor]:
         """Self-attention: each token attends to all the tokens of its row, in every stream and on every rank.
