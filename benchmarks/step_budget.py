@@ -55,6 +55,9 @@ class Budget:
     copied: int = 0  # bytes
     exchanged: int = 0  # bytes sent to other ranks
 
+    def __str__(self) -> str:
+        return f"{self.launches:9}{self.by_host:9}{self.copies:8}{self.copied / 1e6:11.0f}{self.exchanged / 1e6:14.0f}"
+
 
 class Counter(TorchDispatchMode):
     """Adds up what is dispatched. `in_region` stands in for the compiler's `run`."""
@@ -173,9 +176,8 @@ def main() -> None:
         for family in args.families:
             folder = write_released(family, build(family, Path(scratch)), Path(scratch, f"full-{family}"), False)
             for ranks in args.ranks:
-                for kernel, each in count_apart(folder, family, ranks).items():
-                    counts = f"{each.launches:9}{each.by_host:9}{each.copies:8}{each.copied / 1e6:11.0f}{each.exchanged / 1e6:14.0f}"
-                    print(f"{family:12}{ranks:6}  {kernel:18}{counts}", flush=True)
+                for kernel, budget in count_apart(folder, family, ranks).items():
+                    print(f"{family:12}{ranks:6}  {kernel:18}{budget}", flush=True)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ def _groups_last(result: Tensor) -> Tensor:
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """One row's attention to the keys that the mask, (queries, keys), allows. PyTorch chooses the kernel."""
-    return _groups_last(F.scaled_dot_product_attention(*_groups_first(query, key, value), attn_mask=mask))
+    query, key, value = _groups_first(query, key, value)
+    return _groups_last(F.scaled_dot_product_attention(query, key, value, attn_mask=mask))
 
 
 class Portable(RowKernel):

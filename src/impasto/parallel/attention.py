@@ -3,7 +3,7 @@
 Nothing is padded and nothing is masked: ranks hold different numbers of tokens and heads, perhaps none.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,13 +104,15 @@ class Attention:
     def cross(self, query: Tensor, layout: TokenLayout, keys: Keys) -> Tensor:
         """One stream's local queries against keys that every rank holds whole."""
         lengths = layout.derived(Lengths, layout.local_counts, keys.counts, query.device)
-        return self.kernel(query, *keys.keys_and_values.unbind(1), lengths).output.flatten(1)
+        key, value = keys.keys_and_values.unbind(1)
+        return self.kernel(query, key, value, lengths).output.flatten(1)
 
     def spread(self, query: Tensor, counts: tuple[int, ...], keys_and_values: Tensor, layout: TokenLayout) -> Tensor:
         """Queries that every rank holds whole, `counts` of them for each row, against keys that the ranks share."""
         group = layout.group.whole
         lengths = layout.derived(Lengths, counts, layout.local_counts, query.device)
-        output, lse = self.kernel(query, *keys_and_values.unbind(1), lengths, with_lse=group.size > 1)
+        key, value = keys_and_values.unbind(1)
+        output, lse = self.kernel(query, key, value, lengths, with_lse=group.size > 1)
         if group.size == 1:
             return output.flatten(1)
         assert lse is not None
@@ -149,11 +151,11 @@ class Attention:
         return output.reshape(len(slots), (parts - 2) * head_size).contiguous()
 
     def _attend_to_prefix(self, query: Tensor, wave: Wave, prefix: Keys) -> Attended:
-        counts: Sequence[int] = prefix.counts[wave.rows.start : wave.rows.stop]
+        counts = prefix.counts[wave.rows.start : wave.rows.stop]
         start = sum(prefix.counts[: wave.rows.start])
         own = prefix.keys_and_values[start : start + sum(counts), :, wave.heads.start : wave.heads.stop]
-        lengths = Lengths(wave.lengths[0].queries, tuple(counts), query.device)
-        return self.kernel(query, *own.unbind(1), lengths, with_lse=True)
+        lengths = Lengths(wave.lengths[0].queries, counts, query.device)
+        return self.kernel(query, own[:, 0], own[:, 1], lengths, with_lse=True)
 
 
 def _write(region: Callable[..., QueryKeyValue], buffer: Tensor, slots: Tensor, *arguments: Any) -> None:

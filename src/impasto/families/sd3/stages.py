@@ -43,13 +43,10 @@ class Block(DoubleBlock):
         super().__init__(loader, image, text, (stock.norm1.linear, stock.norm1_context.linear))
         self.second = None if stock.attn2 is None else Stream.of_image(split, stock.attn2, None)
 
-    def forward(
-        self, image: Tokens, text: Tokens, image_table: Tensor, text_table: Tensor, active: Tensor
-    ) -> tuple[Tokens, Tokens]:
-        """Both streams after the block. A row that is not active gets closed gates, so it passes unchanged."""
+    def forward(self, image: Tokens, text: Tokens, image_table: Tensor, text_table: Tensor) -> tuple[Tokens, Tokens]:
         width = image.values.shape[1]
-        image_table = (image_table * active).unflatten(1, (-1, width))
-        text_table = (text_table * active).unflatten(1, (-1, width))
+        image_table = image_table.unflatten(1, (-1, width))
+        text_table = text_table.unflatten(1, (-1, width))
         if self.text.out is None:  # stored as a scale and then a shift
             text_table = text_table.flip(1).repeat(1, 3, 1)
         if self.second is None:
@@ -77,8 +74,9 @@ class Transformer(JointTransformer):
     def through_blocks(self, image: Tokens, text: Tokens, tables: Iterator[Tensor], branches: list[Branch]) -> Tensor:
         skipped = [*(getattr(branch.condition, "blocks", ()) for branch in branches), ()]
         for index, block in enumerate(self.blocks):
-            active = constant([index not in each for each in skipped], image.values.device)
-            image, text = block(image, text, next(tables), next(tables), active[:, None])
+            # A row that skips the block gets closed gates, so it passes unchanged.
+            active = constant([index not in each for each in skipped], image.values.device)[:, None]
+            image, text = block(image, text, next(tables) * active, next(tables) * active)
         return image.values
 
 
