@@ -204,7 +204,15 @@ class Wake:
     ids: list[str] = field(default_factory=list)
 
 
-Command = Encode | Admit | Step | Decode | Preview | Assist | Save | Drop | Sleep | Wake
+@dataclass(frozen=True)
+class Synchronize:
+    """Waits until the device has done all that is queued on it. An accelerator answers a step before that."""
+
+    stage: ClassVar = Stage.DENOISE
+    ids: list[str] = field(default_factory=list)
+
+
+Command = Encode | Admit | Step | Decode | Preview | Assist | Save | Drop | Sleep | Wake | Synchronize
 
 
 @dataclass(frozen=True)

@@ -297,11 +297,12 @@ class AnyHistory(RuleBasedStateMachine):
         order=st.sampled_from(["fifo", "deadline"]),
         overlapping=st.sampled_from([OVERLAPPING, OVERLAPPING, frozenset(), frozenset([Stage.ENCODE])]),
         pools=st.sampled_from([((), ()), ((), ()), ((4,), ()), ((), (4,)), ((4, 5), (5, 6))]),
+        device=st.sampled_from(["cpu", "cuda"]),
     )
-    def start(self, policy, least, timeout, order, overlapping, pools):
+    def start(self, policy, least, timeout, order, overlapping, pools, device):
         flags = dict(min_replicas=least, request_timeout=timeout, scheduling_policy=order, snapshot_interval=5)
         flags |= dict(elastic=True) if policy == "elastic" else dict(omni_lb_policy=policy)
-        flags |= dict(overlapping=overlapping, encoder_devices=pools[0], decoder_devices=pools[1])
+        flags |= dict(device=device, overlapping=overlapping, encoder_devices=pools[0], decoder_devices=pools[1])
         flags |= dict(truth=lambda job: dict(steps=2 * job.settings.num_inference_steps - 1, tokens=job.tokens + 5))
         self.bench = Bench(num_replicas=2, max_replicas=4, max_num_seqs=3, max_paused_requests=2, **flags)
         self.bench.finish()

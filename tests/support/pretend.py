@@ -24,8 +24,10 @@ from impasto.messages import (
     Preview,
     Ready,
     Save,
+    Sleep,
     Snapshot,
     Step,
+    Synchronize,
 )
 from impasto.request import Noise, Output
 
@@ -47,6 +49,7 @@ class Workers:
         self.jobs = {}
         self.steps = {}
         self.denoised = {}
+        self.queued_team = None  # on a GPU, the team whose collectives it has answered for and not yet run
         self._truth = truth
 
     @property
@@ -85,6 +88,10 @@ class Workers:
                 for name in ids:
                     for table in (self.encoded, self.steps, self.denoised):
                         table.pop(name, None)
+        if isinstance(command, Step | Assist):  # a GPU runs at most one step ahead
+            self.queued_team = command.team
+        elif isinstance(command, Synchronize | Sleep):
+            self.queued_team = None
         return done
 
     def _step(self, name, done):
@@ -105,7 +112,8 @@ class Workers:
 
 
 class Bench:
-    def __init__(self, parameters=1000, overlapping=OVERLAPPING, truth=lambda job: {}, **flags):
+    def __init__(self, parameters=1000, overlapping=OVERLAPPING, truth=lambda job: {}, device="cpu", **flags):
+        self.device = device
         self.now, self.config = 0.0, build_config(**dict(scheduling_policy="fifo") | flags)
         self.dispatcher = Dispatcher(self.config, lambda: self.now, parameters)
         self.overlapping, self.truth = overlapping, truth
@@ -134,6 +142,13 @@ class Bench:
                     assert error or self.groups[index].command is None
                     self.groups[index].phase = "stopping"
                     self.losses += error is not None
+        assert not self.hanging()
+
+    def hanging(self):
+        """The GPUs that have collectives queued with a worker that has ended."""
+        serving = {index: group for index, group in self.groups.items() if group.phase == "ready"}
+        teams = {index: group.queued_team for index, group in serving.items() if self.device != "cpu"}
+        return [index for index, team in teams.items() if team and not set(map(int, team.members)) <= serving.keys()]
 
     def submit(self, steps=2, count=1, tokens=10, poison=None, during=Step, **options):
         name, kind = str(len(self.entries)), ZImageSettings(prompt="", num_inference_steps=steps)
@@ -167,7 +182,7 @@ class Bench:
         if group.phase == "starting":
             group.phase = "ready"
             overlapping = self.overlapping & group.stages if len(group.stages) > 1 else frozenset()
-            ready = Ready("cpu", "float32", False, 100, 0, rendezvous=str(index), overlapping=overlapping)
+            ready = Ready(self.device, "float32", False, 100, 0, rendezvous=str(index), overlapping=overlapping)
             self.dispatcher.started(index, ready)
         elif group.phase == "stopping":
             del self.groups[index]

@@ -32,7 +32,7 @@ from impasto.errors import (
     WorkerLostError,
     one_line,
 )
-from impasto.messages import MAIN_LANE, Admit, Decode, Done, Encode, Preview, Ready, Save, Step
+from impasto.messages import Admit, Decode, Done, Encode, Preview, Ready, Save, Step
 from impasto.request import Output, Result
 
 _LATE_SECONDS = 1.0
@@ -229,10 +229,11 @@ class Dispatcher:
             self._redistribute()
 
     def _stuck_with(self, group: GroupState) -> list[Replica]:
-        """The rest of a lost replica's team, which waits for it inside a collective."""
-        if not isinstance(group, Replica) or MAIN_LANE not in group.pending:
-            return []
-        return [self.replicas[index] for index in sorted(group.team_at_work - {group.index})]
+        """The replicas that would hang in a collective if this group ended, and those that wait for them."""
+        ending = [group.index]
+        for ended in ending:  # which grows meanwhile
+            ending += [index for index, each in self.replicas.items() if index not in ending and each.waits_for(ended)]
+        return [self.replicas[index] for index in ending[1:]]
 
     def _blame_for_loss(self, group: GroupState, error: ImpastoError, in_a_team: bool) -> None:
         """Blames the requests in the commands that a lost group will never answer."""
@@ -296,7 +297,7 @@ class Dispatcher:
         for replica in [replica for replica in self.replicas.values() if replica.is_leaving]:
             if replica.phase == "down":
                 del self.replicas[replica.index]
-            elif replica.phase != "stopping" and replica.is_idle:
+            elif replica.phase != "stopping" and replica.is_idle and not self._stuck_with(replica):
                 self._stop(replica, None)
                 self._redistribute()  # a job that avoids the replicas that stay has been waiting for this one
 

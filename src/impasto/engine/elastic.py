@@ -16,7 +16,7 @@ from impasto.engine.placement import Placement
 from impasto.engine.queue import Queue
 from impasto.engine.replica import Replica
 from impasto.engine.task import Task, urgency
-from impasto.messages import MAIN_LANE, Assist, Command, Decode, Step, Team
+from impasto.messages import MAIN_LANE, Assist, Command, Decode, Step, Synchronize, Team
 
 _WORTH_A_TEAM = 0.95  # of the smaller team's time
 
@@ -71,6 +71,17 @@ class ElasticPlacement(Placement):
         spare = {index for index in idle if self._replicas[index].is_idle and not self._replicas[index].is_asleep}
         for replica, command in chosen:
             yield from self._with_helpers(replica, command, spare, now)
+        for replica in self._replicas.values():
+            if self._must_synchronize(replica):
+                yield replica, replica.dispatch(Synchronize(), now)
+
+    def _must_synchronize(self, replica: Replica) -> bool:
+        """Whether to ask if its device has finished a team's work, which no next step will show."""
+        if not replica.queued_with or MAIN_LANE in replica.pending or replica.team_at_work:
+            return False
+        team = [replica, *(self._replicas[index] for index in replica.queued_with)]
+        may_step_again = any(member.scheduler.running for member in team)
+        return not may_step_again or any(member.is_leaving for member in team)
 
     def _withdraw(self, task: Task) -> Task:
         self._queue.remove(task.id)
@@ -105,12 +116,15 @@ class ElasticPlacement(Placement):
         team = Team(tuple(self._replicas[each].rendezvous for each in block), leader.index - block[0])
         at_work = set(block)
         led = leader.dispatch(replace(command, team=team), now, at_work)
-        yield leader, led
+        sent = {leader: led}
         for helper in (self._replicas[each] for each in block if each != leader.index):
             spare.remove(helper.index)
-            assisting = helper.dispatch(Assist(team), now, at_work)
-            assisting.deadline = led.deadline
-            yield helper, assisting
+            sent[helper] = helper.dispatch(Assist(team), now, at_work)
+            sent[helper].leader = led
+        deadline = max(pending.deadline for pending in sent.values())  # all wait for what any device has queued
+        for member, pending in sent.items():
+            pending.deadline = deadline
+            yield member, pending
 
     def _team_for(self, leader: Replica, command: Command, spare: set[int]) -> range:
         """The block that would do the command soonest. A suspect gets no helpers, which it might take down."""

@@ -10,7 +10,7 @@ from impasto.engine.costs import Costs
 from impasto.engine.status import State
 from impasto.engine.task import Task
 from impasto.errors import ImpastoError, one_line
-from impasto.messages import MAIN_LANE, Command, Course, Done, Drop, Encode, Lane, Ready, Sleep, Step
+from impasto.messages import MAIN_LANE, Admit, Command, Course, Done, Drop, Lane, Ready, Sleep, Step
 
 _SLOWDOWN = 10  # times its expected duration that a command may take, besides `watchdog_timeout`
 _FIRST_TIME = 3  # times `watchdog_timeout` for a new shape, whose kernels may have to be compiled or tuned
@@ -34,6 +34,7 @@ class Pending:
     deadline: float = inf  # the watchdog's
     has_overlapped: bool = False  # another lane was at work meanwhile
     busy_seconds: float = 0.0  # what it has added to the group's busy time, once it is answered
+    leader: "Pending | None" = None  # of an Assist: the command that it helps with
 
     @property
     def kind(self) -> type:
@@ -129,8 +130,9 @@ class GroupState:
             self._costs.count_run(pending.kind, pending.loads, now - pending.sent)
             if not answers[0].skipped and not pending.has_overlapped:
                 self._learn(pending, now - pending.sent)
-        if pending.kind is Step:
-            self._last_step = pending
+        work = pending.leader or pending
+        if work.kind is Step:
+            self._last_step = work
         elif self._waits_for_steps(pending):
             self._last_step = None
         if any(answer.outputs or answer.handoffs for answer in answers):
@@ -178,8 +180,10 @@ class GroupState:
 
     def _waits_for_steps(self, pending: Pending) -> bool:
         """Whether its answer comes only once the device has finished the steps before it."""
-        is_beside_them = pending.kind is Encode and pending.lane is not MAIN_LANE
-        return pending.kind is not Drop and not is_beside_them
+        if pending.lane is MAIN_LANE:
+            return pending.kind not in (Drop, Admit)
+        # Another lane's stream waits only for the latents that it is given.
+        return self._last_step is not None and any(task in self._last_step.tasks for task in pending.tasks)
 
     def _learn(self, pending: Pending, seconds: float) -> None:
         """Corrects the cost model. On an accelerator a command's time holds the step before it, and not its own."""
@@ -187,8 +191,10 @@ class GroupState:
         if self._answers_early and pending.kind is Step:
             if last_step is None or last_step.command != pending.command:
                 return
-        elif self._answers_early and last_step:
+        elif self._answers_early and last_step and self._waits_for_steps(pending):
             seconds -= last_step.expected
+        elif self._answers_early and last_step and pending.kind is Admit:  # it may have waited, or not
+            return
         self._costs.record(pending.kind, pending.loads, pending.degree, seconds)
 
 

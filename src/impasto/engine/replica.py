@@ -12,7 +12,7 @@ from impasto.engine.queue import Queue
 from impasto.engine.scheduler import DeadlineScheduler, Scheduler
 from impasto.engine.task import Task
 from impasto.errors import ImpastoError, OutOfMemoryError
-from impasto.messages import MAIN_LANE, Command, Done, Drop, Ready, Sleep, Step, Wake
+from impasto.messages import MAIN_LANE, Assist, Command, Done, Drop, Ready, Sleep, Step, Synchronize, Wake
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ class Replica(GroupState):
         super().__init__(index, config, costs)
         self.rendezvous = ""  # where the workers of this life meet others
         self.team_at_work: set[int] = set()  # the members of its team that have yet to answer
+        self.queued_with: frozenset[int] = frozenset()  # those with which its device may still have collectives queued
+        self._team: frozenset[int] = frozenset()  # of the main lane's latest command
         self.next_finish = 0.0  # when it should next finish a job
         self.may_prefetch = False  # whether waiting jobs may be encoded for it ahead of their turn
         self._queue = queue
@@ -47,6 +49,10 @@ class Replica(GroupState):
         if self.pending or self.team_at_work or self.scheduler.running:
             return False
         return not any(task.replica == self.index for task in self._queue.tasks)
+
+    def waits_for(self, index: int) -> bool:
+        """Whether it would hang in a collective if that replica's worker ended now."""
+        return index in self.queued_with or {index, self.index} <= self.team_at_work
 
     def started(self, ready: Ready, now: float) -> None:
         super().started(ready, now)
@@ -80,6 +86,10 @@ class Replica(GroupState):
         if team:
             self.team_at_work = team
         pending = self.send(command, self.scheduler.tasks_of(command), now, degree=len(team) if team else 1)
+        if pending.lane is MAIN_LANE:
+            self._team = frozenset(team or ()) - {self.index}
+            if self._answers_early:
+                self.queued_with |= self._team
         if isinstance(command, Step):
             self.next_finish = now + pending.expected * min(load.steps_left for load in pending.loads)
         return pending
@@ -88,6 +98,8 @@ class Replica(GroupState):
         pending = super().answered(answers, now)
         if pending.lane is MAIN_LANE:
             self.team_at_work.discard(self.index)
+        if self.queued_with:
+            self._forget_finished_teams(pending.command)
         if isinstance(pending.command, Drop):
             self.scheduler.dropped(pending.command)
         errors = (error for answer in answers for error in answer.failures.values())
@@ -101,7 +113,14 @@ class Replica(GroupState):
         super().stop(error, now)
         self.team_at_work.discard(self.index)
         self.team_at_work = set()
+        self.queued_with = frozenset()
         self.scheduler = self._new_scheduler()
+
+    def _forget_finished_teams(self, answered: Command) -> None:
+        if isinstance(answered, Step | Assist):  # answered once it is queued, and all before it is done
+            self.queued_with = self._team
+        elif isinstance(answered, Synchronize | Sleep):
+            self.queued_with = frozenset()
 
     def _main_command(self, now: float, vacancies: float, others_idle: bool) -> Command | None:
         if not self.is_free(Stage.DENOISE) or self.team_at_work:

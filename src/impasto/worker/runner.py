@@ -10,7 +10,22 @@ from impasto.accel.graphs import Graphs
 from impasto.accel.parking import Parked, held_bytes
 from impasto.config.stages import Stage
 from impasto.config.step_cache import StepCacheConfig
-from impasto.messages import Admit, Assist, Command, Decode, Done, Drop, Encode, Preview, Save, Sleep, Step, Team, Wake
+from impasto.messages import (
+    Admit,
+    Assist,
+    Command,
+    Decode,
+    Done,
+    Drop,
+    Encode,
+    Preview,
+    Save,
+    Sleep,
+    Step,
+    Synchronize,
+    Team,
+    Wake,
+)
 from impasto.models.family import Denoised, Encoded, Family
 from impasto.parallel.group import Group
 from impasto.parallel.mesh import Mesh
@@ -80,6 +95,8 @@ class Runner:
                 self._sleep()
             case Wake():
                 self._wake()
+            case Synchronize():
+                synchronize(self.family.device)
         if self._widens_on_host:  # each widened matrix leaves a hole in the heap, and the holes add up to gigabytes
             return_freed_memory()
         return replace(done, peak_memory_mb=peak_memory_mb(self.family.device))
@@ -118,6 +135,7 @@ class Runner:
         self.denoising.stay_one_step_ahead()
 
     def _sleep(self) -> None:
+        synchronize(self.family.device)  # a queued step still needs what is about to be freed
         self.family.release()
         if Stage.DENOISE in self.stages and isinstance(self.denoising.forward, Graphs):
             self.denoising.forward.clear()
