@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -311,3 +312,14 @@ def test_every_function_has_a_test():
     tests = Path(__file__).read_text()
     functions = [name for name, _ in inspect.getmembers(torch_private, inspect.isfunction)]
     assert [name for name in functions if f"torch_private.{name}" not in tests] == []
+
+
+# The profiler
+
+
+def test_a_profile_records_a_thread_that_was_there_before_it():
+    with ThreadPoolExecutor(1) as lane:
+        ones = lane.submit(torch.ones, 2, 2).result()
+        with torch.profiler.profile(experimental_config=torch_private.profile_all_threads()) as profile:
+            lane.submit(torch.mm, ones, ones).result()
+    assert "aten::mm" in [event.name for event in profile.events()]

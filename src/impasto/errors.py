@@ -57,6 +57,10 @@ class StorageError(ImpastoError):
     """A video job or its file cannot be written or read."""
 
 
+class ProfileError(ImpastoError, RuntimeError):
+    """A worker could not start its profile, or write it."""
+
+
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())[:500]
     return text if isinstance(error, ImpastoError) else f"{type(error).__name__}: {text}"

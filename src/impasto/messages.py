@@ -14,6 +14,7 @@ from typing import ClassVar
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
+from impasto.config.profiler import ProfilerConfig
 from impasto.config.stages import Stage
 from impasto.errors import ImpastoError
 from impasto.request import Noise, Output, Request
@@ -212,7 +213,26 @@ class Synchronize:
     ids: list[str] = field(default_factory=list)
 
 
-Command = Encode | Admit | Step | Decode | Preview | Assist | Save | Drop | Sleep | Wake | Synchronize
+@dataclass(frozen=True)
+class StartProfile:
+    """Starts recording. Like StopProfile, it is sent only while every lane is idle."""
+
+    stage: ClassVar = Stage.DENOISE
+    config: ProfilerConfig
+    folder: str  # for this group's files
+    ids: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class StopProfile:
+    """Stops recording, and writes each rank's trace."""
+
+    stage: ClassVar = Stage.DENOISE
+    ids: list[str] = field(default_factory=list)
+
+
+JobCommand = Encode | Admit | Step | Decode | Preview | Assist | Save | Drop
+Command = JobCommand | Sleep | Wake | Synchronize | StartProfile | StopProfile
 
 
 @dataclass(frozen=True)
@@ -228,6 +248,10 @@ class Done:
     skipped: list[str] = field(default_factory=list)  # of a Step: the step cache spared these their forward
     peak_memory_mb: float = 0.0
     lane: Lane = MAIN_LANE
+    # By reason, since the worker's start. So those of the warm-up, whose answers nobody counts, are not lost.
+    fallbacks: dict[str, int] = field(default_factory=dict)
+    trace: str | None = None  # of a StopProfile: the file's path
+    profile_error: str | None = None  # which continues a sentence that begins with the worker's name
 
 
 @dataclass(frozen=True)

@@ -136,3 +136,11 @@ def clear_fsdp_forward_order(network: Any) -> None:
     order = network._get_fsdp_state()._comm_ctx.post_forward_order
     while order:
         order.pop()._post_forward_indices.clear()
+
+
+# The profiler
+
+
+def profile_all_threads() -> Any:
+    """The `experimental_config` with which a profile also records threads other than the one that starts it."""
+    return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)

@@ -306,6 +306,7 @@ class AnyHistory(RuleBasedStateMachine):
         flags |= dict(truth=lambda job: dict(steps=2 * job.settings.num_inference_steps - 1, tokens=job.tokens + 5))
         self.bench = Bench(num_replicas=2, max_replicas=4, max_num_seqs=3, max_paused_requests=2, **flags)
         self.bench.finish()
+        self.profile_calls = []
         self.alone_at_faults, self.failed_starts, self.ended = Counter(), 0, {}
 
     def witness(self, index):
@@ -372,6 +373,10 @@ class AnyHistory(RuleBasedStateMachine):
     def resize(self, count):
         self.bench.resize(count)
 
+    @rule(starts=st.booleans())
+    def profile(self, starts):
+        self.profile_calls.append(self.bench.start_profile() if starts else self.bench.stop_profile())
+
     @invariant()
     def every_request_is_open_or_answered_once_and_rightly(self):
         bench = self.bench
@@ -404,6 +409,7 @@ class AnyHistory(RuleBasedStateMachine):
         if bench := self.bench:
             bench.finish()
             self.every_request_is_open_or_answered_once_and_rightly()
+            assert all(call.done() for call in self.profile_calls)
             assert not any(vars(bench.dispatcher.ledger).values())
             assert len(bench.groups) == bench.dispatcher.scaler.wanted + len(bench.config.pool_devices)
             for index, replica in bench.dispatcher.replicas.items():

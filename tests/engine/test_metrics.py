@@ -1,12 +1,17 @@
 import asyncio
 import json
 import re
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from impasto.engine.metrics import Metrics
+from impasto.messages import MAIN_LANE, Step
+from tests.support.pretend import Bench
 from tests.support.server import Server, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -62,6 +67,35 @@ def test_the_gauges_tell_waiting_from_running(one_at_a_time):
     asyncio.run(abandon_ten())
     wait_until(lambda: gauges() == (0, 0))
     assert scrape(one_at_a_time)["impasto:requests_cancelled_total"] == 10
+
+
+def test_fallbacks_are_summed_over_ranks_and_restarts_and_each_is_counted_once():
+    bench = Bench()
+    metrics = Metrics(lambda: defaultdict(list, waiting=0, running=0, queued_bytes=0, wanted_replicas=1))
+    bench.dispatcher.on_command_done = metrics.command_done
+
+    def counted_after(*totals):
+        bench.until(Step)
+        first = bench.groups[0].execute(MAIN_LANE)
+        bench.dispatcher.answered(0, [replace(first, fallbacks={"lora": total}) for total in totals])
+        bench.poll()
+        return metrics.registry.get_sample_value("impasto:fallbacks_total", {"reason": "lora"})
+
+    bench.submit(steps=9)
+    assert [counted_after(1, 2), counted_after(1, 2), counted_after(1, 1), counted_after(3, 2)] == [3, 3, 3, 5]
+    bench.lose(0)
+    assert counted_after(1, 1) == 7
+
+
+@pytest.mark.slow
+def test_a_broken_compiler_is_counted_for_each_rank(checkpoint, tmp_path):
+    environment = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    with Server(checkpoint("z-image"), "--dtype=float32", "--usp=2", env=environment, cold=True) as server:
+        for _ in range(2):
+            server.generate(**SMALL).raise_for_status()
+            lines = server.http.get("/metrics").text.splitlines()
+            assert 'impasto:fallbacks_total{reason="compile_error"} 2.0' in lines
+            assert 'impasto:fallbacks_total{reason="cuda_graph"} 0.0' in lines
 
 
 def test_the_dashboard_and_the_docs_name_the_metrics_that_exist(checkpoint):

@@ -17,6 +17,7 @@ from tests.support.mock_hub import MockHub
 from tests.support.ray_cluster import RayCluster
 from tests.support.server import Server, impasto, is_gone, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
+from tests.support.traces import marks_of, read_trace
 
 pytestmark = pytest.mark.slow
 
@@ -172,6 +173,17 @@ def test_a_node_fetches_a_replaced_component_into_its_own_cache(cluster, checkpo
     with closing(hub), serve(cluster, base, *flags, env=hub.environment(tmp_path / "head")) as server:
         assert [file.parent.name for file in (tmp_path / "node").rglob("*.safetensors")] == ["vae"]
         assert_same_picture(picture(server, 1, steps=2), expected(stock, 1, steps=2))
+
+
+def test_each_node_writes_its_ranks_trace(cluster, checkpoint, tmp_path):
+    for _ in range(2):
+        cluster.add_node(1)
+    flags = "--profiler-config.profiler=torch", f"--profiler-config.torch_profiler_dir={tmp_path}"
+    with serve(cluster, checkpoint("qwen-image"), "--ring-degree=2", *flags) as server:
+        server.http.post("/start_profile").raise_for_status()
+        picture(server, 0, steps=2)
+        traces = server.http.post("/stop_profile").json()["traces"]
+    assert ["step 2/2" in marks_of(read_trace(path)) for path in traces] == [True, True]
 
 
 def test_a_wrong_address_is_named(cluster):

@@ -36,6 +36,8 @@ def call_the_common_routes(call):
         call("GET", path)
     call("GET", "/admin/replicas")
     call("POST", "/admin/replicas", num_replicas=1)
+    call("POST", "/start_profile")
+    call("POST", "/stop_profile")
     call("POST", "/v1/omni/sleep")
     call("POST", "/v1/omni/wakeup")
 
@@ -45,6 +47,7 @@ def call_the_common_routes(call):
 )
 def test_every_route_in_the_schema_answers(family, call_its_routes, checkpoint, tmp_path):
     flags = ["--dtype=float32", "--enforce-eager", "--enable-sleep-mode", "--video-store", tmp_path]
+    flags += ["--profiler-config.profiler=torch", "--profiler-config.torch_profiler_dir", tmp_path / "profiles"]
     called = []
 
     def call(method, url, **body):

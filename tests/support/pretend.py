@@ -26,7 +26,9 @@ from impasto.messages import (
     Save,
     Sleep,
     Snapshot,
+    StartProfile,
     Step,
+    StopProfile,
     Synchronize,
 )
 from impasto.request import Noise, Output
@@ -50,6 +52,7 @@ class Workers:
         self.steps = {}
         self.denoised = {}
         self.queued_team = None  # on a GPU, the team whose collectives it has answered for and not yet run
+        self.profile = None  # the folder, while they record
         self._truth = truth
 
     @property
@@ -88,6 +91,13 @@ class Workers:
                 for name in ids:
                     for table in (self.encoded, self.steps, self.denoised):
                         table.pop(name, None)
+            case StartProfile(_, folder):
+                assert self.profile is None
+                self.profile = folder
+            case StopProfile():
+                assert self.profile is not None
+                done = replace(done, trace=self.profile)
+                self.profile = None
         if isinstance(command, Step | Assist):  # a GPU runs at most one step ahead
             self.queued_team = command.team
         elif isinstance(command, Synchronize | Sleep):
@@ -135,11 +145,12 @@ class Bench:
                     assert group.phase == "ready" and lane not in group.commands
                     for other in group.commands.values():  # no job and no stage is on two lanes at once
                         assert other.stage is not command.stage
+                        assert {type(other), type(command)}.isdisjoint([StartProfile, StopProfile])
                         assert set(other.ids).isdisjoint(command.ids)
                     group.commands[lane] = command
                     self.sent.append((index, command))
                 case Stop(index, error):
-                    assert error or self.groups[index].command is None
+                    assert error or (self.groups[index].command is None and self.groups[index].profile is None)
                     self.groups[index].phase = "stopping"
                     self.losses += error is not None
         assert not self.hanging()
@@ -169,6 +180,16 @@ class Bench:
     def lose(self, index, error=KILLED):
         self.dispatcher.lost(index, error)
         self.poll()
+
+    def start_profile(self, name="p"):
+        started = self.dispatcher.profiles.start(name)
+        self.poll()
+        return started
+
+    def stop_profile(self):
+        stopped = self.dispatcher.profiles.stop()
+        self.poll()
+        return stopped
 
     def resize(self, count):
         self.dispatcher.scaler.resize(count)

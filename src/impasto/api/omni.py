@@ -13,9 +13,15 @@ from impasto.api.params import OmniDiffusionSamplingParams, build_request, gathe
 from impasto.api.progress import StepBar
 from impasto.engine.engine import ASLEEP, Engine, Prepared
 from impasto.engine.ledger import Progress, Ticket
+from impasto.engine.profiles import Traces
 from impasto.errors import RequestError, UnavailableError
 from impasto.plan.launch import planned_config
 from impasto.request import Request, Result
+
+
+def _check_stages(stages: list[int] | None) -> None:
+    if stages is not None and (not isinstance(stages, list | tuple) or any(stage != 0 for stage in stages)):
+        raise RequestError(f"stages may list only 0, the only stage (got {stages!r:.60})")
 
 
 class _Face:
@@ -104,6 +110,17 @@ class Omni(_Face):
     def wake_up(self, stage_ids: list[int] | None = None) -> None:
         self._engine.set_asleep(False).result()
 
+    def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> list[None]:
+        """Returns once every worker records. As in vLLM-Omni, the list has an item for each stage."""
+        _check_stages(stages)
+        self._engine.start_profile(profile_prefix).result()
+        return [None]
+
+    def stop_profile(self, stages: list[int] | None = None) -> list[Traces]:
+        """Returns once every rank's trace is written. The list's one item has their paths."""
+        _check_stages(stages)
+        return [self._engine.stop_profile().result()]
+
     def _run(self, prompts: list[Any], options: dict[str, Any], show: bool) -> Iterator[tuple[int, OmniRequestOutput]]:
         tickets: dict[Future[Result], tuple[int, str]] = {}
         try:
@@ -161,6 +178,15 @@ class AsyncOmni(_Face):
 
     async def wake_up(self, stage_ids: list[int] | None = None) -> None:
         await asyncio.wrap_future(self._engine.set_asleep(False))
+
+    async def start_profile(self, profile_prefix: str | None = None, stages: list[int] | None = None) -> list[None]:
+        _check_stages(stages)
+        await asyncio.wrap_future(self._engine.start_profile(profile_prefix))
+        return [None]
+
+    async def stop_profile(self, stages: list[int] | None = None) -> list[Traces]:
+        _check_stages(stages)
+        return [await asyncio.wrap_future(self._engine.stop_profile())]
 
     async def check_health(self) -> None:
         self._check_health()

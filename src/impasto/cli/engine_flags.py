@@ -3,6 +3,7 @@
 import argparse
 from typing import Any, Literal, get_args, get_origin
 
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from impasto.cli.flag_file import as_given
@@ -44,7 +45,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
                 options["action"] = argparse.BooleanOptionalAction
             elif get_origin(info.annotation) is Literal:
                 options["metavar"] = "|".join(get_args(info.annotation))
-            elif name in BY_COMPONENT:
+            elif name in BY_COMPONENT or isinstance(info.default, BaseModel):
                 options["metavar"] = "JSON"
             else:
                 options["metavar"] = name.rpartition("_")[2].upper()
@@ -52,7 +53,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
                 options["type"] = as_given
             if get_origin(info.annotation) is tuple:
                 options |= {"action": "extend", "nargs": "+"}
-            if info.description and info.default:
+            if info.description and info.default and name != "profiler_config":
                 options["help"] += f" (default: {info.default})"
             section.add_argument(_flag(name), *_SHORT_FLAGS.get(name, []), **options)
 

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from impasto.config.parallel import DiffusionParallelConfig
+from impasto.config.profiler import ProfilerConfig
 from impasto.config.stages import GroupSpec, Stage
 from impasto.config.step_cache import CacheBackend, StepCacheConfig
 
@@ -154,6 +155,9 @@ class EngineConfig(BaseModel):
         default=False, description="keep on the GPU only the layer that is running, and the next"
     )
     enable_sleep_mode: bool = Field(default=False, description="allow the weights to leave the GPU while idle")
+    profiler_config: ProfilerConfig = Field(
+        default=ProfilerConfig(), description="JSON object with profiler and torch_profiler_dir; allows profiling"
+    )
     vae_use_tiling: bool = Field(default=False, description="decode a large picture in blended tiles, to save memory")
     max_generated_image_size: PositiveInt = Field(
         default=7680 * 4320, description="most pixels in one picture or frame"

@@ -19,6 +19,7 @@ from impasto.engine.group_state import GroupState, Pending
 from impasto.engine.ledger import Entry, Ledger
 from impasto.engine.placement import Placement
 from impasto.engine.pools import Pools
+from impasto.engine.profiles import Profiles
 from impasto.engine.replica import Replica
 from impasto.engine.scaling import Scaler
 from impasto.engine.task import Task
@@ -48,6 +49,7 @@ class Dispatcher:
         self.replicas: dict[int, Replica] = {}
         self.pools = Pools(config, self.costs, self.replicas)
         self.scaler = Scaler(config)
+        self.profiles = Profiles(config.profiler_config)
         self.asleep = False  # as wanted; a request that was accepted all the same wakes its replica for a while
         self.ready: Ready | None = None  # what the replicas are like, known once one has started
         self.on_command_done: Callable[[GroupState, Pending, float], None] = lambda group, pending, now: None
@@ -128,6 +130,7 @@ class Dispatcher:
         now = self._clock()
         pending = group.answered(answers, now)
         self.ledger.end(pending.command, pending.tasks, now)
+        self.profiles.answered(group, pending, answers)
         self.on_command_done(group, pending, now)
         done = _merged(answers)
         advanced = [task for task in pending.tasks if self.ledger.is_current(task) and task.id not in done.failures]
@@ -164,6 +167,8 @@ class Dispatcher:
             if group.phase == "down" and group.deadline <= now:
                 group.start(now)
                 self._actions.append(Start(group.index))
+        for group, pending in self.profiles.commands(self.groups.values(), now):
+            self._actions.append(Send(group.index, pending.lane, pending.command))
         may_sleep = self.asleep and not self.ledger.entries
         for group, pending in chain(self._placement.commands(now, may_sleep), self.pools.commands(now, may_sleep)):
             if any(entry.blame.has_overrun for entry in self.ledger.entries_of(pending.tasks)):
@@ -297,9 +302,13 @@ class Dispatcher:
         for replica in [replica for replica in self.replicas.values() if replica.is_leaving]:
             if replica.phase == "down":
                 del self.replicas[replica.index]
-            elif replica.phase != "stopping" and replica.is_idle and not self._stuck_with(replica):
+            elif replica.phase != "stopping" and self._has_drained(replica):
                 self._stop(replica, None)
                 self._redistribute()  # a job that avoids the replicas that stay has been waiting for this one
+
+    def _has_drained(self, replica: Replica) -> bool:
+        """Whether stopping it loses nothing: no job, no trace, and no collective that another device waits in."""
+        return replica.is_idle and not self.profiles.is_recording(replica) and not self._stuck_with(replica)
 
     def _choose_who_stays(self) -> None:
         """Keeps the replicas that are serving before those that are not."""
@@ -312,6 +321,7 @@ class Dispatcher:
         self._redistribute()
 
     def _stop(self, group: GroupState, error: ImpastoError | None) -> None:
+        self.profiles.lost(group)
         group.stop(error, self._clock())
         self._actions.append(Stop(group.index, error))
 

@@ -106,6 +106,7 @@ class Driver:
             stop.set()
         with self.lock:
             self.dispatcher.fail_all("the engine was closed before the request finished")
+            self.dispatcher.profiles.close()
         await asyncio.gather(*self._lives)
         for future in self._waits:
             future.set_exception(UnavailableError("the engine was closed"))

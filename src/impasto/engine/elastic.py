@@ -68,7 +68,7 @@ class ElasticPlacement(Placement):
             if commands or replica.scheduler.running:
                 idle.discard(replica.index)
 
-        spare = {index for index in idle if self._replicas[index].is_idle and not self._replicas[index].is_asleep}
+        spare = {index for index in idle if self._replicas[index].can_help}
         for replica, command in chosen:
             yield from self._with_helpers(replica, command, spare, now)
         for replica in self._replicas.values():
@@ -77,7 +77,7 @@ class ElasticPlacement(Placement):
 
     def _must_synchronize(self, replica: Replica) -> bool:
         """Whether to ask if its device has finished a team's work, which no next step will show."""
-        if not replica.queued_with or MAIN_LANE in replica.pending or replica.team_at_work:
+        if not replica.queued_with or replica.is_held or MAIN_LANE in replica.pending or replica.team_at_work:
             return False
         team = [replica, *(self._replicas[index] for index in replica.queued_with)]
         may_step_again = any(member.scheduler.running for member in team)

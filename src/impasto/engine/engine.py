@@ -1,10 +1,12 @@
 """The engine behind the server, the command line and the Python API. Its methods may be called from any thread."""
 
 import atexit
+import re
 import threading
 import time
 import uuid
 from concurrent.futures import Future
+from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
@@ -17,8 +19,9 @@ from impasto.engine.driver import Driver
 from impasto.engine.intake import Intake
 from impasto.engine.ledger import Entry, OnPreview, Progress, Ticket
 from impasto.engine.metrics import Metrics
+from impasto.engine.profiles import Traces
 from impasto.engine.status import Status
-from impasto.errors import RequestError, UnavailableError
+from impasto.errors import ConfigError, RequestError, UnavailableError
 from impasto.executors.group import group_maker
 from impasto.messages import Job, Ready, Step
 from impasto.request import Request, Result
@@ -38,6 +41,8 @@ class Engine:
         """Finds and checks the model, then starts the workers without waiting for them: see `started`."""
         self.config = config
         self.model = open_model(config)
+        if config.profiler_config.torch_profiler_with_memory and not self.model.has_family:
+            raise ConfigError("torch_profiler_with_memory cannot apply to a model that runs as its stock pipeline")
         self.intake = Intake(self.model, config)
         self.makes_video = issubclass(self.model.family.settings, ClipSettings)
         self.closed = False
@@ -165,6 +170,25 @@ class Engine:
         self._dispatcher.asleep = asleep
         return self._driver.when(lambda: self._dispatcher.weights_have_moved)
 
+    def start_profile(self, prefix: str | None = None) -> Future[None]:
+        """Has every worker record a profile, in a folder named after the time and the prefix."""
+        if prefix and not (isinstance(prefix, str) and re.fullmatch(r"[\w.-]{1,128}", prefix, re.ASCII)):
+            raise RequestError(f"profile_prefix takes up to 128 letters, digits, '.', '_' and '-' (got {prefix!r:.60})")
+        name = f"{datetime.now():%Y%m%d-%H%M%S-%f}" + (f"_{prefix}" if prefix else "")
+        with self._driver.lock:
+            self._check_profiling()
+            started = self._dispatcher.profiles.start(name)
+        self._driver.wake()
+        return started
+
+    def stop_profile(self) -> Future[Traces]:
+        """Ends the profile, if there is one. The future is done when every trace is written."""
+        with self._driver.lock:
+            self._check_profiling()
+            stopped = self._dispatcher.profiles.stop()
+        self._driver.wake()
+        return stopped
+
     def close(self) -> None:
         """Fails what is still open, and ends the workers."""
         self._shut()
@@ -178,6 +202,14 @@ class Engine:
         with self._admission.lock:
             self.closed = True
             self._admission.refusal = f"the engine could not start: {failure}" if failure else "the engine is closed"
+
+    def _check_profiling(self) -> None:
+        if not self.config.profiler_config.profiler:
+            raise RequestError("profiling needs a profiler_config at start-up")
+        if self._admission.refusal:
+            raise UnavailableError(self._admission.refusal)
+        if not self.started.done():
+            raise UnavailableError("the model is loading")
 
     def _sleep_refusal(self) -> str | None:
         return ASLEEP if self.asleep else None

@@ -1,16 +1,32 @@
 """What the dispatcher knows of one group of workers: whether it is up, what it owes, and by when."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
 
 from impasto.config.engine import EngineConfig
+from impasto.config.profiler import ProfilerConfig
 from impasto.config.stages import Stage
 from impasto.engine.costs import Costs
 from impasto.engine.status import State
 from impasto.engine.task import Task
 from impasto.errors import ImpastoError, one_line
-from impasto.messages import MAIN_LANE, Admit, Command, Course, Done, Drop, Lane, Ready, Sleep, Step
+from impasto.messages import (
+    MAIN_LANE,
+    Admit,
+    Command,
+    Course,
+    Done,
+    Drop,
+    Lane,
+    Ready,
+    Sleep,
+    StartProfile,
+    Step,
+    StopProfile,
+    Wake,
+)
 
 _SLOWDOWN = 10  # times its expected duration that a command may take, besides `watchdog_timeout`
 _FIRST_TIME = 3  # times `watchdog_timeout` for a new shape, whose kernels may have to be compiled or tuned
@@ -35,6 +51,7 @@ class Pending:
     has_overlapped: bool = False  # another lane was at work meanwhile
     busy_seconds: float = 0.0  # what it has added to the group's busy time, once it is answered
     leader: "Pending | None" = None  # of an Assist: the command that it helps with
+    fallbacks: Counter[str] = field(default_factory=Counter)  # by reason, those that its answers are the first to tell
 
     @property
     def kind(self) -> type:
@@ -50,12 +67,16 @@ class GroupState:
         self.phase: Literal["down", "starting", "ready", "stopping"] = "down"
         self.is_leaving = False
         self.is_asleep = False
+        self.is_held = False  # it gets no work until it has started or stopped a profile
         self.pending: dict[Lane, Pending] = {}
         self.overlapping: frozenset[Stage] = frozenset()  # the stages that have a lane of their own
         self.restarts = 0
         self.last_error: str | None = None
         self._config = config
         self._costs = costs
+        self._own_lanes: frozenset[Stage] = frozenset()  # which `overlapping` gives up at times
+        self._profile: ProfilerConfig | None = None  # while it records one
+        self._fallbacks: Counter[str] = Counter()  # of all ranks, since their start
         self._start_deadline = -inf  # while down, of the next start; while starting, of its end
         self._ready_at = inf
         self._busy_since = 0.0
@@ -97,6 +118,7 @@ class GroupState:
 
     def started(self, ready: Ready, now: float) -> None:
         self.phase = "ready"
+        self._own_lanes = ready.overlapping
         self.overlapping = ready.overlapping
         self._ready_at = now
         self._failed_starts = 0
@@ -125,10 +147,11 @@ class GroupState:
         self._busy_since = now
         for task in pending.tasks:
             task.is_pending = False
-        self.is_asleep = isinstance(pending.command, Sleep)
+        self._note_new_state(pending.command)
+        self._count_fallbacks(pending, answers)
         if _is_ordinary(pending, answers):
             self._costs.count_run(pending.kind, pending.loads, now - pending.sent)
-            if not answers[0].skipped and not pending.has_overlapped:
+            if not (answers[0].skipped or pending.has_overlapped or self._profile):
                 self._learn(pending, now - pending.sent)
         work = pending.leader or pending
         if work.kind is Step:
@@ -158,6 +181,9 @@ class GroupState:
         self.phase = "stopping"
         self.pending = {}
         self.is_asleep = False
+        self.is_held = False
+        self._profile = None
+        self._fallbacks = Counter()
         self._ready_at = inf
         self._last_step = None
 
@@ -167,10 +193,31 @@ class GroupState:
         self.phase = "down"
         self._start_deadline = now + min(back_off, _LONGEST_BACK_OFF)
 
+    @property
+    def _usable_lanes(self) -> frozenset[Stage]:
+        """The stages that may overlap. A profile of memory sees only the main lane, so under one none does."""
+        return frozenset() if self._profile and self._profile.torch_profiler_with_memory else self._own_lanes
+
+    def _note_new_state(self, answered: Command) -> None:
+        if isinstance(answered, Sleep | Wake):
+            self.is_asleep = isinstance(answered, Sleep)
+        elif isinstance(answered, StartProfile | StopProfile):
+            self._profile = answered.config if isinstance(answered, StartProfile) else None
+            self.overlapping = self._usable_lanes
+
+    def _count_fallbacks(self, pending: Pending, answers: list[Done]) -> None:
+        """Finds what is new in the ranks' running totals, which another lane's answer may have overtaken."""
+        if any(answer.fallbacks for answer in answers):
+            totals = sum((Counter(answer.fallbacks) for answer in answers), Counter[str]())
+            pending.fallbacks = totals - self._fallbacks
+            self._fallbacks += pending.fallbacks
+
     def _allowance(self, pending: Pending) -> float:
         """The seconds that the watchdog gives a command."""
         if not (grace := self._config.watchdog_timeout):
             return inf
+        if pending.kind in (StartProfile, StopProfile):  # a long trace takes many minutes to write
+            return max(grace, self._config.startup_timeout)
         if not self._costs.is_familiar(pending.kind, pending.loads):
             grace *= _FIRST_TIME
         seconds = self._costs.at_worst(pending.kind, pending.loads)

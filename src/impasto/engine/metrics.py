@@ -4,10 +4,12 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from impasto.accel.fallbacks import Reason
 from impasto.engine.group_state import GroupState, Pending
 from impasto.engine.status import Status
 from impasto.errors import one_line
@@ -72,6 +74,9 @@ class Metrics:
         self._outputs = Counter("vllm_omni:image_count", "Pictures and clips made", registry=registry)
         self._busy = Counter("impasto:replica_busy_seconds", "With a command to do", ["replica"], registry=registry)
         self._pool_busy = Counter("impasto:pool_worker_busy_seconds", "With a command", ["device"], registry=registry)
+        self._fallbacks = Counter("impasto:fallbacks", "From a fast path to a slower", ["reason"], registry=registry)
+        for reason in get_args(Reason):  # from zero, or Prometheus would see no increase at the first
+            self._fallbacks.labels(reason)
         self._memory = Gauge("vllm_omni:peak_memory_mb", "Of its fullest rank", ["replica"], registry=registry)
         self._latency = histogram("vllm_omni:e2e_request_latency_s", "From a request's acceptance to its result")
         self._phases = {
@@ -86,6 +91,8 @@ class Metrics:
     def command_done(self, group: GroupState, pending: Pending, now: float) -> None:
         busy = self._busy.labels(group.index) if group.spec.is_replica else self._pool_busy.labels(*group.spec.devices)
         busy.inc(pending.busy_seconds)
+        for reason, count in pending.fallbacks.items():
+            self._fallbacks.labels(reason).inc(count)
         if pending.kind is Step:
             self._step_seconds.labels(group.index).observe(now - pending.sent)
             self._batch_size.labels(group.index).observe(len(pending.tasks))

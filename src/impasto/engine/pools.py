@@ -35,7 +35,7 @@ class Pools:
     def commands(self, now: float, may_sleep: bool) -> Iterator[tuple[GroupState, Pending]]:
         """What to send, each already noted as pending."""
         for worker in self.workers.values():
-            if worker.phase != "ready":
+            if worker.phase != "ready" or worker.is_held:
                 continue
             if worker.is_asleep or may_sleep:
                 if worker.is_asleep != may_sleep and not worker.pending:

@@ -31,12 +31,16 @@ class Replica(GroupState):
         self.may_prefetch = False  # whether waiting jobs may be encoded for it ahead of their turn
         self._queue = queue
         self._batches = batches
-        self._own_lanes: frozenset[Stage] = frozenset()
         self._token_budget = 0
         self._small_budget = 0
         self._small_budget_until = -inf
         self._no_overlap_until = -inf
         self.scheduler = self._new_scheduler()
+
+    @property
+    def can_help(self) -> bool:
+        """Whether it is free to join another replica's team."""
+        return self.is_idle and not self.is_asleep and not self.is_held
 
     @property
     def tasks(self) -> list[Task]:
@@ -45,10 +49,12 @@ class Replica(GroupState):
         return [*self.scheduler.running.values(), *waiting]
 
     @property
+    def has_jobs(self) -> bool:
+        return bool(self.scheduler.running) or any(task.replica == self.index for task in self._queue.tasks)
+
+    @property
     def is_idle(self) -> bool:
-        if self.pending or self.team_at_work or self.scheduler.running:
-            return False
-        return not any(task.replica == self.index for task in self._queue.tasks)
+        return not (self.pending or self.team_at_work or self.has_jobs)
 
     def waits_for(self, index: int) -> bool:
         """Whether it would hang in a collective if that replica's worker ended now."""
@@ -57,14 +63,13 @@ class Replica(GroupState):
     def started(self, ready: Ready, now: float) -> None:
         super().started(ready, now)
         self.rendezvous = ready.rendezvous
-        self._own_lanes = ready.overlapping
         self._token_budget = self._config.max_num_batched_tokens or ready.token_budget
 
     def next_commands(
         self, now: float, may_sleep: bool, vacancies: float = inf, others_idle: bool = False
     ) -> Iterator[Command]:
         """A command for each lane that is free and has work. The last two arguments are the scheduler's."""
-        if self.phase != "ready":
+        if self.phase != "ready" or self.is_held:
             return
         if self.is_asleep:
             if not may_sleep and not self.pending:
@@ -145,7 +150,7 @@ class Replica(GroupState):
     def _adapt_to_memory(self, now: float) -> None:
         self.scheduler.token_budget = self._small_budget if now < self._small_budget_until else self._token_budget
         if not self.pending:  # or a stage could be on two lanes at once
-            self.overlapping = frozenset() if now < self._no_overlap_until else self._own_lanes
+            self.overlapping = frozenset() if now < self._no_overlap_until else self._usable_lanes
 
     def _new_scheduler(self) -> Scheduler:
         config = self._config

@@ -15,7 +15,7 @@ from impasto.server.errors import handle_errors
 from impasto.server.guards.admission_middleware import AdmissionMiddleware
 from impasto.server.guards.keys import KeyCheck
 from impasto.server.playground import routes as playground
-from impasto.server.routes import admin, chat, docs_page, health, images, metrics, sleep, videos
+from impasto.server.routes import admin, chat, docs_page, health, images, metrics, profile, sleep, videos
 from impasto.server.routes.openapi import describe_api
 from impasto.server.service import Service
 
@@ -49,6 +49,8 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
     app.add_middleware(metrics.RequestLog, registry=service.engine.metrics.registry)
     for routes in (health, metrics, docs_page, images, chat, videos, sleep, admin, playground):
         app.include_router(routes.router)
+    if service.engine.config.profiler_config.profiler:
+        app.include_router(profile.router)
     created = int(time.time())
 
     def model_card(name: str) -> dict[str, Any]:

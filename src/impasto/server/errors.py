@@ -12,6 +12,7 @@ from impasto.errors import (
     GenerationError,
     ImpastoError,
     OverloadedError,
+    ProfileError,
     RequestError,
     RequestTimeoutError,
     StorageError,
@@ -36,7 +37,7 @@ def response_for(error: BaseException) -> JSONResponse:
             return error_response(400, describe_invalid(problems))
         case RequestError():
             return error_response(400, str(error))
-        case GenerationError():
+        case GenerationError() | ProfileError():
             return error_response(500, str(error))
         case StorageError():
             return error_response(507, str(error))

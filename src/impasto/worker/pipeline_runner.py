@@ -19,10 +19,11 @@ from impasto.catalog.model import Model
 from impasto.catalog.pipeline import PipelineSettings
 from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, GenerationError, NotFiniteError, RequestError, one_line
-from impasto.messages import Admit, Command, Course, Decode, Done, Drop, Encode, Job, Step
+from impasto.messages import Admit, Command, Course, Decode, Done, Drop, Encode, Job, StartProfile, Step, StopProfile
 from impasto.models.sampling import generator_of
 from impasto.request import Output
 from impasto.worker.device import peak_memory_mb
+from impasto.worker.profiler import Profiler
 from impasto.worker.stock_components import load_models
 
 logger = logging.getLogger(__name__)
@@ -104,12 +105,23 @@ class PipelineRunner:
             raise CheckpointError(f"cannot load {model.checkpoint.folder}: {one_line(error)}") from None
         self._thread = ThreadPoolExecutor(1)
         self._call: _Call | None = None
+        self._profiler = Profiler(device, 0, self._course_of)
 
     def weight_bytes(self) -> int:
         modules = [part for part in self._pipeline.components.values() if isinstance(part, torch.nn.Module)]
         return sum(weight.nbytes for module in modules for weight in module.parameters())
 
     def execute(self, command: Command) -> Done:
+        if isinstance(command, StartProfile | StopProfile):
+            return self._profiler.execute(command)
+        with self._profiler.marking(command):
+            return self._execute(command)
+
+    def _course_of(self, job_id: str) -> Course:
+        assert self._call is not None
+        return self._call.course
+
+    def _execute(self, command: Command) -> Done:
         call = self._call
         match command:
             case Encode([job]):

@@ -1,5 +1,7 @@
 """Carries out the engine's commands on one rank, each with its stage's runner. It decides nothing by itself."""
 
+import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,7 +23,9 @@ from impasto.messages import (
     Preview,
     Save,
     Sleep,
+    StartProfile,
     Step,
+    StopProfile,
     Synchronize,
     Team,
     Wake,
@@ -35,6 +39,7 @@ from impasto.worker.denoising import DenoiserRunner
 from impasto.worker.device import peak_memory_mb, return_freed_memory, synchronize
 from impasto.worker.encoding import EncoderRunner
 from impasto.worker.mailbox import Mailbox
+from impasto.worker.profiler import Profiler
 from impasto.worker.team import Membership, Teams
 
 
@@ -63,12 +68,28 @@ class Runner:
             self.denoising = DenoiserRunner(family.denoiser, mesh, self.encoded, self.denoised, step_cache)
         if family.decoder is not None:
             self.decoding = DecoderRunner(family.decoder, meshes[Stage.DECODE], ranks, self.denoised)
+        self._profiler = Profiler(family.device, ranks.index, lambda job_id: self.denoising.jobs[job_id].course)
+        self._fallbacks: Counter[str] = Counter()
+        self._counting = threading.Lock()
         self._parked: Parked | None = None
         has_packed_weights = any(isinstance(module, Packed) for module in family.modules())
         self._widens_on_host = has_packed_weights and family.device.type == "cpu"
 
-    @torch.no_grad()
     def execute(self, command: Command) -> Done:
+        if isinstance(command, StartProfile | StopProfile):
+            return self._profiler.execute(command)
+        with self._profiler.marking(command):
+            done = self._execute(command)
+        if self._widens_on_host:  # each widened matrix leaves a hole in the heap, and the holes add up to gigabytes
+            return_freed_memory()
+        return replace(done, peak_memory_mb=peak_memory_mb(self.family.device), fallbacks=self._all_fallbacks())
+
+    def weight_bytes(self) -> int:
+        """The bytes of weights that this rank holds between steps."""
+        return held_bytes(self.family.parameters())
+
+    @torch.no_grad()
+    def _execute(self, command: Command) -> Done:
         done = Done()
         match command:
             case Encode(jobs):
@@ -97,13 +118,12 @@ class Runner:
                 self._wake()
             case Synchronize():
                 synchronize(self.family.device)
-        if self._widens_on_host:  # each widened matrix leaves a hole in the heap, and the holes add up to gigabytes
-            return_freed_memory()
-        return replace(done, peak_memory_mb=peak_memory_mb(self.family.device))
+        return done
 
-    def weight_bytes(self) -> int:
-        """The bytes of weights that this rank holds between steps."""
-        return held_bytes(self.family.parameters())
+    def _all_fallbacks(self) -> dict[str, int]:
+        with self._counting:
+            self._fallbacks.update(self.family.compiler.fallbacks.take())
+            return dict(self._fallbacks)
 
     def _drop(self, ids: list[str]) -> None:
         for job_id in ids:

@@ -14,6 +14,7 @@ from impasto.server.routes.admin import Resizing
 from impasto.server.routes.answer_schemas import Schema
 from impasto.server.routes.chat import ChatCompletion, Message, TextFormat
 from impasto.server.routes.image_fields import ImageFields
+from impasto.server.routes.profile import ProfiledStages
 from impasto.server.routes.sleep import Rest, Stages
 from impasto.server.service import Sampling, Service
 
@@ -22,6 +23,7 @@ _FORM = "multipart/form-data"
 _QUERY = "application/x-www-form-urlencoded"
 _PICTURE_PATHS = ("/v1/images", "/v1/chat")
 _VIDEO_PATHS = ("/v1/videos",)
+_PROFILE_PATHS = ("/start_profile", "/stop_profile")
 _EXAMPLE = "a red circle on a white background"
 _INLINE = {"type": "string", "description": "A data URL, base64, or a URL on an allowed host"}
 _FILE = {"type": "string", "format": "binary"}
@@ -45,6 +47,8 @@ def describe_api(app: FastAPI, service: Service, keyed: bool) -> Schema:
             operation["responses"] = answer_schemas.responses(method, path, operation["responses"])
             if method == "post" and path in bodies:
                 operation["requestBody"] = {"required": True, "content": bodies[path]}
+            if path in _PROFILE_PATHS:
+                operation["requestBody"] = {"content": {_JSON: {"schema": ProfiledStages.model_json_schema()}}}
             if keyed and not is_open(path):
                 operation["security"] = [{"key": []}]
     return document
