@@ -7,14 +7,20 @@ import numpy as np
 from PIL import Image
 
 from impasto.catalog.inputs import opaque
+from impasto.media.png import uncompressed_png
 
 ImageFormat = Literal["png", "jpeg", "webp"]
 
 
 def encode_image(pixels: np.ndarray, kind: ImageFormat = "png", quality: int = 100, flatten: bool = False) -> bytes:
     """`quality` is the API's `output_compression`. A PNG is lossless at any value; at 100 it is largest and fastest."""
+    has_alpha = pixels.shape[2:] == (4,)
+    if has_alpha and (flatten or kind == "jpeg"):
+        pixels = np.asarray(opaque(Image.fromarray(pixels)))
+    level = 9 - quality // 11
+    if kind == "png" and level == 0:
+        return uncompressed_png(pixels)
     buffer = io.BytesIO()
-    options = dict(compress_level=9 - quality // 11) if kind == "png" else dict(quality=quality)
-    image = Image.fromarray(pixels)
-    (opaque(image) if flatten or kind == "jpeg" else image).save(buffer, kind, **options)
+    options = dict(compress_level=level) if kind == "png" else dict(quality=quality)
+    Image.fromarray(pixels).save(buffer, kind, **options)
     return buffer.getvalue()

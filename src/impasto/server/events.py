@@ -4,13 +4,14 @@ import json
 from typing import Any
 
 from impasto.server.errors import response_for
+from impasto.server.json_files import to_json
 
 EVENT_STREAM = "text/event-stream"
 KEEP_ALIVE = b": waiting\n\n"
 
 
 def event(name: str, **fields: Any) -> bytes:
-    return f"event: {name}\ndata: {json.dumps({'type': name, **fields})}\n\n".encode()
+    return to_json({"type": name, **fields}, before=f"event: {name}\ndata: ".encode(), after=b"\n\n")
 
 
 def error_event(error: BaseException) -> bytes:

@@ -1,14 +1,11 @@
 """`POST /v1/chat/completions`: the user's messages are the prompt, and the answer holds data URLs."""
 
 import asyncio
-import base64
-import json
 import time
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from impasto.errors import RequestError
@@ -16,6 +13,7 @@ from impasto.media.images import encode_image
 from impasto.request import Result, merge_settings
 from impasto.server.bodies.forms import read_json, validated
 from impasto.server.events import EVENT_STREAM
+from impasto.server.json_files import Base64, to_json
 from impasto.server.service import Served, build_request, metrics
 
 router = APIRouter()
@@ -105,7 +103,7 @@ def _render(request_id: str, model: str, prompt: str, result: Result, as_stream:
     content = [
         {
             "type": "image_url",
-            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(encode_image(pixels)).decode()}"},
+            "image_url": {"url": Base64(encode_image(pixels), prefix=b"data:image/png;base64,")},
             "seed": output.seed,
             **({"revised_prompt": output.revised_prompt} if output.revised_prompt else {}),
             **metrics(result),
@@ -127,5 +125,6 @@ def _render(request_id: str, model: str, prompt: str, result: Result, as_stream:
     }
     headers = {"X-Request-Id": request_id}
     if as_stream:
-        return Response(f"data: {json.dumps(completion)}\n\ndata: [DONE]\n\n", headers=headers, media_type=EVENT_STREAM)
-    return JSONResponse(completion, headers=headers)
+        events = to_json(completion, before=b"data: ", after=b"\n\ndata: [DONE]\n\n")
+        return Response(events, headers=headers, media_type=EVENT_STREAM)
+    return Response(to_json(completion), headers=headers, media_type="application/json")

@@ -11,7 +11,8 @@ from fastapi.responses import StreamingResponse
 from impasto.engine.engine import Prepared
 from impasto.request import Output
 from impasto.server.events import EVENT_STREAM, KEEP_ALIVE, error_event, event
-from impasto.server.routes.image_fields import ImageFields, in_base64, size_of
+from impasto.server.json_files import Base64
+from impasto.server.routes.image_fields import ImageFields, size_of
 from impasto.server.service import Service
 
 _QUIET_SECONDS = 15  # proxies end a connection that says nothing for long
@@ -88,7 +89,7 @@ class ImageEvents:
         is_transparent = pixels.shape[2] == 4 and not body.flattens
         details |= dict(background="transparent" if is_transparent else "opaque", seed=output.seed)
         events = (
-            event(f"{self._topic}.{name}", **details, **fields, b64_json=in_base64(file))
+            event(f"{self._topic}.{name}", **details, **fields, b64_json=Base64(file))
             for file, fields in zip(files, own, strict=True)
         )
         return await asyncio.to_thread(b"".join, events)

@@ -1,6 +1,5 @@
 """The body of a generation or an edit, and the files that it asks for."""
 
-import base64
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -58,10 +57,6 @@ class ImageFields(Sampling):
     def encode(self, pixels: np.ndarray) -> bytes:
         quality = 100 if self.output_compression is None else self.output_compression
         return encode_image(pixels, self.kind, quality, self.flattens)
-
-
-def in_base64(file: bytes) -> str:
-    return base64.b64encode(file).decode()
 
 
 def size_of(pixels: np.ndarray) -> str:

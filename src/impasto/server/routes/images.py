@@ -9,16 +9,16 @@ from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
 from fastapi import Request as HttpRequest
-from fastapi.responses import JSONResponse
 
 from impasto.errors import RequestError
 from impasto.media.images import ImageFormat
 from impasto.request import Result
 from impasto.server.bodies.forms import read_fields, read_json, validated
 from impasto.server.bodies.uploads import Uploads
+from impasto.server.json_files import Base64, to_json
 from impasto.server.picture_urls import PICTURES_PATH
 from impasto.server.routes.image_events import ImageEvents
-from impasto.server.routes.image_fields import ImageFields, in_base64, size_of
+from impasto.server.routes.image_fields import ImageFields, size_of
 from impasto.server.service import Served, Service, build_request, metrics
 
 router = APIRouter()
@@ -79,23 +79,22 @@ def _listing(files: list[bytes], urls: list[str] | None, kind: ImageFormat, resu
     outputs = [output for output in result.outputs for _ in output.stills]
     data = [
         {
-            "b64_json": None if urls else in_base64(files[index]),
+            "b64_json": None if urls else Base64(files[index]),
             "url": urls[index] if urls else None,
             "revised_prompt": output.revised_prompt,
             "seed": output.seed,
         }
         for index, output in enumerate(outputs)
     ]
-    return JSONResponse(
-        {
-            "created": int(time.time()),
-            "data": data,
-            "output_format": kind,
-            "size": size_of(outputs[0].stills[0]),
-            "cot_output": None,
-            "metrics": metrics(result),
-        }
-    )
+    listing = {
+        "created": int(time.time()),
+        "data": data,
+        "output_format": kind,
+        "size": size_of(outputs[0].stills[0]),
+        "cot_output": None,
+        "metrics": metrics(result),
+    }
+    return Response(to_json(listing), media_type="application/json")
 
 
 def _attachment(files: list[bytes], kind: ImageFormat) -> Response:
