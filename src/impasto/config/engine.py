@@ -74,6 +74,8 @@ class EngineConfig(BaseModel):
     diffusion_load_format: Literal["default", "dummy"] = Field(
         default="default", description="dummy draws random weights, for benchmarks"
     )
+    num_weight_load_threads: PositiveInt = Field(default=4, description="threads in which each worker reads weights")
+    disable_multithread_weight_load: bool = Field(default=False, description="read weights in one thread")
     num_replicas: PositiveInt = Field(default=1, description="independent copies of the model, each on its own devices")
     max_replicas: PositiveInt | None = Field(
         default=None,
@@ -317,6 +319,10 @@ class EngineConfig(BaseModel):
     @property
     def replaced_components(self) -> list[str]:
         return sorted({*self.component_paths, *self.weights_paths})
+
+    @property
+    def weight_load_threads(self) -> int:
+        return 1 if self.disable_multithread_weight_load else self.num_weight_load_threads
 
     @property
     def offloads(self) -> bool:

@@ -20,12 +20,12 @@ RENAMED = {
 # These ask for what is always so, or tune a mechanism that is not here. None of them changes a result.
 IDLE_SWITCHES = (
     *("omni", "step_execution", "trust_remote_code", "vae_use_slicing", "no_guardrails", "async_chunk"),
-    *("enable_diffusion_pipeline_profiler", "disable_multithread_weight_load", "enable_broadcast_weight_load"),
+    *("enable_diffusion_pipeline_profiler", "enable_broadcast_weight_load"),
     *("diffusion_compile_dynamic", "log_stats", "enable_cache_dit_summary"),
 )
 IDLE_VALUES = (
     *("mode", "init_sleep_seconds", "shm_threshold_bytes", "batch_timeout", "request_batch_max_wait_ms"),
-    *("num_weight_load_threads", "vae_fast_path"),
+    "vae_fast_path",
 )
 # A setting of which only upstream's default is possible.
 FIXED = {"api_server_count": "1", "diffusion_compile_granularity": "regional"}

@@ -1,12 +1,13 @@
 """Ties a model's parameters to a checkpoint's weights, and later fills them."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import prod
 
 import torch
 from torch import Tensor, nn
 
+from impasto.weights.copier import Copier
 from impasto.weights.files import close_pickles
 from impasto.weights.matching import Naming, match
 from impasto.weights.placeholders import Piece, pieces_of, placeholder
@@ -33,8 +34,27 @@ def attach(
         setattr(module, leaf, placeholder([Piece(weight, name, shape, whole(shape), component)], dtype_of(name)))
 
 
-def fill(model: nn.Module, device: torch.device, amend: Callable[[Piece, Tensor], None] = lambda *_: None) -> None:
-    """Reads the model's remaining placeholders. `amend` may then change each piece's data in place."""
+def fill(
+    model: nn.Module,
+    device: torch.device,
+    amend: Callable[[Piece, Tensor], None] = lambda *_: None,
+    threads: int = 4,
+) -> None:
+    """Reads the model's remaining placeholders. `amend` may then change each piece's data in place, on this thread."""
+    places = list(_allocate(model, device))
+    with Copier(device, threads) as copier:
+        for piece, part in places:
+            if piece.stored is not None and piece.stored.format is None:
+                copier.copy(part, piece.stored.read(piece.index))
+            else:  # one at a time: decoding takes several times a weight's memory, and drawing sets the global seed
+                _read_into(part, piece)
+    for piece, part in places:
+        amend(piece, part)
+    close_pickles()
+
+
+def _allocate(model: nn.Module, device: torch.device) -> Iterator[tuple[Piece, Tensor]]:
+    """Gives each placeholder its memory on the device, and yields each piece with its part of that."""
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
@@ -42,12 +62,8 @@ def fill(model: nn.Module, device: torch.device, amend: Callable[[Piece, Tensor]
             if pieces := pieces_of(parameter):
                 data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
                 parts = data.split([len(piece.index[0]) for piece in pieces]) if data.ndim else [data]
-                for piece, part in zip(pieces, parts, strict=True):
-                    if part.numel():
-                        _read_into(part, piece)
-                        amend(piece, part)
+                yield from ((piece, part) for piece, part in zip(pieces, parts, strict=True) if part.numel())
                 setattr(module, name, nn.Parameter(data, requires_grad=False))
-    close_pickles()
 
 
 def read_piece(piece: Piece) -> Tensor:
