@@ -128,8 +128,9 @@ class Costs:
 
     def at_worst(self, kind: type, loads: Sequence[Load]) -> float:
         """The seconds that the watchdog counts on. An Encode's past says nothing: its prompts may have been cached."""
-        if kind is not Encode and self.is_familiar(kind, loads):
-            return self._slowest[_shape(kind, loads)]
+        shape = _shape(kind, loads)
+        if kind is not Encode and self._runs[shape] >= _RUNS_TO_SETTLE:
+            return self._slowest[shape]
         return self.expected(kind, loads)
 
     def count_run(self, kind: type, loads: Sequence[Load], seconds: float) -> None:

@@ -163,11 +163,12 @@ class Dispatcher:
         now = self._clock()
         self._end_what_is_overdue(now)
         self._resize()
-        for group in self.groups.values():
+        groups = self.groups.values()
+        for group in groups:
             if group.phase == "down" and group.deadline <= now:
                 group.start(now)
                 self._actions.append(Start(group.index))
-        for group, pending in self.profiles.commands(self.groups.values(), now):
+        for group, pending in self.profiles.commands(groups, now):
             self._actions.append(Send(group.index, pending.lane, pending.command))
         may_sleep = self.asleep and not self.ledger.entries
         for group, pending in chain(self._placement.commands(now, may_sleep), self.pools.commands(now, may_sleep)):

@@ -119,15 +119,12 @@ class Driver:
         self._advance()
 
     def _advance(self) -> None:
-        if self._timer:
-            self._timer.cancel()
         if self._closing.is_set():
             return
         with self.lock:
             actions = self.dispatcher.poll()
             deadline = self.dispatcher.deadline
-        if deadline < inf:
-            self._timer = self._loop.call_at(deadline, self._advance)
+        self._wake_by(deadline)
         for action in actions:
             match action:
                 case Start(index):
@@ -147,6 +144,18 @@ class Driver:
             future.set_result(None)
         if not self.started.done() and all(each.state == "ready" for each in self.dispatcher.groups.values()):
             self.started.set_result(None)
+
+    def _wake_by(self, deadline: float) -> None:
+        """Sets the timer, unless it rings sooner already. Nearly every answer moves the deadline a little later."""
+        if deadline >= (self._timer.when() if self._timer else inf):
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(deadline, self._ring)
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._advance()
 
     def _name(self, index: int) -> str:
         return self.dispatcher.groups[index].spec.name.capitalize()

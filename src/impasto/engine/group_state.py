@@ -51,7 +51,7 @@ class Pending:
     has_overlapped: bool = False  # another lane was at work meanwhile
     busy_seconds: float = 0.0  # what it has added to the group's busy time, once it is answered
     leader: "Pending | None" = None  # of an Assist: the command that it helps with
-    fallbacks: Counter[str] = field(default_factory=Counter)  # by reason, those that its answers are the first to tell
+    fallbacks: dict[str, int] = field(default_factory=dict)  # by reason, those that its answers are the first to tell
 
     @property
     def kind(self) -> type:
@@ -108,7 +108,7 @@ class GroupState:
         """Whether it can take a command of this stage now."""
         if self.phase != "ready" or self.lane_of(stage) in self.pending:
             return False
-        return all(pending.command.stage is not stage for pending in self.pending.values())
+        return stage not in [pending.command.stage for pending in self.pending.values()]
 
     def start(self, now: float) -> None:
         if self._failures:
@@ -210,7 +210,7 @@ class GroupState:
         if any(answer.fallbacks for answer in answers):
             totals = sum((Counter(answer.fallbacks) for answer in answers), Counter[str]())
             pending.fallbacks = totals - self._fallbacks
-            self._fallbacks += pending.fallbacks
+            self._fallbacks.update(pending.fallbacks)
 
     def _allowance(self, pending: Pending) -> float:
         """The seconds that the watchdog gives a command."""

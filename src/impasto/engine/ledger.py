@@ -67,9 +67,9 @@ class Entry:
 
         The jobs share their settings, so each takes as many steps as `latest`, whose course is the newest.
         """
-        if self._on_progress is None or self.steps_done <= self._steps_reported:
+        if self._on_progress is None or (steps_done := self.steps_done) <= self._steps_reported:
             return
-        self._steps_reported = self.steps_done
+        self._steps_reported = steps_done
         try:
             self._on_progress(self._steps_reported, len(self.jobs) * latest.course.steps)
         except Exception:  # the caller's code, which must not take a replica down
@@ -132,4 +132,4 @@ class Ledger:
 
     def entries_of(self, tasks: Iterable[Task]) -> list[Entry]:
         """The open requests that these tasks belong to, each once."""
-        return list(dict.fromkeys(self.by_job[task.id] for task in tasks if task.id in self.by_job))
+        return list({self.by_job[task.id]: None for task in tasks if task.id in self.by_job})

@@ -182,12 +182,12 @@ class Scheduler:
 
     def _to_prefetch(self, now: float) -> list[Task]:
         """The jobs of the next batch that are not yet encoded. Nothing is encoded beside a suspect."""
-        if not self.running or any(task.is_suspect for task in self.running.values()):
-            return []
-        if len(self.prefetched) > self.max_jobs:  # those were overtaken, and each holds its embeddings
+        if not self.running or len(self.prefetched) > self.max_jobs:  # those were overtaken, and hold embeddings
             return []
         candidates = list(islice(takewhile(lambda task: not task.is_suspect, self._available()), self.max_jobs))
         if not any(task.can_encode for task in candidates):  # as at most polls, and forming a batch is costly
+            return []
+        if any(task.is_suspect for task in self.running.values()):
             return []
         return [task for task in self._form_batch(candidates, now, inf) if task.can_encode]
 
@@ -221,8 +221,12 @@ class DeadlineScheduler(Scheduler):
         longest_step = inf
         tokens = 0
         everyone = len(self.running) + min(vacancies, len(self.waiting))
+        by_size: dict[tuple[int, int], float] = {}  # the jobs of a batch are mostly alike
         for task in candidates:
-            own_seconds = self._costs.expected(Step, [task.course]) - forward
+            size = task.course.rows, task.course.tokens
+            if size not in by_size:
+                by_size[size] = self._costs.expected(Step, [task.course]) - forward
+            own_seconds = by_size[size]
             step_seconds += own_seconds
             tokens += task.course.tokens
             delay = len(batch) * own_seconds

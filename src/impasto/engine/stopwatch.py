@@ -1,7 +1,5 @@
 """Divides a request's time among its phases, so that the parts add up to the whole."""
 
-from collections import Counter
-
 from impasto.messages import Admit, Command, Decode, Encode, Preview, Save, Step
 
 _PHASES = {
@@ -22,7 +20,7 @@ class Stopwatch:
     def __init__(self, now: float) -> None:
         self.durations = {"queue": 0.0}
         self._since = now
-        self._pending: Counter[str] = Counter()
+        self._pending = dict.fromkeys(_PRECEDENCE, 0)  # commands, by phase
         self._idle_phase = "queue"
 
     def leave_queue(self, now: float) -> None:
@@ -39,7 +37,13 @@ class Stopwatch:
 
     def advance(self, now: float) -> None:
         """Books the time since the last change."""
-        phase = next((phase for phase in _PRECEDENCE if self._pending[phase] > 0), self._idle_phase)
         if now > self._since:
+            phase = self._current_phase()
             self.durations[phase] = self.durations.get(phase, 0.0) + now - self._since
         self._since = now
+
+    def _current_phase(self) -> str:
+        for phase, commands in self._pending.items():
+            if commands > 0:
+                return phase
+        return self._idle_phase

@@ -1,6 +1,7 @@
 """The engine's one record of a job, which every queue, progress report, deadline and watchdog reads."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import inf
 
 from impasto.config.stages import Stage
@@ -36,7 +37,7 @@ class Task:
     def of(cls, job: Job) -> "Task":
         return cls(job, job.estimate)
 
-    @property
+    @cached_property  # it is read hundreds of times in a step
     def id(self) -> str:
         return self.job.id
 
