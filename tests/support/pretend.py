@@ -24,8 +24,12 @@ from impasto.messages import (
     Preview,
     Ready,
     Save,
+    Sleep,
     Snapshot,
+    StartProfile,
     Step,
+    StopProfile,
+    Synchronize,
 )
 from impasto.request import Noise, Output
 
@@ -47,6 +51,8 @@ class Workers:
         self.jobs = {}
         self.steps = {}
         self.denoised = {}
+        self.queued_team = None  # on a GPU, the team whose collectives it has answered for and not yet run
+        self.profile = None  # the folder, while they record
         self._truth = truth
 
     @property
@@ -85,6 +91,17 @@ class Workers:
                 for name in ids:
                     for table in (self.encoded, self.steps, self.denoised):
                         table.pop(name, None)
+            case StartProfile(_, folder):
+                assert self.profile is None
+                self.profile = folder
+            case StopProfile():
+                assert self.profile is not None
+                done = replace(done, trace=self.profile)
+                self.profile = None
+        if isinstance(command, Step | Assist):  # a GPU runs at most one step ahead
+            self.queued_team = command.team
+        elif isinstance(command, Synchronize | Sleep):
+            self.queued_team = None
         return done
 
     def _step(self, name, done):
@@ -105,7 +122,8 @@ class Workers:
 
 
 class Bench:
-    def __init__(self, parameters=1000, overlapping=OVERLAPPING, truth=lambda job: {}, **flags):
+    def __init__(self, parameters=1000, overlapping=OVERLAPPING, truth=lambda job: {}, device="cpu", **flags):
+        self.device = device
         self.now, self.config = 0.0, build_config(**dict(scheduling_policy="fifo") | flags)
         self.dispatcher = Dispatcher(self.config, lambda: self.now, parameters)
         self.overlapping, self.truth = overlapping, truth
@@ -127,13 +145,21 @@ class Bench:
                     assert group.phase == "ready" and lane not in group.commands
                     for other in group.commands.values():  # no job and no stage is on two lanes at once
                         assert other.stage is not command.stage
+                        assert {type(other), type(command)}.isdisjoint([StartProfile, StopProfile])
                         assert set(other.ids).isdisjoint(command.ids)
                     group.commands[lane] = command
                     self.sent.append((index, command))
                 case Stop(index, error):
-                    assert error or self.groups[index].command is None
+                    assert error or (self.groups[index].command is None and self.groups[index].profile is None)
                     self.groups[index].phase = "stopping"
                     self.losses += error is not None
+        assert not self.hanging()
+
+    def hanging(self):
+        """The GPUs that have collectives queued with a worker that has ended."""
+        serving = {index: group for index, group in self.groups.items() if group.phase == "ready"}
+        teams = {index: group.queued_team for index, group in serving.items() if self.device != "cpu"}
+        return [index for index, team in teams.items() if team and not set(map(int, team.members)) <= serving.keys()]
 
     def submit(self, steps=2, count=1, tokens=10, poison=None, during=Step, **options):
         name, kind = str(len(self.entries)), ZImageSettings(prompt="", num_inference_steps=steps)
@@ -155,6 +181,16 @@ class Bench:
         self.dispatcher.lost(index, error)
         self.poll()
 
+    def start_profile(self, name="p"):
+        started = self.dispatcher.profiles.start(name)
+        self.poll()
+        return started
+
+    def stop_profile(self):
+        stopped = self.dispatcher.profiles.stop()
+        self.poll()
+        return stopped
+
     def resize(self, count):
         self.dispatcher.scaler.resize(count)
         self.poll()
@@ -167,7 +203,7 @@ class Bench:
         if group.phase == "starting":
             group.phase = "ready"
             overlapping = self.overlapping & group.stages if len(group.stages) > 1 else frozenset()
-            ready = Ready("cpu", "float32", False, 100, 0, rendezvous=str(index), overlapping=overlapping)
+            ready = Ready(self.device, "float32", False, 100, 0, rendezvous=str(index), overlapping=overlapping)
             self.dispatcher.started(index, ready)
         elif group.phase == "stopping":
             del self.groups[index]

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from impasto.config.parallel import DiffusionParallelConfig
+from impasto.config.profiler import ProfilerConfig
 from impasto.config.stages import GroupSpec, Stage
 from impasto.config.step_cache import CacheBackend, StepCacheConfig
 
@@ -73,6 +74,8 @@ class EngineConfig(BaseModel):
     diffusion_load_format: Literal["default", "dummy"] = Field(
         default="default", description="dummy draws random weights, for benchmarks"
     )
+    num_weight_load_threads: PositiveInt = Field(default=4, description="threads in which each worker reads weights")
+    disable_multithread_weight_load: bool = Field(default=False, description="read weights in one thread")
     num_replicas: PositiveInt = Field(default=1, description="independent copies of the model, each on its own devices")
     max_replicas: PositiveInt | None = Field(
         default=None,
@@ -154,6 +157,9 @@ class EngineConfig(BaseModel):
         default=False, description="keep on the GPU only the layer that is running, and the next"
     )
     enable_sleep_mode: bool = Field(default=False, description="allow the weights to leave the GPU while idle")
+    profiler_config: ProfilerConfig = Field(
+        default=ProfilerConfig(), description="JSON object with profiler and torch_profiler_dir; allows profiling"
+    )
     vae_use_tiling: bool = Field(default=False, description="decode a large picture in blended tiles, to save memory")
     max_generated_image_size: PositiveInt = Field(
         default=7680 * 4320, description="most pixels in one picture or frame"
@@ -313,6 +319,10 @@ class EngineConfig(BaseModel):
     @property
     def replaced_components(self) -> list[str]:
         return sorted({*self.component_paths, *self.weights_paths})
+
+    @property
+    def weight_load_threads(self) -> int:
+        return 1 if self.disable_multithread_weight_load else self.num_weight_load_threads
 
     @property
     def offloads(self) -> bool:

@@ -19,6 +19,7 @@ from impasto.engine.group_state import GroupState, Pending
 from impasto.engine.ledger import Entry, Ledger
 from impasto.engine.placement import Placement
 from impasto.engine.pools import Pools
+from impasto.engine.profiles import Profiles
 from impasto.engine.replica import Replica
 from impasto.engine.scaling import Scaler
 from impasto.engine.task import Task
@@ -32,7 +33,7 @@ from impasto.errors import (
     WorkerLostError,
     one_line,
 )
-from impasto.messages import MAIN_LANE, Admit, Decode, Done, Encode, Preview, Ready, Save, Step
+from impasto.messages import Admit, Decode, Done, Encode, Preview, Ready, Save, Step
 from impasto.request import Output, Result
 
 _LATE_SECONDS = 1.0
@@ -48,6 +49,7 @@ class Dispatcher:
         self.replicas: dict[int, Replica] = {}
         self.pools = Pools(config, self.costs, self.replicas)
         self.scaler = Scaler(config)
+        self.profiles = Profiles(config.profiler_config)
         self.asleep = False  # as wanted; a request that was accepted all the same wakes its replica for a while
         self.ready: Ready | None = None  # what the replicas are like, known once one has started
         self.on_command_done: Callable[[GroupState, Pending, float], None] = lambda group, pending, now: None
@@ -128,6 +130,7 @@ class Dispatcher:
         now = self._clock()
         pending = group.answered(answers, now)
         self.ledger.end(pending.command, pending.tasks, now)
+        self.profiles.answered(group, pending, answers)
         self.on_command_done(group, pending, now)
         done = _merged(answers)
         advanced = [task for task in pending.tasks if self.ledger.is_current(task) and task.id not in done.failures]
@@ -160,10 +163,13 @@ class Dispatcher:
         now = self._clock()
         self._end_what_is_overdue(now)
         self._resize()
-        for group in self.groups.values():
+        groups = self.groups.values()
+        for group in groups:
             if group.phase == "down" and group.deadline <= now:
                 group.start(now)
                 self._actions.append(Start(group.index))
+        for group, pending in self.profiles.commands(groups, now):
+            self._actions.append(Send(group.index, pending.lane, pending.command))
         may_sleep = self.asleep and not self.ledger.entries
         for group, pending in chain(self._placement.commands(now, may_sleep), self.pools.commands(now, may_sleep)):
             if any(entry.blame.has_overrun for entry in self.ledger.entries_of(pending.tasks)):
@@ -229,10 +235,11 @@ class Dispatcher:
             self._redistribute()
 
     def _stuck_with(self, group: GroupState) -> list[Replica]:
-        """The rest of a lost replica's team, which waits for it inside a collective."""
-        if not isinstance(group, Replica) or MAIN_LANE not in group.pending:
-            return []
-        return [self.replicas[index] for index in sorted(group.team_at_work - {group.index})]
+        """The replicas that would hang in a collective if this group ended, and those that wait for them."""
+        ending = [group.index]
+        for ended in ending:  # which grows meanwhile
+            ending += [index for index, each in self.replicas.items() if index not in ending and each.waits_for(ended)]
+        return [self.replicas[index] for index in ending[1:]]
 
     def _blame_for_loss(self, group: GroupState, error: ImpastoError, in_a_team: bool) -> None:
         """Blames the requests in the commands that a lost group will never answer."""
@@ -296,9 +303,13 @@ class Dispatcher:
         for replica in [replica for replica in self.replicas.values() if replica.is_leaving]:
             if replica.phase == "down":
                 del self.replicas[replica.index]
-            elif replica.phase != "stopping" and replica.is_idle:
+            elif replica.phase != "stopping" and self._has_drained(replica):
                 self._stop(replica, None)
                 self._redistribute()  # a job that avoids the replicas that stay has been waiting for this one
+
+    def _has_drained(self, replica: Replica) -> bool:
+        """Whether stopping it loses nothing: no job, no trace, and no collective that another device waits in."""
+        return replica.is_idle and not self.profiles.is_recording(replica) and not self._stuck_with(replica)
 
     def _choose_who_stays(self) -> None:
         """Keeps the replicas that are serving before those that are not."""
@@ -311,6 +322,7 @@ class Dispatcher:
         self._redistribute()
 
     def _stop(self, group: GroupState, error: ImpastoError | None) -> None:
+        self.profiles.lost(group)
         group.stop(error, self._clock())
         self._actions.append(Stop(group.index, error))
 

@@ -12,7 +12,7 @@ from impasto.engine.queue import Queue
 from impasto.engine.scheduler import DeadlineScheduler, Scheduler
 from impasto.engine.task import Task
 from impasto.errors import ImpastoError, OutOfMemoryError
-from impasto.messages import MAIN_LANE, Command, Done, Drop, Ready, Sleep, Step, Wake
+from impasto.messages import MAIN_LANE, Assist, Command, Done, Drop, Ready, Sleep, Step, Synchronize, Wake
 
 logger = logging.getLogger(__name__)
 
@@ -25,16 +25,22 @@ class Replica(GroupState):
         super().__init__(index, config, costs)
         self.rendezvous = ""  # where the workers of this life meet others
         self.team_at_work: set[int] = set()  # the members of its team that have yet to answer
+        self.queued_with: frozenset[int] = frozenset()  # those with which its device may still have collectives queued
+        self._team: frozenset[int] = frozenset()  # of the main lane's latest command
         self.next_finish = 0.0  # when it should next finish a job
         self.may_prefetch = False  # whether waiting jobs may be encoded for it ahead of their turn
         self._queue = queue
         self._batches = batches
-        self._own_lanes: frozenset[Stage] = frozenset()
         self._token_budget = 0
         self._small_budget = 0
         self._small_budget_until = -inf
         self._no_overlap_until = -inf
         self.scheduler = self._new_scheduler()
+
+    @property
+    def can_help(self) -> bool:
+        """Whether it is free to join another replica's team."""
+        return self.is_idle and not self.is_asleep and not self.is_held
 
     @property
     def tasks(self) -> list[Task]:
@@ -43,22 +49,27 @@ class Replica(GroupState):
         return [*self.scheduler.running.values(), *waiting]
 
     @property
+    def has_jobs(self) -> bool:
+        return bool(self.scheduler.running) or any(task.replica == self.index for task in self._queue.tasks)
+
+    @property
     def is_idle(self) -> bool:
-        if self.pending or self.team_at_work or self.scheduler.running:
-            return False
-        return not any(task.replica == self.index for task in self._queue.tasks)
+        return not (self.pending or self.team_at_work or self.has_jobs)
+
+    def waits_for(self, index: int) -> bool:
+        """Whether it would hang in a collective if that replica's worker ended now."""
+        return index in self.queued_with or {index, self.index} <= self.team_at_work
 
     def started(self, ready: Ready, now: float) -> None:
         super().started(ready, now)
         self.rendezvous = ready.rendezvous
-        self._own_lanes = ready.overlapping
         self._token_budget = self._config.max_num_batched_tokens or ready.token_budget
 
     def next_commands(
         self, now: float, may_sleep: bool, vacancies: float = inf, others_idle: bool = False
     ) -> Iterator[Command]:
         """A command for each lane that is free and has work. The last two arguments are the scheduler's."""
-        if self.phase != "ready":
+        if self.phase != "ready" or self.is_held:
             return
         if self.is_asleep:
             if not may_sleep and not self.pending:
@@ -80,6 +91,10 @@ class Replica(GroupState):
         if team:
             self.team_at_work = team
         pending = self.send(command, self.scheduler.tasks_of(command), now, degree=len(team) if team else 1)
+        if pending.lane is MAIN_LANE:
+            self._team = frozenset(team or ()) - {self.index}
+            if self._answers_early:
+                self.queued_with |= self._team
         if isinstance(command, Step):
             self.next_finish = now + pending.expected * min(load.steps_left for load in pending.loads)
         return pending
@@ -88,6 +103,8 @@ class Replica(GroupState):
         pending = super().answered(answers, now)
         if pending.lane is MAIN_LANE:
             self.team_at_work.discard(self.index)
+        if self.queued_with:
+            self._forget_finished_teams(pending.command)
         if isinstance(pending.command, Drop):
             self.scheduler.dropped(pending.command)
         errors = (error for answer in answers for error in answer.failures.values())
@@ -101,7 +118,14 @@ class Replica(GroupState):
         super().stop(error, now)
         self.team_at_work.discard(self.index)
         self.team_at_work = set()
+        self.queued_with = frozenset()
         self.scheduler = self._new_scheduler()
+
+    def _forget_finished_teams(self, answered: Command) -> None:
+        if isinstance(answered, Step | Assist):  # answered once it is queued, and all before it is done
+            self.queued_with = self._team
+        elif isinstance(answered, Synchronize | Sleep):
+            self.queued_with = frozenset()
 
     def _main_command(self, now: float, vacancies: float, others_idle: bool) -> Command | None:
         if not self.is_free(Stage.DENOISE) or self.team_at_work:
@@ -126,7 +150,7 @@ class Replica(GroupState):
     def _adapt_to_memory(self, now: float) -> None:
         self.scheduler.token_budget = self._small_budget if now < self._small_budget_until else self._token_budget
         if not self.pending:  # or a stage could be on two lanes at once
-            self.overlapping = frozenset() if now < self._no_overlap_until else self._own_lanes
+            self.overlapping = frozenset() if now < self._no_overlap_until else self._usable_lanes
 
     def _new_scheduler(self) -> Scheduler:
         config = self._config

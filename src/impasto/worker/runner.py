@@ -1,5 +1,7 @@
 """Carries out the engine's commands on one rank, each with its stage's runner. It decides nothing by itself."""
 
+import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +12,24 @@ from impasto.accel.graphs import Graphs
 from impasto.accel.parking import Parked, held_bytes
 from impasto.config.stages import Stage
 from impasto.config.step_cache import StepCacheConfig
-from impasto.messages import Admit, Assist, Command, Decode, Done, Drop, Encode, Preview, Save, Sleep, Step, Team, Wake
+from impasto.messages import (
+    Admit,
+    Assist,
+    Command,
+    Decode,
+    Done,
+    Drop,
+    Encode,
+    Preview,
+    Save,
+    Sleep,
+    StartProfile,
+    Step,
+    StopProfile,
+    Synchronize,
+    Team,
+    Wake,
+)
 from impasto.models.family import Denoised, Encoded, Family
 from impasto.parallel.group import Group
 from impasto.parallel.mesh import Mesh
@@ -20,6 +39,7 @@ from impasto.worker.denoising import DenoiserRunner
 from impasto.worker.device import peak_memory_mb, return_freed_memory, synchronize
 from impasto.worker.encoding import EncoderRunner
 from impasto.worker.mailbox import Mailbox
+from impasto.worker.profiler import Profiler
 from impasto.worker.team import Membership, Teams
 
 
@@ -48,12 +68,28 @@ class Runner:
             self.denoising = DenoiserRunner(family.denoiser, mesh, self.encoded, self.denoised, step_cache)
         if family.decoder is not None:
             self.decoding = DecoderRunner(family.decoder, meshes[Stage.DECODE], ranks, self.denoised)
+        self._profiler = Profiler(family.device, ranks.index, lambda job_id: self.denoising.jobs[job_id].course)
+        self._fallbacks: Counter[str] = Counter()
+        self._counting = threading.Lock()
         self._parked: Parked | None = None
         has_packed_weights = any(isinstance(module, Packed) for module in family.modules())
         self._widens_on_host = has_packed_weights and family.device.type == "cpu"
 
-    @torch.no_grad()
     def execute(self, command: Command) -> Done:
+        if isinstance(command, StartProfile | StopProfile):
+            return self._profiler.execute(command)
+        with self._profiler.marking(command):
+            done = self._execute(command)
+        if self._widens_on_host:  # each widened matrix leaves a hole in the heap, and the holes add up to gigabytes
+            return_freed_memory()
+        return replace(done, peak_memory_mb=peak_memory_mb(self.family.device), fallbacks=self._all_fallbacks())
+
+    def weight_bytes(self) -> int:
+        """The bytes of weights that this rank holds between steps."""
+        return held_bytes(self.family.parameters())
+
+    @torch.no_grad()
+    def _execute(self, command: Command) -> Done:
         done = Done()
         match command:
             case Encode(jobs):
@@ -80,13 +116,14 @@ class Runner:
                 self._sleep()
             case Wake():
                 self._wake()
-        if self._widens_on_host:  # each widened matrix leaves a hole in the heap, and the holes add up to gigabytes
-            return_freed_memory()
-        return replace(done, peak_memory_mb=peak_memory_mb(self.family.device))
+            case Synchronize():
+                synchronize(self.family.device)
+        return done
 
-    def weight_bytes(self) -> int:
-        """The bytes of weights that this rank holds between steps."""
-        return held_bytes(self.family.parameters())
+    def _all_fallbacks(self) -> dict[str, int]:
+        with self._counting:
+            self._fallbacks.update(self.family.compiler.fallbacks.take())
+            return dict(self._fallbacks)
 
     def _drop(self, ids: list[str]) -> None:
         for job_id in ids:
@@ -118,6 +155,7 @@ class Runner:
         self.denoising.stay_one_step_ahead()
 
     def _sleep(self) -> None:
+        synchronize(self.family.device)  # a queued step still needs what is about to be freed
         self.family.release()
         if Stage.DENOISE in self.stages and isinstance(self.denoising.forward, Graphs):
             self.denoising.forward.clear()
