@@ -23,6 +23,8 @@ from tests.support.selection import slow_except
 from tests.support.stock import Stock
 from tests.support.world import World
 
+# A fake tensor has no storage to move.
+FAKE = dict(dtype="auto", diffusion_load_format="dummy", offload_modulation=False)
 LAYOUTS = {
     "tensor": dict(tensor_parallel_size=8, vae_patch_parallel_size=8, vae_parallel_mode="spatial_shard_height"),
     "sequence": dict(ulysses_degree=2, ring_degree=2, cfg_parallel_size=2, vae_patch_parallel_size=8),
@@ -47,7 +49,7 @@ def one_step(folder, request, layout, rank_index):
     device = torch.device("cuda", 0)
     silence_streams()
     with FakeCuda() as cuda:
-        rank = Rank(folder, device=device, dtype="auto", diffusion_load_format="dummy", **layout)
+        rank = Rank(folder, device=device, **FAKE, **layout)
         for module in rank.family.modules():
             if getattr(module, "visual", None):
                 module.visual.forward = look
@@ -72,7 +74,7 @@ def count_graphs(folder, sides):
     torch.compiler.reset()
     (counters := torch._dynamo.utils.counters).clear()
     with FakeCuda():
-        rank = Rank(folder, True, torch.device("cuda", 0), dtype="auto", diffusion_load_format="dummy")
+        rank = Rank(folder, True, torch.device("cuda", 0), **FAKE)
         jobs = [rank.job("only", "a cat", 0, height=side, width=side) for side in sides]
         batches = [rank.family.denoiser.branches(rank.prepared(job)) for job in jobs]
         counts = []

@@ -28,6 +28,7 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _POLICY_ALIASES = {"fcfs": "fifo", "priority": "deadline"}  # vLLM's
+AttentionBackend = Literal["auto", "TORCH_SDPA", "CUDNN_ATTN", "FLASH_ATTN", "EFFICIENT_ATTN", "SAGE_ATTN"]
 _BACKEND_ALIASES = {"AUTO": "auto", "SDPA": "TORCH_SDPA"}
 
 
@@ -130,8 +131,8 @@ class EngineConfig(BaseModel):
         default=0.9, gt=0, le=1, description="share of a GPU's memory that weights and a batch may fill"
     )
     enforce_eager: bool = Field(default=False, description="do not compile, and capture no CUDA graphs")
-    diffusion_attention_backend: Literal["auto", "TORCH_SDPA", "CUDNN_ATTN", "FLASH_ATTN", "EFFICIENT_ATTN"] = Field(
-        default="auto", description="which of PyTorch's attention kernels a GPU prefers; auto takes the fastest"
+    diffusion_attention_backend: AttentionBackend = Field(
+        default="auto", description="the denoiser's attention kernel on a GPU; auto takes the fastest exact one"
     )
     enable_prompt_embed_cache: bool = Field(default=True, description="keep the embeddings of recent prompts")
     cache_backend: CacheBackend = Field(
@@ -152,6 +153,9 @@ class EngineConfig(BaseModel):
     lora_dir: LocalPath | None = Field(default=None, description="the folder of the LoRAs that requests may name")
     enable_cpu_offload: bool = Field(
         default=False, description="keep on the GPU only the component that is running: a text encoder or a denoiser"
+    )
+    offload_modulation: bool = Field(
+        default=True, description="on a GPU, keep Qwen-Image's modulation weights in the host's memory"
     )
     enable_layerwise_offload: bool = Field(
         default=False, description="keep on the GPU only the layer that is running, and the next"

@@ -36,7 +36,7 @@ _ADVICE = {
     ),
     "use --watchdog-timeout": ("omni_heartbeat_timeout",),
     "use --enable-layerwise-offload": ("enable_distributed_layerwise_offload", "dlo_", "host_weight_runtime_"),
-    "--diffusion-attention-backend chooses among PyTorch's kernels": (
+    "--diffusion-attention-backend chooses the kernel": (
         *("diffusion_attention_config", "dac", "fa_deterministic", "fastvideo_vsa_topk", "diffusion_kv_cache_"),
     ),
     "use --quantization fp8": ("force_cutlass_fp8",),

@@ -41,6 +41,8 @@ class Census:
     text_unsplit_bytes: int
     vae_bytes: int  # of the decoder stage
     vae_weights: int
+    modulation_bytes: int = 0  # the part of the denoiser that runs once for many steps
+    shares_modulation: bool = False  # requests share its results, so on a GPU it waits in the host's memory
 
     @classmethod
     def estimate(cls, model: Model, item_bytes: int) -> Self:

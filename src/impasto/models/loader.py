@@ -188,7 +188,7 @@ class Loader:
     def _load_modulation(self, modulation: Modulation) -> None:
         """Its layers wait in the host's memory if requests share its tables, and so seldom need them."""
         TensorSplit(self.mesh.tensor if self.mesh.hsdp is None else self.mesh.text).gathered(modulation)
-        is_seldom_needed = modulation.by_time_alone and self.device.type == "cuda" and torch.cuda.is_available()
+        is_seldom_needed = modulation.by_time_alone and self.config.offload_modulation and self.device.type == "cuda"
         if self.offload is not None or is_seldom_needed:
             modulation.offload = Offload(self.device, by_layer=True, shared_folder=self._load.shared_folder)
         parked: list[Parked] = []
@@ -220,7 +220,7 @@ class Loader:
             weights = list(layer.parameters(recurse=False))
             is_packed = may_pack and self._pack(layer)
             self._load.formats.note(weights, is_packed)
-        fill(module, self.device, self._load.startup_adapters.merge)
+        fill(module, self.device, self._load.startup_adapters.merge, self.config.weight_load_threads)
 
     def _pack(self, layer: nn.Module) -> bool:
         """Loads the layer's weight in the small form that its file holds, if it can be used so."""

@@ -36,6 +36,8 @@ def count(model: Model, dtype: str) -> dict[str, Any]:
     active = sum(size for name, size in weights if _on_picture_path(name))
     split = [pair for block in _blocks(half.denoiser.networks[0]) for pair in block.named_modules()]
     attentions = sum(name.endswith("inputs") and _on_picture_path(name) for name, _ in split)
+    in_a_step = [part for name, part in half.denoiser.networks[0].named_modules() if not name.startswith("modulation.")]
+    modulation = getattr(whole.denoiser.networks[0], "modulation", None)
     denoiser_bytes = _bytes(whole.denoiser)
     text_bytes = _bytes(whole.encoder)
     return dict(
@@ -45,9 +47,7 @@ def count(model: Model, dtype: str) -> dict[str, Any]:
         blocks=len(blocks),
         attentions=max(len(blocks), attentions),
         sums=sum(isinstance(module, _SUMS) and _on_picture_path(name) for name, module in split),
-        tensor_collectives=sum(
-            isinstance(module, (*_SUMS, Gathered, SpanningNorm)) for module in half.denoiser.networks[0].modules()
-        ),
+        tensor_collectives=sum(isinstance(module, (*_SUMS, Gathered, SpanningNorm)) for module in in_a_step),
         active_weights=int(active - idle),
         context_weights=context,
         expert_choices=routed[0].layers.choices if routed else 0,
@@ -55,6 +55,8 @@ def count(model: Model, dtype: str) -> dict[str, Any]:
         denoiser_bytes=denoiser_bytes,
         denoiser_unsplit_bytes=max(0, 2 * _bytes(half.denoiser) - denoiser_bytes),
         expert_bytes=sum(_bytes(block.experts) for block in routed),
+        modulation_bytes=0 if modulation is None else _bytes(modulation.layers),
+        shares_modulation=modulation is not None and modulation.by_time_alone,
         block_bytes=max(map(_bytes, blocks)),
         text_bytes=text_bytes,
         text_unsplit_bytes=max(0, 2 * _bytes(half.encoder) - text_bytes),
