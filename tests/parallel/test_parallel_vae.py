@@ -58,7 +58,7 @@ CASES = {
 QUICK = ["2 of 4", "always bands of columns"]
 
 
-@pytest.mark.parametrize(("family", "frames"), [("z-image", ()), slow("qwen-image", (1,)), ("wan21", (2,))])
+@pytest.mark.parametrize(("family", "frames"), [("z-image", ()), ("qwen-image", (1,)), ("wan21", (2,))])
 @pytest.mark.parametrize(
     ("case", "backend"),
     [(case, "gloo") if case in QUICK else slow(case, "gloo") for case in CASES]
@@ -73,7 +73,7 @@ def test_decode_and_encode_equal_stock(family, frames, case, backend, folders, w
 
 def lines_decoded(folder):
     vae, seen = Rank(folder, ulysses_degree=3, vae_patch_parallel_size=3).family.decoder.vae, []
-    vae.stock.decoder.register_forward_pre_hook(lambda _, inputs: seen.append(tuple(inputs[0].shape[-2:])))
+    vae.own_decoder.register_forward_pre_hook(lambda _, inputs: seen.append(tuple(inputs[0].shape[-2:])))
     for size in ((13, 4), (50, 4)):
         vae.decode(torch.zeros(1, 16, *size))
     return seen

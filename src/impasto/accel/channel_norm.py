@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_EPS = 1e-24  # the stock layer clamps the length at 1e-12
+EPS = 1e-24  # the stock layer clamps the length at 1e-12
 
 
 class ChannelNorm(nn.Module):
@@ -14,7 +14,7 @@ class ChannelNorm(nn.Module):
         self.gamma = gamma
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.rms_norm(features.movedim(1, -1), [len(self.gamma)], self.gamma.flatten(), _EPS).movedim(-1, 1)
+        return F.rms_norm(features.movedim(1, -1), [len(self.gamma)], self.gamma.flatten(), EPS).movedim(-1, 1)
 
 
 def use_channel_norms(vae: nn.Module) -> None:

@@ -4,7 +4,7 @@ A stage loads only its own half of one: the encoder can call `latents_of`, and t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
@@ -20,7 +20,8 @@ from impasto.accel.single_frame import use_frame_convolutions
 from impasto.config.stages import Stage
 from impasto.models.config_keys import OneOf, config_path, require, with_defaults
 from impasto.models.loader import Loader
-from impasto.parallel.bands import run_banded
+from impasto.models.picture_decoder import PictureDecoder, frame_decoder, kl_decoder
+from impasto.parallel.bands import Band, BandNetwork, intercepted, run_banded
 from impasto.parallel.group import Group
 from impasto.parallel.tiles import Tiling, run_tiled
 
@@ -55,6 +56,7 @@ class Vae(nn.Module, ABC):
         super().__init__()
         self.stock: Any = loader.load_whole(own_half(loader.diffusers_model("vae", kind, dtype), loader.stage))
         self.dtype = dtype or loader.dtype
+        self.own_decoder: PictureDecoder | None = None
         mesh = loader.mesh
         self._group = mesh.vae or Group()
         self._in_group = mesh.vae is not None
@@ -69,7 +71,8 @@ class Vae(nn.Module, ABC):
     def decode(self, latents: Tensor) -> Tensor:
         """(1, channels, [frames,] height, width) to pixels from about -1 to 1."""
         lead = (1, self.pixel_channels, *(self.frames_per_latent * (count - 1) + 1 for count in latents.shape[2:-2]))
-        return self._run(self._decode, self.denormalise(latents.to(self.dtype)), 1, Fraction(self.zoom), lead)
+        network = self.own_decoder or intercepted(self._decode)
+        return self._run(network, self.denormalise(latents.to(self.dtype)), 1, Fraction(self.zoom), lead)
 
     @contextmanager
     def shared_by(self, group: Group) -> Iterator[None]:
@@ -81,13 +84,18 @@ class Vae(nn.Module, ABC):
         finally:
             self._group = own
 
-    def _run(
-        self, network: Callable[[Tensor], Tensor], source: Tensor, unit: int, zoom: Fraction, lead: tuple[int, ...]
-    ) -> Tensor:
+    def _replace_decoder(self, own: PictureDecoder | None) -> None:
+        """Decodes with a network of our own, if there is one, and frees the library's."""
+        if own is not None:
+            self.own_decoder = own
+            self.stock.decoder = None
+            self.stock.post_quant_conv = None
+
+    def _run(self, network: BandNetwork, source: Tensor, unit: int, zoom: Fraction, lead: tuple[int, ...]) -> Tensor:
         side = self.tile_side * unit
         if self._use_tiles and max(source.shape[-2:]) > side:
             tiling = Tiling(side, int(side * self.tile_stride), zoom, self.smallest_tile * unit)
-            return run_tiled(network, source, tiling, lead, self._group)
+            return run_tiled(lambda tile: network(tile, Band()), source, tiling, lead, self._group)
         return run_banded(network, source, self._band_dim, unit, self._group)
 
     @abstractmethod
@@ -103,7 +111,7 @@ class Autoencoder(Vae):
     def encode(self, pixels: Tensor) -> Tensor:
         """The means of the latents, then their log variances, as the stock encoder gives them."""
         lead = (1, 2 * self.channels, *self._latent_shape(pixels)[2:-2])
-        return self._run(self._encode, pixels.to(self.dtype), self.zoom, Fraction(1, self.zoom), lead)
+        return self._run(intercepted(self._encode), pixels.to(self.dtype), self.zoom, Fraction(1, self.zoom), lead)
 
     def latents_of(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """What `decode` would turn into these pixels. Every rank of the replica calls this, and gets the same.
@@ -138,6 +146,8 @@ class ImageVae(Autoencoder):
         self.zoom = 2 ** (len(self.stock.config.block_out_channels) - 1)
         self.channels = self.stock.config.latent_channels
         self.tile_side = self.stock.tile_latent_min_size
+        if loader.stage is Stage.DECODE:
+            self._replace_decoder(kl_decoder(self.stock, loader.compiler))
 
     def denormalise(self, latents: Tensor) -> Tensor:
         return latents / self.stock.config.scaling_factor + (self.stock.config.shift_factor or 0.0)
@@ -195,6 +205,8 @@ class FrameVae(_CausalVae):
         super().__init__(loader, diffusers.AutoencoderKLQwenImage)
         use_frame_convolutions(self.stock)
         self.pixel_channels = self.stock.config.input_channels
+        if loader.stage is Stage.DECODE:
+            self._replace_decoder(frame_decoder(self.stock, loader.compiler))
 
     def _decode(self, latents: Tensor) -> Tensor:
         return self.stock.decoder(self.stock.post_quant_conv(latents))

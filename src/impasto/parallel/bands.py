@@ -1,10 +1,12 @@
 """A VAE pass with the picture cut into one band for each rank, exact and with no seams.
 
-Only four operations of a VAE look beyond a pixel: padding, convolution, group norm and attention. While a band runs
-through the unchanged network, those calls are intercepted and told what the other bands hold.
+Only four operations of a VAE look beyond a pixel: padding, convolution, group norm and attention. A network of our own
+asks its `Band` for what the other bands hold. In a library's unchanged network, those calls are intercepted.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,28 +17,76 @@ from torch.overrides import TorchFunctionMode
 from impasto.parallel.group import Group
 
 
-def run_banded(network: Callable[[Tensor], Tensor], source: Tensor, dim: int, unit: int, group: Group) -> Tensor:
-    """`network(source)`, cut along `dim` (-2 or -1) at multiples of `unit`, the network's total downsampling."""
+@dataclass(frozen=True)
+class Band:
+    """This rank's part of a picture. The default is all of it."""
+
+    group: Group = Group()
+    units: tuple[int, ...] = (1,)  # the thickness of each rank's band
+    dim: int = -2  # that is cut: the rows, or with -1 the columns
+
+    @property
+    def is_whole(self) -> bool:
+        return self.group.size == 1
+
+    def join(self, own: Tensor, dim: int) -> Tensor:
+        """All bands' tensors, end to end along a dimension that grows in proportion to the band."""
+        if self.is_whole:
+            return own
+        sizes = [own.shape[dim] * count // self.units[self.group.index] for count in self.units]
+        return torch.cat(self.group.gather(own, sizes, dim), dim)
+
+    def mean(self, own: Tensor) -> Tensor:
+        """A mean over the picture, from each band's over itself."""
+        if self.is_whole:
+            return own
+        return self.group.sum(own * (self.units[self.group.index] / sum(self.units)))
+
+    def trade_edges(self, first_lines: Tensor, last_lines: Tensor, before: Tensor, after: Tensor) -> Callable[[], None]:
+        """Starts to fill `before` and `after` with the neighbours' edges, and returns the function that waits.
+
+        At the picture's border there is no neighbour, and that tensor stays as it is.
+        """
+        index = self.group.index
+        sends = []
+        receives = []
+        for peer, outgoing, incoming in ((index - 1, first_lines, before), (index + 1, last_lines, after)):
+            if 0 <= peer < self.group.size:
+                sends.append((peer, outgoing.contiguous()))
+                receives.append((peer, incoming))
+        return self.group.transfer(sends, receives)
+
+
+BandNetwork = Callable[[Tensor, Band], Tensor]
+
+
+def run_banded(network: BandNetwork, source: Tensor, dim: int, unit: int, group: Group) -> Tensor:
+    """The network's output, from bands cut along `dim` (-2 or -1) at multiples of `unit`, its total downsampling."""
     if group.size == 1 or source.shape[dim] < unit * group.size:
-        return network(source)
-    units = group.sizes(source.shape[dim] // unit)
-    with _Band(group, units, dim) as band:
-        output = network(source.split([count * unit for count in units], dim)[group.index])
-    return torch.cat(group.gather(output, band.sizes(output.shape[dim]), dim), dim)
+        return network(source, Band())
+    band = Band(group, tuple(group.sizes(source.shape[dim] // unit)), dim)
+    own = source.split([count * unit for count in band.units], dim)[group.index]
+    return band.join(network(own, band), dim)
 
 
-class _Band(TorchFunctionMode):
-    """Runs one band through a network, and exchanges with the other ranks what each operation needs from theirs."""
+def intercepted(network: Callable[[Tensor], Tensor]) -> BandNetwork:
+    """A network that knows nothing of bands, made to run on one. It must hold no compiled code."""
 
-    def __init__(self, group: Group, units: list[int], dim: int) -> None:
+    def run(source: Tensor, band: Band) -> Tensor:
+        with nullcontext() if band.is_whole else _Interceptor(band):
+            return network(source)
+
+    return run
+
+
+class _Interceptor(TorchFunctionMode):
+    """Exchanges with the other ranks what each operation on a band needs from theirs."""
+
+    def __init__(self, band: Band) -> None:
         super().__init__()
-        self._group = group
-        self._units = units
-        self._dim = dim
-
-    def sizes(self, own: int) -> list[int]:
-        """Every band's extent of something that grows in proportion to the band."""
-        return [own * count // self._units[self._group.index] for count in self._units]
+        self._band = band
+        self._group = band.group
+        self._dim = band.dim
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -49,19 +99,12 @@ class _Band(TorchFunctionMode):
         """The band with its neighbours' edges, or with zeros at the picture's border."""
         if not before and not after:
             return band
-        index = self._group.index
         dim = self._dim
         first_lines = band.narrow(dim, 0, after)
         last_lines = band.narrow(dim, band.shape[dim] - before, before)
         head = band.new_zeros(last_lines.shape)
         tail = band.new_zeros(first_lines.shape)
-        sends = []
-        receives = []
-        for peer, outgoing, incoming in ((index - 1, first_lines, head), (index + 1, last_lines, tail)):
-            if 0 <= peer < self._group.size:
-                sends.append((peer, outgoing.contiguous()))
-                receives.append((peer, incoming))
-        wait = self._group.transfer(sends, receives)
+        wait = self._band.trade_edges(first_lines, last_lines, head, tail)
         padded = F.pad(band, (0, 0) * (-1 - dim) + (before, after))  # unlike cat, this keeps the memory format
         wait()
         padded.narrow(dim, 0, before).copy_(head)
@@ -97,13 +140,12 @@ class _Band(TorchFunctionMode):
         variance, mean = torch.var_mean(grouped, dim=tuple(range(2, grouped.ndim)), correction=0, keepdim=True)
         # Pooled in float64, where subtracting the squared mean loses nothing.
         moments = torch.stack([mean.double(), variance.double() + mean.double().square()])
-        mean, mean_square = self._group.sum(moments * self._units[self._group.index] / sum(self._units))
+        mean, mean_square = self._band.mean(moments)
         per_channel = (num_groups, -1, *[1] * (input.ndim - 2))
         scale = torch.rsqrt(mean_square - mean.square() + eps) * weight.view(per_channel)
         shift = bias.view(per_channel) - mean * scale
         return torch.addcmul(shift.float(), grouped, scale.float()).flatten(1, 2).to(input.dtype)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        own = torch.stack([key, value])
-        key, value = torch.cat(self._group.gather(own, self.sizes(key.shape[-2]), dim=-2), dim=-2)
+        key, value = self._band.join(torch.stack([key, value]), dim=-2)
         return F.scaled_dot_product_attention(query, key, value, **options)
