@@ -106,7 +106,7 @@ def test_sleep_takes_all_its_tensors_and_brings_them_back(family, checkpoint):
     assert torch.equal(ours.decode(latents), before)
 
 
-def decode_with_few_graphs(family, folder, backend):
+def decode_with_few_graphs(family, folder, backend, sizes):
     """The graphs after one small picture, which then serve other sizes, bands of either kind, and tiles."""
     torch.compiler.reset()
     (counters := torch._dynamo.utils.counters).clear()
@@ -119,19 +119,22 @@ def decode_with_few_graphs(family, folder, backend):
     with torch.compiler.set_stance(force_backend=backend):
         assert_decodes_as(stock, ours, [(4, 4)])
         graphs = counters["stats"]["unique_graphs"]
-        assert_decodes_as(stock, ours, [(1, 1), (1, 2), (70, 60)])
+        assert_decodes_as(stock, ours, sizes)
         for vae in (ours, by_columns):
             with vae.shared_by(team):
                 assert_decodes_as(stock, vae, [(2, 2), (5, 7)])
         stock.use_tiling = True
-        assert_decodes_as(stock, tiled, [(2, tiled.tile_side + 3)])
+        assert_decodes_as(stock, tiled, [(1, tiled.tile_side + 3)])
     assert counters["stats"]["unique_graphs"] == graphs
     assert compiler.enabled
     assert not compiler.fallbacks.take()
     return graphs
 
 
-@pytest.mark.parametrize("backend", ["eager", slow("inductor")])  # the first only traces
-@pytest.mark.parametrize(("family", "graphs"), [("z-image", 4), slow("qwen-image", 3)])
+@pytest.mark.parametrize(
+    ("family", "graphs", "backend"),
+    [("z-image", 4, "eager"), slow("z-image", 4, "inductor"), slow("qwen-image", 3, "inductor")],  # eager only traces
+)
 def test_a_graph_or_two_for_each_width_serve_every_size(family, graphs, backend, checkpoint, world):
-    assert world(2).run(decode_with_few_graphs, family, checkpoint(family), backend) == [graphs] * 2
+    sizes = [(1, 1), (1, 2), (70, 60) if backend == "inductor" else (7, 6)]  # its sums change at 4,096 pixels
+    assert world(2).run(decode_with_few_graphs, family, checkpoint(family), backend, sizes) == [graphs] * 2

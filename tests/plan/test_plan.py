@@ -287,6 +287,22 @@ def test_world_size_alone_shares_the_vae_only_where_the_replica_has_it(pool, vae
     assert (layout.world_size, layout.vae_patch_parallel_size) == (2, vae_ranks)
 
 
+def test_a_plan_counts_on_the_default_bands_and_needs_no_flag_for_them(qwen):
+    plan = rank_layouts(*qwen, H100, 4, "latency", {})[0]
+    assert not any(name.startswith("vae") for name in plan.settings)
+    assert plan.latency == Forecast(*qwen, H100, planned_config(**plan.settings)).latency
+    alone = rank_layouts(*qwen, H100, 4, "latency", dict(vae_patch_parallel_size="1"))[0]
+    assert alone.settings == plan.settings
+    assert alone.latency > plan.latency
+
+
+@pytest.mark.parametrize("own", [dict(vae_use_tiling=True), dict(vae_patch_parallel_size=4)], ids=str)
+def test_a_plan_asks_for_its_bands_where_a_setting_turns_the_default_off(own, qwen):
+    plan = rank_layouts(*qwen, H100, 4, "latency", own)[0]
+    layout = planned_config(**own | plan.settings).parallel_config
+    assert (layout.vae_patch_parallel_size, layout.vae_parallel_mode) == (4, "spatial_shard_height")
+
+
 def test_num_gpus_must_agree_with_a_layout():
     assert planned_config(num_gpus=3, num_replicas=2, encoder_devices=2, decoder_devices=2).device_count == 3
     assert planned_config(num_gpus="4", ulysses_degree=2, num_replicas=2).num_replicas == 2

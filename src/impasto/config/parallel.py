@@ -1,5 +1,6 @@
 """How the devices of one replica share its work and its weights."""
 
+from copy import copy
 from dataclasses import fields
 from math import ceil, prod
 from typing import Annotated, Any, Literal
@@ -9,7 +10,21 @@ from pydantic.dataclasses import dataclass
 
 from impasto.errors import ConfigError
 
+_BANDS = "spatial_shard_height"
+
 Degree = Annotated[int, Field(ge=1)]
+
+
+class _Default:
+    """Marks a value that the user did not give. It equals the plain value, so programs read it as that."""
+
+
+class _DefaultSize(_Default, int):
+    pass
+
+
+class _DefaultMode(_Default, str):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
@@ -22,9 +37,12 @@ class DiffusionParallelConfig:
     cfg_parallel_size: Degree = Field(default=1, description="run guidance branches on different devices")
     data_parallel_size: Degree = Field(default=1, description="run the pictures of one step on different devices")
     enable_expert_parallel: bool = Field(default=False, description="give each device of a replica its own experts")
-    vae_patch_parallel_size: Degree = Field(default=1, description="how many of a replica's devices share one VAE pass")
+    vae_patch_parallel_size: Degree = Field(
+        default=_DefaultSize(1),
+        description="how many of a replica's devices share one VAE pass; with no VAE flag all do, in exact bands",
+    )
     vae_parallel_mode: Literal["tile", "spatial_shard_height", "spatial_shard_width"] = Field(
-        default="tile",
+        default=_DefaultMode("tile"),
         description="tile: blended tiles for a large picture, exact bands for a small one; else always bands",
     )
     text_encoder_tp_size: Degree = Field(
@@ -44,9 +62,11 @@ class DiffusionParallelConfig:
 
     @model_validator(mode="before")
     @classmethod
-    def _omit_nulls(cls, given: Any) -> Any:
+    def _omit_nulls_and_defaults(cls, given: Any) -> Any:
+        """A default that is copied from another layout still counts as not given."""
         if getattr(given, "kwargs", None):
-            return type(given)(given.args, {key: value for key, value in given.kwargs.items() if value is not None})
+            kept = {key: value for key, value in given.kwargs.items() if not isinstance(value, _Default | None)}
+            return type(given)(given.args, kept)
         return given
 
     def __post_init__(self) -> None:
@@ -85,10 +105,23 @@ class DiffusionParallelConfig:
             return self.hsdp_shard_size * self.hsdp_replicate_size
         return self._compute_size
 
+    @property
+    def vae_is_default(self) -> bool:
+        """Whether neither the VAE's size nor its mode was given."""
+        return isinstance(self.vae_patch_parallel_size, _Default) and isinstance(self.vae_parallel_mode, _Default)
+
+    def in_bands_by_default(self) -> "DiffusionParallelConfig":
+        """This layout with `vae_in_bands`, which still counts as not given."""
+        layout = copy(self)
+        object.__setattr__(layout, "vae_patch_parallel_size", _DefaultSize(self.world_size))
+        object.__setattr__(layout, "vae_parallel_mode", _DefaultMode(_BANDS))
+        return layout
+
     def describe(self) -> str:
-        """The settings that differ from one plain device, as `name=value`."""
+        """The given settings that differ from one plain device, as `name=value`."""
         plain = DiffusionParallelConfig()
         names = [field.name for field in fields(self) if field.name != "sequence_parallel_size"]
+        names = [name for name in names if not isinstance(getattr(self, name), _Default)]
         changed = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name) != getattr(plain, name)]
         return ", ".join(changed) or "one device"
 
@@ -173,4 +206,4 @@ def choose_layout(world_size: int, decodes: bool = True) -> dict[str, Any]:
 
 def vae_in_bands(world_size: int) -> dict[str, Any]:
     """Settings with which all of a replica's devices share each VAE pass, exactly."""
-    return dict(vae_patch_parallel_size=world_size, vae_parallel_mode="spatial_shard_height")
+    return dict(vae_patch_parallel_size=world_size, vae_parallel_mode=_BANDS)

@@ -51,6 +51,7 @@ class Vae(nn.Module, ABC):
     smallest_tile = 1
     frames_per_latent = 4  # after the first
     pixel_channels = 3
+    is_exact_in_bands = False  # whether it is known to be. If not, a replica cuts it into bands only when asked to
 
     def __init__(self, loader: Loader, kind: Any, dtype: torch.dtype | None = None) -> None:
         super().__init__()
@@ -66,6 +67,7 @@ class Vae(nn.Module, ABC):
         layout = loader.config.parallel_config
         shared_by_tiles = layout.vae_patch_parallel_size > 1 and layout.vae_parallel_mode == "tile"
         self._use_tiles = shared_by_tiles or (loader.config.vae_use_tiling and self._group.size == 1)
+        self._bands_are_default = layout.vae_is_default and layout.vae_patch_parallel_size > 1
         self._band_dim = -1 if layout.vae_parallel_mode == "spatial_shard_width" else -2
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -96,6 +98,8 @@ class Vae(nn.Module, ABC):
         if self._use_tiles and max(source.shape[-2:]) > side:
             tiling = Tiling(side, int(side * self.tile_stride), zoom, self.smallest_tile * unit)
             return run_tiled(lambda tile: network(tile, Band()), source, tiling, lead, self._group)
+        if self._bands_are_default and not self.is_exact_in_bands:
+            return network(source, Band())
         return run_banded(network, source, self._band_dim, unit, self._group)
 
     @abstractmethod
@@ -140,6 +144,8 @@ class Autoencoder(Vae):
 class ImageVae(Autoencoder):
     """The KL autoencoder of Stable Diffusion 3 and FLUX.1."""
 
+    is_exact_in_bands = True
+
     def __init__(self, loader: Loader, kind: Any = None) -> None:
         loader.require("vae", in_channels=3, out_channels=3)
         super().__init__(loader, kind or diffusers.AutoencoderKL)
@@ -181,6 +187,8 @@ class Flux2Vae(ImageVae):
 
 class _CausalVae(Autoencoder):
     """A video VAE with a mean and a spread for each channel of its latents."""
+
+    is_exact_in_bands = True
 
     def __init__(self, loader: Loader, kind: Any, dtype: torch.dtype | None = None) -> None:
         super().__init__(loader, kind, dtype)
@@ -264,6 +272,7 @@ class LtxVae(Vae):
         self.zoom = self.stock.spatial_compression_ratio
         self.channels = self.stock.config.latent_channels
         self.tile_side = self.stock.tile_sample_min_height // self.zoom
+        self.is_exact_in_bands = self.stock.config.decoder_spatial_padding_mode in ("zeros", "reflect")
         self._mean = self.stock.latents_mean.view(-1, 1, 1, 1)
         self._spread = self.stock.latents_std.view(-1, 1, 1, 1)
 

@@ -62,9 +62,10 @@ BandNetwork = Callable[[Tensor, Band], Tensor]
 
 def run_banded(network: BandNetwork, source: Tensor, dim: int, unit: int, group: Group) -> Tensor:
     """The network's output, from bands cut along `dim` (-2 or -1) at multiples of `unit`, its total downsampling."""
-    if group.size == 1 or source.shape[dim] < unit * group.size:
+    units, left_over = divmod(source.shape[dim], unit)
+    if group.size == 1 or units < group.size or left_over:
         return network(source, Band())
-    band = Band(group, tuple(group.sizes(source.shape[dim] // unit)), dim)
+    band = Band(group, tuple(group.sizes(units)), dim)
     own = source.split([count * unit for count in band.units], dim)[group.index]
     return band.join(network(own, band), dim)
 

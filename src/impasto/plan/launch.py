@@ -6,6 +6,7 @@ from typing import Any
 from impasto.catalog.model import Model, open_model
 from impasto.config.build import build_config, gather_settings
 from impasto.config.engine import EngineConfig
+from impasto.config.vae_default import with_default_bands
 from impasto.costs.census import Census
 from impasto.costs.devices import GIB, Device
 from impasto.errors import ConfigError
@@ -39,7 +40,7 @@ def planned_config(num_gpus: Any = None, gpu: str | None = None, **given: Any) -
     if num_gpus is None:
         if gpu is not None:
             raise ConfigError("gpu names the card for the planner, so it needs num_gpus")
-        return build_config(**given)
+        return with_default_bands(build_config(**given))
     count = device_count("num_gpus", num_gpus)
     own = gather_settings(given)
     if not own.keys() & _LAYOUT:
@@ -53,7 +54,7 @@ def planned_config(num_gpus: Any = None, gpu: str | None = None, **given: Any) -
             f"num_gpus is {count}, but the layout uses {config.device_count} ({config.most_replicas} x"
             f" {config.parallel_config.describe()}{pools}); make them agree, or leave one out"
         )
-    return config
+    return with_default_bands(config)
 
 
 def _choose(own: dict[str, Any], count: int, gpu: str | None) -> dict[str, Any]:

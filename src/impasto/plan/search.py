@@ -9,6 +9,7 @@ from typing import Any
 from impasto.config.build import build_config
 from impasto.config.engine import EngineConfig
 from impasto.config.parallel import vae_in_bands
+from impasto.config.vae_default import with_default_bands
 from impasto.costs.census import Census
 from impasto.costs.devices import GIB, Device
 from impasto.errors import ConfigError
@@ -19,6 +20,7 @@ GOALS = ("latency", "throughput", "both")
 NODE = 8  # devices that share a fast link; no replica is planned across nodes
 POOLS = ("encoder_devices", "decoder_devices")
 _POOL_CHOICES = [("encoder_devices",), ("decoder_devices",), POOLS]  # the last puts both stages on the same devices
+_VAE_SETTINGS = ("vae_patch_parallel_size", "vae_parallel_mode", "vae_use_tiling")
 _NEAR_EQUAL = 1.005  # a ratio of costs that is too small to be worth a flag
 
 Settings = dict[str, Any]
@@ -100,6 +102,9 @@ class _Search:
         has_placed_devices = self._given_pools or own.get("devices") is not None
         self._pool_choices = [] if has_placed_devices else _POOL_CHOICES
         self._elastic = elastic
+        # A VAE setting of the operator's turns the default off, so a plan must then ask for its bands.
+        has_vae_setting = any(own.get(name) for name in _VAE_SETTINGS)
+        self._names_bands = has_vae_setting and str(own.get("vae_patch_parallel_size")) != "1"
 
     def plans(self, saving: Settings) -> Iterator[Plan]:
         """Each layout with these settings for saving memory, if the two can work together."""
@@ -115,7 +120,7 @@ class _Search:
     def _forecast(self, settings: Settings) -> Forecast | None:
         """The forecast for these settings and the operator's, or None if the engine would refuse them."""
         try:
-            config = build_config(**self._own | settings)
+            config = with_default_bands(build_config(**self._own | settings))
         except ConfigError:
             return None
         return Forecast(self._census, self._work, self._device, config)
@@ -166,7 +171,7 @@ class _Search:
             yield {}
             return
         has_large_encoder = "encoder_devices" not in pools and census.text_bytes > census.denoiser_bytes / 10
-        vae = {} if "decoder_devices" in pools else vae_in_bands(size)
+        vae = vae_in_bands(size) if self._names_bands and "decoder_devices" not in pools else {}
         for cfg, ring, tensor in product(range(1, size + 1), repeat=3):
             ulysses, left_over = divmod(size, cfg * ring * tensor)
             if left_over or self._work.branches % cfg or tensor > census.heads:

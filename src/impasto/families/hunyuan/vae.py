@@ -151,6 +151,8 @@ class StoredVae(nn.Module):
 class HunyuanVae(Autoencoder):
     """The VAE, for still pictures."""
 
+    is_exact_in_bands = True
+
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader, StoredVae, torch.float32)  # as upstream keeps it
         config = loader.checkpoint.config("vae")
