@@ -3,7 +3,7 @@
 from copy import copy
 from dataclasses import fields
 from math import ceil, prod
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
@@ -13,6 +13,7 @@ from impasto.errors import ConfigError
 _BANDS = "spatial_shard_height"
 
 Degree = Annotated[int, Field(ge=1)]
+VaeMode = Literal["tile", "spatial_shard_height", "spatial_shard_width"]
 
 
 class _Default:
@@ -39,10 +40,10 @@ class DiffusionParallelConfig:
     enable_expert_parallel: bool = Field(default=False, description="give each device of a replica its own experts")
     vae_patch_parallel_size: Degree = Field(
         default=_DefaultSize(1),
-        description="how many of a replica's devices share one VAE pass; with no VAE flag all do, in exact bands",
+        description="how many of a replica's devices share one VAE pass: all, in exact bands, if no VAE flag is given",
     )
-    vae_parallel_mode: Literal["tile", "spatial_shard_height", "spatial_shard_width"] = Field(
-        default=_DefaultMode("tile"),
+    vae_parallel_mode: VaeMode = Field(
+        default=cast(VaeMode, _DefaultMode("tile")),
         description="tile: blended tiles for a large picture, exact bands for a small one; else always bands",
     )
     text_encoder_tp_size: Degree = Field(

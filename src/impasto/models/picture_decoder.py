@@ -15,8 +15,8 @@ from impasto.models.picture_layers import (
     Norm,
     Pointwise,
     Residual,
-    RmsNorm,
     Upsample,
+    rms_norm,
 )
 from impasto.parallel.bands import Band
 
@@ -99,7 +99,7 @@ def kl_decoder(stock: Any, compiler: Compiler) -> PictureDecoder | None:
 def frame_decoder(stock: Any, compiler: Compiler) -> PictureDecoder:
     """The decoder of Qwen-Image's VAE, whose convolutions have been made 2D."""
     decoder = stock.decoder
-    builder = _Builder(stock, lambda norm, owed: RmsNorm(norm.gamma, owed, compiler))
+    builder = _Builder(stock, lambda norm, owed: rms_norm(norm.gamma, owed, compiler))
     before, after = decoder.mid_block.resnets
     (attention,) = decoder.mid_block.attentions
     builder.residual(before)

@@ -20,6 +20,7 @@ from impasto.accel.linear import suits_onednn
 from impasto.parallel.bands import Band
 from impasto.torch_private import onednn_linear
 
+_VECTOR = 16  # values of float32 in an AVX-512 register
 _NARROWEST_ONEDNN_HEAD = 64  # in a narrower one the softmax takes the time, and PyTorch's fused kernel is faster
 
 
@@ -119,6 +120,38 @@ class RmsNorm(nn.Module):
 
     def _activated(self, pixels: Tensor) -> Tensor:
         return F.silu(self._normed(pixels), inplace=True)
+
+
+class NarrowRmsNorm(RmsNorm):
+    """The same for fewer channels than fill a CPU's vector, which compiled code would load at half the speed.
+
+    Several pixels share a row of one vector, and masks tell them apart. Only small models are so narrow.
+    """
+
+    def __init__(self, gamma: Tensor, owed: Tensor, compiler: Compiler) -> None:
+        super().__init__(gamma, owed, compiler)
+        pixels = _VECTOR // len(self.gamma)
+        self.row_gamma = _weight(self.gamma.repeat(pixels))
+        self.row_owed = _weight(self.owed.repeat(pixels))
+        self.masks = _weight(torch.eye(pixels, device=gamma.device).repeat_interleave(len(self.gamma), dim=1))
+
+    def with_silu(self, features: Tensor, band: Band) -> Tensor:
+        if not self._compiler.enabled or features.numel() % _VECTOR:
+            return self._activated(features)
+        return self._compiler.run(NarrowRmsNorm._activated_rows, self, features.view(-1, _VECTOR)).view(features.shape)
+
+    def _activated_rows(self, rows: Tensor) -> Tensor:
+        values = rows.float() + self.row_owed
+        squares = torch.zeros_like(values)  # of the pixel that each value belongs to
+        for mask in self.masks.unbind():
+            squares = squares + mask * (mask * values.square()).sum(1, keepdim=True)
+        return F.silu(values * torch.rsqrt(squares / len(self.gamma) + EPS) * self.row_gamma).to(rows.dtype)
+
+
+def rms_norm(gamma: Tensor, owed: Tensor, compiler: Compiler) -> RmsNorm:
+    """The faster norm for this many channels."""
+    is_narrow = len(gamma) < _VECTOR and _VECTOR % len(gamma) == 0
+    return (NarrowRmsNorm if is_narrow else RmsNorm)(gamma, owed, compiler)
 
 
 class GroupNorm(nn.Module):

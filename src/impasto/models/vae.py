@@ -21,7 +21,7 @@ from impasto.config.stages import Stage
 from impasto.models.config_keys import OneOf, config_path, require, with_defaults
 from impasto.models.loader import Loader
 from impasto.models.picture_decoder import PictureDecoder, frame_decoder, kl_decoder
-from impasto.parallel.bands import Band, BandNetwork, intercepted, run_banded
+from impasto.parallel.bands import Band, BandNetwork, intercepted, run_in_bands
 from impasto.parallel.group import Group
 from impasto.parallel.tiles import Tiling, run_tiled
 
@@ -100,7 +100,7 @@ class Vae(nn.Module, ABC):
             return run_tiled(lambda tile: network(tile, Band()), source, tiling, lead, self._group)
         if self._bands_are_default and not self.is_exact_in_bands:
             return network(source, Band())
-        return run_banded(network, source, self._band_dim, unit, self._group)
+        return run_in_bands(network, source, self._band_dim, unit, self._group)
 
     @abstractmethod
     def denormalise(self, latents: Tensor) -> Tensor: ...

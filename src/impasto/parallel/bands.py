@@ -60,7 +60,7 @@ class Band:
 BandNetwork = Callable[[Tensor, Band], Tensor]
 
 
-def run_banded(network: BandNetwork, source: Tensor, dim: int, unit: int, group: Group) -> Tensor:
+def run_in_bands(network: BandNetwork, source: Tensor, dim: int, unit: int, group: Group) -> Tensor:
     """The network's output, from bands cut along `dim` (-2 or -1) at multiples of `unit`, its total downsampling."""
     units, left_over = divmod(source.shape[dim], unit)
     if group.size == 1 or units < group.size or left_over:
@@ -68,6 +68,11 @@ def run_banded(network: BandNetwork, source: Tensor, dim: int, unit: int, group:
     band = Band(group, tuple(group.sizes(units)), dim)
     own = source.split([count * unit for count in band.units], dim)[group.index]
     return band.join(network(own, band), dim)
+
+
+def run_banded(network: Callable[[Tensor], Tensor], source: Tensor, dim: int, unit: int, group: Group) -> Tensor:
+    """The same for a network that knows nothing of bands."""
+    return run_in_bands(intercepted(network), source, dim, unit, group)
 
 
 def intercepted(network: Callable[[Tensor], Tensor]) -> BandNetwork:
