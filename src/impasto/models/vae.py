@@ -4,7 +4,7 @@ A stage loads only its own half of one: the encoder can call `latents_of`, and t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
@@ -20,7 +20,8 @@ from impasto.accel.single_frame import use_frame_convolutions
 from impasto.config.stages import Stage
 from impasto.models.config_keys import OneOf, config_path, require, with_defaults
 from impasto.models.loader import Loader
-from impasto.parallel.bands import run_banded
+from impasto.models.picture_decoder import PictureDecoder, frame_decoder, kl_decoder
+from impasto.parallel.bands import Band, BandNetwork, intercepted, run_in_bands
 from impasto.parallel.group import Group
 from impasto.parallel.tiles import Tiling, run_tiled
 
@@ -50,11 +51,13 @@ class Vae(nn.Module, ABC):
     smallest_tile = 1
     frames_per_latent = 4  # after the first
     pixel_channels = 3
+    is_exact_in_bands = False  # whether it is known to be. If not, a replica cuts it into bands only when asked to
 
     def __init__(self, loader: Loader, kind: Any, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self.stock: Any = loader.load_whole(own_half(loader.diffusers_model("vae", kind, dtype), loader.stage))
         self.dtype = dtype or loader.dtype
+        self.own_decoder: PictureDecoder | None = None
         mesh = loader.mesh
         self._group = mesh.vae or Group()
         self._in_group = mesh.vae is not None
@@ -64,12 +67,14 @@ class Vae(nn.Module, ABC):
         layout = loader.config.parallel_config
         shared_by_tiles = layout.vae_patch_parallel_size > 1 and layout.vae_parallel_mode == "tile"
         self._use_tiles = shared_by_tiles or (loader.config.vae_use_tiling and self._group.size == 1)
+        self._bands_are_default = layout.vae_is_default and layout.vae_patch_parallel_size > 1
         self._band_dim = -1 if layout.vae_parallel_mode == "spatial_shard_width" else -2
 
     def decode(self, latents: Tensor) -> Tensor:
         """(1, channels, [frames,] height, width) to pixels from about -1 to 1."""
         lead = (1, self.pixel_channels, *(self.frames_per_latent * (count - 1) + 1 for count in latents.shape[2:-2]))
-        return self._run(self._decode, self.denormalise(latents.to(self.dtype)), 1, Fraction(self.zoom), lead)
+        network = self.own_decoder or intercepted(self._decode)
+        return self._run(network, self.denormalise(latents.to(self.dtype)), 1, Fraction(self.zoom), lead)
 
     @contextmanager
     def shared_by(self, group: Group) -> Iterator[None]:
@@ -81,14 +86,21 @@ class Vae(nn.Module, ABC):
         finally:
             self._group = own
 
-    def _run(
-        self, network: Callable[[Tensor], Tensor], source: Tensor, unit: int, zoom: Fraction, lead: tuple[int, ...]
-    ) -> Tensor:
+    def _replace_decoder(self, own: PictureDecoder | None) -> None:
+        """Decodes with a network of our own, if there is one, and frees the library's."""
+        if own is not None:
+            self.own_decoder = own
+            self.stock.decoder = None
+            self.stock.post_quant_conv = None
+
+    def _run(self, network: BandNetwork, source: Tensor, unit: int, zoom: Fraction, lead: tuple[int, ...]) -> Tensor:
         side = self.tile_side * unit
         if self._use_tiles and max(source.shape[-2:]) > side:
             tiling = Tiling(side, int(side * self.tile_stride), zoom, self.smallest_tile * unit)
-            return run_tiled(network, source, tiling, lead, self._group)
-        return run_banded(network, source, self._band_dim, unit, self._group)
+            return run_tiled(lambda tile: network(tile, Band()), source, tiling, lead, self._group)
+        if self._bands_are_default and not self.is_exact_in_bands:
+            return network(source, Band())
+        return run_in_bands(network, source, self._band_dim, unit, self._group)
 
     @abstractmethod
     def denormalise(self, latents: Tensor) -> Tensor: ...
@@ -103,7 +115,7 @@ class Autoencoder(Vae):
     def encode(self, pixels: Tensor) -> Tensor:
         """The means of the latents, then their log variances, as the stock encoder gives them."""
         lead = (1, 2 * self.channels, *self._latent_shape(pixels)[2:-2])
-        return self._run(self._encode, pixels.to(self.dtype), self.zoom, Fraction(1, self.zoom), lead)
+        return self._run(intercepted(self._encode), pixels.to(self.dtype), self.zoom, Fraction(1, self.zoom), lead)
 
     def latents_of(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """What `decode` would turn into these pixels. Every rank of the replica calls this, and gets the same.
@@ -132,12 +144,16 @@ class Autoencoder(Vae):
 class ImageVae(Autoencoder):
     """The KL autoencoder of Stable Diffusion 3 and FLUX.1."""
 
+    is_exact_in_bands = True
+
     def __init__(self, loader: Loader, kind: Any = None) -> None:
         loader.require("vae", in_channels=3, out_channels=3)
         super().__init__(loader, kind or diffusers.AutoencoderKL)
         self.zoom = 2 ** (len(self.stock.config.block_out_channels) - 1)
         self.channels = self.stock.config.latent_channels
         self.tile_side = self.stock.tile_latent_min_size
+        if loader.stage is Stage.DECODE:
+            self._replace_decoder(kl_decoder(self.stock, loader.compiler))
 
     def denormalise(self, latents: Tensor) -> Tensor:
         return latents / self.stock.config.scaling_factor + (self.stock.config.shift_factor or 0.0)
@@ -172,6 +188,8 @@ class Flux2Vae(ImageVae):
 class _CausalVae(Autoencoder):
     """A video VAE with a mean and a spread for each channel of its latents."""
 
+    is_exact_in_bands = True
+
     def __init__(self, loader: Loader, kind: Any, dtype: torch.dtype | None = None) -> None:
         super().__init__(loader, kind, dtype)
         use_channel_norms(self.stock)
@@ -195,6 +213,8 @@ class FrameVae(_CausalVae):
         super().__init__(loader, diffusers.AutoencoderKLQwenImage)
         use_frame_convolutions(self.stock)
         self.pixel_channels = self.stock.config.input_channels
+        if loader.stage is Stage.DECODE:
+            self._replace_decoder(frame_decoder(self.stock, loader.compiler))
 
     def _decode(self, latents: Tensor) -> Tensor:
         return self.stock.decoder(self.stock.post_quant_conv(latents))
@@ -252,6 +272,7 @@ class LtxVae(Vae):
         self.zoom = self.stock.spatial_compression_ratio
         self.channels = self.stock.config.latent_channels
         self.tile_side = self.stock.tile_sample_min_height // self.zoom
+        self.is_exact_in_bands = self.stock.config.decoder_spatial_padding_mode in ("zeros", "reflect")
         self._mean = self.stock.latents_mean.view(-1, 1, 1, 1)
         self._spread = self.stock.latents_std.view(-1, 1, 1, 1)
 
