@@ -93,6 +93,7 @@ def one_step_traffic(folder, layout):
 
         return patch.object(dist, name, call)
 
+    branch, *_ = branches = rank.family.denoiser.branches(state)  # which gathers the schedule's modulation
     with (
         counting("all_to_all_single", lambda _, send, *__: send.nbytes),
         counting("batch_isend_irecv", lambda ops: sum(op.tensor.nbytes for op in ops if op.op is dist.isend)),
@@ -100,7 +101,6 @@ def one_step_traffic(folder, layout):
         counting("all_gather", lambda *_: 0),
     ):
         rank.runner.denoising.predict([state])
-    branch, *_ = branches = rank.family.denoiser.branches(state)
     shape = dict(branches=len(branches), tokens=len(branch.tokens), text_tokens=len(branch.condition.text))
     return calls.total(), sent.total(), shape, rank.runner.weight_bytes()
 

@@ -13,6 +13,7 @@ from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.cli.interrupt import exit_on_interrupt
 from impasto.cli.request_flags import add_request_flags, read_request
 from impasto.config.build import build_config
+from impasto.config.vae_default import with_default_bands
 from impasto.errors import ConfigError, ImpastoError
 from impasto.logs import configure_logging
 
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
         configure_logging(level=logging.WARNING)
         request = replace(read_request(args), count=args.n)
-        engine = Engine(build_config(model=args.model, **engine_settings(args)))
+        engine = Engine(with_default_bands(build_config(model=args.model, **engine_settings(args))))
     with closing(engine):
         suffixes = _VIDEO_SUFFIXES if engine.makes_video else tuple(_IMAGE_FORMATS)
         target = args.output or Path(f"out{suffixes[0]}")

@@ -117,6 +117,15 @@ class CostModel:
         return census.denoiser_unsplit_bytes + split + census.expert_bytes / expert_ranks
 
     @property
+    def resident_denoiser_bytes(self) -> float:
+        """The same, less any modulation weights that wait in the host's memory."""
+        census = self.census
+        is_seldom_needed = census.shares_modulation and self._config.offload_modulation and not self._device.is_cpu
+        if not (is_seldom_needed or self._config.offloads):
+            return self.denoiser_bytes
+        return self.denoiser_bytes * (1 - census.modulation_bytes / census.denoiser_bytes)
+
+    @property
     def encoder_bytes(self) -> float:
         """What one rank holds of the encoder stage, where it has that stage."""
         layout = self._layout
@@ -230,7 +239,7 @@ class CostModel:
             gathered = census.denoiser_bytes / census.denoisers * _away(self._layout.hsdp_shard_size)
             return gathered / self._link + (census.blocks + 1) * self._device.link_delay
         if self._config.enable_layerwise_offload:
-            return self.denoiser_bytes / census.denoisers / self._device.host_link
+            return self.resident_denoiser_bytes / census.denoisers / self._device.host_link
         return 0
 
     def _unhidden_share(self, tokens: float, pairs: float) -> float:

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from impasto.accel import cpu_attention
 from impasto.accel.channel_norm import EPS
 from impasto.accel.compiler import Compiler
 from impasto.accel.linear import suits_onednn
+from impasto.attention import cpu as cpu_attention
 from impasto.parallel.bands import Band
 from impasto.torch_private import onednn_linear
 
@@ -239,5 +239,5 @@ class Attention(nn.Module):
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """One head's attention over (pixels, channels)."""
     if query.shape[1] >= _NARROWEST_ONEDNN_HEAD and cpu_attention.is_faster(query, key):
-        return cpu_attention.attend_by_head(query[:, None], key[:, None], value[:, None])[:, 0]
+        return cpu_attention.attend_by_head(query[:, None], key[:, None], value[:, None], with_lse=False).output[:, 0]
     return F.scaled_dot_product_attention(query[None, None], key[None, None], value[None, None])[0, 0]

@@ -76,11 +76,12 @@ class Forecast:
         """The most weights that are at once on a device that has these stages."""
         census = self._census
         encoder = self.costs.encoder_bytes if Stage.ENCODE in stages else 0
-        denoisers = self.costs.denoiser_bytes if Stage.DENOISE in stages else 0
+        denoisers = self.costs.resident_denoiser_bytes if Stage.DENOISE in stages else 0
         decoder = census.vae_bytes if Stage.DECODE in stages else 0
         unlayered = encoder * _UNLAYERED_SHARE
         if self.config.enable_layerwise_offload:
-            return unlayered + 2 * census.block_bytes * denoisers / census.denoiser_bytes + decoder
+            share = self.costs.denoiser_bytes / census.denoiser_bytes if denoisers else 0
+            return unlayered + 2 * census.block_bytes * share + decoder
         if self.config.enable_cpu_offload:
             return max(encoder, unlayered + denoisers / census.denoisers) + decoder
         if self.config.parallel_config.use_hsdp and Stage.DENOISE in stages:
