@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= demo
 BIN := .venv/bin
 
-.PHONY: run test test-all
+.PHONY: run test test-all gpu-report
 
 run: .venv/.installed
 	$(BIN)/impasto serve "$(MODEL)" $(ARGS)
@@ -16,6 +16,10 @@ test test-all: .venv/.installed-dev
 	$(BIN)/mypy & mypy=$$!; \
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(SELECTION) $(ARGS); \
 	tests=$$?; wait $$mypy && exit $$tests
+
+# ARGS names parts and options: see docs/gpu-report.md.
+gpu-report: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -77,22 +77,27 @@ def read_answer(client):
 
 
 class Server:
-    """`impasto serve`. Under pytest its workers are forked (see fork_server.py), unless it is `cold`."""
+    """`impasto serve`. Under pytest its workers are forked (see fork_server.py), unless it is `cold`.
 
-    def __init__(self, *words, env=None, cores=None, wait=True, key=None, cwd=None, command=COMMAND, cold=False):
+    Its output is added to the file `log`, or else to one that goes with it.
+    """
+
+    def __init__(
+        self, *words, env=None, cores=None, wait=True, key=None, cwd=None, command=COMMAND, cold=False, log=None
+    ):
         command = command if cold else FORK_SERVER.wrap(command)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.model = words[0] if words else "demo"
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name) / "log"
-        with self._log.open("w") as log:
+        self._log = log or Path(self._folder.name) / "log"
+        with self._log.open("a") as output:
             self.process = subprocess.Popen(
                 [*command, "serve", *map(str, words), "--port", str(self.port), *(["--api-key", key] if key else [])],
                 cwd=cwd,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 env=os.environ | (env or {}),
                 preexec_fn=None if cores is None else lambda: os.sched_setaffinity(0, cores),
             )

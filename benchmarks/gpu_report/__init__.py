@@ -1,0 +1,5 @@
+"""`make gpu-report`: checks and timings on this machine's cards, written up as one page. See docs/gpu-report.md."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
