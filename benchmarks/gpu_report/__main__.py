@@ -46,7 +46,9 @@ def environment_of_runs(scratch: Path, is_rehearsal: bool) -> dict[str, str]:
     """A process that is killed cannot remove its temporary files, so all of them go into the scratch folder."""
     own = {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
     no_cards = {"CUDA_VISIBLE_DEVICES": ""} if is_rehearsal else {}
-    return os.environ | own | no_cards
+    # Where the workers keep theirs. torch's default is a temporary folder, and diffusers would compile every time.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "impasto" / "compiled"
+    return {"TORCHINDUCTOR_CACHE_DIR": str(cache), **os.environ, **own, **no_cards}
 
 
 def take_survey(args: argparse.Namespace, scratch: Path, environment: dict[str, str]) -> Survey:

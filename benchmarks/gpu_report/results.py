@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from benchmarks.gpu_report.roofline import Rates, StepWork
 
-State = Literal["not started", "interrupted", "passed", "failed", "timed out", "did not fit"]
+State = Literal["not started", "unfinished", "passed", "failed", "timed out", "did not fit"]
 
 
 class Saved(BaseModel):

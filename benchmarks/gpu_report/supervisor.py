@@ -55,7 +55,7 @@ class Supervisor:
 
     def _run(self, record: Record, index: int, seconds: float) -> Record:
         """The record, with what the run's process has added to it."""
-        record.outcomes[index].state = "interrupted"  # which stands if the report itself is killed
+        record.outcomes[index].state = "unfinished"  # which stands if the report itself is killed
         self._publish(record)
         log = log_path(self.output, record.part)
         with log.open("a") as file:

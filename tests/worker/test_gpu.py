@@ -9,11 +9,12 @@ import torch
 from impasto.accel.graphs import Graphs
 from impasto.worker.warm_up import warm_up
 from tests.support.checkpoints import MATRIX, NATIVE, VARIANTS
+from tests.support.loras import random_lora, save_lora
 from tests.support.quantized import quantized_copies
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
 from tests.support.server import Server
-from tests.support.stock import Stock, assert_same_picture, decode_picture
+from tests.support.stock import Stock, assert_same_picture, decode_picture, levels_apart
 
 pytestmark = pytest.mark.gpu(1)
 
@@ -96,6 +97,30 @@ def test_the_warm_up_compiles_for_every_shape(family, checkpoint):
         for request in mixed_requests(family):
             assert_same_picture(rank.one(**request), stock.pixels(**request))
     assert rank.compiler.enabled
+
+
+def test_a_requests_lora_gives_stocks_picture(checkpoint, tmp_path):
+    """`make gpu-report` shows only that an adapter changes the picture, and not that it does so rightly."""
+    folder = checkpoint("qwen-image")
+    request = plain_request("qwen-image")
+    stock = stock_on_gpu(folder, torch.float32)
+    path = save_lora(random_lora(stock.pipe), tmp_path / "random.safetensors")
+    plain = stock.pixels(**request)
+    stock.pipe.load_lora_weights(tmp_path, weight_name=path.name)
+    expected = stock.pixels(**request)
+    assert levels_apart(plain, expected) > 5
+    rank = Rank(folder, device=CUDA, lora_dir=tmp_path)
+    assert_same_picture(rank.one(**request, lora={"name": path.name}), expected)
+
+
+def test_the_step_cache_gives_the_cpus_picture(checkpoint):
+    """With its default threshold, `make gpu-report` may see no step skipped."""
+    folder = checkpoint("qwen-image")
+    request = plain_request("qwen-image", num_inference_steps=9)
+    skipping = dict(cache_backend="step_cache", cache_config=dict(threshold=100))
+    expected = Rank(folder, **skipping).one(**request)
+    assert levels_apart(Rank(folder).one(**request), expected) > 1
+    assert_same_picture(Rank(folder, device=CUDA, **skipping).one(**request), expected)
 
 
 def test_the_server_gives_stocks_picture(checkpoint):
