@@ -23,13 +23,15 @@ _LEGEND = """\
 - **New length**: the median and the worst request, each with a prompt length that the server had not seen.
 - **Seen length**: the median with new words at a length that it had seen. diffusers is timed only so, which is its best
   case, and without HTTP or PNG.
-- **Speed**: by the median at new lengths where there is one, and otherwise at the seen length.
+- **Speed**: against eager diffusers, or else the first row. It goes by the median at new lengths, where there is one.
 - **Step**: what one more step adds to a request. Under the step cache, that is a step which runs.
 - **Roofline**: the step's least time over its measured time, with the work shared evenly among the cards. The least
   time is for the rates that were measured without fp8, so fp8 may pass 100%.
 - **Memory**: the most that torch allocated on the fullest card. In a rehearsal it is the process's resident memory.
 - **PSNR**: against the picture of the table's first row.
-- **Ready**: the time to load, compile and warm up. It depends on what the compile cache held."""
+- **Ready**: the time to load, compile and warm up. It depends on what the compile cache held. For a LoRA, it is the
+  first short request, which reads the adapter.
+- **Fall-backs**: how often a fast path gave way to a slower one, by the server's `/metrics`. Its log says why."""
 
 
 def write_page(folder: Path) -> Path:
