@@ -8,9 +8,13 @@ from impasto.messages import MAIN_LANE, Done, Lane, Ready
 
 
 def merged_ready(readies: list[Ready]) -> Ready:
-    """All ranks' reports as one: that of the rank with the least room, and the samples, which only the first has."""
+    """All ranks' reports as one: the heaviest rank's, with the least budget, and the samples that only the first has.
+
+    The rank with the most weights need not have the least room: cards differ, and other programs may use one.
+    """
     heaviest = max(readies, key=lambda ready: ready.weight_bytes)
-    return replace(heaviest, samples=readies[0].samples)
+    token_budget = min(ready.token_budget for ready in readies)
+    return replace(heaviest, token_budget=token_budget, samples=readies[0].samples)
 
 
 class Answers:

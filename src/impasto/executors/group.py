@@ -6,6 +6,7 @@ from typing import Protocol
 
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
+from impasto.executors.folder import SharedFolder
 from impasto.executors.local import LocalGroup
 from impasto.executors.ray import RayGroup
 from impasto.executors.ray_connection import import_ray
@@ -45,4 +46,4 @@ def group_maker(config: EngineConfig, model: Model) -> Callable[[int], WorkerGro
     if config.distributed_executor_backend == "ray":
         import_ray()
         return partial(RayGroup, config, model)
-    return partial(LocalGroup, config, model)
+    return partial(LocalGroup, config, model, SharedFolder())

@@ -4,21 +4,21 @@ import asyncio
 import logging
 import os
 import pickle
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError, WorkerLostError
 from impasto.executors.answers import Answers, merged_ready
+from impasto.executors.folder import SharedFolder
 from impasto.messages import HEADER, Command, Done, Fatal, Lane, Launch, Ready, frame
 
 logger = logging.getLogger(__name__)
@@ -45,15 +45,16 @@ class _Worker:
 class LocalGroup:
     """A `WorkerGroup` of child processes."""
 
-    def __init__(self, config: EngineConfig, model: Model, index: int) -> None:
+    def __init__(self, config: EngineConfig, model: Model, folder: SharedFolder, index: int) -> None:
         self._config = config
         self._model = model
+        self._folder = folder
         self._index = index
         self._spec = config.groups[index]
         self._answered: asyncio.Queue[list[Any]] = asyncio.Queue()
         self._workers: list[_Worker] = []
         self._listeners: list[asyncio.Task[ImpastoError]] = []
-        self._rendezvous = ""
+        self._rendezvous: Path | None = None
         self._janitor: subprocess.Popen[bytes] | None = None
 
     @property
@@ -65,15 +66,15 @@ class LocalGroup:
         return f"devices {','.join(map(str, self._spec.devices))}"
 
     async def start(self, samples: dict[str, bytes]) -> Ready:
-        self._rendezvous = tempfile.mkdtemp(prefix="impasto-")
-        first = Launch(self._config, self._model, self._index, 0, self._rendezvous, samples)
+        first = Launch(self._config, self._model, self._index, 0, "", samples)
         await self.launch([replace(first, rank=rank) for rank in range(len(self._spec.devices))])
         return merged_ready(await self._unless_lost(self._answered.get()))
 
     async def launch(self, launches: list[Launch]) -> None:
-        """Starts a worker for each launch. On a cluster, each actor launches one rank."""
+        """Starts a worker for each launch, with a new rendezvous. On a cluster, each actor launches one rank."""
+        self._rendezvous = self._folder.enter()
         self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, "impasto-janitor", self._rendezvous],
+            ["/bin/sh", "-c", _JANITOR, "impasto-janitor", self._rendezvous.parent],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -88,7 +89,7 @@ class LocalGroup:
             self._workers.append(worker)
             self._janitor.stdin.write(b"%d\n" % worker.process.pid)
             self._listeners.append(asyncio.create_task(self._listen(launch.rank, worker, answers)))
-            worker.writer.write(frame(launch))
+            worker.writer.write(frame(replace(launch, rendezvous=str(self._rendezvous))))
 
     def send(self, lane: Lane, command: Command) -> None:
         message = frame((lane, command))
@@ -130,7 +131,8 @@ class LocalGroup:
         except TimeoutError:
             stuck = [worker.process.pid for worker in workers if worker.process.poll() is None]
             logger.error("Processes %s of %s outlast SIGKILL; a device may need a reset", stuck, self._spec.name)
-        shutil.rmtree(self._rendezvous, ignore_errors=True)
+        if self._rendezvous:
+            self._folder.leave(self._rendezvous)
         if self._janitor:
             with self._janitor:
                 self._janitor.kill()

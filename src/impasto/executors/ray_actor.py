@@ -7,13 +7,14 @@ import socket
 from dataclasses import replace
 from importlib.metadata import version
 
-import psutil
 import ray
 
 from impasto.catalog.families import DEMO
 from impasto.catalog.model import Model, reopen_model
 from impasto.errors import CheckpointError, ConfigError, ImpastoError
+from impasto.executors.folder import SharedFolder
 from impasto.executors.local import LocalGroup
+from impasto.executors.ray_network import Interface, find_interface
 from impasto.executors.ray_placement import ClusterLaunch, Slot
 from impasto.messages import Fatal
 
@@ -26,7 +27,8 @@ class RankActor:
     async def slot(self) -> Slot:
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU")
-        return Slot(context.get_node_id(), ray.util.get_node_ip_address(), gpus[0] if gpus else None)
+        self._interface = await asyncio.to_thread(_own_interface)
+        return Slot(context.get_node_id(), self._interface.address, gpus[0] if gpus else None)
 
     async def reserve_port(self, host: str) -> int:
         """A free port, held without listening, so that only the worker can take it."""
@@ -44,8 +46,9 @@ class RankActor:
             model = await asyncio.to_thread(_find_model, launch, host)
         except ImpastoError as error:
             return Fatal(error)
-        config = launch.config.model_copy(update={"env": _environment(launch, host)})
-        self._worker = LocalGroup(config, model, launch.group)
+        config = launch.config.model_copy(update={"env": _environment(launch, self._interface)})
+        folder = SharedFolder(ray.get_runtime_context().get_placement_group_id())  # of the replica's ranks on this node
+        self._worker = LocalGroup(config, model, folder, launch.group)
         await self._worker.launch([replace(launch, model=model)])
         return self._worker.pids[0]
 
@@ -66,6 +69,11 @@ class RankActor:
         self._worker = None
         if worker is not None:
             await worker.close()
+
+
+def _own_interface() -> Interface:
+    cluster = [node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]]
+    return find_interface(ray.util.get_node_ip_address(), cluster)
 
 
 def _find_model(launch: ClusterLaunch, host: str) -> Model:
@@ -91,12 +99,9 @@ def _find_model(launch: ClusterLaunch, host: str) -> Model:
         raise CheckpointError(f"on the node {host}, {error}") from None
 
 
-def _environment(launch: ClusterLaunch, host: str) -> dict[str, str]:
+def _environment(launch: ClusterLaunch, interface: Interface) -> dict[str, str]:
     """Collectives use the interface that Ray uses, unless the operator names another."""
-    chosen = {}
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(address.address == host for address in addresses):
-            chosen = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    chosen = {"GLOO_SOCKET_IFNAME": interface.name, "NCCL_SOCKET_IFNAME": f"={interface.name}"}
     defaults = {name: value for name, value in chosen.items() if name not in os.environ}
     names = {"CUDA_VISIBLE_DEVICES"} | os.environ.keys() & {"HIP_VISIBLE_DEVICES"}
     return defaults | launch.config.env | dict.fromkeys(names, ",".join(launch.gpus))

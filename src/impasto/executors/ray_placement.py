@@ -8,7 +8,7 @@ from impasto.messages import Launch
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterLaunch(Launch):
-    """For ranks that share no folder, and whose devices Ray chose."""
+    """For ranks that may be on different machines, and whose devices Ray chose."""
 
     store: tuple[str, int]  # rank 0 listens here
     gpus: tuple[str, ...]  # the replica's on this node; NCCL reaches a peer directly only if it is visible
@@ -20,7 +20,7 @@ class Slot:
     """What Ray gave to one actor."""
 
     node: str
-    host: str
+    host: str  # the address at which the other nodes reach it
     gpu: str | None
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed import FileStore, HashStore  # type: ignore[attr-defined]
 
 from impasto import torch_private
+from impasto.executors.folder import shared_folder_of
 from impasto.messages import Team
 from impasto.parallel.group import Group, SequenceGroup
 from impasto.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh
@@ -131,9 +132,12 @@ class Teams:
         return group
 
     def _new_group(self, members: tuple[str, ...]) -> Group:
-        """A communicator of these workers, who meet at a file in the first one's folder."""
+        """A communicator of these workers, who meet at a file that outlives each of them.
+
+        NCCL's monitor polls the store for as long as the communicator lives, and waits minutes for a missing file.
+        """
         name = hashlib.sha256(repr(members).encode()).hexdigest()[:16]
-        store = FileStore(f"{members[0]}/{name}", -1)
+        store = FileStore(str(shared_folder_of(self._rendezvous) / f"team-{name}"), -1)
         index = members.index(self._rendezvous)
         kind = self._device.type
         backend = "gloo" if kind == "cpu" else f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(self._device)}"
