@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torchao.quantization.quantize_.workflows.int8 import int8_tensor
 
+from impasto.accel.compiler import Compiler
 from impasto.accel.parking import held_bytes
 from impasto.accel.quantization import quantize
 from impasto.worker.warm_up import warm_up
@@ -74,3 +75,53 @@ def test_int8_for_cuda_multiplies_more_than_sixteen_rows(shape, monkeypatch):
     monkeypatch.setattr(int8_tensor, "int_scaled_matmul", lambda *args: rows.append(len(args[0])) or multiply(*args))
     assert torch.equal(quantized_layer("int8", "cuda")(features), expected)
     assert min(rows) > 16
+
+
+@pytest.mark.parametrize("method", ["int8", "fp8"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(32, 32), (24, 32), (32, 24), (7, 5)])
+def test_a_layer_of_any_widths_is_quantized(inputs, outputs, method, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    torch.manual_seed(0)
+    block = nn.Sequential(nn.Linear(inputs, outputs)).requires_grad_(False)
+    features = torch.randn(2, 3, inputs)
+    expected = block(features)
+    quantize(block, method, torch.device(device), torch.float32)
+    stored = block[0].weight.qdata
+    assert stored.itemsize == 1 and all(width % 16 == 0 for width in stored.shape)
+    result = block(features)
+    assert result.is_contiguous()
+    torch.testing.assert_close(result, expected, atol=0.08, rtol=0)
+    assert block(features[:0]).shape == (0, 3, outputs)
+
+
+@pytest.mark.slow
+def test_a_padded_layer_compiles_for_every_length():
+    block = nn.Sequential(nn.Linear(24, 7)).requires_grad_(False)
+    quantize(block, "int8", torch.device("cuda"), torch.float32)
+    compiler = Compiler(enabled=True)
+    for stance, length in (("default", 5), ("fail_on_recompile", 9)):
+        features = torch.randn(length, 24)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiler.run(block, features), block(features), atol=0.02, rtol=0)
+    assert compiler.enabled
+
+
+def layers_left_and_picture(folder, compiled, layout):
+    rank = Rank(folder, compiled, quantization="int8", **layout)
+    blocks = rank.family.denoiser.networks[0].blocks
+    weights = [layer.weight for layer in blocks.modules() if isinstance(layer, nn.Linear)]
+    with torch.compiler.set_stance(force_backend="eager"):  # traced whole, but three ranks build no kernels
+        picture = rank.one(**plain_request("z-image"))
+    assert rank.compiler.enabled == compiled
+    return sum(not hasattr(weight, "qdata") for weight in weights), picture
+
+
+@pytest.mark.parametrize("compiled", slow_except([False, True], False))
+def test_uneven_tensor_ranks_quantize_every_layer(compiled, checkpoint, world):
+    results = world(3).run(layers_left_and_picture, checkpoint("z-image"), compiled, dict(tensor_parallel_size=3))
+    assert [left for left, _ in results] == [0, 0, 0]
+    whole = Rank(checkpoint("z-image"))
+    request = plain_request("z-image")
+    expected, another = whole.one(**request), whole.one(**request | dict(seed=1))
+    assert distance(results[0][1], expected) < 0.4 * distance(another, expected)
