@@ -17,6 +17,7 @@ class Offload:
     """
 
     def __init__(self, device: torch.device, by_layer: bool, shared_folder: Path | None = None) -> None:
+        """Workers that give the same `shared_folder` keep one host copy between them of each identical layer."""
         self._shared_folder = shared_folder
         self._device = device
         self._by_layer = by_layer
@@ -28,7 +29,7 @@ class Offload:
     def add(self, layer: nn.Module, component: list[Parked]) -> None:
         """Offloads a layer and appends it to `component`, which lists layers in the order in which they run."""
         position = len(component)
-        component.append(Parked(layer.parameters(), self._device))
+        component.append(Parked(layer.parameters(), self._device, self._shared_folder))
         component[position].pin()
         layer.register_forward_pre_hook(lambda *_: self._enter(component, position))
         layer.register_forward_hook(lambda *_: self._end_turn(), always_call=True)

@@ -3,14 +3,15 @@
 A weight stays the same tensor while its storage shrinks to nothing, so no layer and no compiled code sees a change.
 """
 
-import mmap
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from impasto.accel.host_memory import host_copy, places_in
 from impasto.torch_private import inner_tensors
 
 
@@ -30,28 +31,18 @@ def held_bytes(weights: Iterable[Tensor]) -> int:
     return sum(each.numel() * each.itemsize for each in held)
 
 
-def _whole_pages(size: int) -> Tensor:
-    """A host buffer of at least `size` bytes that shares no page. CUDA refuses to pin a page twice."""
-    rounded = size + -size % mmap.PAGESIZE
-    spare = torch.empty(rounded + mmap.PAGESIZE, dtype=torch.uint8)
-    start = -spare.data_ptr() % mmap.PAGESIZE
-    return spare[start : start + rounded]
-
-
 class Parked:
     """Weights with a copy in the host's memory. They start off the device; those that were off already are left out."""
 
-    def __init__(self, weights: Iterable[Tensor], device: torch.device) -> None:
+    def __init__(self, weights: Iterable[Tensor], device: torch.device, shared_folder: Path | None = None) -> None:
+        """Workers that give the same `shared_folder` keep one copy between them of weights that are identical."""
         storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in plain_tensors(weights)}
         empty = torch.empty(0, dtype=torch.uint8, device=device)
         self._bytes = [empty.clone().set_(storage) for storage in storages.values() if storage.nbytes()]
-        sizes = [len(each) for each in self._bytes]
-        self._host = _whole_pages(sum(sizes))
-        self._copies = self._host[: sum(sizes)].split(sizes)
+        self._host = host_copy(self._bytes, shared_folder)
+        self._copies = places_in(self._host, self._bytes)
         self._arrival: torch.Event | None = None
         self._is_on_device = True
-        for copy, original in zip(self._copies, self._bytes, strict=True):
-            copy.copy_(original)
         self.release()
 
     def pin(self) -> None:
