@@ -155,7 +155,7 @@ def test_ranks_see_their_replicas_gpus_and_never_settle_for_the_cpu(cluster, che
         first, second = (worker.environ()["CUDA_VISIBLE_DEVICES"] for worker in workers)
         assert first == second and sorted(first.split(",")) == ["98", "99"]
         assert server.process.wait(300) != 0
-        assert "Ray assigned a GPU" in server.log
+        assert "Ray assigned a GPU" in server.log and "--num-gpus 0" in server.log
 
 
 def refusal(cluster, *flags, env=None):

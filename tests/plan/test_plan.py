@@ -268,6 +268,17 @@ def test_the_smallest_visible_card_is_detected(two_cards, monkeypatch):
     assert find_device(None, 2).is_cpu
 
 
+@pytest.mark.parametrize(
+    ("listed", "figures"),
+    [("Tesla T4, 7.5", "t4"), ("NVIDIA GeForce RTX 2080 Ti, 7.5", "t4"), ("NVIDIA A10G, 8.6", "a100-pcie")],
+)
+def test_a_card_without_bfloat16_is_not_planned_as_if_it_had_it(listed, figures, two_cards, tmp_path):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '0, GPU-a, 15360, {listed}'")
+    device = find_device(None, 1)
+    assert (device.flops, device.memory) == (find_device(figures, 1).flops, 15 * GIB)
+    assert find_device("t4", 1).flops < 10e12  # float32's rate, not that of its float16 tensor cores
+
+
 def test_num_gpus_alone_asks_the_planner_and_keeps_the_other_settings(two_cards, caplog):
     logger = logging.getLogger("impasto.plan.launch")
     with patch.object(logger, "handlers", [caplog.handler]), caplog.at_level(logging.INFO, logger.name):

@@ -13,7 +13,7 @@ class Device:
 
     name: str
     memory: float  # bytes
-    flops: float  # dense, in bfloat16
+    flops: float  # dense, in the type that `--dtype auto` computes in
     bandwidth: float  # of its memory, in bytes a second
     link: float  # to another device, one way
     host_link: float = 25e9
@@ -25,6 +25,7 @@ class Device:
         return self.name == "cpu"
 
 
+_PCIE_3 = 16e9
 _PCIE_4 = 32e9
 _PCIE_5 = 64e9
 CARDS = (
@@ -41,6 +42,9 @@ CARDS = (
     Device("5090", 31 * GIB, 210e12, 1792e9, _PCIE_5, 50e9, has_fp8=True),
     Device("4090", 23.5 * GIB, 165e12, 1008e9, _PCIE_4, has_fp8=True),
     Device("3090", 23.5 * GIB, 71e12, 936e9, _PCIE_4),
+    # These have no bfloat16. They keep 16-bit weights, and compute in float32 without their tensor cores.
+    Device("v100", 15.7 * GIB, 14e12, 900e9, _PCIE_3, 12e9),
+    Device("t4", 14.5 * GIB, 8.1e12, 320e9, _PCIE_3, 12e9),
 )
 # In float32. Its rate is set by our timing of one rank.
 CPU_CORE = Device("cpu", inf, flops=149e9, bandwidth=20e9, link=4e9, link_delay=300e-6)

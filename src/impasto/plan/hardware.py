@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 from dataclasses import replace
+from typing import NamedTuple
 
 import psutil
 
@@ -14,6 +15,12 @@ from impasto.errors import ConfigError, nearest
 logger = logging.getLogger(__name__)
 
 NAMES = (*(card.name for card in CARDS), "cpu")
+
+
+class _Card(NamedTuple):
+    memory: int  # bytes
+    name: str
+    has_bfloat16: bool
 
 
 def find_device(name: str | None, count: int) -> Device:
@@ -33,22 +40,25 @@ def _detect(count: int) -> Device:
         return find_device("cpu", count)
     if count > len(cards):
         raise ConfigError(f"{count} GPUs are asked for, but {len(cards)} are visible; --gpu plans for other machines")
-    memory, name = min(cards[:count])
+    memory, name, has_bfloat16 = min(cards[:count])
     if (known := card_named(name)) is None:
-        logger.warning("The planner has no figures for %r, and takes an A100 over PCIe with its memory", name)
-        known = replace(find_device("a100-pcie", count), name=name)
+        stand_in = "a100-pcie" if has_bfloat16 else "t4"
+        logger.warning("The planner has no figures for %r, and takes those of --gpu %s with its memory", name, stand_in)
+        known = replace(find_device(stand_in, count), name=name)
     return replace(known, memory=memory)
 
 
-def _visible_cards() -> list[tuple[int, str]]:
-    """The bytes and the name of each."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader,nounits"]
+def _visible_cards() -> list[_Card]:
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total,name,compute_cap", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    rows = re.findall(r"^(\d+), (\S+), (\d+), (.+)$", listing, re.MULTILINE)
+    rows = re.findall(r"^(\d+), (\S+), (\d+), ([^,\n]+)(?:, (\d+)\.)?", listing, re.MULTILINE)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         wanted = re.findall(r"[^,\s]+", visible)
         rows = [row for word in wanted for row in rows if row[0] == word or row[1].startswith(word)]
-    return [(int(mebibytes) * 2**20, name.strip()) for _, _, mebibytes, name in rows]
+    return [
+        _Card(int(mebibytes) * 2**20, name.strip(), has_bfloat16=not capability or int(capability) >= 8)
+        for _, _, mebibytes, name, capability in rows
+    ]

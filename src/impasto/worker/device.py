@@ -18,6 +18,7 @@ from impasto import torch_private
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError
+from impasto.worker.cards import cards_are_hidden, driver_version, why_no_kernel_runs, why_unusable
 
 _ATTENTION_KERNELS = {
     "CUDNN_ATTN": SDPBackend.CUDNN_ATTENTION,
@@ -25,6 +26,10 @@ _ATTENTION_KERNELS = {
     "EFFICIENT_ATTN": SDPBackend.EFFICIENT_ATTENTION,
 }
 _FALLBACK_KERNELS = (*_ATTENTION_KERNELS.values(), SDPBackend.MATH, SDPBackend.OVERRIDEABLE)
+
+# Bytes that torch's cache leaves free on a card. Both are estimates.
+_LIBRARY_HEADROOM = 512 * 2**20  # for the kernels and plans that cuDNN and cuBLAS load as they meet new shapes
+_COMMUNICATOR_HEADROOM = 512 * 2**20  # for each that an elastic team opens while serving
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -37,17 +42,22 @@ def claim_device(config: EngineConfig, group: int, rank: int) -> torch.device:
     position = sum(len(spec.devices) for spec in config.groups[:group]) + rank
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type == "mps":  # which has no float64 and no collectives
+        if not cards_are_hidden() and (driver := driver_version()):
+            raise _unusable_cards(why_unusable(driver))
         _claim_cores(position, len(ids))
         keep_freed_memory()
         return torch.device("cpu")
     if max(ids) >= (count := torch.accelerator.device_count()):
         raise ConfigError(f"the layout uses device {max(ids)}, but only {count} {accelerator.type} devices are visible")
-    torch.accelerator.set_device_index(ids[position])
+    device = torch.device(accelerator.type, ids[position])
+    torch.accelerator.set_device_index(device)
+    if reason := why_no_kernel_runs(device):
+        raise _unusable_cards(reason)
     torch.set_num_threads(max(1, torch.get_num_threads() // len(ids)))
     if kernel := _ATTENTION_KERNELS.get(config.diffusion_attention_backend):
         # The others stay, for what this one cannot do, such as a VAE's one wide head.
         torch_private.set_attention_priority(dict.fromkeys([kernel, *_FALLBACK_KERNELS]))
-    return torch.device(accelerator.type, ids[position])
+    return device
 
 
 def claim_assigned_device(index: int | None) -> torch.device:
@@ -57,15 +67,36 @@ def claim_assigned_device(index: int | None) -> torch.device:
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or index >= torch.accelerator.device_count():
-        raise ConfigError(f"Ray assigned a GPU on {platform.node()} that PyTorch cannot use there")
-    torch.accelerator.set_device_index(index)
-    return torch.device(accelerator.type, index)
+        raise _unusable_assignment(why_unusable(driver_version()))
+    device = torch.device(accelerator.type, index)
+    torch.accelerator.set_device_index(device)
+    if reason := why_no_kernel_runs(device):
+        raise _unusable_assignment(reason)
+    return device
+
+
+def _unusable_cards(reason: str) -> ConfigError:
+    return ConfigError(
+        f"PyTorch cannot use this machine's GPUs: {reason}. To run on the CPU, set CUDA_VISIBLE_DEVICES to an empty"
+        " string"
+    )
+
+
+def _unusable_assignment(reason: str) -> ConfigError:
+    return ConfigError(
+        f"Ray assigned a GPU on {platform.node()} that PyTorch cannot use there: {reason}. To run on CPUs, start every"
+        " node with --num-gpus 0"
+    )
 
 
 def choose_dtype(config: EngineConfig, device: torch.device, model: Model) -> torch.dtype:
     """The type that the model computes in. It depends on nothing that changes, so that all ranks choose alike."""
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
+    if lacks_bfloat16(config, device):
+        # Many models overflow in float16. A family keeps its 16-bit weights under float32, but a stock pipeline cannot.
+        fits = model.has_family or 4 * model.parameters < 0.6 * torch.cuda.get_device_properties(device).total_memory
+        return torch.float32 if fits else torch.float16
     if device.type != "cpu" or torch_private.cpu_has_amx():
         return torch.bfloat16
     if _fits_in_host(config, 4 * model.parameters):
@@ -75,9 +106,21 @@ def choose_dtype(config: EngineConfig, device: torch.device, model: Model) -> to
     return torch.float32 if can_keep_16_bits and not torch_private.cpu_has_avx512_bf16() else torch.bfloat16
 
 
+def lacks_bfloat16(config: EngineConfig, device: torch.device) -> bool:
+    """Whether any of the engine's cards is older than Ampere, and would only emulate bfloat16."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    cards = {device.index}
+    if config.distributed_executor_backend != "ray":  # where the ids are only names
+        cards.update(card for spec in config.groups for card in spec.devices)
+    return any(torch.cuda.get_device_capability(card) < (8, 0) for card in cards)
+
+
 def must_keep_16_bits(config: EngineConfig, device: torch.device, model: Model) -> bool:
-    """Whether a CPU lacks the memory for float32 weights, so that each is widened only while it is used."""
-    return device.type == "cpu" and not _fits_in_host(config, 4 * model.parameters)
+    """Whether the device lacks the memory for float32 weights, so that each is widened only while it is used."""
+    if device.type == "cpu":
+        return not _fits_in_host(config, 4 * model.parameters)
+    return config.dtype == "auto" and lacks_bfloat16(config, device)
 
 
 def _fits_in_host(config: EngineConfig, model_bytes: int) -> bool:
@@ -119,11 +162,24 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def spare_bytes(device: torch.device, utilization: float) -> int:
-    """What is free within this worker's share of the accelerator."""
+def settle_memory(config: EngineConfig, device: torch.device) -> int:
+    """Sets aside what the libraries will allocate later, and returns what is then free within this worker's share."""
     torch.accelerator.empty_cache()
     free, total = torch.accelerator.get_memory_info(device)
-    return min(free, int(utilization * total) - torch.accelerator.memory_reserved(device))
+    reserved = torch.accelerator.memory_reserved(device)
+    free -= min(_headroom(config), free // 2)
+    if device.type == "cuda":
+        # The cache grows until the card is full, and gives memory back only when torch itself runs out.
+        torch.cuda.set_per_process_memory_fraction((reserved + free) / total, device)
+    return min(free, int(config.gpu_memory_utilization * total) - reserved)
+
+
+def _headroom(config: EngineConfig) -> int:
+    if not config.elastic:
+        return _LIBRARY_HEADROOM
+    team_sizes = config.most_replicas.bit_length() - 1
+    communicators = 2 * team_sizes - 1  # each team's own, and from four members on one across its halves
+    return _LIBRARY_HEADROOM + communicators * _COMMUNICATOR_HEADROOM
 
 
 def _claim_cores(position: int, workers: int) -> None:

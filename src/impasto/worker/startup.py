@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,13 +18,24 @@ from impasto.catalog.families import DEMO
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
+from impasto.errors import ConfigError
+from impasto.executors.folder import shared_folder_of
 from impasto.executors.ray_placement import ClusterLaunch
 from impasto.messages import Launch, Ready
 from impasto.models.config_keys import ignored_keys
 from impasto.models.family import Denoiser, load_family, stages_of
-from impasto.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh, build_mesh
+from impasto.parallel.group import Group
+from impasto.parallel.mesh import Mesh, build_mesh
 from impasto.weights.packed import Packed
-from impasto.worker.device import choose_dtype, claim_assigned_device, claim_device, must_keep_16_bits, spare_bytes
+from impasto.worker.connections import join_ranks, open_connections
+from impasto.worker.device import (
+    choose_dtype,
+    claim_assigned_device,
+    claim_device,
+    lacks_bfloat16,
+    must_keep_16_bits,
+    settle_memory,
+)
 from impasto.worker.lanes import Lanes, overlapping_stages, stage_meshes
 from impasto.worker.pipeline_runner import PipelineRunner
 from impasto.worker.runner import Runner
@@ -51,20 +63,32 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Lanes, Ready]:
         device = claim_assigned_device(launch.device)
     else:
         device = claim_device(config, launch.group, launch.rank)
+    dtype = choose_dtype(config, device, launch.model)
+    if config.dtype == "auto" and lacks_bfloat16(config, device) and launch.group == launch.rank == 0:
+        logger.warning(
+            "A card has no bfloat16, so the model computes in %s. --dtype float16 is several times faster than"
+            " float32, but many models overflow in it",
+            _name(dtype),
+        )
     if launch.model.has_family:
         return _start_family(launch, device)
-    dtype = choose_dtype(config, device, launch.model)
     stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
     ready = Ready(device.type, _name(dtype), compiled=False, token_budget=0, weight_bytes=stock.weight_bytes())
     return stock, Lanes(frozenset(), device), ready
 
 
 def load_runner(
-    model: Model, config: EngineConfig, device: torch.device, meshes: Mapping[Stage, Mesh], compiler: Compiler
+    model: Model,
+    config: EngineConfig,
+    device: torch.device,
+    meshes: Mapping[Stage, Mesh],
+    compiler: Compiler,
+    shared_folder: Path | None = None,
 ) -> Runner:
     """A runner of the stages that `meshes` names."""
     dtype = choose_dtype(config, device, model)
-    family = load_family(model, config, device, dtype, meshes, compiler, must_keep_16_bits(config, device, model))
+    keep_16_bits = must_keep_16_bits(config, device, model)
+    family = load_family(model, config, device, dtype, meshes, compiler, keep_16_bits, shared_folder)
     ranks = meshes.get(Stage.DENOISE, Mesh()).world
     return Runner(family, meshes, ranks, None if config.cache_backend == "none" else config.cache_config)
 
@@ -76,7 +100,8 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
     meshes = stage_meshes(launch.model, spec.stages, mesh)
     # The demo is there to be tried at once, and compiling takes longer than all the rest of its start.
     compiler = Compiler(enabled=spec.is_replica and not config.enforce_eager and config.model != DEMO)
-    runner = load_runner(launch.model, config, device, meshes, compiler)
+    shared_folder = shared_folder_of(launch.rendezvous) if config.device_count > 1 else None
+    runner = load_runner(launch.model, config, device, meshes, compiler, shared_folder)
     lanes = Lanes(overlapping_stages(config, meshes), device)
     if compiler.enabled and launch.group == launch.rank == 0:
         logger.info("Compiling and warming up; a later start finds the result in the cache")
@@ -106,16 +131,21 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
 
 def _join_replica(launch: Launch, device: torch.device) -> Mesh:
     layout = launch.config.parallel_config
-    if layout.world_size > 1:
-        dist.init_process_group(
-            dist.get_default_backend_for_device(device),
-            store=_store(launch, layout.world_size),
-            rank=launch.rank,
-            world_size=layout.world_size,
-            timeout=COLLECTIVE_TIMEOUT,
-            device_id=None if device.type == "cpu" else device,
-        )
-    return build_mesh(layout, device.type)
+    if layout.world_size == 1:
+        return Mesh()
+    join_ranks(device, _store(launch, layout.world_size), launch.rank, layout.world_size)
+    mesh = build_mesh(layout, device.type)
+    require_one_dtype(choose_dtype(launch.config, device, launch.model), mesh.hosts)
+    open_connections(mesh, device)
+    return mesh
+
+
+def require_one_dtype(dtype: torch.dtype, ranks: Group) -> None:
+    """Refuses ranks that chose differently, as nodes with different cards may. NCCL would hang, or sum garbage."""
+    chosen = [""] * ranks.size
+    dist.all_gather_object(chosen, _name(dtype), group=ranks.handle)
+    if len(kinds := sorted(set(chosen))) > 1:
+        raise ConfigError(f"a replica's cards differ, and would choose {' and '.join(kinds)}; give --dtype")
 
 
 def _can_replay(denoiser: Denoiser[Any], config: EngineConfig) -> bool:
@@ -136,7 +166,7 @@ def _token_budget(config: EngineConfig, device: torch.device, measured: Measurem
     sharing = layout.world_size // layout.tensor_parallel_size
     if device.type == "cpu":
         return _CPU_TOKEN_BUDGET * sharing
-    spare = spare_bytes(device, config.gpu_memory_utilization)
+    spare = settle_memory(config, device)
     if Stage.DECODE in lanes.stages:
         spare -= min(measured.decode_bytes, spare // 2)
     return max(1, min(spare // measured.bytes_per_token, _GPU_TOKEN_BUDGET * sharing))
