@@ -82,7 +82,7 @@ QUICK = [("qwen-image", 2), ("wan22", 2), ("omnigen2", 2), ("flux1", 4)]
     ("family", "size", "settings", "backend"),
     [
         *((*case, "gloo") if case[:2] in QUICK else slow(*case, "gloo") for case in CASES),
-        *(pytest.param(*case, "nccl", marks=pytest.mark.gpu(case[1])) for case in CASES),
+        *(pytest.param(*case, "nccl-replicas", marks=pytest.mark.gpu(case[1])) for case in CASES),
     ],
     ids=str,
 )
