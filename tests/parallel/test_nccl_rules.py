@@ -135,3 +135,14 @@ def overlapped_exchanges():
 def test_uneven_empty_and_overlapped_exchanges_are_allowed(world):
     assert world(3).run(overlapped_exchanges) == [([1, 2, 2], passed) for passed in (3, 1, 2)]
     assert [call.operator for call in world(3).calls[0]] == ["alltoall_base_", "recv_", "send"]
+
+
+def gather_and_let_go(times):
+    for _ in range(times):
+        dist.all_gather([torch.empty(64), torch.empty(64)], torch.ones(64))
+    return times
+
+
+@pytest.mark.slow
+def test_noting_calls_does_not_deadlock_with_gloos_threads(world):
+    assert world(2).run(gather_and_let_go, 5000) == [5000] * 2

@@ -12,7 +12,6 @@ import pickle
 import sys
 import threading
 import traceback
-import warnings
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,6 +30,7 @@ _OPERATORS = (
     *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
     *("alltoall_", "alltoall_base_", "send", "recv_"),
 )
+_BACKENDS = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
 _TORCH = str(Path(torch.__file__).parent)
 
 
@@ -64,12 +64,10 @@ class Journal:
         self._batches = count()
         self._thread = threading.local()
         self._library = torch.library.Library("c10d", "IMPL")
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
-            for name in _OPERATORS:
-                operator = getattr(torch.ops.c10d, name).default
-                names = [argument.name for argument in operator._schema.arguments]
-                noting = partial(self._note, name, names, torch.library.get_kernel(operator, "CPU"))
-                self._library.impl(name, noting, "CPU", with_keyset=True)
+        for name in _OPERATORS:
+            operator = getattr(torch.ops.c10d, name).default
+            names = [argument.name for argument in operator._schema.arguments]
+            self._library.impl(name, partial(self._note, name, names, operator), "BackendSelect", with_keyset=True)
         dist.batch_isend_irecv = distributed_c10d.batch_isend_irecv = self._as_one_batch(dist.batch_isend_irecv)
 
     def _as_one_batch(self, start):
@@ -83,11 +81,14 @@ class Journal:
 
         return batch_isend_irecv
 
-    def _note(self, operator, names, kernel, keys, *arguments):
-        call = _describe(operator, dict(zip(names, arguments, strict=False)))  # the last ones may be left to defaults
-        call.batch = getattr(self._thread, "batch", None)
-        self._file.write(pickle.dumps(call))
-        return kernel.call_boxed(keys, *arguments)
+    def _note(self, name, names, operator, keys, *arguments):
+        keys = keys & _BACKENDS
+        if keys.highestPriorityTypeId() == torch.DispatchKey.CPU:  # and not a compiler's tracing
+            call = _describe(name, dict(zip(names, arguments, strict=False)))  # the last may be left to defaults
+            call.batch = getattr(self._thread, "batch", None)
+            self._file.write(pickle.dumps(call))
+        # Unlike a kernel's `call_boxed`, this releases the GIL, which gloo's threads take while they hold its queue.
+        return operator.redispatch(keys, *arguments)
 
 
 def _describe(operator, given):
