@@ -120,21 +120,6 @@ def attention_inputs(**placement):
     return [torch.randn(1, HEADS, tokens, 64, **placement) for tokens in (QUERIES, KEYS, KEYS)]
 
 
-def test_set_attention_priority_puts_the_kernels_in_that_order():
-    before = [SDPBackend(value) for value in torch._C._get_sdp_priority_order()]
-    try:
-        torch_private.set_attention_priority(reversed(before))
-        assert torch._C._get_sdp_priority_order() == [backend.value for backend in reversed(before)]
-    finally:
-        torch_private.set_attention_priority(before)
-
-
-@pytest.mark.parametrize("allowed", [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
-def test_attention_backend_is_the_one_that_is_allowed(allowed):
-    with sdpa_kernel(allowed):
-        assert torch_private.attention_backend(*attention_inputs()) == allowed
-
-
 def test_cpu_flash_attention_gives_the_output_and_the_log_sum_exp():
     query, key, value = attention_inputs()
     scores = query @ key.mT / query.shape[-1] ** 0.5

@@ -59,16 +59,6 @@ def onednn_packed(weight: Tensor) -> Tensor:
 # The kernels return the output and each query's log-sum-exp, which the public function drops.
 
 
-def set_attention_priority(backends: Iterable[SDPBackend]) -> None:
-    """Sets the order in which attention tries its kernels, for the whole process."""
-    torch._C._set_sdp_priority_order([backend.value for backend in backends])
-
-
-def attention_backend(query: Tensor, key: Tensor, value: Tensor) -> SDPBackend:
-    """The kernel that `F.scaled_dot_product_attention` would choose for these tensors."""
-    return SDPBackend(torch._fused_sdp_choice(query, key, value))
-
-
 def cpu_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """Attention by the CPU's fused kernel, with a log-sum-exp of (batch, heads, tokens)."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)

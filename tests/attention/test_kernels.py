@@ -12,10 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from impasto import torch_private
 from impasto.accel.compiler import Compiler
-from impasto.attention.choice import Needs, check, choose_kernel, generation_of
+from impasto.attention.choice import Needs, check, choose_kernel, generation_of, steer_libraries
 from impasto.attention.kernel import Heads, Lengths
 from impasto.attention.optional import FLASH_3_MODULES, Flash3, Sage, installed
-from impasto.attention.pytorch import Cudnn, Efficient, Flash, Portable, keep_cudnn_from_libraries
+from impasto.attention.pytorch import Cudnn, Efficient, Flash, Portable
 from impasto.errors import ConfigError
 
 CPU = torch.device("cpu")
@@ -148,10 +148,14 @@ def test_grouped_keys_reach_the_kernel_as_they_lie(monkeypatch):
     assert seen[1].stride(0) == 0
 
 
-def test_no_library_can_choose_cudnn():
+@pytest.mark.parametrize(
+    ("backend", "has_family", "may_plan"),
+    [("auto", True, False), ("CUDNN_ATTN", True, False), ("auto", False, False), ("CUDNN_ATTN", False, True)],
+)
+def test_library_code_reaches_cudnn_only_in_a_stock_pipeline_that_asks_for_it(backend, has_family, may_plan):
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):  # which restores the flags
-        keep_cudnn_from_libraries()
-        assert not torch.backends.cuda.cudnn_sdp_enabled()
+        steer_libraries(backend, has_family)
+        assert torch.backends.cuda.cudnn_sdp_enabled() == may_plan
         assert torch.backends.cuda.flash_sdp_enabled()
 
 

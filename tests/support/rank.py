@@ -6,6 +6,7 @@ from itertools import count
 import torch
 import torch.distributed as dist
 
+from impasto.worker.fast_paths import choose_attention
 from impasto.accel.compiler import Compiler
 from impasto.catalog.model import open_model
 from impasto.config.build import build_config
@@ -40,6 +41,8 @@ class Rank:
         meshes = stage_meshes(self.model, frozenset(Stage), self.mesh)
         self.runner = load_runner(self.model, self.config, device, meshes, self.compiler)
         self.family = self.runner.family
+        if device.type == "cuda" and torch.cuda.is_available():  # and is not pretended
+            choose_attention(self.family.denoiser, self.config, self.compiler)
         self.latents = {}  # after the last step, by a request's position in the last run
 
     def job(self, name, prompt, seed, decode=True, pictures=(), mask=None, voices=(), **settings):

@@ -156,8 +156,6 @@ class FakeCuda(TorchFunctionMode):
                 return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
         is_upload = func in (torch.tensor, torch.Tensor.to) and not getattr(args[0], "is_cuda", False)
         self.uploads += is_upload
-        if func is torch._fused_sdp_choice:
-            return SDPBackend.FLASH_ATTENTION.value
         if func is torch.linalg.solve and args[0].is_cuda:
             self.waits.append(func.__name__)
         if any(isinstance(arg, torch.device) and arg.type == "cuda" for arg in (*args, *kwargs.values())):

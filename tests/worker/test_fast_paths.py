@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from impasto.accel.graphs import Graphs
 from impasto.parallel.group import Group
-from impasto.worker.fast_paths import Trials, can_replay, choose_attention
+from impasto.worker.fast_paths import Trials, can_replay
 from tests.support.rank import Rank
 from tests.support.requests import mixed_requests, plain_request
 from tests.support.selection import slow
@@ -41,7 +41,6 @@ def run_with_graphs(folder, layout, stale_rank=None):
     rank = Rank(folder, **layout)
     denoiser = rank.family.denoiser
     assert can_replay(denoiser, rank.config)
-    choose_attention(denoiser, rank.config, rank.compiler)
     record = recorder(dist.get_rank() == stale_rank) if denoiser.device.type == "cpu" else None
     graphs = Graphs(denoiser, 10**6, rank.compiler.fallbacks, record)
     trials = trials_of(rank)

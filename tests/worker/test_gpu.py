@@ -82,6 +82,7 @@ def test_graphs_change_no_pixel(family, checkpoint):
     rank, requests = Rank(checkpoint(family), device=CUDA, dtype="bfloat16"), mixed_requests(family)
     expected = rank.run(requests)
     rank.runner.denoising.forward = graphs = Graphs(rank.family.denoiser, most_tokens=10**6)
+    graphs.serve(rank.mesh.sequence)
     for _ in range(2):
         for picture, reference in zip(rank.run(requests), expected, strict=True):
             np.testing.assert_array_equal(picture, reference)

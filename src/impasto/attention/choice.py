@@ -36,6 +36,21 @@ def generation_of(device: torch.device) -> int:
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
 
 
+def steer_libraries(backend: str, has_family: bool) -> None:
+    """Sets which kernels `F.scaled_dot_product_attention` may choose, in every thread. `Cudnn` does not go through it.
+
+    With cuDNN a text encoder would pay for a plan at each new length of prompt, and a model that writes at each token.
+    So only a stock pipeline, whose denoiser has no other way to that kernel, can ask for it.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(backend == "CUDNN_ATTN" and not has_family)
+    if has_family:
+        return
+    if backend == "SAGE_ATTN":
+        raise ConfigError("--diffusion-attention-backend SAGE_ATTN needs a model of a supported family")
+    if backend == "EFFICIENT_ATTN" and torch.cuda.is_available():  # a CPU's fused kernel has the same switch
+        torch.backends.cuda.enable_flash_sdp(False)
+
+
 def choose_kernel(backend: str, needs: Needs, compiler: Compiler) -> Kernel:
     """The kernel for `--diffusion-attention-backend`. If one fails its trial, the next is taken, with a warning."""
     if backend == "SAGE_ATTN":

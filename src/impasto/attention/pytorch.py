@@ -128,11 +128,3 @@ def _planned_counts(query: Tensor, key: Tensor) -> tuple[int, int]:
     queries = len(query) - len(query) % PLAN_UNIT
     keys = len(key) - len(key) % PLAN_UNIT
     return (queries, keys) if queries and keys and query.numel() else (0, 0)
-
-
-def keep_cudnn_from_libraries() -> None:
-    """Stops `F.scaled_dot_product_attention` from choosing cuDNN, in every thread. `Cudnn` does not go through it.
-
-    A text encoder would pay for a plan at each new length of prompt, and a model that writes at each token.
-    """
-    torch.backends.cuda.enable_cudnn_sdp(False)

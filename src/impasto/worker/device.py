@@ -12,20 +12,12 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch.nn.attention import SDPBackend
 
 from impasto import torch_private
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError
 from impasto.worker.cards import cards_are_hidden, driver_version, why_no_kernel_runs, why_unusable
-
-_ATTENTION_KERNELS = {
-    "CUDNN_ATTN": SDPBackend.CUDNN_ATTENTION,
-    "FLASH_ATTN": SDPBackend.FLASH_ATTENTION,
-    "EFFICIENT_ATTN": SDPBackend.EFFICIENT_ATTENTION,
-}
-_FALLBACK_KERNELS = (*_ATTENTION_KERNELS.values(), SDPBackend.MATH, SDPBackend.OVERRIDEABLE)
 
 # Bytes that torch's cache leaves free on a card. Both are estimates.
 _LIBRARY_HEADROOM = 512 * 2**20  # for the kernels and plans that cuDNN and cuBLAS load as they meet new shapes
@@ -54,9 +46,6 @@ def claim_device(config: EngineConfig, group: int, rank: int) -> torch.device:
     if reason := why_no_kernel_runs(device):
         raise _unusable_cards(reason)
     torch.set_num_threads(max(1, torch.get_num_threads() // len(ids)))
-    if kernel := _ATTENTION_KERNELS.get(config.diffusion_attention_backend):
-        # The others stay, for what this one cannot do, such as a VAE's one wide head.
-        torch_private.set_attention_priority(dict.fromkeys([kernel, *_FALLBACK_KERNELS]))
     return device
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from impasto.worker.denoising import DenoiserRunner
 from impasto.accel.compiler import Compiler
 from impasto.accel.fallbacks import Fallbacks
 from impasto.accel.graphs import Graphs
@@ -36,10 +37,18 @@ def choose_attention(denoiser: Denoiser[Any], config: EngineConfig, compiler: Co
     denoiser.attention.kernel = choose_kernel(config.diffusion_attention_backend, needs, compiler)
 
 
+def try_fast_paths(runner: DenoiserRunner, config: EngineConfig, mesh: Mesh, row: Branch, fallbacks: Fallbacks) -> None:
+    """Turns on overlapped exchanges and CUDA graphs, where they apply and pass. Every rank must call this."""
+    denoiser = runner.denoiser
+    trials = Trials(denoiser, mesh, row, fallbacks)
+    trials.overlap_exchanges()
+    if denoiser.device.type == "cuda" and can_replay(denoiser, config):
+        runner.forward = graphs = Graphs(denoiser, MOST_GRAPHED_TOKENS, fallbacks)
+        trials.replay_graphs(graphs)
+
+
 def can_replay(denoiser: Denoiser[Any], config: EngineConfig) -> bool:
     """Whether a forward can be captured as a CUDA graph."""
-    if config.enforce_eager:
-        return False
     if config.offloads or config.parallel_config.use_hsdp:  # a graph needs its weights to stay where they are
         return False
     if config.quantization == "int8":  # outside compiled code, torchao's product reads its input on the host

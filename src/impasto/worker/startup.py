@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from impasto.attention.choice import steer_libraries
+from impasto.worker.fast_paths import choose_attention, try_fast_paths
 from impasto.accel.compiler import Compiler
 from impasto.accel.graphs import Graphs
 from impasto.catalog.families import DEMO
@@ -47,7 +49,6 @@ logger = logging.getLogger(__name__)
 # Tokens per device in one step. Beyond these a batch gains nothing, and only delays its members.
 _CPU_TOKEN_BUDGET = 8192
 _GPU_TOKEN_BUDGET = 32768
-_MOST_GRAPHED_TOKENS = 4096  # a larger step outlasts the launching of its kernels
 
 
 def start(launch: Launch) -> tuple[Runner | PipelineRunner, Lanes, Ready]:
@@ -70,6 +71,7 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Lanes, Ready]:
             " float32, but many models overflow in it",
             _name(dtype),
         )
+    steer_libraries(config.diffusion_attention_backend, launch.model.has_family)
     if launch.model.has_family:
         return _start_family(launch, device)
     stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
@@ -103,13 +105,17 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
     shared_folder = shared_folder_of(launch.rendezvous) if config.device_count > 1 else None
     runner = load_runner(launch.model, config, device, meshes, compiler, shared_folder)
     lanes = Lanes(overlapping_stages(config, meshes), device)
+    if spec.is_replica:
+        choose_attention(runner.denoising.denoiser, config, compiler)
+        if device.type != "cpu" and launch.group == launch.rank == 0:
+            logger.info("Attention runs through %s", runner.denoising.denoiser.attention.kernel.name)
     if compiler.enabled and launch.group == launch.rank == 0:
         logger.info("Compiling and warming up; a later start finds the result in the cache")
     measured = warm_up(runner, launch.model, lanes, launch.samples)
     if spec.is_replica and config.elastic:
         runner.teams = Teams(launch.rendezvous, device)
-    if spec.is_replica and device.type == "cuda" and _can_replay(runner.denoising.denoiser, config):
-        runner.denoising.forward = Graphs(runner.denoising.denoiser, _MOST_GRAPHED_TOKENS)
+    if measured.row is not None and not config.enforce_eager:
+        try_fast_paths(runner.denoising, config, mesh, measured.row, compiler.fallbacks)
     if compiler.enabled:
         torch.compiler.set_stance("eager_on_recompile")  # whatever the warm-up missed, no request waits for a compiler
     gc.collect()
@@ -146,18 +152,6 @@ def require_one_dtype(dtype: torch.dtype, ranks: Group) -> None:
     dist.all_gather_object(chosen, _name(dtype), group=ranks.handle)
     if len(kinds := sorted(set(chosen))) > 1:
         raise ConfigError(f"a replica's cards differ, and would choose {' and '.join(kinds)}; give --dtype")
-
-
-def _can_replay(denoiser: Denoiser[Any], config: EngineConfig) -> bool:
-    """Whether a forward can be captured as a CUDA graph."""
-    if config.enforce_eager or config.parallel_config.world_size > 1:
-        return False
-    if config.offloads:  # a graph needs its weights to stay where they are
-        return False
-    if config.quantization == "int8":  # outside compiled code, torchao's product reads its input on the host
-        return False
-    packed = [part for part in denoiser.networks.modules() if isinstance(part, Packed)]
-    return denoiser.can_replay and all(part.can_replay for part in packed)
 
 
 def _token_budget(config: EngineConfig, device: torch.device, measured: Measurements, lanes: Lanes) -> int:

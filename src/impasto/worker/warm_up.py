@@ -4,6 +4,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import torch
+from impasto.models.family import Branch
 from impasto.catalog.model import Model
 from impasto.config.stages import Stage
 from impasto.messages import Admit, Command, Course, Decode, Done, Drop, Encode, Job, Step
@@ -23,6 +25,7 @@ class Measurements:
     decode_bytes: int = 0  # that the larger picture's decoding takes there
     timings: list[tuple[type, Course, float]] = field(default_factory=list)
     samples: dict[str, bytes] = field(default_factory=dict)  # handoffs, on which the next stage's workers warm up
+    row: Branch | None = None  # of the larger picture, on which the fast paths are tried
 
 
 def warm_up(
@@ -66,6 +69,8 @@ class _WarmUp:
         """The first job measures memory. Its encoding is not timed, which pays for the libraries' own start."""
         self._admit(job, [job.id], is_timed=not is_first)
         course = self._first_step([job.id])
+        if is_first:
+            self.measured.row = self._first_row(job.id)
         with peak_bytes_of(self._device) as step:
             done = self._execute(Step([job.id]), timed=course)
         while (course := done.courses[job.id]).stage is Stage.DENOISE:  # a second-order sampler takes more steps
@@ -97,6 +102,13 @@ class _WarmUp:
 
     def _first_step(self, ids: list[str]) -> Course:
         return self._execute(Step(ids)).courses[ids[0]]
+
+    @torch.no_grad()
+    def _first_row(self, job_id: str) -> Branch:
+        denoising = self._runner.denoising
+        state = denoising.jobs[job_id].state
+        assert state is not None
+        return denoising.denoiser.branches(state)[0]
 
     def _execute(self, command: Command, timed: Course | None = None) -> Done:
         started = time.perf_counter()
