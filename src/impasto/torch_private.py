@@ -4,7 +4,6 @@ Each function has a test in tests/test_torch_private.py, which also checks that 
 Run those tests before raising the upper bound on torch in pyproject.toml.
 """
 
-from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import Store, distributed_c10d  # type: ignore[attr-defined]
-from torch.nn.attention import SDPBackend
 
 # The compiler
 

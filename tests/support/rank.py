@@ -6,7 +6,6 @@ from itertools import count
 import torch
 import torch.distributed as dist
 
-from impasto.worker.fast_paths import choose_attention
 from impasto.accel.compiler import Compiler
 from impasto.catalog.model import open_model
 from impasto.config.build import build_config
@@ -15,6 +14,7 @@ from impasto.engine.intake import Intake
 from impasto.messages import Admit, Decode, Encode, Step
 from impasto.parallel.mesh import build_mesh
 from impasto.request import Request
+from impasto.worker.fast_paths import choose_attention
 from impasto.worker.lanes import stage_meshes
 from impasto.worker.startup import load_runner
 

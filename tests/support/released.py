@@ -5,7 +5,6 @@ import shutil
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
 from impasto.families.dreamid.checkpoint import OTHER_SIZES

@@ -1,6 +1,5 @@
 """PyTorch's own kernels."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 

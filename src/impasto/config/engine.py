@@ -70,7 +70,7 @@ class EngineConfig(BaseModel):
     )
     model_class_name: str | None = Field(default=None, description="refuse a checkpoint of any other pipeline class")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        default="auto", description="auto is bfloat16 on a GPU, and on most CPUs float32"
+        default="auto", description="auto is bfloat16 on a GPU that has it, and otherwise mostly float32"
     )
     diffusion_load_format: Literal["default", "dummy"] = Field(
         default="default", description="dummy draws random weights, for benchmarks"

@@ -67,7 +67,9 @@ class DecoderRunner:
             return
         checked = (denoised.latents, denoised.sound_latents, result)  # a VAE may clamp the damage away
         if not all(tensor.isfinite().all() for tensor in checked if tensor is not None):
-            hint = "; float16 often overflows, so try bfloat16 or float32" if self._decoder.dtype == torch.float16 else ""
+            hint = (
+                "; float16 often overflows, so try bfloat16 or float32" if self._decoder.dtype == torch.float16 else ""
+            )
             done.failures[job_id] = NotFiniteError(f"the model's output is not finite{hint}")
             return
         data = _to_levels(result) if job.decode else result.float().cpu().numpy()

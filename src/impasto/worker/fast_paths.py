@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from impasto.worker.denoising import DenoiserRunner
 from impasto.accel.compiler import Compiler
 from impasto.accel.fallbacks import Fallbacks
 from impasto.accel.graphs import Graphs
@@ -21,6 +20,7 @@ from impasto.parallel.group import SequenceGroup
 from impasto.parallel.mesh import Mesh
 from impasto.parallel.routes import LEAST_WAVE
 from impasto.weights.packed import Packed
+from impasto.worker.denoising import DenoiserRunner
 
 MOST_GRAPHED_TOKENS = 4096  # for each rank. A larger step outlasts the launching of its kernels.
 # A relative error. Rounding stays far below it, and a tensor that is read too early is far above.

@@ -6,16 +6,13 @@ import socket
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from impasto.attention.choice import steer_libraries
-from impasto.worker.fast_paths import choose_attention, try_fast_paths
 from impasto.accel.compiler import Compiler
-from impasto.accel.graphs import Graphs
+from impasto.attention.choice import steer_libraries
 from impasto.catalog.families import DEMO
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
@@ -25,10 +22,9 @@ from impasto.executors.folder import shared_folder_of
 from impasto.executors.ray_placement import ClusterLaunch
 from impasto.messages import Launch, Ready
 from impasto.models.config_keys import ignored_keys
-from impasto.models.family import Denoiser, load_family, stages_of
+from impasto.models.family import load_family, stages_of
 from impasto.parallel.group import Group
 from impasto.parallel.mesh import Mesh, build_mesh
-from impasto.weights.packed import Packed
 from impasto.worker.connections import join_ranks, open_connections
 from impasto.worker.device import (
     choose_dtype,
@@ -38,6 +34,7 @@ from impasto.worker.device import (
     must_keep_16_bits,
     settle_memory,
 )
+from impasto.worker.fast_paths import choose_attention, try_fast_paths
 from impasto.worker.lanes import Lanes, overlapping_stages, stage_meshes
 from impasto.worker.pipeline_runner import PipelineRunner
 from impasto.worker.runner import Runner

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
-from impasto.models.family import Branch
+
 from impasto.catalog.model import Model
 from impasto.config.stages import Stage
 from impasto.messages import Admit, Command, Course, Decode, Done, Drop, Encode, Job, Step
+from impasto.models.family import Branch
 from impasto.samples import sample_job
 from impasto.worker.device import peak_bytes_of, synchronize
 from impasto.worker.lanes import Lanes
