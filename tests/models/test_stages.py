@@ -178,15 +178,15 @@ def test_a_worker_with_one_stage_refuses_an_adapter_for_another_model(checkpoint
         load_stages(open_model(config), config, [Stage.DECODE])
 
 
-def test_only_the_denoiser_sets_the_compilers_stance(checkpoint, stock, tmp_path):
+def test_an_adapter_counts_as_a_fall_back_and_leaves_the_other_lanes_compiled(checkpoint, stock, tmp_path):
     save_lora(random_lora(stock("flux1").pipe, ["transformer", "text_encoder"]), tmp_path / "a.safetensors")
-    adapted = Rank(checkpoint("flux1"), lora_dir=tmp_path)
+    adapted = Rank(checkpoint("flux1"), compiled=True, lora_dir=tmp_path)
     job = adapted.job("only", **plain_request("flux1"), lora={"name": "a"})
     with patch("torch.compiler.set_stance", wraps=torch.compiler.set_stance) as set_stance:
         encoded = adapted.family.encoder.run(job.settings)
-        assert not set_stance.called
         prepare(adapted.family.denoiser, job, encoded)
-        assert set_stance.called
+    assert not set_stance.called  # which is the whole process's
+    assert adapted.compiler.fallbacks.take() == {"lora": 1}
 
 
 def test_seven_replicas_of_flux2_dev_and_an_encoder_device_hold_the_encoder_once(checkpoint, tmp_path):

@@ -87,9 +87,8 @@ def held_and_sent(folder, layout):
     held = sum(weight.nbytes for name, weight in rank.family.named_parameters() if ".experts." in name)
     with patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as all_to_all:
         rank.one(**plain_request("hunyuan", num_inference_steps=1), decode=False)
-    return SimpleNamespace(
-        held=held, sent=[len(call.args[1]) for call in all_to_all.call_args_list if call.args[1].ndim == 2]
-    )
+    of_experts = [call.args[1] for call in all_to_all.call_args_list if "async_op" not in call.kwargs]  # not Ulysses'
+    return SimpleNamespace(held=held, sent=[len(rows) for rows in of_experts if rows.ndim == 2])
 
 
 @pytest.mark.parametrize("axis", ["tensor_parallel_size", "data_parallel_size"])

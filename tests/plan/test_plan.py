@@ -72,7 +72,10 @@ def test_every_family_gets_a_plan_that_counts_its_weights(pipeline, checkpoint):
     folder = checkpoint(ONE_OF_EACH[pipeline])
     census, work = measure(folder, "float32")
     loaded = set(Rank(folder).family.state_dict(keep_vars=True).values())  # its buffers take memory too
-    assert Forecast(census, work, H100, build_config()).weight_bytes() == sum(tensor.nbytes for tensor in loaded)
+    whole = Forecast(census, work, H100, build_config(offload_modulation=False)).weight_bytes()
+    assert whole == sum(tensor.nbytes for tensor in loaded)
+    on_host = census.modulation_bytes if pipeline.startswith("QwenImage") else 0
+    assert Forecast(census, work, H100, build_config()).weight_bytes() == pytest.approx(whole - on_host)
     if branches := dict(DreamIDOmni=4, LTX2Pipeline=3).get(pipeline):  # this LTX-2 has no branch that perturbs
         assert work.branches == branches
     assert census.active_weights > 0 and census.sums >= census.blocks > 0
@@ -95,7 +98,7 @@ def one_step_traffic(folder, layout):
 
     branch, *_ = branches = rank.family.denoiser.branches(state)  # which gathers the schedule's modulation
     with (
-        counting("all_to_all_single", lambda _, send, *__: send.nbytes),
+        counting("all_to_all_single", lambda _, send, __, sizes: send[0].nbytes * sizes[1 - dist.get_rank()]),
         counting("batch_isend_irecv", lambda ops: sum(op.tensor.nbytes for op in ops if op.op is dist.isend)),
         counting("all_reduce", lambda tensor: tensor.nbytes),  # between two ranks, each sends as much as it holds
         counting("all_gather", lambda *_: 0),

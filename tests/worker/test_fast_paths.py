@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from impasto.messages import Drop
 from impasto.accel.graphs import Graphs
 from impasto.parallel.group import Group
 from impasto.worker.fast_paths import Trials, can_replay
@@ -49,7 +50,7 @@ def run_with_graphs(folder, layout, stale_rank=None):
     rank.runner.denoising.forward = graphs
     graphs.replays = 0
     pictures = [rank.one(**request) for request in mixed_requests(FAMILY)]
-    return pictures, graphs.replays, rank.compiler.fallbacks.take()
+    return pictures, graphs.replays, rank.runner.execute(Drop([])).fallbacks
 
 
 LAYOUTS = [dict(cfg_parallel_size=2), dict(ulysses_degree=2), dict(ring_degree=2), dict(tensor_parallel_size=2)]
