@@ -37,9 +37,8 @@ def field_for(comparison: str, folder: Path, cores: list[int], other_checkout: P
             flags: impasto(folder, two, *flags.split()) for flags in ("--num-replicas=2", "--num-replicas=2 --elastic")
         }
     if comparison == "scaling":
-        vae = ["--vae-patch-parallel-size=2", "--vae-parallel-mode=spatial_shard_height"]
         layouts = ["--usp=2", "--ring=2", "--cfg-parallel-size=2", "--tensor-parallel-size=2"]
-        field = {"1 rank, 1 core": impasto(folder, one)} | {flag: impasto(folder, two, flag, *vae) for flag in layouts}
+        field = {"1 rank, 1 core": impasto(folder, one)} | {flag: impasto(folder, two, flag) for flag in layouts}
         field |= {"limit: no communication": independent_pair(folder, two)}
         if importlib.util.find_spec("cache_dit"):
             field |= {"stock, 1 core": diffusers(folder, [one])}

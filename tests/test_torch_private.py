@@ -96,6 +96,8 @@ def test_onednn_linear_is_a_linear(has_bias):
     layer = nn.Linear(8, 6, bias=has_bias).requires_grad_(False)
     features = torch.randn(5, 8)
     assert_close(torch_private.onednn_linear(features, layer.weight, layer.bias), layer(features))
+    activated = torch_private.onednn_linear_gelu(features, layer.weight, layer.bias)
+    assert_close(activated, F.gelu(layer(features), approximate="tanh"))
 
 
 @needs_onednn

@@ -48,6 +48,11 @@ def onednn_linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(features, weight, bias, "none", [], "")
 
 
+def onednn_linear_gelu(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`onednn_linear` and then GELU in its tanh approximation, in one pass."""
+    return torch.ops.mkldnn._linear_pointwise(features, weight, bias, "gelu", [], "tanh")
+
+
 def onednn_packed(weight: Tensor) -> Tensor:
     """A linear layer's weight in oneDNN's own layout."""
     return torch.ops.mkldnn._reorder_linear_weight(weight)

@@ -1,5 +1,7 @@
 """oneDNN's layers against PyTorch's own. The tiny checkpoints are too narrow to reach them."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -22,6 +24,13 @@ def test_attention_by_head_is_attention(queries, keys, heads):
     output, lse = attend_by_head(query, key, value, with_lse=True)
     torch.testing.assert_close(output, expected, atol=2e-5, rtol=0)
     torch.testing.assert_close(lse, scores.logsumexp(-1))
+
+
+def test_the_log_sum_exp_is_right_where_the_first_key_has_no_weight():
+    query = torch.full((3, 1, 4), 10.0)
+    key = torch.tensor([-10.0, 10.0, 10.0]).view(3, 1, 1).expand(-1, -1, 4)
+    _, lse = attend_by_head(query, key, key, with_lse=True)
+    torch.testing.assert_close(lse, torch.full((3, 1), 200 + math.log(2)))
 
 
 @pytest.mark.parametrize("pack", [False, True])

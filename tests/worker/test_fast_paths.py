@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from impasto.messages import Drop
 from impasto.accel.graphs import Graphs
+from impasto.messages import Drop
 from impasto.parallel.group import Group
 from impasto.worker.fast_paths import Trials, can_replay
 from tests.support.rank import Rank

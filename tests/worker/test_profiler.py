@@ -32,7 +32,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def profiled(checkpoint, folder):
-    flags = "--enforce-eager", "--usp=2", "--encoder-devices=2", "--profiler-config", json.dumps(light(folder))
+    layout = "--usp=2", "--encoder-devices=2", "--vae-patch-parallel-size=1"  # so that the decoder keeps its lane
+    flags = "--enforce-eager", *layout, "--profiler-config", json.dumps(light(folder))
     with Server(checkpoint("qwen-image"), *flags, key="key") as server:
         yield server
 

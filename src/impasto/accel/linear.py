@@ -4,17 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from impasto.torch_private import onednn_linear, onednn_packed
+from impasto.torch_private import onednn_linear, onednn_linear_gelu, onednn_packed
 
 _FEWEST_WEIGHTS = 2**16  # below this, oneDNN's set-up costs more than it saves
 
-# As an operator of its own, since the compiler lowers oneDNN's only for weights that it has frozen.
+
+def _shape_of_product(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return features.new_empty(*features.shape[:-1], weight.shape[0])
+
+
+# As operators of their own, since the compiler lowers oneDNN's only for weights that it has frozen.
 _OPERATORS = torch.library.Library("impasto", "FRAGMENT")
-_OPERATORS.define("linear(Tensor features, Tensor weight, Tensor? bias) -> Tensor")
-_OPERATORS.impl("linear", onednn_linear, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "impasto::linear", lambda features, weight, _: features.new_empty(*features.shape[:-1], weight.shape[0])
-)
+for _name, _kernel in dict(linear=onednn_linear, linear_gelu=onednn_linear_gelu).items():
+    _OPERATORS.define(f"{_name}(Tensor features, Tensor weight, Tensor? bias) -> Tensor")
+    _OPERATORS.impl(_name, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"impasto::{_name}", _shape_of_product)
 
 
 class Linear(nn.Linear):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from impasto.models.family import Branch
-from impasto.models.layers import AttentionInputs, TanhGelu, gelu_mlp, layer_norm, modulate
+from impasto.models.layers import AttentionInputs, GeluLinear, gelu_mlp, layer_norm, modulate
 from impasto.models.loader import Loader
 from impasto.models.modulation import Modulation, TimeEmbedding
 from impasto.models.tokens import Tokens
@@ -131,7 +131,7 @@ class SingleBlock(nn.Module):
     @classmethod
     def like_flux(cls, loader: Loader, stock: Any, hidden: nn.Module | None = None) -> "SingleBlock":
         attn = stock.attn
-        hidden = hidden or nn.Sequential(loader.split.columns(stock.proj_mlp), TanhGelu())
+        hidden = hidden or GeluLinear(loader.split.columns(stock.proj_mlp))
         return cls(loader, attn, [attn.to_q, attn.to_k, attn.to_v], hidden, stock.proj_out, stock.norm.linear)
 
     def forward(self, tokens: Tokens, table: Tensor) -> Tokens:

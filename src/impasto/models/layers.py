@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from impasto.accel.linear import Linear
 from impasto.attention.kernel import Heads
 from impasto.models.rope import rotate
 from impasto.parallel.attention import QueryKeyValue
@@ -104,14 +105,22 @@ class PatchLinear(nn.Module):
         return F.linear(patches, self.weight.flatten(1), self.bias)
 
 
-class TanhGelu(nn.Module):
-    """GELU in its tanh approximation."""
+class GeluLinear(nn.Module):
+    """A linear layer, and then GELU in its tanh approximation."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            # The same function, since (1 + tanh u) / 2 = sigmoid 2u; a CPU's exp is several times faster than its tanh.
-            return x * torch.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-        return F.gelu(x, approximate="tanh")
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, features: Tensor) -> Tensor:
+        layer = self.layer
+        if not torch.compiler.is_compiling():  # as under an adapter, which must come between the two
+            return F.gelu(layer(features), approximate="tanh")
+        if isinstance(layer, Linear) and layer.uses_onednn:
+            return torch.ops.impasto.linear_gelu(features, layer.weight, layer.bias)
+        # The same function, since (1 + tanh u) / 2 = sigmoid 2u; a CPU's exp is several times faster than its tanh.
+        x = layer(features)
+        return x * torch.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
 
 
 class SiluGate(nn.Module):
@@ -129,7 +138,7 @@ def swiglu(split: TensorSplit, gate: nn.Linear, value: nn.Linear) -> nn.Module:
 
 def gelu_mlp(split: TensorSplit, stock: Any) -> nn.Module:
     """A GELU MLP, from diffusers' FeedForward."""
-    return nn.Sequential(split.columns(stock.net[0].proj), TanhGelu(), split.rows(stock.net[2]))
+    return nn.Sequential(GeluLinear(split.columns(stock.net[0].proj)), split.rows(stock.net[2]))
 
 
 def layer_norm(tokens: Tensor, eps: float = 1e-6) -> Tensor:

@@ -27,13 +27,15 @@ def stage_meshes(model: Model, stages: frozenset[Stage], mesh: Mesh) -> dict[Sta
     return meshes
 
 
-def overlapping_stages(config: EngineConfig, meshes: dict[Stage, Mesh]) -> frozenset[Stage]:
+def overlapping_stages(config: EngineConfig, meshes: dict[Stage, Mesh], device: torch.device) -> frozenset[Stage]:
     """The stages that get a lane of their own.
 
     One that shares the denoiser's groups does not: NCCL can deadlock when ranks start two collectives in different
-    orders. With offloading none does, since the device has room for one stage's weights at a time.
+    orders. With offloading none does, since the device has room for one stage's weights at a time. Nor does
+    any on several CPU cores: each lane would have threads for all of them, and OpenMP then sleeps at every barrier.
     """
-    if config.offloads or len(meshes) == 1:
+    has_several_cores = device.type == "cpu" and torch.get_num_threads() > 1
+    if config.offloads or has_several_cores or len(meshes) == 1:
         return frozenset()
     return frozenset(stage for stage, mesh in meshes.items() if mesh is not meshes.get(Stage.DENOISE))
 

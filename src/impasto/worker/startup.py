@@ -101,7 +101,7 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
     compiler = Compiler(enabled=spec.is_replica and not config.enforce_eager and config.model != DEMO)
     shared_folder = shared_folder_of(launch.rendezvous) if config.device_count > 1 else None
     runner = load_runner(launch.model, config, device, meshes, compiler, shared_folder)
-    lanes = Lanes(overlapping_stages(config, meshes), device)
+    lanes = Lanes(overlapping_stages(config, meshes, device), device)
     if spec.is_replica:
         choose_attention(runner.denoising.denoiser, config, compiler)
         if device.type != "cpu" and launch.group == launch.rank == 0:
