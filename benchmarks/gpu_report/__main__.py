@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     if not args.patience > 0:
         parser.error("--patience must be a positive number")
     args.output = (args.output or ROOT / "out" / ("gpu-rehearsal" if args.rehearse else "gpu-report")).resolve()
-    if args.page_only and not args.output.is_dir():
+    if args.page_only and not any(args.output.glob("*.json")):
         parser.error(f"there are no results in {args.output}")
     return args
 

@@ -81,6 +81,41 @@ def test_a_graph_that_is_wrong_on_one_rank_is_used_on_none(world, checkpoint, st
     assert_same_picture(results[0][0][0], stock(FAMILY).pixels(**mixed_requests(FAMILY)[0]))
 
 
+def replays_despite_failed_captures(folder, layout, failures):
+    """The last rank cannot capture so many times, after the trials."""
+    rank = Rank(folder, **layout)
+    left = [0]
+
+    def record(work):
+        captured = recorder()(work)
+        if left[0] and dist.get_rank() == dist.get_world_size() - 1:
+            left[0] -= 1
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return captured
+
+    graphs = Graphs(rank.family.denoiser, 10**6, rank.compiler.fallbacks, record)
+    trials_of(rank).replay_graphs(graphs)
+    rank.runner.denoising.forward = graphs
+    graphs.replays = 0
+    left[0] = failures
+    rank.one(**plain_request(FAMILY, height=32, width=32, num_inference_steps=9), decode=False)
+    return graphs.replays
+
+
+@pytest.mark.parametrize(
+    ("layout", "failures", "replays"),
+    [
+        (dict(ulysses_degree=2), 1, [6, 6]),  # seen, failed, seen again, and then replayed
+        (dict(tensor_parallel_size=2), 3, [0, 0]),
+        slow(dict(cfg_parallel_size=2, ulysses_degree=2), 1, [8, 8, 6, 6]),
+    ],
+    ids=str,
+)
+def test_the_ranks_of_a_forward_all_replay_it_or_none_does(layout, failures, replays, world, checkpoint):
+    ranks = world(len(replays))
+    assert ranks.run(replays_despite_failed_captures, checkpoint(FAMILY), layout, failures) == replays
+
+
 def try_overlap(folder, is_broken):
     """Whether exchanges overlap afterwards, the most that were in flight, and the fall-backs."""
     rank = Rank(folder, ulysses_degree=2)

@@ -7,7 +7,7 @@ come a second time, and nothing is ever padded to fit. A graph holds the forward
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from impasto.accel.fallbacks import Fallbacks
 from impasto.errors import one_line
 
 _MOST_GRAPHS = 32
+_MOST_FAILURES = 3  # of a group's captures, in a row
 
 
 def _signature(value: Any, tensors: list[Tensor]) -> Any:
@@ -27,7 +28,7 @@ def _signature(value: Any, tensors: list[Tensor]) -> Any:
     if isinstance(value, list | tuple):
         return tuple(_signature(part, tensors) for part in value)
     if is_dataclass(value):
-        return type(value), *(_signature(getattr(value, field.name), tensors) for field in fields(value))
+        return type(value), *(_signature(getattr(value, each.name), tensors) for each in fields(value))
     return value
 
 
@@ -38,7 +39,7 @@ def _holding(value: Any, tensors: Iterator[Tensor]) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_holding(part, tensors) for part in value)
     if is_dataclass(value) and not isinstance(value, type):
-        parts = {field.name: _holding(getattr(value, field.name), tensors) for field in fields(value)}
+        parts = {each.name: _holding(getattr(value, each.name), tensors) for each in fields(value)}
         return replace(value, **parts)
     return value
 
@@ -77,11 +78,19 @@ class _Captured:
     outputs: list[Tensor]
 
 
+@dataclass
+class _Served:
+    """What is kept for one group. Its ranks see the same rows in the same order, so this is alike on all of them."""
+
+    all_agree: Callable[[bool], bool]
+    seen: OrderedDict[Hashable, _Captured | None] = field(default_factory=OrderedDict)
+    failures: int = 0
+
+
 class Graphs:
     """Stands in for `forward(rows, group)`. A row has `tokens`, and is made of dataclasses, tuples and constants.
 
-    The ranks of a group see the same rows in the same order, so they capture, replay and evict together. One that
-    cannot capture goes on launching the same collectives itself, which its peers cannot tell from a replay.
+    NCCL needs all ranks of a collective to replay it, or none. So they vote on each capture before they use it.
     It is for one thread. Others may run kernels during a capture, but must not wait for the whole device.
     """
 
@@ -94,25 +103,24 @@ class Graphs:
         self._forward = forward
         self._fallbacks = fallbacks or Fallbacks()
         self._record = recorder or Recorder()
-        # By group, since a rank's other groups see other rows.
-        self._seen: dict[Hashable, OrderedDict[Hashable, _Captured | None]] = {}
+        self._served: dict[Hashable, _Served] = {}
 
-    def serve(self, group: Hashable) -> None:
-        """Starts to use graphs for this group's forwards. It must last as long as they do."""
-        self._seen.setdefault(group, OrderedDict())
+    def serve(self, group: Hashable, all_agree: Callable[[bool], bool] = bool) -> None:
+        """Starts to use graphs for this group's forwards. `all_agree` is the vote of all the ranks that run one."""
+        self._served[group] = _Served(all_agree)
 
     def stop_serving(self, group: Hashable) -> None:
-        self._seen.pop(group, None)
+        self._served.pop(group, None)
 
     def clear(self) -> None:
         """Drops every graph, as is needed when the weights move."""
-        for seen in self._seen.values():
-            seen.clear()
+        for served in self._served.values():
+            served.seen.clear()
 
     def __call__(self, rows: list[Any], group: Any) -> list[Tensor]:
         if not self._suits_a_graph(rows, group):
             return self._forward(rows, group)
-        seen = self._seen[group]
+        seen = self._served[group].seen
         tensors: list[Tensor] = []
         key = _signature(rows, tensors)
         if key not in seen:
@@ -121,9 +129,10 @@ class Graphs:
                 seen.popitem(last=False)
             return self._forward(rows, group)
         seen.move_to_end(key)
-        captured = seen[key] = seen[key] or self._capture(rows, group, tensors)
+        captured = seen[key] or self._capture(rows, group, tensors)
         if captured is None:
             return self._forward(rows, group)
+        seen[key] = captured
         for slot, tensor in zip(captured.inputs, tensors, strict=True):
             slot.copy_(tensor)
         captured.replay()
@@ -134,15 +143,25 @@ class Graphs:
         if getattr(rows[0], "lora", None):  # a graph would outlive the adapter's weights
             return False
         tokens = sum(len(row.tokens) for row in rows)
-        return group in self._seen and tokens <= self.most_tokens * group.whole.size
+        return group in self._served and tokens <= self.most_tokens * group.whole.size
 
     def _capture(self, rows: list[Any], group: Any, tensors: list[Tensor]) -> _Captured | None:
-        inputs = [tensor.clone() for tensor in tensors]
+        served = self._served[group]
+        captured = None
+        reason = "it failed on another rank"
         try:
+            inputs = [tensor.clone() for tensor in tensors]
             replay, outputs = self._record(lambda: self._forward(_holding(rows, iter(inputs)), group))
+            captured = _Captured(replay, inputs, outputs)
         except RuntimeError as error:
-            message = f"Cannot capture a CUDA graph, so small steps will be slower: {one_line(error)}"
-            self._fallbacks.note("cuda_graph", message)
+            reason = one_line(error)
+        if served.all_agree(captured is not None):
+            served.failures = 0
+            return captured
+        self._fallbacks.note("cuda_graph", f"Cannot capture a CUDA graph, so small steps will be slower: {reason}")
+        served.failures += 1
+        served.seen.clear()
+        torch.cuda.empty_cache()  # a capture can run out of memory beside a full cache, which it may not free itself
+        if served.failures == _MOST_FAILURES:
             self.stop_serving(group)
-            return None
-        return _Captured(replay, inputs, outputs)
+        return None

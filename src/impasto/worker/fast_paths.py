@@ -16,7 +16,7 @@ from impasto.attention.kernel import Heads
 from impasto.config.engine import EngineConfig
 from impasto.errors import one_line
 from impasto.models.family import Branch, Denoiser
-from impasto.parallel.group import SequenceGroup
+from impasto.parallel.group import Group, SequenceGroup
 from impasto.parallel.mesh import Mesh
 from impasto.parallel.routes import LEAST_WAVE
 from impasto.weights.packed import Packed
@@ -57,6 +57,16 @@ def can_replay(denoiser: Denoiser[Any], config: EngineConfig) -> bool:
     return denoiser.can_replay and all(part.can_replay for part in packed)
 
 
+def _all_agree(axes: list[Group], device: torch.device, agrees: bool) -> bool:
+    """Whether every rank along these axes does. On several ranks, this waits for the device."""
+    if all(axis.size == 1 for axis in axes):
+        return agrees
+    against = torch.full((1,), float(not agrees), device=device)
+    for axis in axes:
+        axis.sum(against)
+    return against.item() == 0
+
+
 class Trials:
     """Runs a row of the warm-up both ways. Every rank makes the same trials, and all come to the same verdict."""
 
@@ -86,15 +96,17 @@ class Trials:
 
     @torch.no_grad()
     def replay_graphs(self, graphs: Graphs) -> None:
-        """Lets the graphs serve each group whose forward they replay correctly. Under CFG parallelism there are two."""
+        """Lets the graphs serve each group whose forward they replay correctly. Under CFG parallelism there are two.
+
+        The trials' graphs are kept, so that their memory is taken before the token budget is measured.
+        """
         for group in dict.fromkeys([self._mesh.sequence, self._mesh.wide_sequence]):
-            graphs.serve(group)
+            graphs.serve(group, partial(_all_agree, [group.whole, self._mesh.tensor], self._denoiser.device))
             expected = self._denoiser([self._row], group)
             if problem := self._problem(partial(self._replayed, graphs, group), expected):
                 graphs.stop_serving(group)
                 ranks = group.whole.size * self._mesh.tensor.size
                 self._fallbacks.note("cuda_graph", f"No CUDA graphs for a forward on {ranks} ranks: {problem}")
-        graphs.clear()
 
     def _replayed(self, graphs: Graphs, group: SequenceGroup) -> list[Tensor]:
         """The row's result from a graph that was captured with other values."""
