@@ -1,4 +1,7 @@
-"""After the warm-up, every shape runs compiled, with no new compilation."""
+"""After the warm-up, every shape runs compiled, with no new compilation.
+
+A count of graphs includes the decoder's: three for Qwen-Image's, and four for a FLUX-type one.
+"""
 
 import pytest
 import torch
@@ -29,8 +32,8 @@ def run_compiled(folder, family, layout):
 @pytest.mark.parametrize(
     ("family", "size", "layout", "graphs"),
     [
-        ("qwen-image", 1, {}, 2),
-        ("z-image", 2, dict(ulysses_degree=2, use_hsdp=True), 2),
+        ("qwen-image", 1, {}, 5),
+        ("z-image", 2, dict(ulysses_degree=2, use_hsdp=True), 6),
         ("wan22", 2, dict(tensor_parallel_size=2), 4),
     ],
 )
@@ -45,7 +48,7 @@ def test_a_few_graphs_serve_every_block_and_shape_and_are_kept_on_disk(family, s
             assert_same_picture(picture, stock(family).pixels(**request))
 
 
-@pytest.mark.parametrize(("family", "graphs"), [("omnigen2", 2), ("hunyuan-instruct", 2), ("dreamid", 5)])
+@pytest.mark.parametrize(("family", "graphs"), [("omnigen2", 6), ("hunyuan-instruct", 4), ("dreamid", 6)])
 def test_the_families_that_diffusers_lacks_compile_during_the_warm_up(family, graphs, checkpoint, world):
     pictures, compiled, _ = world(1).run(run_compiled, checkpoint(family), family, {})[0]
     assert compiled == graphs
@@ -54,7 +57,7 @@ def test_the_families_that_diffusers_lacks_compile_during_the_warm_up(family, gr
 
 
 @pytest.mark.parametrize(
-    ("family", "graphs"), [("flux1", 4), ("flux2-klein", 4), ("sd3-medium", 3), ("wan21-i2v", 4), ("ltx23", 10)]
+    ("family", "graphs"), [("flux1", 8), ("flux2-klein", 8), ("sd3-medium", 7), ("wan21-i2v", 4), ("ltx23", 10)]
 )
 def test_the_other_kinds_of_block_compile_during_the_warm_up(family, graphs, checkpoint, stock, world):
     pictures, compiled, _ = world(1).run(run_compiled, checkpoint(family), family, {})[0]

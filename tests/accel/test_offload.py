@@ -54,4 +54,5 @@ def test_by_layer_the_released_qwen_image_leaves_most_of_a_24_gb_card_free(check
     sizes = sorted(held_bytes(layer.parameters()) for layer in layers)
     whole = held_bytes(family.parameters())
     assert whole > 54e9
-    assert whole - sum(sizes[:-2]) < 3e9
+    modulation = held_bytes(family.denoiser.networks[0].modulation.layers.parameters())  # none of which stays
+    assert whole - modulation - sum(sizes[:-2]) < 3e9

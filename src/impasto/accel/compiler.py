@@ -23,6 +23,10 @@ T = TypeVar("T")
 _MOST_GRAPHS = 64  # for one region. A file that mixes formats block by block needs one for each mixture.
 
 
+def _name(region: Callable[..., Any]) -> str:
+    return getattr(region, "__qualname__", type(region).__name__)
+
+
 @cache
 def _compiled(region: Callable[..., T]) -> Callable[..., tuple[T, bool]]:
     """The region's result, and whether a graph made it. After the warm-up torch runs any other call eagerly, unseen."""
@@ -30,7 +34,8 @@ def _compiled(region: Callable[..., T]) -> Callable[..., tuple[T, bool]]:
     def watched(*args: Any, **kwargs: Any) -> tuple[T, bool]:
         return region(*args, **kwargs), torch.compiler.is_compiling()
 
-    watched.__code__ = watched.__code__.replace(co_name=region.__name__)  # torch keeps graphs by code object
+    # torch keeps graphs by code object, so each region gets its own.
+    watched.__code__ = watched.__code__.replace(co_name=_name(region).rpartition(".")[2])
     return torch.compile(watched, fullgraph=True, dynamic=False)
 
 
@@ -38,6 +43,8 @@ def _standing_alone(view: torch.Tensor) -> torch.Tensor:
     """The same memory as a tensor of its own. A graph would be bound to what a view was cut from, and where."""
     if not view.storage_offset():
         return view.detach()
+    if view.untyped_storage().device.type == "meta":  # a tensor that is only traced has no memory to share
+        return view.new_empty_strided(view.shape, view.stride())
     storage = view.untyped_storage()[int(view.storage_offset()) * view.itemsize :]
     return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
@@ -74,7 +81,7 @@ class Compiler:
             self.enabled = False
             return region(*args, **kwargs)
         if not was_compiled:
-            message = f"No graph of the warm-up serves a call of {region.__qualname__}, so such calls run eagerly"
+            message = f"No graph of the warm-up serves a call of {_name(region)}, so such calls run eagerly"
             self.fallbacks.note("no_graph", message)
         return result
 
