@@ -71,6 +71,7 @@ def one_step(folder, request, layout, rank_index):
 
 def count_graphs(folder, sides):
     """Dynamo traces the blocks, whole or not at all; no kernel is built."""
+    silence_streams()
     torch.compiler.reset()
     (counters := torch._dynamo.utils.counters).clear()
     with FakeCuda():
@@ -83,6 +84,7 @@ def count_graphs(folder, sides):
                 rank.family.denoiser(rows, SequenceGroup())
                 counts.append(counters["stats"]["unique_graphs"])
     assert rank.compiler.enabled
+    assert rank.compiler.fallbacks.take() == {}
     return counts
 
 

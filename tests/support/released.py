@@ -150,6 +150,8 @@ class FakeCuda(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # which has fake tensors of its own
+            return func(*args, **kwargs)
         if func is torch.nn.functional.scaled_dot_product_attention:  # choosing a kernel would ask the driver
             with self._fake:
                 return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
