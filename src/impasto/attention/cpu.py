@@ -11,7 +11,7 @@ from torch import Tensor
 from impasto.attention.kernel import Attended
 from impasto.torch_private import onednn_linear
 
-_FEWEST_SCORES = 2**16  # of one head; below this the calls cost more than they save
+_FEWEST_PRODUCTS = 2**22  # in one head's scores; below this the calls cost more than they save
 _SCORES_AT_ONCE = 2**21  # so that they stay in the cache
 _LEAST_WEIGHT = 1e-30  # of a key; float32 loses digits below it
 
@@ -27,7 +27,7 @@ def is_faster(query: Tensor, key: Tensor) -> bool:
     """Whether `attend_by_head` beats PyTorch's fused kernel for these tensors."""
     if not query.is_cpu or query.dtype != torch.float32:
         return False
-    return len(query) * len(key) >= _FEWEST_SCORES and _mkl_is_slow()
+    return len(query) * len(key) * query.shape[-1] >= _FEWEST_PRODUCTS and _mkl_is_slow()
 
 
 def attend_by_head(query: Tensor, key: Tensor, value: Tensor, with_lse: bool) -> Attended:
