@@ -1,5 +1,7 @@
 """PyTorch's own kernels."""
 
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -35,6 +37,12 @@ def _groups_last(result: Tensor) -> Tensor:
     return result.transpose(0, 2).flatten(1, 2)
 
 
+def _by_groups(fused: Callable[..., tuple[Tensor, Tensor]], query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    """One row through a fused kernel that knows no grouped keys."""
+    output, lse = fused(*_groups_first(query, key, value))
+    return Attended(_groups_last(output), _groups_last(lse[:, :, : len(query)]))  # some kernels pad it
+
+
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """One row's attention to the keys that the mask, (queries, keys), allows. PyTorch chooses the kernel."""
     query, key, value = _groups_first(query, key, value)
@@ -42,7 +50,7 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
 
 
 class Portable(RowKernel):
-    """A kernel for every device and dtype. On a GPU, it is the memory-efficient one."""
+    """A kernel for every device and dtype. On a GPU, a log-sum-exp comes from the memory-efficient one."""
 
     name = "PyTorch's portable kernel"
 
@@ -52,8 +60,7 @@ class Portable(RowKernel):
         if not with_lse:
             return Attended(masked_attention(query, key, value, None))
         fused = torch_private.cpu_flash_attention if query.is_cpu else torch_private.efficient_attention
-        output, lse = fused(*_groups_first(query, key, value))
-        return Attended(_groups_last(output), _groups_last(lse[:, :, : len(query)]))
+        return _by_groups(fused, query, key, value)
 
 
 class Efficient(RowKernel):
@@ -62,8 +69,7 @@ class Efficient(RowKernel):
     name = "PyTorch's memory-efficient kernel"
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, with_lse: bool) -> Attended:
-        output, lse = torch_private.efficient_attention(*_groups_first(query, key, value))
-        return Attended(_groups_last(output), _groups_last(lse[:, :, : len(query)]))
+        return _by_groups(torch_private.efficient_attention, query, key, value)
 
 
 class Flash(RowKernel):

@@ -17,7 +17,7 @@ class Tokens:
 
     values: Tensor  # (local tokens, width)
     rope: Tensor | None
-    rows: Tensor  # each token's row of `times_of`, which picks its modulation
+    rows: Tensor  # each token's row of a modulation table
     layout: TokenLayout
 
     @classmethod
@@ -29,7 +29,7 @@ class Tokens:
 
     @classmethod
     def of_images(cls, branches: list[Branch], group: SequenceGroup) -> Self:
-        """The branches' image tokens. Clean ones point to the zero that ends `times_of`."""
+        """The branches' image tokens. Clean ones point to a table's last row, which is of time zero."""
         tokens = cls.of([each.tokens for each in branches], [each.condition.image_rope for each in branches], group)
         if not any(branch.condition.clean for branch in branches):
             return tokens
