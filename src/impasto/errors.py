@@ -18,7 +18,15 @@ class CheckpointError(ImpastoError):
 
 
 class RequestError(ImpastoError, ValueError):
-    """The request is at fault, and sending it again will not help."""
+    """The request is at fault, and sending it again will not help. `param` is the field, where one is to blame."""
+
+    def __init__(self, *args: object, param: str | None = None) -> None:
+        super().__init__(*args)
+        self.param = param
+
+
+class ContentFilteredError(RequestError):
+    """The model's own safety checker withheld the output."""
 
 
 class GenerationError(ImpastoError, RuntimeError):
