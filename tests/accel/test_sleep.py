@@ -10,7 +10,7 @@ from tests.support.server import Server, wait_until
 REQUEST = plain_request("qwen-image")
 
 
-def test_sleep_lets_open_requests_finish_and_outlasts_a_restart(checkpoint):
+def test_sleep_lets_open_requests_finish_and_a_lost_worker_restarts_at_the_wake_up(checkpoint):
     with Server(checkpoint("qwen-image"), "--enforce-eager", "--enable-sleep-mode") as server:
         picture = server.generate(**REQUEST).json()["data"]
         assert server.http.post("/v1/omni/wakeup", json={"stage_ids": [0]}).json()["status"] == "SKIPPED"
@@ -30,8 +30,9 @@ def test_sleep_lets_open_requests_finish_and_outlasts_a_restart(checkpoint):
             return server.http.get("/health/live").json()["replicas"][0]
 
         server.workers()[0].kill()
-        wait_until(lambda: replica()["restarts"] and replica()["state"] == "asleep", 200)
+        wait_until(lambda: replica()["state"] == "down", 200)
         assert server.http.post("/v1/omni/wakeup").json()["acks"][0]["state"] == "ready"
+        assert replica()["restarts"] == 1
         assert server.generate(**REQUEST).json()["data"] == picture
 
 

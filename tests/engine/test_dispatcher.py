@@ -2,7 +2,6 @@
 
 from collections import Counter
 from itertools import chain
-from math import inf
 
 import pytest
 from hypothesis import settings
@@ -18,13 +17,12 @@ from impasto.errors import (
     RequestError,
     RequestTimeoutError,
     UnavailableError,
-    WorkerLostError,
 )
 from impasto.messages import Admit, Decode, Done, Drop, Encode, Preview, Step
-from tests.support.pretend import KILLED, OVERLAPPING, Bench
+from tests.support.pretend import CRASHED, KILLED, OVERLAPPING, Bench
 
 
-@pytest.mark.parametrize(("error", "losses"), [(GenerationError("raised"), 2), (WorkerLostError("ended"), 3)])
+@pytest.mark.parametrize(("error", "losses"), [(GenerationError("raised"), 2), (CRASHED, 3)])
 def test_a_request_that_keeps_killing_workers_fails_alone(error, losses):
     bench = Bench()
     first, poison, last = bench.submit(), bench.submit(poison=error), bench.submit(count=2)
@@ -233,7 +231,7 @@ def test_a_timeout_ends_running_and_waiting_requests():
     assert all(isinstance(ticket.exception(0), RequestTimeoutError) for ticket in late)
     bench.finish()
     assert bench.is_right(fresh)
-    assert bench.dispatcher.deadline == inf
+    assert bench.is_at_rest
 
 
 def test_replicas_follow_the_queue_and_a_new_one_takes_waiting_work():
@@ -253,7 +251,7 @@ def test_replicas_follow_the_queue_and_a_new_one_takes_waiting_work():
     bench.wait(1)
     bench.finish()
     assert bench.states == ["ready"]
-    assert bench.dispatcher.deadline == inf
+    assert bench.is_at_rest
 
 
 def test_a_leaving_replica_hands_over_its_queue_and_finishes_what_it_runs():
@@ -284,7 +282,7 @@ def test_limits_that_cannot_work_are_refused(flags, message):
 
 
 indices = st.integers(0, 6)  # four replicas, and then the pools' workers
-errors = st.sampled_from([KILLED, GenerationError("raised"), OutOfMemoryError("out of memory")])
+errors = st.sampled_from([KILLED, CRASHED, GenerationError("raised"), OutOfMemoryError("out of memory")])
 
 
 class AnyHistory(RuleBasedStateMachine):

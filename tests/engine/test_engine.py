@@ -18,7 +18,7 @@ import uvicorn
 from impasto.config.build import build_config
 from impasto.engine.engine import Engine, Prepared
 from impasto.errors import GenerationError, OverloadedError, RequestError, UnavailableError
-from impasto.messages import Admit, Drop, Encode, Step
+from impasto.messages import Admit, Drop, Encode, Step, Synchronize
 from impasto.request import Request
 from impasto.server.app import build_app
 from impasto.server.guards.admission import AdmissionControl
@@ -84,7 +84,8 @@ def commands(pair, monkeypatch):
         group = pair._driver.groups[index]
 
         def send(lane, command, send=group.send, log=log):
-            log.append(command)
+            if not isinstance(command, Synchronize):  # a probe
+                log.append(command)
             send(lane, command)
 
         monkeypatch.setattr(group, "send", send)
@@ -102,7 +103,10 @@ def workers(engine):
 def assert_empty(engine):
     wait_until(lambda: not engine.open_requests and not engine.status()["queued_bytes"])
     # A cancelled request stops counting at once, perhaps before the engine's thread has even seen it arrive.
-    engine._driver.when(lambda: not engine.ledger.entries).result(180)
+    caught_up = threading.Event()
+    engine._driver.post(caught_up.set)
+    assert caught_up.wait(180)
+    wait_until(lambda: not engine.ledger.entries)
     wait_until(lambda: all(replica.is_idle for replica in engine._dispatcher.replicas.values()))
     assert replicas(engine, "waiting") == replicas(engine, "running") == [0] * len(replicas(engine, "index"))
 
@@ -271,12 +275,12 @@ def test_a_progress_callback_that_raises_harms_nothing(pair, stock):
     assert replicas(pair, "restarts") == [0, 0]
 
 
-def test_an_idle_engine_does_not_wake(pair, monkeypatch):
-    wait_until(lambda: pair._dispatcher.deadline == float("inf"))
-    polls = []
-    monkeypatch.setattr(pair._dispatcher, "poll", lambda: polls.append(1) or [])
+def test_an_idle_engine_only_probes_its_workers(pair, commands, monkeypatch):
+    answered = []
+    monkeypatch.setattr(pair._dispatcher, "on_command_done", lambda group, *_: answered.append(group.index))
+    wait_until(lambda: set(answered) == {0, 1})
     wait_until_idle(*workers(pair))
-    assert not polls
+    assert commands == [[], []]
 
 
 @pytest.mark.slow

@@ -91,14 +91,12 @@ def test_a_replica_that_comes_and_goes_leaves_its_trace():
 
 def test_sleeping_workers_stay_asleep_and_wake_afterwards():
     bench = started(enable_sleep_mode=True, decoder_devices="1")
-    bench.dispatcher.asleep = True
-    bench.poll(), bench.finish()
+    bench.set_asleep(True), bench.finish()
     bench.start_profile(), bench.finish()
     assert len(stopped(bench)["traces"]) == 2
-    assert bench.dispatcher.weights_have_moved
+    assert bench.set_asleep(True).result(0) == {0: "asleep"}
     assert len(bench.sent) == 2 * 3
-    bench.dispatcher.asleep = False
-    bench.poll()
+    bench.set_asleep(False)
     assert [group.command for group in bench.groups.values()] == [Wake(), Wake()]
 
 

@@ -79,8 +79,8 @@ def test_the_watchdog_allows_a_helper_the_step_that_it_has_queued():
     bench.turn(1)
     bench.turn(0)
     assert [type(group.command) for group in bench.groups.values()] == [Synchronize] * 2
-    bench.wait(seconds)
-    assert bench.losses == 0
+    for replica in bench.dispatcher.replicas.values():
+        assert replica.pending[MAIN_LANE].deadline > bench.now + seconds
 
 
 def test_a_decode_beside_the_steps_does_not_show_that_another_jobs_step_is_done():
@@ -96,6 +96,6 @@ def test_a_decode_beside_the_steps_does_not_show_that_another_jobs_step_is_done(
     assert bench.turn(lane=Stage.DECODE)
     small = bench.submit()
     bench.until(Step)
-    assert bench.dispatcher.deadline > bench.now + seconds
+    assert bench.dispatcher.replicas[0].pending[MAIN_LANE].deadline > bench.now + seconds
     bench.finish()
     assert bench.is_right(small)

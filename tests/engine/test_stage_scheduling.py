@@ -4,10 +4,9 @@ import pytest
 
 from impasto.config.build import build_config
 from impasto.config.stages import Stage
-from impasto.engine.blame import Blame
 from impasto.errors import ConfigError, GenerationError, OutOfMemoryError, UnavailableError
 from impasto.messages import MAIN_LANE, Admit, Decode, Done, Encode, Preview, Sleep, Step
-from tests.support.pretend import KILLED, Bench
+from tests.support.pretend import CRASHED, Bench
 
 ENCODER, DECODER = 1, 2  # of the bench below
 RAISED = GenerationError("raised")
@@ -162,7 +161,7 @@ def test_a_lost_pool_worker_is_restarted_and_no_step_runs_again(index, during):
     ticket = bench.submit(steps=3)
     bench.until(during, index)
     bench.lose(index)
-    assert not bench.dispatcher.can_serve
+    assert bench.dispatcher.trouble == "the workers are restarting"
     bench.finish()
     assert bench.is_right(ticket)
     assert len(bench.batches) == 3
@@ -198,7 +197,7 @@ def test_workers_that_die_together_with_a_job_each_count_once_against_their_requ
 
 def test_a_request_whose_every_job_kills_its_decoder_still_fails():
     bench = started(decoder_devices="1,2")
-    poison, other = bench.submit(count=4, poison=KILLED, during=Decode), bench.submit()
+    poison, other = bench.submit(count=4, poison=CRASHED, during=Decode), bench.submit()
     bench.finish()
     assert "failed twice" in str(poison.exception(0))
     assert bench.is_right(other)
@@ -219,7 +218,7 @@ def test_denoised_latents_outlive_their_replica():
 @pytest.mark.parametrize("devices", [("1", "2"), ("1", "1")])
 def test_a_request_that_kills_a_pools_worker_fails_alone(during, devices):
     bench = with_pools(encoder_devices=devices[0], decoder_devices=devices[1])
-    first, poison, last = bench.submit(), bench.submit(poison=KILLED, during=during), bench.submit(count=2)
+    first, poison, last = bench.submit(), bench.submit(poison=CRASHED, during=during), bench.submit(count=2)
     bench.finish()
     assert "failed twice" in str(poison.exception(0))
     assert bench.is_right(first) and bench.is_right(last)
@@ -268,30 +267,11 @@ def test_requests_stop_waiting_for_a_pool_that_cannot_start():
 def test_pools_sleep_and_wake_with_the_replicas():
     bench = with_pools()
     for asleep in (True, False):
-        bench.dispatcher.asleep = asleep
-        bench.poll()
-        assert not bench.dispatcher.weights_have_moved
+        moved = bench.set_asleep(asleep)
+        assert not moved.done()
         bench.finish()
-        assert bench.dispatcher.weights_have_moved
+        assert moved.result(0) == {0: "asleep" if asleep else "ready"}
     assert [sent_to(bench, index).count(Sleep) for index in range(3)] == [1, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("failures", "is_faulty"),
-    [
-        ([(KILLED, True)], False),
-        ([(KILLED, True), (KILLED, True)], True),
-        ([(KILLED, False), (KILLED, False), (RAISED, True)], False),
-        ([(RAISED, False), (KILLED, True)], False),
-        ([(RAISED, False), (RAISED, True)], True),
-    ],
-)
-def test_what_proves_a_request_faulty(failures, is_faulty):
-    blame = Blame()
-    for error, was_alone in failures:
-        blame.record(error, 0, was_alone)
-    assert blame.is_suspect
-    assert blame.is_proven_faulty() == is_faulty
 
 
 def test_replicas_take_the_devices_that_no_pool_has():

@@ -11,6 +11,7 @@ from impasto.engine.actions import Send, Start, Stop
 from impasto.engine.dispatcher import Dispatcher
 from impasto.engine.ledger import Entry, Ticket
 from impasto.errors import WorkerLostError
+from impasto.executors.endings import WorkerFaultError
 from impasto.families.z_image.settings import ZImageSettings
 from impasto.messages import (
     Admit,
@@ -34,6 +35,7 @@ from impasto.messages import (
 from impasto.request import Noise, Output
 
 KILLED = WorkerLostError("killed")
+CRASHED = WorkerFaultError("crashed")
 OVERLAPPING = frozenset([Stage.ENCODE, Stage.DECODE])
 
 
@@ -131,9 +133,12 @@ class Bench:
         self.sent, self.progress = [], defaultdict(list)
         self.answers, self.losses = Counter(), 0
         self.poisons = {}  # by request: the kind of command that brings the workers down, and with what error
+        self.deaf = set()  # the groups whose probes wait for a `turn`; any other is answered at once
+        self.probes = Counter()
         self.poll()
 
     def poll(self):
+        probed = []
         for action in self.dispatcher.poll():
             match action:
                 case Start(index):
@@ -148,12 +153,19 @@ class Bench:
                         assert {type(other), type(command)}.isdisjoint([StartProfile, StopProfile])
                         assert set(other.ids).isdisjoint(command.ids)
                     group.commands[lane] = command
-                    self.sent.append((index, command))
+                    if self.dispatcher.groups[index].probe:
+                        probed.append(index)
+                    else:
+                        self.sent.append((index, command))
                 case Stop(index, error):
                     assert error or (self.groups[index].command is None and self.groups[index].profile is None)
                     self.groups[index].phase = "stopping"
                     self.losses += error is not None
         assert not self.hanging()
+        self.probes.update(probed)
+        for index in probed:
+            if index not in self.deaf:
+                self.turn(index)
 
     def hanging(self):
         """The GPUs that have collectives queued with a worker that has ended."""
@@ -190,6 +202,11 @@ class Bench:
         stopped = self.dispatcher.profiles.stop()
         self.poll()
         return stopped
+
+    def set_asleep(self, asleep):
+        moved = self.dispatcher.sleep.turn(asleep)
+        self.poll()
+        return moved
 
     def resize(self, count):
         self.dispatcher.scaler.resize(count)
@@ -265,6 +282,13 @@ class Bench:
         jobs = self.entries[ticket.id].jobs
         expected = [(job.id, self.truth(job).get("steps", job.settings.num_inference_steps)) for job in jobs]
         return [output.data for output in ticket.result(0).outputs] == expected
+
+    @property
+    def is_at_rest(self):
+        """Whether a long time brings nothing but probes."""
+        before = len(self.sent), len(self.starts), self.losses, self.states
+        self.wait(400)
+        return before == (len(self.sent), len(self.starts), self.losses, self.states)
 
     @property
     def states(self):

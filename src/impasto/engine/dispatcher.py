@@ -3,6 +3,7 @@
 Its driver reports events, then calls `poll` and carries out the actions, and polls again at `deadline`.
 """
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
@@ -13,15 +14,18 @@ from math import inf
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.engine.actions import Action, Send, Start, Stop
+from impasto.engine.blame import Failure, Point
 from impasto.engine.costs import Costs
 from impasto.engine.elastic import ElasticPlacement
 from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.health import why_hopeless, why_not_ready
 from impasto.engine.ledger import Entry, Ledger
 from impasto.engine.placement import Placement
 from impasto.engine.pools import Pools
 from impasto.engine.profiles import Profiles
 from impasto.engine.replica import Replica
 from impasto.engine.scaling import Scaler
+from impasto.engine.sleep import ASLEEP, SleepSwitch
 from impasto.engine.task import Task
 from impasto.errors import (
     GenerationError,
@@ -31,10 +35,12 @@ from impasto.errors import (
     RequestTimeoutError,
     UnavailableError,
     WorkerLostError,
-    one_line,
 )
+from impasto.executors.endings import WorkerFaultError
 from impasto.messages import Admit, Decode, Done, Encode, Preview, Ready, Save, Step
 from impasto.request import Output, Result
+
+logger = logging.getLogger(__name__)
 
 _LATE_SECONDS = 1.0
 _SECOND_CHANCE = 4  # times the watchdog's allowance, for a request that may only have been slower than expected
@@ -50,7 +56,7 @@ class Dispatcher:
         self.pools = Pools(config, self.costs, self.replicas)
         self.scaler = Scaler(config)
         self.profiles = Profiles(config.profiler_config)
-        self.asleep = False  # as wanted; a request that was accepted all the same wakes its replica for a while
+        self.sleep = SleepSwitch()
         self.ready: Ready | None = None  # what the replicas are like, known once one has started
         self.on_command_done: Callable[[GroupState, Pending, float], None] = lambda group, pending, now: None
         self._config = config
@@ -67,31 +73,17 @@ class Dispatcher:
 
     @property
     def deadline(self) -> float:
-        return min(self._first_timeout(), self.scaler.deadline, *(each.deadline for each in self.groups.values()))
+        deadlines = [group.deadline for group in self.groups.values() if not self._stays_down(group)]
+        return min(self._first_timeout(), self.scaler.deadline, *deadlines)
 
     @property
-    def can_serve(self) -> bool:
-        """Whether each stage has a group that is ready."""
-        served = {stage for group in self.groups.values() if group.state == "ready" for stage in group.spec.stages}
-        return served == set(Stage)
+    def trouble(self) -> str | None:
+        """Why a request cannot run right now, or None if it can."""
+        return ASLEEP if self.sleep.is_on else why_not_ready(self.groups.values())
 
     @property
     def hopeless(self) -> str | None:
-        """Why no request should wait for workers, if that is so."""
-        groups = self.groups.values()
-        if not any(group.is_hopeless for group in groups):
-            return None
-        for stage in Stage:
-            staying = [group for group in groups if stage in group.spec.stages and not group.is_leaving]
-            if staying and all(group.is_hopeless for group in staying):
-                return f"the workers could not be restarted: {staying[0].last_error}"
-        return None
-
-    @property
-    def weights_have_moved(self) -> bool:
-        if self.asleep:
-            return all(each.is_asleep or each.phase == "down" for each in self.groups.values())
-        return not any(each.is_asleep for each in self.groups.values())
+        return why_hopeless(self.groups.values())
 
     def seconds_to_next_finish(self) -> float:
         """How soon a request is next expected to end. Any thread may ask."""
@@ -107,10 +99,18 @@ class Dispatcher:
         if entry := self.ledger.entries.get(request_id):
             self._placement.unassign(entry)
             self.ledger.close(entry)
+            for group in self.groups.values():
+                group.abandon(self.ledger.is_current, self._clock())
 
     def fail_all(self, reason: str) -> None:
         for entry in list(self.ledger.entries.values()):
             self._settle(entry, UnavailableError(reason))
+
+    def close(self) -> None:
+        """Answers everyone who still waits."""
+        self.fail_all("the engine was closed before the request finished")
+        self.profiles.close()
+        self.sleep.fail(UnavailableError("the engine was closed"))
 
     def started(self, index: int, ready: Ready) -> None:
         group = self.groups[index]
@@ -128,7 +128,10 @@ class Dispatcher:
         if group.phase != "ready":
             return
         now = self._clock()
+        was_unresponsive = group.is_unresponsive
         pending = group.answered(answers, now)
+        if was_unresponsive:
+            self._redistribute()
         self.ledger.end(pending.command, pending.tasks, now)
         self.profiles.answered(group, pending, answers)
         self.on_command_done(group, pending, now)
@@ -139,21 +142,17 @@ class Dispatcher:
         if pending.kind is Step:
             for task in advanced:
                 self.ledger.by_job[task.id].report_progress(task)
-        self._take_failures(pending.tasks, done.failures, group)
+        self._take_failures(pending, done.failures, group)
 
     def lost(self, index: int, error: ImpastoError) -> None:
         """Stops a group that has failed, and queues its work again."""
         group = self.groups[index]
         if group.phase not in ("starting", "ready"):
             return
-        stuck = self._stuck_with(group)
-        for member in (group, *stuck):
-            self._blame_for_loss(member, error, in_a_team=bool(stuck))
-            if isinstance(member, Replica):
-                for entry in self.ledger.entries_of(member.tasks):
-                    self._placement.unassign(entry)
-            self._stop(member, error)
-        self._redistribute()
+        team = [group, *self._stuck_with(group)]
+        for member in team:
+            self._blame_for_loss(member, error, in_a_team=len(team) > 1)
+        self._restart(team, error)
 
     def stopped(self, index: int) -> None:
         self.groups[index].stopped(self._clock())
@@ -163,26 +162,38 @@ class Dispatcher:
         now = self._clock()
         self._end_what_is_overdue(now)
         self._resize()
+        if self.ledger.entries and (reason := self.hopeless):
+            self.fail_all(reason)
         groups = self.groups.values()
         for group in groups:
-            if group.phase == "down" and group.deadline <= now:
+            if group.phase == "down" and group.deadline <= now and not self._stays_down(group):
                 group.start(now)
                 self._actions.append(Start(group.index))
         for group, pending in self.profiles.commands(groups, now):
             self._actions.append(Send(group.index, pending.lane, pending.command))
-        may_sleep = self.asleep and not self.ledger.entries
+        may_sleep = self._may_sleep
         for group, pending in chain(self._placement.commands(now, may_sleep), self.pools.commands(now, may_sleep)):
             if any(entry.blame.has_overrun for entry in self.ledger.entries_of(pending.tasks)):
                 pending.deadline = now + _SECOND_CHANCE * (pending.deadline - now)
             self.ledger.begin(pending.command, pending.tasks, now)
             self._actions.append(Send(group.index, pending.lane, pending.command))
-        if self.ledger.entries and (reason := self.hopeless):
-            self.fail_all(reason)
+        for group in groups:
+            if probe := group.probe_if_due(now):
+                self._actions.append(Send(group.index, probe.lane, probe.command))
+        self.sleep.settle(groups, has_requests=bool(self.ledger.entries))
         oldest = next(iter(self.ledger.unstarted.values()), None)
         self.scaler.update(self.replicas.values(), oldest.submitted if oldest else inf, now)
         actions = self._actions
         self._actions = []
         return actions
+
+    @property
+    def _may_sleep(self) -> bool:
+        return self.sleep.is_on and not self.ledger.entries
+
+    def _stays_down(self, group: GroupState) -> bool:
+        """Whether its start waits for the wake-up: the devices of a sleeping model are another program's to use."""
+        return group.phase == "down" and self._may_sleep
 
     def _advance(self, task: Task, pending: Pending, done: Done, now: float) -> None:
         """Records what a command has done for one job."""
@@ -220,9 +231,9 @@ class Dispatcher:
             outputs = [entry.outputs[job.id] for job in entry.jobs]
             self._settle(entry, Result(outputs, task.replica, entry.stopwatch.durations, entry.peak_memory_mb))
 
-    def _take_failures(self, tasks: list[Task], failures: dict[str, ImpastoError], group: GroupState) -> None:
+    def _take_failures(self, pending: Pending, failures: dict[str, ImpastoError], group: GroupState) -> None:
         """Ends or retries the requests whose jobs raised in workers that go on."""
-        failed = [task for task in tasks if task.id in failures]
+        failed = [task for task in pending.tasks if task.id in failures]
         for task in failed:
             if (entry := self.ledger.by_job.get(task.id)) is None:
                 continue
@@ -230,7 +241,7 @@ class Dispatcher:
             if isinstance(error, RequestError | NotFiniteError):  # a second try would end alike
                 self._settle(entry, error)
             else:
-                self._blame(task, group, error, was_alone=True)
+                self._blame(task, pending, group, error, was_alone=True)
         if self.ledger.entries_of(failed):
             self._redistribute()
 
@@ -242,30 +253,39 @@ class Dispatcher:
         return [self.replicas[index] for index in ending[1:]]
 
     def _blame_for_loss(self, group: GroupState, error: ImpastoError, in_a_team: bool) -> None:
-        """Blames the requests in the commands that a lost group will never answer."""
-        at_work = []
-        for pending in group.pending.values():
-            self.ledger.end(pending.command, pending.tasks, self._clock())
-            at_work += pending.tasks
+        """Blames the requests in the commands that a lost group will never answer, or its device may not have run."""
+        at_work = {task: work for work in reversed(group.unfinished) for task in work.tasks}
         present = {task.id for task in at_work}
         if isinstance(group, Replica):
             present |= group.scheduler.running.keys()
-        for task in at_work:
+        for task, work in at_work.items():
             if task.id in self.ledger.by_job:
-                self._blame(task, group, error, was_alone=len(present) == 1 and not in_a_team)
+                self._blame(task, work, group, error, was_alone=len(present) == 1 and not in_a_team)
 
-    def _blame(self, task: Task, group: GroupState, error: ImpastoError, was_alone: bool) -> None:
+    def _blame(self, task: Task, work: Pending, group: GroupState, error: ImpastoError, was_alone: bool) -> None:
         """Ends the task's request if that is proven faulty. Any other keeps its finished pictures, and is retried."""
         entry = self.ledger.by_job[task.id]
         is_new_evidence = task.failures_before == entry.blame.failures  # so commands that fail together count once
         if is_new_evidence:
-            entry.blame.record(error, group.index, was_alone)
-        if is_new_evidence and was_alone and entry.blame.is_proven_faulty():
-            self._settle(entry, GenerationError(f"the request failed twice: {one_line(error)}"))
+            point = Point(task.id, work.kind, task.course.steps_done)
+            entry.blame.record(Failure(error, group.index, point, was_alone, self._clock()))
+        if is_new_evidence and was_alone and (verdict := entry.blame.verdict(error)):
+            self._settle(entry, GenerationError(verdict))
         elif not isinstance(group, Replica):
             entry.mark_tasks()  # a pool held nothing that the engine lacks, so every job stays where it is
         elif is_new_evidence or self.ledger.is_current(task):
             self._placement.unassign(entry)
+
+    def _restart(self, groups: list[GroupState], error: ImpastoError) -> None:
+        """Stops the groups, and queues their work again."""
+        for group in groups:
+            for pending in group.pending.values():
+                self.ledger.end(pending.command, pending.tasks, self._clock())
+            if isinstance(group, Replica):
+                for entry in self.ledger.entries_of(group.tasks):
+                    self._placement.unassign(entry)
+            self._stop(group, error)
+        self._redistribute()
 
     def _first_timeout(self) -> float:
         oldest = next(iter(self.ledger.entries.values()), None)
@@ -276,22 +296,33 @@ class Dispatcher:
             error = RequestTimeoutError(f"not finished within {self._config.request_timeout:g} s (request_timeout)")
             self._settle(next(iter(self.ledger.entries.values())), error)
         for group in self.groups.values():
-            if group.phase == "down" or group.deadline > now:
+            if group.phase == "down" or (due := group.answer_deadline) > now:
                 continue
-            if now - group.deadline > _LATE_SECONDS:  # this process was itself suspended, and the answer may lie unread
+            if now - due > _LATE_SECONDS:  # this process was itself suspended, and the answer may lie unread
                 group.postpone(now + _LATE_SECONDS)
+            elif group.probe and not group.is_unresponsive and group.cut_off > now:
+                logger.warning("%s answers no probe, and gets no work until it does", group.spec.name.capitalize())
+                group.probe_is_late(now)
+                self._redistribute()
             else:
                 self._give_up_on(group, now)
 
     def _give_up_on(self, group: GroupState, now: float) -> None:
-        if group.pending:
+        name = group.spec.name
+        if group.phase == "starting":
+            silence = f"did not start within {self._config.startup_timeout:g} s (startup_timeout)"
+            self.lost(group.index, WorkerLostError(f"{name} {silence}"))
+        elif group.cut_off <= now:
+            reason = WorkerLostError(f"{name} was restarted to end long work whose request had been given up")
+            self._restart([group, *self._stuck_with(group)], reason)
+        elif group.probe and not group.queued_step:
+            self.lost(group.index, WorkerLostError(f"{name} answered no probe for {now - group.probe.sent:.0f} s"))
+        else:
             overdue = min(group.pending.values(), key=lambda pending: pending.deadline)
             for entry in self.ledger.entries_of(overdue.tasks):
                 entry.blame.has_overrun = True
             silence = f"gave no answer for {now - overdue.sent:.0f} s (watchdog_timeout)"
-        else:
-            silence = f"did not start within {self._config.startup_timeout:g} s (startup_timeout)"
-        self.lost(group.index, WorkerLostError(f"{group.spec.name} {silence}"))
+            self.lost(group.index, WorkerFaultError(f"{name} {silence}"))
 
     def _resize(self) -> None:
         """Adds replicas or marks some as leaving, to reach the wanted count; and stops those that have drained."""

@@ -12,6 +12,7 @@ from typing import Any
 from impasto.engine.actions import Send, Start, Stop
 from impasto.engine.dispatcher import Dispatcher
 from impasto.engine.group_starter import GroupStarter
+from impasto.engine.promise import promise
 from impasto.engine.status import PoolWorkerStatus, ReplicaStatus
 from impasto.errors import GenerationError, ImpastoError, UnavailableError, one_line
 from impasto.executors.group import WorkerGroup
@@ -24,14 +25,12 @@ class Driver:
         self.dispatcher = dispatcher
         self.lock = threading.RLock()  # held while the dispatcher changes, so that other threads can read it
         self.groups: dict[int, WorkerGroup] = {}
-        self.started: Future[None] = Future()
-        self.started.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
+        self.started: Future[None] = promise()
         self._make_group = make_group
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._stops: dict[int, asyncio.Event] = {}
         self._lives: set[asyncio.Task[None]] = set()
-        self._waits: dict[Future[None], Callable[[], bool]] = {}
         self._starter = GroupStarter(self._loop)
         self._timer: asyncio.TimerHandle | None = None
 
@@ -42,13 +41,6 @@ class Driver:
 
     def wake(self) -> None:
         self.post(lambda: None)
-
-    def when(self, condition: Callable[[], bool]) -> Future[None]:
-        """A future that is done once the condition holds, or the engine has closed."""
-        future: Future[None] = Future()
-        future.set_running_or_notify_cancel()
-        self.post(self._waits.__setitem__, future, condition)
-        return future
 
     def close(self) -> None:
         self.post(self._closing.set)
@@ -69,7 +61,7 @@ class Driver:
             described.append(
                 ReplicaStatus(
                     index=index,
-                    state="asleep" if replica.is_asleep else replica.state,
+                    state=replica.shown_state,
                     place=group.description if group else "",
                     pids=group.pids if group else [],
                     restarts=replica.restarts,
@@ -88,7 +80,7 @@ class Driver:
                 PoolWorkerStatus(
                     device=worker.spec.devices[0],
                     stages=sorted(map(str, worker.spec.stages), reverse=True),
-                    state="asleep" if worker.is_asleep else worker.state,
+                    state=worker.shown_state,
                     place=group.description if group else "",
                     pids=group.pids if group else [],
                     restarts=worker.restarts,
@@ -105,11 +97,8 @@ class Driver:
         for stop in self._stops.values():
             stop.set()
         with self.lock:
-            self.dispatcher.fail_all("the engine was closed before the request finished")
-            self.dispatcher.profiles.close()
+            self.dispatcher.close()
         await asyncio.gather(*self._lives)
-        for future in self._waits:
-            future.set_exception(UnavailableError("the engine was closed"))
         if not self.started.done():
             self.started.set_exception(UnavailableError("the engine was closed while it started"))
 
@@ -139,9 +128,6 @@ class Driver:
                         self.post(self.dispatcher.lost, index, _as_ours(error))
                 case Stop(index, cause):
                     self._stop(index, cause)
-        for future in [future for future, condition in self._waits.items() if condition()]:
-            del self._waits[future]
-            future.set_result(None)
         if not self.started.done() and all(each.state == "ready" for each in self.dispatcher.groups.values()):
             self.started.set_result(None)
 

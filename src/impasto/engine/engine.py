@@ -20,13 +20,12 @@ from impasto.engine.intake import Intake
 from impasto.engine.ledger import Entry, OnPreview, Progress, Ticket
 from impasto.engine.metrics import Metrics
 from impasto.engine.profiles import Traces
+from impasto.engine.sleep import ASLEEP, States
 from impasto.engine.status import Status
 from impasto.errors import ConfigError, RequestError, UnavailableError
 from impasto.executors.group import group_maker
 from impasto.messages import Job, Ready, Step
 from impasto.request import Request, Result
-
-ASLEEP = "the model is asleep; wake it up first"
 
 
 class Prepared(NamedTuple):
@@ -120,9 +119,7 @@ class Engine:
         if not self.started.done():
             return "the model is loading"
         with self._driver.lock:
-            if self._dispatcher.can_serve:
-                return None
-            return self._dispatcher.hopeless or "the workers are restarting"
+            return self._dispatcher.trouble
 
     @property
     def open_requests(self) -> int:
@@ -159,16 +156,28 @@ class Engine:
 
     @property
     def asleep(self) -> bool:
-        return self._dispatcher.asleep
+        """As last asked for. The weights may still be moving."""
+        return self._dispatcher.sleep.is_on
 
-    def set_asleep(self, asleep: bool) -> Future[None]:
-        """Moves the weights off the devices or back. Open requests finish first, and new ones are refused."""
+    @property
+    def is_awake(self) -> bool:
+        """Whether no sleep is wanted, and no wake-up is under way."""
+        with self._driver.lock:
+            return not self.asleep and not self._dispatcher.sleep.is_changing
+
+    def set_asleep(self, asleep: bool) -> Future[States]:
+        """Moves the weights off the devices or back. Open requests finish first, and new ones are refused.
+
+        The future fails with OvertakenError if the opposite is asked for meanwhile.
+        """
         if not self.config.enable_sleep_mode:
             raise RequestError("sleep needs enable_sleep_mode at start-up")
-        if self._admission.refusal:
-            raise UnavailableError(self._admission.refusal)
-        self._dispatcher.asleep = asleep
-        return self._driver.when(lambda: self._dispatcher.weights_have_moved)
+        with self._driver.lock:
+            if self._admission.refusal:
+                raise UnavailableError(self._admission.refusal)
+            moved = self._dispatcher.sleep.turn(asleep)
+        self._driver.wake()
+        return moved
 
     def start_profile(self, prefix: str | None = None) -> Future[None]:
         """Has every worker record a profile, in a folder named after the time and the prefix."""

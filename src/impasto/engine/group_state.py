@@ -1,6 +1,7 @@
 """What the dispatcher knows of one group of workers: whether it is up, what it owes, and by when."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
@@ -11,6 +12,7 @@ from impasto.config.stages import Stage
 from impasto.engine.costs import Costs
 from impasto.engine.status import State
 from impasto.engine.task import Task
+from impasto.engine.watchdog import Watchdog
 from impasto.errors import ImpastoError, one_line
 from impasto.messages import (
     MAIN_LANE,
@@ -25,11 +27,10 @@ from impasto.messages import (
     StartProfile,
     Step,
     StopProfile,
+    Synchronize,
     Wake,
 )
 
-_SLOWDOWN = 10  # times its expected duration that a command may take, besides `watchdog_timeout`
-_FIRST_TIME = 3  # times `watchdog_timeout` for a new shape, whose kernels may have to be compiled or tuned
 _FIRST_BACK_OFF = 0.5
 _LONGEST_BACK_OFF = 30.0
 _STABLE_SECONDS = 60.0  # of service, after which earlier failures are forgotten
@@ -48,6 +49,7 @@ class Pending:
     sent: float
     expected: float  # seconds
     deadline: float = inf  # the watchdog's
+    cut_off: float = inf  # once nobody wants its jobs: when a restart frees the devices sooner than waiting does
     has_overlapped: bool = False  # another lane was at work meanwhile
     busy_seconds: float = 0.0  # what it has added to the group's busy time, once it is answered
     leader: "Pending | None" = None  # of an Assist: the command that it helps with
@@ -68,17 +70,22 @@ class GroupState:
         self.is_leaving = False
         self.is_asleep = False
         self.is_held = False  # it gets no work until it has started or stopped a profile
+        self.is_unresponsive = False
         self.pending: dict[Lane, Pending] = {}
+        self.probe: Pending | None = None  # while it is pending nothing else is sent, so its time is the workers' alone
         self.overlapping: frozenset[Stage] = frozenset()  # the stages that have a lane of their own
         self.restarts = 0
         self.last_error: str | None = None
         self._config = config
         self._costs = costs
+        self._watchdog = Watchdog(config, costs)
         self._own_lanes: frozenset[Stage] = frozenset()  # which `overlapping` gives up at times
         self._profile: ProfilerConfig | None = None  # while it records one
         self._fallbacks: Counter[str] = Counter()  # of all ranks, since their start
         self._start_deadline = -inf  # while down, of the next start; while starting, of its end
+        self._started_at = 0.0
         self._ready_at = inf
+        self._next_probe = inf
         self._busy_since = 0.0
         self._failures = 0  # in a row
         self._failed_starts = 0  # in a row
@@ -87,14 +94,60 @@ class GroupState:
 
     @property
     def state(self) -> State:
-        return "draining" if self.is_leaving and self.phase == "ready" else self.phase
+        if self.phase != "ready":
+            return self.phase
+        if self.is_leaving:
+            return "draining"
+        return "unresponsive" if self.is_unresponsive else "ready"
+
+    @property
+    def shown_state(self) -> State:
+        return "asleep" if self.is_asleep and not self.is_unresponsive else self.state
+
+    @property
+    def is_awake(self) -> bool:
+        """False from the sending of a Sleep until the answer to the Wake."""
+        return not self.is_asleep and not self._owes(Sleep)
+
+    @property
+    def has_left_its_devices(self) -> bool:
+        return self.phase == "down" or (self.is_asleep and not self._owes(Wake))
+
+    @property
+    def takes_commands(self) -> bool:
+        return self.phase == "ready" and not self.is_held and self.probe is None
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it is up and owes nothing, so that only a probe can show that it lives."""
+        return self.phase == "ready" and not self.pending
+
+    @property
+    def queued_step(self) -> Pending | None:
+        """The step that its device may still be running, though it has been answered."""
+        return self._last_step if self._answers_early else None
+
+    @property
+    def unfinished(self) -> list[Pending]:
+        """The commands that its device may be working on."""
+        pending = list(self.pending.values())
+        return [*pending, self.queued_step] if self.queued_step else pending
 
     @property
     def deadline(self) -> float:
-        """When it is next due: to start, to be ready, or to answer."""
+        """When it is next due: to start, to be ready, to answer, or to be probed."""
+        return min(self.answer_deadline, self._next_probe if self.is_quiet else inf)
+
+    @property
+    def answer_deadline(self) -> float:
         if self.phase in ("down", "starting"):
             return self._start_deadline
-        return min((pending.deadline for pending in self.pending.values()), default=inf)
+        return min([self.cut_off, *(pending.deadline for pending in self.pending.values())])
+
+    @property
+    def cut_off(self) -> float:
+        """When it is restarted to be rid of work that nobody wants."""
+        return min([work.cut_off for work in self.unfinished], default=inf)
 
     @property
     def is_hopeless(self) -> bool:
@@ -114,6 +167,7 @@ class GroupState:
         if self._failures:
             self.restarts += 1
         self.phase = "starting"
+        self._started_at = now
         self._start_deadline = now + self._config.startup_timeout
 
     def started(self, ready: Ready, now: float) -> None:
@@ -121,6 +175,8 @@ class GroupState:
         self._own_lanes = ready.overlapping
         self.overlapping = ready.overlapping
         self._ready_at = now
+        self._watchdog.start_seconds = now - self._started_at
+        self._next_probe = now + self._watchdog.probe_interval
         self._failed_starts = 0
         self._answers_early = ready.device != "cpu"
 
@@ -129,7 +185,8 @@ class GroupState:
         lane = MAIN_LANE if degree > 1 else self.lane_of(command.stage)
         loads = [task.course for task in tasks]
         pending = Pending(command, lane, tasks, loads, degree, now, self._costs.expected(type(command), loads, degree))
-        pending.deadline = now + self._allowance(pending)
+        queued = self._last_step.loads if self._last_step else ()
+        pending.deadline = now + self._watchdog.allowance(pending.kind, loads, queued)
         for task in tasks:
             task.is_pending = True
         for other in self.pending.values():
@@ -140,11 +197,38 @@ class GroupState:
         self.pending[lane] = pending
         return pending
 
+    def probe_if_due(self, now: float) -> Pending | None:
+        """A probe, noted as pending. It waits for the device, so a broken one shows too."""
+        if now < self._next_probe or not self.is_quiet:
+            return None
+        self.probe = self.send(Synchronize(), [], now)
+        self.probe.deadline = now + self._watchdog.probe_allowance(self.queued_step.loads if self.queued_step else ())
+        return self.probe
+
+    def probe_is_late(self, now: float) -> None:
+        assert self.probe is not None
+        self.is_unresponsive = True
+        self.probe.deadline = now + self._watchdog.recovery_allowance
+
+    def abandon(self, is_wanted: Callable[[Task], bool], now: float) -> None:
+        """Sets a cut-off for each command whose every job has been given up. A command cannot be interrupted."""
+        for work in self.unfinished:
+            if not work.tasks or work.cut_off < inf or any(map(is_wanted, work.tasks)):
+                continue
+            ahead = self.queued_step.expected if self.queued_step and work is not self.queued_step else 0.0
+            work.cut_off = now + self._watchdog.abandoned_allowance(work.sent + ahead + work.expected - now)
+        self._spare_a_short_queued_step()
+
     def answered(self, answers: list[Done], now: float) -> Pending:
         """Ends the command that these are the ranks' answers to, and learns from its time."""
         pending = self.pending.pop(answers[0].lane)
-        pending.busy_seconds = now - self._busy_since
+        if pending is self.probe:
+            self.probe = None
+            self.is_unresponsive = False
+        else:
+            pending.busy_seconds = now - self._busy_since
         self._busy_since = now
+        self._next_probe = now + self._watchdog.probe_interval
         for task in pending.tasks:
             task.is_pending = False
         self._note_new_state(pending.command)
@@ -153,11 +237,7 @@ class GroupState:
             self._costs.count_run(pending.kind, pending.loads, now - pending.sent)
             if not (answers[0].skipped or pending.has_overlapped or self._profile):
                 self._learn(pending, now - pending.sent)
-        work = pending.leader or pending
-        if work.kind is Step:
-            self._last_step = work
-        elif self._waits_for_steps(pending):
-            self._last_step = None
+        self._note_last_step(pending, answers)
         if any(answer.outputs or answer.handoffs for answer in answers):
             self._failures = 0
         return pending
@@ -167,6 +247,8 @@ class GroupState:
         self._start_deadline = max(self._start_deadline, deadline)
         for pending in self.pending.values():
             pending.deadline = max(pending.deadline, deadline)
+        for work in self.unfinished:
+            work.cut_off = max(work.cut_off, deadline)
 
     def stop(self, error: ImpastoError | None, now: float) -> None:
         """Forgets all that these workers held and owed."""
@@ -180,6 +262,8 @@ class GroupState:
                 task.is_pending = False
         self.phase = "stopping"
         self.pending = {}
+        self.probe = None
+        self.is_unresponsive = False
         self.is_asleep = False
         self.is_held = False
         self._profile = None
@@ -198,6 +282,24 @@ class GroupState:
         """The stages that may overlap. A profile of memory sees only the main lane, so under one none does."""
         return frozenset() if self._profile and self._profile.torch_profiler_with_memory else self._own_lanes
 
+    def _owes(self, kind: type) -> bool:
+        return any(pending.kind is kind for pending in self.pending.values())
+
+    def _note_last_step(self, answered: Pending, answers: list[Done]) -> None:
+        work = answered.leader or answered
+        if work.kind is Step:
+            has_sent_latents = any(answer.handoffs for answer in answers)  # for which it waited for the device
+            self._last_step = None if has_sent_latents else work
+            self._spare_a_short_queued_step()
+        elif self._waits_for_steps(answered):
+            self._last_step = None
+
+    def _spare_a_short_queued_step(self) -> None:
+        """No answer marks the end of a queued step, so its cut-off might strike the wanted work that follows it."""
+        step = self.queued_step
+        if step and step.cut_off < inf and not self._watchdog.outlasts_a_restart(step.expected):
+            step.cut_off = inf
+
     def _note_new_state(self, answered: Command) -> None:
         if isinstance(answered, Sleep | Wake):
             self.is_asleep = isinstance(answered, Sleep)
@@ -211,19 +313,6 @@ class GroupState:
             totals = sum((Counter(answer.fallbacks) for answer in answers), Counter[str]())
             pending.fallbacks = totals - self._fallbacks
             self._fallbacks.update(pending.fallbacks)
-
-    def _allowance(self, pending: Pending) -> float:
-        """The seconds that the watchdog gives a command."""
-        if not (grace := self._config.watchdog_timeout):
-            return inf
-        if pending.kind in (StartProfile, StopProfile):  # a long trace takes many minutes to write
-            return max(grace, self._config.startup_timeout)
-        if not self._costs.is_familiar(pending.kind, pending.loads):
-            grace *= _FIRST_TIME
-        seconds = self._costs.at_worst(pending.kind, pending.loads)
-        if self._last_step:  # which the device may not have finished
-            seconds += self._costs.at_worst(Step, self._last_step.loads)
-        return grace + _SLOWDOWN * seconds
 
     def _waits_for_steps(self, pending: Pending) -> bool:
         """Whether its answer comes only once the device has finished the steps before it."""

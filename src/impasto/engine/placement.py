@@ -72,12 +72,13 @@ class Placement:
         task.is_suspect = entry.blame.is_suspect
         task.failed_on = entry.blame.failed_on
         task.seconds = self._costs.nominal(task.course, task.course.steps)
+        arrival = max(entry.submitted, entry.blame.sent_back_at)
         if self._config.scheduling_policy == "fifo":
-            task.due = entry.submitted
+            task.due = arrival
             return
         slo_seconds = task.job.slo_seconds
         priority_shift = task.job.priority * _PRIORITY_SECONDS
         patience = _PATIENCE * task.seconds * len(entry.jobs)
         task.deadline = entry.submitted + (slo_seconds or inf)
-        task.due_if_late = entry.submitted + (slo_seconds or 0) + patience + priority_shift
+        task.due_if_late = arrival + (slo_seconds or 0) + patience + priority_shift
         task.due = min(task.deadline + priority_shift, task.due_if_late)

@@ -16,11 +16,11 @@ from impasto.messages import Command, Decode, Done, Drop, Encode, Preview, Sleep
 
 
 class PoolWorker(GroupState):
-    has_just_answered_a_probe = False
+    has_just_dropped = False
 
     def answered(self, answers: list[Done], now: float) -> Pending:
         pending = super().answered(answers, now)
-        self.has_just_answered_a_probe = pending.kind is Drop
+        self.has_just_dropped = pending.kind is Drop
         return pending
 
 
@@ -35,7 +35,7 @@ class Pools:
     def commands(self, now: float, may_sleep: bool) -> Iterator[tuple[GroupState, Pending]]:
         """What to send, each already noted as pending."""
         for worker in self.workers.values():
-            if worker.phase != "ready" or worker.is_held:
+            if not worker.takes_commands:
                 continue
             if worker.is_asleep or may_sleep:
                 if worker.is_asleep != may_sleep and not worker.pending:
@@ -44,13 +44,14 @@ class Pools:
             for stage in (Stage.DECODE, Stage.ENCODE):
                 if pending := self._give_work(worker, stage, now):
                     yield worker, pending
-            worker.has_just_answered_a_probe = False
+            worker.has_just_dropped = False
 
     def _give_work(self, worker: PoolWorker, stage: Stage, now: float) -> Pending | None:
         if stage not in worker.spec.stages or not worker.is_free(stage) or _holds_a_suspect(worker):
             return None
         # A suspect of either stage must find the worker empty in the end, so nothing overtakes it.
-        wanted = [(task, replica) for each in worker.spec.stages for task, replica in self._wanting(each, now)]
+        stages = sorted(worker.spec.stages)
+        wanted = [(task, replica) for each in stages for task, replica in self._wanting(each, now)]
         allowed = [(task, replica) for task, replica in wanted if not self._avoids(task, worker)]
         suspects = [(task, replica) for task, replica in allowed if task.is_suspect]
         candidates = [(task, replica) for task, replica in suspects or allowed if _needed_stage(task) is stage]
@@ -59,7 +60,7 @@ class Pools:
         task, replica = min(candidates, key=lambda pair: (not pair[0].is_running, urgency(pair[0])))
         if task.is_suspect and worker.pending:
             return None
-        if task.is_suspect and not worker.has_just_answered_a_probe:
+        if task.is_suspect and not worker.has_just_dropped:
             return worker.send(Drop([]), [], now)  # it may have died unnoticed, and the suspect would be blamed
         replica.scheduler.reserve(task)
         return worker.send(_command_for(task), [task], now)
@@ -77,7 +78,7 @@ class Pools:
         """Whether the task last failed on this worker, and another could take it."""
         if task.failed_on != worker.index:
             return False
-        others = (other for other in self.workers.values() if other is not worker and other.phase == "ready")
+        others = (other for other in self.workers.values() if other is not worker and other.state == "ready")
         return any(_needed_stage(task) in other.spec.stages for other in others)
 
 

@@ -6,17 +6,16 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 from impasto.config.profiler import ProfilerConfig
 from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.promise import promise
 from impasto.engine.replica import Replica
 from impasto.errors import ProfileError, UnavailableError
 from impasto.messages import Done, StartProfile, Step, StopProfile
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class Traces(TypedDict):
@@ -26,17 +25,11 @@ class Traces(TypedDict):
     lost: list[str]  # the groups whose workers failed while they recorded
 
 
-def _promise() -> Future[T]:
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
-    return future
-
-
 @dataclass(eq=False)
 class _Profile:
     name: str
-    started: Future[None] = field(default_factory=_promise)
-    stopped: Future[Traces] = field(default_factory=_promise)
+    started: Future[None] = field(default_factory=promise)
+    stopped: Future[Traces] = field(default_factory=promise)
     steps: int = 0  # since its start, of all replicas
     recordings: Counter[int] = field(default_factory=Counter)  # by group; a restart begins another
     traces: list[str] = field(default_factory=list)
@@ -65,7 +58,7 @@ class Profiles:
         self._wanted = None
         if self._open:
             return self._open[-1].stopped
-        nothing: Future[Traces] = _promise()
+        nothing: Future[Traces] = promise()
         nothing.set_result(Traces(traces=[], lost=[]))
         return nothing
 

@@ -56,6 +56,15 @@ class Replica(GroupState):
     def is_idle(self) -> bool:
         return not (self.pending or self.team_at_work or self.has_jobs)
 
+    @property
+    def is_spare(self) -> bool:
+        """Whether it is ready and has no work. A probe is none."""
+        return self.state == "ready" and (self.is_idle or (self.probe is not None and not self.has_jobs))
+
+    @property
+    def is_quiet(self) -> bool:
+        return super().is_quiet and not self.team_at_work
+
     def waits_for(self, index: int) -> bool:
         """Whether it would hang in a collective if that replica's worker ended now."""
         return index in self.queued_with or {index, self.index} <= self.team_at_work
@@ -69,7 +78,7 @@ class Replica(GroupState):
         self, now: float, may_sleep: bool, vacancies: float = inf, others_idle: bool = False
     ) -> Iterator[Command]:
         """A command for each lane that is free and has work. The last two arguments are the scheduler's."""
-        if self.phase != "ready" or self.is_held:
+        if not self.takes_commands:
             return
         if self.is_asleep:
             if not may_sleep and not self.pending:

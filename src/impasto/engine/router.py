@@ -11,6 +11,7 @@ class Router:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._last = -1
+        self._dice = random.Random(0)  # so that a history can be replayed
 
     def choose(self, candidates: Mapping[int, Scheduler], busy: Container[int] = ()) -> int:
         """The index of a candidate. Ties go to one that owes no answer, and then to the next in turn."""
@@ -24,5 +25,5 @@ class Router:
             case "least-queue-length":
                 self._last = min(free_first, key=lambda index: candidates[index].job_count)
             case "random":
-                self._last = random.choice(in_turn)
+                self._last = self._dice.choice(in_turn)
         return self._last

@@ -33,7 +33,7 @@ class Scaler:
         if self._config.min_replicas is None:
             return
         steady = len(replicas) == self.wanted and all(each.state == "ready" or each.is_hopeless for each in replicas)
-        spare = any(replica.state == "ready" and replica.is_idle for replica in replicas)
+        spare = any(replica.is_spare for replica in replicas)
         self._steady_since = min(self._steady_since, now) if steady else inf
         self._spare_since = min(self._spare_since, now) if spare else inf
         grow_at = shrink_at = inf

@@ -3,7 +3,8 @@
 from typing import Literal, TypedDict
 
 # "down" waits out its back-off, "draining" finishes its work before it leaves, and "stopping" frees its devices.
-State = Literal["starting", "ready", "down", "draining", "stopping", "asleep"]
+# "unresponsive" has not answered a probe in time, and is replaced unless it does.
+State = Literal["starting", "ready", "unresponsive", "down", "draining", "stopping", "asleep"]
 
 
 class ReplicaStatus(TypedDict):

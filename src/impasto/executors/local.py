@@ -11,13 +11,17 @@ import sys
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError, WorkerLostError
 from impasto.executors.answers import Answers, merged_ready
+from impasto.executors.endings import OomKills, ending
 from impasto.executors.folder import SharedFolder
 from impasto.messages import HEADER, Command, Done, Fatal, Lane, Launch, Ready, frame
 
@@ -25,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+PROBE_TIMEOUT = 5.0
+_GLANCE_SECONDS = 1.0  # between looks at the processes
 _EXIT_SECONDS = 30  # a process that is stuck in the driver of a broken GPU never ends
 
 # Reads process groups until this process ends, however it ends. A worker cannot clean up if it is stopped, or stuck.
@@ -54,6 +60,8 @@ class LocalGroup:
         self._answered: asyncio.Queue[list[Any]] = asyncio.Queue()
         self._workers: list[_Worker] = []
         self._listeners: list[asyncio.Task[ImpastoError]] = []
+        self._watch: asyncio.Task[ImpastoError] | None = None
+        self._oom_kills = OomKills()
         self._rendezvous: Path | None = None
         self._janitor: subprocess.Popen[bytes] | None = None
 
@@ -90,6 +98,7 @@ class LocalGroup:
             self._janitor.stdin.write(b"%d\n" % worker.process.pid)
             self._listeners.append(asyncio.create_task(self._listen(launch.rank, worker, answers)))
             worker.writer.write(frame(replace(launch, rendezvous=str(self._rendezvous))))
+        self._watch = asyncio.create_task(self._watch_processes([launch.rank for launch in launches]))
 
     def send(self, lane: Lane, command: Command) -> None:
         message = frame((lane, command))
@@ -101,14 +110,15 @@ class LocalGroup:
 
     async def _unless_lost(self, awaitable: Awaitable[T]) -> T:
         task = asyncio.ensure_future(awaitable)
+        alarms = [*self._listeners, *filter(None, [self._watch])]
         try:
-            await asyncio.wait([task, *self._listeners], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, *alarms], return_when=asyncio.FIRST_COMPLETED)
             if task.done():
                 return task.result()
             for worker, listener in zip(self._workers, self._listeners, strict=True):
                 if worker.reader.at_eof():  # the cause, where other ranks report that they lost this one
                     raise await listener
-            raise next(listener.result() for listener in self._listeners if listener.done())
+            raise next(alarm.result() for alarm in alarms if alarm.done())
         finally:
             task.cancel()
 
@@ -119,6 +129,8 @@ class LocalGroup:
                 os.killpg(worker.process.pid, signal.SIGKILL)
         for listener in self._listeners:
             listener.cancel()
+        if self._watch:
+            self._watch.cancel()
         workers = self._workers
         self._workers = []
         self._listeners = []
@@ -161,9 +173,29 @@ class LocalGroup:
                 if complete := answers.add(rank, message):
                     self._answered.put_nowait(complete)
         status = await _exit_status(worker.process)
-        cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-        hint = ", which is often the system running out of memory" if status == -signal.SIGKILL else ""
-        return WorkerLostError(f"{self._spec.worker_name(rank)} {cause}{hint}")
+        return ending(self._spec.worker_name(rank), status, self._oom_kills)
+
+    async def _watch_processes(self, ranks: list[int]) -> ImpastoError:
+        """Returns once a worker has been stopped for too long. A busy one is not probed, so nothing else would tell.
+
+        It counts its looks and not the time, or a server that is suspended whole would lose its workers on resuming.
+        """
+        patience = PROBE_TIMEOUT if self._config.watchdog_timeout else inf
+        stopped_seconds = dict.fromkeys(ranks, 0.0)
+        while True:
+            await asyncio.sleep(_GLANCE_SECONDS)
+            self._oom_kills.read()
+            for rank, pid in zip(ranks, self.pids, strict=True):
+                stopped_seconds[rank] = stopped_seconds[rank] + _GLANCE_SECONDS if _is_stopped(pid) else 0.0
+                if stopped_seconds[rank] > patience:
+                    return WorkerLostError(f"{self._spec.worker_name(rank)} has been stopped by a signal")
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:  # its listener tells of its end
+        return False
 
 
 async def _exit_status(process: subprocess.Popen[bytes]) -> int:

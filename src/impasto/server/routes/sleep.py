@@ -3,9 +3,10 @@
 import asyncio
 from typing import Any, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, ConfigDict
 
+from impasto.engine.sleep import OvertakenError
 from impasto.server.service import Served, Service
 
 PREFIX = "/v1/omni"
@@ -34,14 +35,16 @@ async def sleep(service: Served, body: Rest | None = None) -> dict[str, Any]:
 
 @router.post("/wakeup")
 async def wake_up(service: Served, body: Stages | None = None) -> dict[str, Any]:
-    if service.engine.config.enable_sleep_mode and not service.engine.asleep:
+    if service.engine.config.enable_sleep_mode and service.engine.is_awake:
         return {"status": "SKIPPED", "reason": "the model is awake"}
     return await _change(service, asleep=False)
 
 
 async def _change(service: Service, asleep: bool) -> dict[str, Any]:
     service.admission.check_open()
-    await asyncio.wrap_future(service.engine.set_asleep(asleep))
-    replicas = service.engine.status()["replicas"]
-    acks = [{"stage_id": 0, "replica_id": each["index"], "state": each["state"]} for each in replicas]
+    try:
+        states = await asyncio.wrap_future(service.engine.set_asleep(asleep))
+    except OvertakenError as error:
+        raise HTTPException(409, str(error)) from None
+    acks = [{"stage_id": 0, "replica_id": index, "state": state} for index, state in sorted(states.items())]
     return {"status": "SUCCESS", "acks": acks}
