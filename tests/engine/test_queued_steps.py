@@ -99,3 +99,17 @@ def test_a_decode_beside_the_steps_does_not_show_that_another_jobs_step_is_done(
     assert bench.dispatcher.replicas[0].pending[MAIN_LANE].deadline > bench.now + seconds
     bench.finish()
     assert bench.is_right(small)
+
+
+def test_steps_that_were_answered_at_once_do_not_teach_the_watchdog_that_they_are_short():
+    bench = started(max_num_seqs=1)
+    for _ in range(3):
+        bench.submit(steps=1, tokens=HUGE)
+        bench.finish()
+    bench.submit(steps=2, tokens=HUGE)
+    bench.until(Step)
+    seconds = bench.dispatcher.replicas[0].pending[MAIN_LANE].expected
+    assert seconds > 10 * bench.config.watchdog_timeout
+    bench.turn()
+    bench.wait(seconds)
+    assert bench.losses == 0

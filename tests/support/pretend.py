@@ -91,8 +91,7 @@ class Workers:
                 done.snapshots.update({name: Snapshot(take(name), b"") for name in ids})
             case Drop(ids):
                 for name in ids:
-                    for table in (self.encoded, self.steps, self.denoised):
-                        table.pop(name, None)
+                    self.forget(name)
             case StartProfile(_, folder):
                 assert self.profile is None
                 self.profile = folder
@@ -105,6 +104,10 @@ class Workers:
         elif isinstance(command, Synchronize | Sleep):
             self.queued_team = None
         return done
+
+    def forget(self, name):
+        for table in (self.encoded, self.steps, self.denoised):
+            table.pop(name, None)
 
     def _step(self, name, done):
         assert name not in self.denoised

@@ -136,13 +136,16 @@ class GroupState:
     @property
     def deadline(self) -> float:
         """When it is next due: to start, to be ready, to answer, or to be probed."""
-        return min(self.answer_deadline, self._next_probe if self.is_quiet else inf)
+        return min(self.answer_deadline, self._next_probe) if self.is_quiet else self.answer_deadline
 
     @property
     def answer_deadline(self) -> float:
         if self.phase in ("down", "starting"):
             return self._start_deadline
-        return min([self.cut_off, *(pending.deadline for pending in self.pending.values())])
+        due = self._last_step.cut_off if self._last_step and self._answers_early else inf
+        for pending in self.pending.values():
+            due = min(due, pending.deadline, pending.cut_off)
+        return due
 
     @property
     def cut_off(self) -> float:
@@ -234,7 +237,7 @@ class GroupState:
         self._note_new_state(pending.command)
         self._count_fallbacks(pending, answers)
         if _is_ordinary(pending, answers):
-            self._costs.count_run(pending.kind, pending.loads, now - pending.sent)
+            self._costs.count_run(pending.kind, pending.loads, self._seconds_at_worst(pending, now))
             if not (answers[0].skipped or pending.has_overlapped or self._profile):
                 self._learn(pending, now - pending.sent)
         self._note_last_step(pending, answers)
@@ -313,6 +316,11 @@ class GroupState:
             totals = sum((Counter(answer.fallbacks) for answer in answers), Counter[str]())
             pending.fallbacks = totals - self._fallbacks
             self._fallbacks.update(pending.fallbacks)
+
+    def _seconds_at_worst(self, answered: Pending, now: float) -> float:
+        """An idle accelerator answers a step at once, which says nothing of how long it will run it."""
+        seconds = now - answered.sent
+        return max(seconds, answered.expected) if self._answers_early and answered.kind is Step else seconds
 
     def _waits_for_steps(self, pending: Pending) -> bool:
         """Whether its answer comes only once the device has finished the steps before it."""
