@@ -121,6 +121,5 @@ class Front:
                 fall_together = [lives.get(each.group) for each in actions if isinstance(each, Stop)]
                 self._judge.stopped(lives[index], error, fall_together)
                 lives.pop(index).end()
-                self._timeline.after(
-                    self._world.dice.choice([0.01, 0.01, 2]), self.tell, self.dispatcher.stopped, index
-                )
+                seconds = self._world.dice.choice([0.01, 0.01, 2])
+                self._timeline.after(seconds, self.tell, self.dispatcher.stopped, index)

@@ -1,4 +1,4 @@
-"""One history: a deployment, its clients and its faults, all drawn from a seed; and then a calm in which all must end."""
+"""One history: a deployment, its clients and its faults, drawn from a seed; then a calm in which all must end."""
 
 import random
 from dataclasses import dataclass

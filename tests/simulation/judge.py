@@ -133,9 +133,8 @@ class Judge:
     def _check_stored_end(self, job_id, record):
         is_killer = self._world.stored_orders[job_id].ends_front_in is not None
         code = record["error"]["code"] if record["status"] == "failed" else None
-        self.outcomes[
-            {None: "stored jobs completed", "generation_failed": "stored jobs pinned"}.get(code, "other")
-        ] += 1
+        outcome = {None: "completed", "generation_failed": "pinned"}.get(code, "failed otherwise")
+        self.outcomes[f"stored jobs {outcome}"] += 1
         if code == "generation_failed" and not is_killer:
             assert self.crashes_met[job_id] > MOST_CRASHES_ALONE, f"the innocent {job_id} is given up"
 

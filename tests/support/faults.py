@@ -6,8 +6,8 @@
     faults.arm("exit", times=1)                 # the next step of any request ends one worker
     faults.clear()
 
-Kinds: "raise", "oom", "crowded" (out of memory only in a batch of several), "nan", "hang", "stop" (SIGSTOP), "exit" and
-"wait" (until the faults are cleared).
+Kinds: "raise", "oom", "crowded" (out of memory only in a batch of several), "nan", "hang", "stop" (SIGSTOP), "exit",
+"kill" (SIGKILL, as from outside) and "wait" (until the faults are cleared).
 `at` is a request's step from 1, "encode" or "decode"; None is any step. Two places have no prompt: the worker's
 "start", and "write", inside a text encoder's rewriting.
 A fault strikes `times` times, or for ever. Faults are files that the workers read before each step, so a prompt, and
@@ -80,6 +80,8 @@ def _strike(rank, at, prompt="", state=None, batch=1):
                         time.sleep(0.02)
                 case "stop":
                     os.kill(os.getpid(), signal.SIGSTOP)
+                case "kill":
+                    os.kill(os.getpid(), signal.SIGKILL)
                 case "exit":
                     os._exit(3)
                 case _:

@@ -100,7 +100,7 @@ class Dispatcher:
             self._placement.unassign(entry)
             self.ledger.close(entry)
             for group in self.groups.values():
-                group.abandon(self.ledger.is_current, self._clock())
+                group.abandon(self.ledger.by_job, self._clock())
 
     def fail_all(self, reason: str) -> None:
         for entry in list(self.ledger.entries.values()):

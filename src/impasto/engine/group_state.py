@@ -1,7 +1,7 @@
 """What the dispatcher knows of one group of workers: whether it is up, what it owes, and by when."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Container
 from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
@@ -213,10 +213,10 @@ class GroupState:
         self.is_unresponsive = True
         self.probe.deadline = now + self._watchdog.recovery_allowance
 
-    def abandon(self, is_wanted: Callable[[Task], bool], now: float) -> None:
+    def abandon(self, wanted_jobs: Container[str], now: float) -> None:
         """Sets a cut-off for each command whose every job has been given up. A command cannot be interrupted."""
         for work in self.unfinished:
-            if not work.tasks or work.cut_off < inf or any(map(is_wanted, work.tasks)):
+            if not work.tasks or work.cut_off < inf or any(task.id in wanted_jobs for task in work.tasks):
                 continue
             ahead = self.queued_step.expected if self.queued_step and work is not self.queued_step else 0.0
             work.cut_off = now + self._watchdog.abandoned_allowance(work.sent + ahead + work.expected - now)
