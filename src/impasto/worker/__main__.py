@@ -2,15 +2,18 @@
 
 import gc
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from impasto.errors import ImpastoError, as_failure
-from impasto.logs import configure_logging
+from impasto import logs
+from impasto.errors import ConfigError, ImpastoError, as_failure
 from impasto.messages import MAIN_LANE, Command, Done, Fatal, Lane
+from impasto.tracing.tags import CURRENT_TAGS, tag_of_job
 from impasto.worker.channel import Channel
 from impasto.worker.environment import set_environment
 
@@ -32,19 +35,35 @@ def _serve(channel: Channel, lane: Lane, execute: Callable[[Command], Done]) -> 
     """Answers one lane's commands, until one of them fails the worker."""
     with _reporting_failure(channel):
         while True:
-            done = execute(channel.receive(lane))
+            command = channel.receive(lane)
+            CURRENT_TAGS.set(tuple(dict.fromkeys(map(tag_of_job, command.ids))))
+            done = execute(command)
             channel.send(replace(done, lane=lane))
 
 
+def _start_logging() -> None:
+    level = logs.level_from_environment(logging.INFO)
+    file = os.environ.get(logs.FILE_VARIABLE)
+    try:
+        logs.configure_logging(Path(file) if file else None, level)
+    except ConfigError as error:  # a log file that has gone is no reason to refuse a restart
+        logs.configure_logging(level=level)
+        logger.warning("%s", error)
+    if logs.LEVEL_VARIABLE not in os.environ:  # a server sets it, and a script's terminal stays quiet
+        logs.phase_logger.setLevel(logging.WARNING)
+
+
 def main() -> None:
-    configure_logging()
     set_environment()
     channel = Channel(int(sys.argv[1]))
     gc.disable()  # until the libraries are imported, which it would slow by a third
     with _reporting_failure(channel):
-        from impasto.worker.startup import start  # slow, so the channel is already watching for the engine's end
+        _start_logging()
+        launch = channel.receive_launch()
+        with logs.startup_phase("importing", launch.config.groups[launch.group].worker_name(launch.rank)):
+            from impasto.worker.startup import start  # slow, so the channel is already watching for the engine's end
 
-        runner, lanes, ready = start(channel.receive_launch())
+        runner, lanes, ready = start(launch)
         for stage in lanes.stages:
             lanes.start(stage, partial(_serve, channel, stage, runner.execute))
         channel.send(ready)
