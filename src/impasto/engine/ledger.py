@@ -10,6 +10,8 @@ from impasto.engine.stopwatch import Stopwatch
 from impasto.engine.task import Task
 from impasto.messages import Command, Job
 from impasto.request import Output, Result
+from impasto.tracing.tags import about
+from impasto.tracing.trace import trace_for_ticket
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,8 @@ class Ticket(Future[Result]):
     def __init__(self, request_id: str) -> None:
         super().__init__()
         self.id = request_id
+        self.trace = trace_for_ticket(request_id)
+        self.about = about(self.trace.tag)  # the `extra` of a log line about it, on any thread
 
 
 class Entry:
@@ -73,7 +77,7 @@ class Entry:
         try:
             self._on_progress(self._steps_reported, len(self.jobs) * latest.course.steps)
         except Exception:  # the caller's code, which must not take a replica down
-            logger.exception("A progress callback failed, and is not called again")
+            logger.exception("A progress callback failed, and is not called again", extra=self.ticket.about)
             self._on_progress = None
 
     def report_preview(self, job_id: str, number: int, picture: Output) -> None:
@@ -84,7 +88,7 @@ class Entry:
         try:
             self._on_preview(list(self.tasks).index(job_id), number, picture)
         except Exception:
-            logger.exception("A preview callback failed, and is not called again")
+            logger.exception("A preview callback failed, and is not called again", extra=self.ticket.about)
             self._on_preview = None
 
 
@@ -99,6 +103,7 @@ class Ledger:
     def open(self, entry: Entry, now: float) -> None:
         entry.submitted = now
         entry.stopwatch = Stopwatch(now)
+        entry.ticket.trace.engine_changes = entry.stopwatch.changes
         self.entries[entry.ticket.id] = entry
         self.unstarted[entry.ticket.id] = entry
         self.by_job.update(dict.fromkeys(entry.tasks, entry))

@@ -1,22 +1,21 @@
-"""The engine's Prometheus metrics, and its one log line for each request."""
+"""The engine's Prometheus metrics, and what it tells each request's trace."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from impasto.accel.fallbacks import Reason
+from impasto.catalog.settings import ClipSettings
 from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.ledger import Ticket
 from impasto.engine.status import Status
-from impasto.errors import one_line
+from impasto.errors import RequestError, one_line
 from impasto.messages import Job, Step
 from impasto.request import Result
-
-logger = logging.getLogger(__name__)
+from impasto.tracing.summary import Work
 
 _SECONDS = tuple(step * 10.0**power for power in range(-2, 4) for step in (1, 2, 3, 5, 7.5))
 _COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -98,27 +97,46 @@ class Metrics:
             self._batch_size.labels(group.index).observe(len(pending.tasks))
             self._team_size.labels(group.index).observe(pending.degree)
 
-    def request_done(self, request_id: str, jobs: list[Job], accepted: float, ticket: Future[Result]) -> None:
-        """Counts a request that has ended, and logs it. The line has no prompt: that is the user's."""
-        settings = jobs[0].settings
-        seconds = time.monotonic() - accepted
-        asked = f"{len(jobs)} of {settings.width}x{settings.height}, {settings.num_inference_steps} steps"
+    def request_accepted(self, ticket: Ticket, jobs: list[Job]) -> None:
+        """Follows a request from now until its ticket is settled."""
+        work = _work_of(jobs)
+        ticket.trace.enter_engine(work)
+        accepted = time.monotonic()
+        ticket.add_done_callback(lambda _: self._request_done(ticket, work, time.monotonic() - accepted))
+
+    def _request_done(self, ticket: Ticket, work: Work, seconds: float) -> None:
+        replica = None
         if ticket.cancelled():
             self._cancelled.inc()
-            logger.info("Request %s (%s) was cancelled after %.2f s", request_id, asked, seconds)
-            return
-        if error := ticket.exception():
+            ticket.trace.cancel()
+        elif error := ticket.exception():
             self._failed.inc()
-            logger.info("Request %s (%s) failed after %.2f s: %s", request_id, asked, seconds, one_line(error))
-            return
-        result = ticket.result()
+            ticket.trace.fail(one_line(error), error.param if isinstance(error, RequestError) else None)
+        else:
+            replica = ticket.result().replica
+            self._count_result(ticket.result(), work, seconds)
+        ticket.trace.leave_engine(replica)
+
+    def _count_result(self, result: Result, work: Work, seconds: float) -> None:
         self._succeeded.inc()
-        self._outputs.inc(len(jobs))
+        self._outputs.inc(work.outputs)
         self._memory.labels(result.replica).set(result.peak_memory_mb)
         self._latency.labels(result.replica).observe(seconds)
-        self._pixels.labels(result.replica).observe(settings.width * settings.height)
-        self._steps.labels(result.replica).observe(settings.num_inference_steps)
+        self._pixels.labels(result.replica).observe(work.width * work.height)
+        self._steps.labels(result.replica).observe(work.steps)
         for phase, histogram in self._phases.items():
             histogram.labels(result.replica).observe(result.stage_durations.get(phase, 0))
-        phases = ", ".join(f"{phase} {spent:.2f}" for phase, spent in result.stage_durations.items())
-        logger.info("Request %s (%s) took %.2f s on replica %d: %s", request_id, asked, seconds, result.replica, phases)
+
+
+def _work_of(jobs: list[Job]) -> Work:
+    settings = jobs[0].settings
+    return Work(
+        width=settings.width,
+        height=settings.height,
+        frames=settings.frames_made if isinstance(settings, ClipSettings) else None,
+        steps=settings.num_inference_steps,
+        outputs=len(jobs),
+        seeds=[job.noise.seed for job in jobs if job.noise.seed is not None],
+        adapter=settings.lora.name if settings.lora else None,
+        adapter_scale=settings.lora.scale if settings.lora else None,
+    )
