@@ -89,6 +89,12 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f" (did you mean {matches[0]!r}?)" if matches else ""
 
 
+def invalid_field(problems: Iterable[Mapping[str, Any]]) -> str | None:
+    """The field that the first of Pydantic's problems is in, for `RequestError.param`."""
+    place = next(iter(problems), {}).get("loc")
+    return place[0] if place and isinstance(place[0], str) else None
+
+
 def describe_invalid(problems: Iterable[Mapping[str, Any]], known: Iterable[str] = ()) -> str:
     """Pydantic's list of problems as one line."""
     known = list(known)

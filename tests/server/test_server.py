@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import re
 import zipfile
 
 import httpx
@@ -74,7 +75,8 @@ def test_64_requests_released_together_each_get_their_own_stock_picture(server, 
 def test_equal_requests_with_equal_client_ids_are_all_answered(server):
     responses = release_together(server, [SMALL | {"seed": 1}] * 32, headers={"X-Request-Id": "same"})
     assert [response.status_code for response in responses] == [200] * 32
-    assert len({response.headers["x-request-id"] for response in responses}) == 32
+    assert {response.headers["x-request-id"] for response in responses} == {"same"}
+    assert len(set(re.findall(r"\[same\] Request (\w+) .* took", server.log))) == 32
 
 
 def release_together(server, bodies, headers=None):

@@ -10,17 +10,28 @@ from typing import Any
 
 from fastapi import FastAPI, HTTPException
 from fastapi.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from impasto.server.errors import handle_errors
 from impasto.server.guards.admission_middleware import AdmissionMiddleware
 from impasto.server.guards.keys import KeyCheck
 from impasto.server.playground import routes as playground
+from impasto.server.request_tracing import RequestTracing
 from impasto.server.routes import admin, chat, docs_page, health, images, metrics, profile, sleep, videos
 from impasto.server.routes.openapi import describe_api
 from impasto.server.service import Service
 
 
-def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: float = 60) -> FastAPI:
+class _TracedApp(FastAPI):
+    """An application whose tracing stands outside Starlette's handler of 500s, where `add_middleware` cannot put it."""
+
+    def build_middleware_stack(self) -> ASGIApp:
+        return RequestTracing(super().build_middleware_stack(), self.state.service.engine.metrics.registry)
+
+
+def build_app(
+    service: Service, api_keys: Sequence[str] = (), client_timeout: float = 60, has_stats: bool = True
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         upkeep = asyncio.create_task(service.jobs.maintain()) if service.jobs else None
@@ -28,9 +39,10 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
         if upkeep:
             upkeep.cancel()
 
-    app = FastAPI(title="Impasto", version=version("impasto"), lifespan=lifespan, docs_url=None, redoc_url=None)
+    app = _TracedApp(title="Impasto", version=version("impasto"), lifespan=lifespan, docs_url=None, redoc_url=None)
     app.openapi = cache(partial(describe_api, app, service, keyed=bool(api_keys)))  # type: ignore[method-assign]
     app.state.service = service
+    app.state.has_stats = has_stats
     handle_errors(app)
     app.add_middleware(
         AdmissionMiddleware, admission=service.admission, options=service.options, client_timeout=client_timeout
@@ -46,7 +58,6 @@ def build_app(service: Service, api_keys: Sequence[str] = (), client_timeout: fl
             allow_credentials=options.allow_credentials,
             expose_headers=["X-Request-Id", "X-Seed", "X-Warning", "Retry-After", "Content-Disposition"],
         )
-    app.add_middleware(metrics.RequestLog, registry=service.engine.metrics.registry)
     for routes in (health, metrics, docs_page, images, chat, videos, sleep, admin, playground):
         app.include_router(routes.router)
     if service.engine.config.profiler_config.profiler:

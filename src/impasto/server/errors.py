@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from impasto.errors import (
+    ContentFilteredError,
     GenerationError,
     ImpastoError,
     OverloadedError,
@@ -18,25 +19,43 @@ from impasto.errors import (
     StorageError,
     UnavailableError,
     describe_invalid,
+    invalid_field,
 )
+from impasto.server.request_tracing import note_error
 
 CLIENT_GONE = 499  # nginx's code; no client sees it
 RETRY_LATER = {"Retry-After": "5"}
+MODERATION_BLOCKED = "moderation_blocked"  # OpenAI's code for a picture that its safety system withheld
+_MAX_PARAM_LENGTH = 80  # an unknown field's name is the client's own text
 
 
-def error_response(status: int, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
+def error_response(
+    status: int, message: str, headers: dict[str, str] | None = None, param: str | None = None, **other: str
+) -> JSONResponse:
+    """An error's answer, whose reason also goes to the request's log line. `other` replaces its type or its code."""
     kind = "Client Closed Request" if status == CLIENT_GONE else HTTPStatus(status).phrase
-    printable = message.encode(errors="replace").decode()  # it may quote text that is not valid Unicode
-    return JSONResponse({"error": {"message": printable, "type": kind, "param": None, "code": status}}, status, headers)
+    message = _printable(message)
+    param = _printable(param)[:_MAX_PARAM_LENGTH] if param else None
+    note_error(message, param)
+    error = {"message": message, "type": kind, "param": param, "code": status}
+    return JSONResponse({"error": error | other}, status, headers)
+
+
+def _printable(text: str) -> str:
+    """Text that can be sent. What a client wrote may not be valid Unicode."""
+    return text.encode(errors="replace").decode()
 
 
 def response_for(error: BaseException) -> JSONResponse:
     match error:
         case RequestValidationError():
             problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
-            return error_response(400, describe_invalid(problems))
+            return error_response(400, describe_invalid(problems), param=invalid_field(problems))
+        case ContentFilteredError():
+            kind = "image_generation_user_error"
+            return error_response(400, str(error), None, error.param, type=kind, code=MODERATION_BLOCKED)
         case RequestError():
-            return error_response(400, str(error))
+            return error_response(400, str(error), param=error.param)
         case GenerationError() | ProfileError():
             return error_response(500, str(error))
         case StorageError():

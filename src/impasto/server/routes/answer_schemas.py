@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from impasto.server.errors import MODERATION_BLOCKED
 from impasto.server.events import EVENT_STREAM
 
 Schema = dict[str, Any]
@@ -25,7 +26,7 @@ def _files(*media_types: str) -> Schema:
     return {each: {} for each in media_types}
 
 
-_ERROR = _object(error=_object(message="string", type="string", param="null", code="integer"))
+_ERROR = _object(error=_object(message="string", type="string", param="string null", code="integer string"))
 _STILLS = _files("image/png", "image/jpeg", "image/webp")
 _PICTURE = _object(b64_json="string null", url="string null", revised_prompt="string null", seed="integer")
 _METRICS = _object(stage_durations="object", peak_memory_mb="number")
@@ -72,4 +73,5 @@ def responses(method: str, path: str, declared: Schema) -> Schema:
         return answers | {
             "503": {"description": "Why not", "content": _json(_object(status="string", reason="string"))}
         }
-    return answers | {"default": {"description": "An error; its code is the status", "content": _json(_ERROR)}}
+    meaning = f"An error. Its code is the status, or {MODERATION_BLOCKED}; its param is the field at fault, if one is"
+    return answers | {"default": {"description": meaning, "content": _json(_ERROR)}}

@@ -34,6 +34,7 @@ def describe_api(app: FastAPI, service: Service, keyed: bool) -> Schema:
     about = (
         f"A body has at most {service.options.max_body_size:d} bytes. A setting that the model lacks is refused by"
         " name. vLLM-Omni's names for settings, and OpenAI's fields that have no meaning here, are accepted too."
+        " Every answer has the header X-Request-Id, with the request's own value if it has one."
     )
     document = get_openapi(title=app.title, version=app.version, description=about, routes=app.routes)
     foreign = _PICTURE_PATHS if service.engine.makes_video else _VIDEO_PATHS
