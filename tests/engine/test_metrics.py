@@ -25,7 +25,7 @@ def one_at_a_time(checkpoint, tmp_path):
     flags = "--enforce-eager", "--max-num-seqs=1", "--log-stats", f"--log-file={file}"
     with Server(checkpoint("qwen-image"), *flags) as server:
         yield server
-        assert file.read_text() == server.log
+        assert sorted(file.read_text().splitlines()) == sorted(server.log.splitlines())  # two processes write each
 
 
 def scrape(server):

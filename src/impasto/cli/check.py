@@ -9,7 +9,7 @@ from impasto.cli.interrupt import exit_on_interrupt
 from impasto.cli.request_flags import add_request_flags, read_request
 from impasto.config.build import build_config
 from impasto.config.vae_default import with_default_bands
-from impasto.logs import configure_logging
+from impasto.logs import configure_logging, level_from_environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
 
         from impasto.bench.check import check
 
-        configure_logging(level=logging.WARNING)
+        configure_logging(level=level_from_environment(logging.WARNING))
         config = with_default_bands(build_config(model=args.model, **engine_settings(args)))
         request = read_request(args)
     with Console(stderr=True).status("Running Impasto, and then stock diffusers"):

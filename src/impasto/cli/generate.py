@@ -15,7 +15,7 @@ from impasto.cli.request_flags import add_request_flags, read_request
 from impasto.config.build import build_config
 from impasto.config.vae_default import with_default_bands
 from impasto.errors import ConfigError, ImpastoError
-from impasto.logs import configure_logging
+from impasto.logs import configure_logging, level_from_environment
 
 if TYPE_CHECKING:
     from impasto.request import Output
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         from impasto.api.progress import StepBar
         from impasto.engine.engine import Engine
 
-        configure_logging(level=logging.WARNING)
+        configure_logging(level=level_from_environment(logging.WARNING))
         request = replace(read_request(args), count=args.n)
         engine = Engine(with_default_bands(build_config(model=args.model, **engine_settings(args))))
     with closing(engine):

@@ -1,13 +1,14 @@
 """rank the layouts of a model on some GPUs, without its weights"""
 
 import argparse
+import logging
 import shlex
 from typing import Any
 
 from impasto.config.build import build_config
 from impasto.config.engine import PATH_SETTINGS
 from impasto.errors import ConfigError
-from impasto.logs import configure_logging
+from impasto.logs import configure_logging, level_from_environment
 
 _REQUEST = {
     "num_frames": ["--frames"],
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
     from impasto.plan.search import NODE, rank_layouts
     from impasto.request import parse_size
 
-    configure_logging()
+    configure_logging(level=level_from_environment(logging.INFO))
     for flag, value in {"--gpu-memory": args.gpu_memory, "--link": args.link, "--top": args.top}.items():
         if value is not None and not 0 < value < 1e6:
             raise ConfigError(f"{flag} must be a positive number below a million (got {value})")

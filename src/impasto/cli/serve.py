@@ -1,14 +1,19 @@
 """serve a model over HTTP, with OpenAI's routes"""
 
 import argparse
+import logging
 import os
+import sys
+import time
 from pathlib import Path
 
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.cli.http_flags import add_http_flags, http_options
 from impasto.cli.interrupt import exit_on_interrupt
-from impasto.errors import ConfigError
-from impasto.logs import configure_logging
+from impasto.cli.log_flags import add_log_flags, log_format, start_logging, with_worker_logging
+from impasto.errors import ConfigError, ImpastoError
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,15 +48,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
     add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
-    add("--log-file", type=Path, metavar="FILE", help="also append the server's log to this file")
     add("--num-gpus", metavar="N", help="with no layout, the planner chooses one for this many devices")
     add("--gpu", metavar="NAME", help="the card that the planner assumes, such as h100 (default: this machine's)")
+    add_log_flags(parser)
     add_http_flags(parser)
     add_engine_flags(parser)
 
 
 @exit_on_interrupt()  # until the server takes the signals over
 def run(args: argparse.Namespace) -> None:
+    start_logging(args)  # before the libraries are imported, some of which keep the stream that they find
+    try:
+        _serve(args)
+    except ImpastoError as error:
+        if log_format(args) == "text":
+            raise
+        logger.critical("%s", error)
+        sys.exit(1)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    began = time.monotonic()
     from impasto.plan.launch import planned_config
     from impasto.server.serve import ServerOptions, serve
 
@@ -62,7 +79,6 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError(f"{flag} must be a positive number of seconds (got {seconds})")
     if not args.shutdown_timeout >= 0:
         raise ConfigError(f"--shutdown-timeout must be zero or more seconds (got {args.shutdown_timeout})")
-    configure_logging(args.log_file)
     options = ServerOptions(
         host=args.host,
         port=args.port,
@@ -74,9 +90,14 @@ def run(args: argparse.Namespace) -> None:
         client_timeout=args.client_timeout,
         shutdown_timeout=args.shutdown_timeout,
         http=http_options(args),
+        uvicorn_log_level=args.uvicorn_log_level,
+        has_access_log=not args.disable_uvicorn_access_log,
+        has_stats=not args.disable_log_stats,
+        traces_endpoint=args.otlp_traces_endpoint,
+        began=began,
     )
     config = planned_config(args.num_gpus, args.gpu, model=args.model or args.model_flag, **engine_settings(args))
-    serve(config, options)
+    serve(with_worker_logging(config, args), options)
 
 
 def _api_keys(flags: list[str] | None) -> list[str]:

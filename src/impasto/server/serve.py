@@ -9,7 +9,7 @@ import ssl
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,14 +21,18 @@ import uvicorn
 from impasto.config.engine import EngineConfig
 from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, UnavailableError
+from impasto.logs import phase_logger
 from impasto.server.app import build_app
+from impasto.server.drain_log import DrainLog
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.connection import Connection
 from impasto.server.guards.limits import check_defaults
 from impasto.server.job_store import JobStore
 from impasto.server.options import HttpOptions
+from impasto.server.request_tracing import hide_secrets
 from impasto.server.service import Service
 from impasto.server.video_jobs import VideoJobs
+from impasto.tracing.summary import describe_times
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +53,11 @@ class ServerOptions:
     client_timeout: float
     shutdown_timeout: float
     http: HttpOptions
+    uvicorn_log_level: str | None = None
+    has_access_log: bool = True  # at uvicorn's level info
+    has_stats: bool = True
+    traces_endpoint: str | None = field(default=None, repr=False)
+    began: float = field(default_factory=time.monotonic)  # when the command started
 
 
 class _Server(uvicorn.Server):
@@ -58,28 +67,48 @@ class _Server(uvicorn.Server):
     """
 
     def __init__(self, service: Service, options: ServerOptions, tls: ssl.SSLContext | None) -> None:
-        app = build_app(service, options.api_keys, options.client_timeout)
+        app = build_app(service, options.api_keys, options.client_timeout, options.has_stats)
         connection: Any = partial(Connection, client_timeout=options.client_timeout)
-        super().__init__(uvicorn.Config(app, http=connection, ws="none", log_config=None, timeout_keep_alive=75))
+        config = uvicorn.Config(
+            app,
+            http=connection,
+            ws="none",
+            timeout_keep_alive=75,
+            log_config=None,
+            log_level=options.uvicorn_log_level,
+            access_log=options.has_access_log,
+        )
+        super().__init__(config)
+        for name in ("uvicorn.access", "uvicorn.asgi"):
+            logging.getLogger(name).addFilter(hide_secrets)
         self.config.load()
         self.config.ssl = tls
         self._engine = service.engine
         self._admission = service.admission
         self._shutdown_timeout = options.shutdown_timeout
         self._deadline = math.inf
+        self._is_signalled = False
+        self.drain_log: DrainLog | None = None
 
     def stop_within(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
         self._admission.draining = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._is_signalled = True
         self.stop_within(0 if sig == signal.SIGINT else self._shutdown_timeout)
 
     async def on_tick(self, counter: int) -> bool:
+        if self.drain_log:
+            self.drain_log.progress(self._admission.count)
+        elif self._is_signalled:  # not in the signal's handler, which may have interrupted another line
+            self.drain_log = DrainLog(self._admission.count, self._deadline - time.monotonic())
         drained = self._admission.draining and self._admission.empty
         return await super().on_tick(counter) or drained or time.monotonic() >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.drain_log:
+            self.drain_log.close(self._admission.count)
         self._admission.cancel_all()
         threading.Thread(target=self._engine.close).start()  # frees the devices while slow clients still read
         dropping = asyncio.create_task(self._drop_clients_at_deadline())
@@ -98,7 +127,16 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
     host = options.host
     names = options.names or [config.model]
     tls = _tls(options.http)
-    with _bind(host, options.port) as listener, closing(Engine(config)) as engine:
+    with ExitStack() as stack:
+        listener = stack.enter_context(_bind(host, options.port))
+        if options.traces_endpoint is not None:
+            from impasto.tracing.spans import sending_spans
+
+            stack.enter_context(sending_spans(options.traces_endpoint))
+        set_up = time.monotonic()
+        engine = stack.enter_context(closing(Engine(config)))
+        found = time.monotonic()
+        phases = {"setup": set_up - options.began, "find_model": found - set_up}
         port = listener.getsockname()[1]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         count = {"n": config.default_sampling_params.get("num_outputs_per_prompt")}
@@ -116,6 +154,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True)
         pools = [spec.name for spec in config.groups if not spec.is_replica]
         layout = ", and ".join([config.parallel_config.describe(), *pools])
+        _log_phases("Found the model after", phases)
         logger.info("Loading %s (%s) with %s", config.model, engine.model.family.name, layout)
         logger.info("Defaults: %s", ", ".join(f"{name}={value!r}" for name, value in defaults.items()))
 
@@ -123,6 +162,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             if started.exception():
                 server.stop_within(0)
             else:
+                _log_phases("Start-up took", phases | {"start_workers": time.monotonic() - found})
                 logger.info("Serving %s at %s://%s", names[0], "https" if tls else "http", address)
 
         engine.started.add_done_callback(announce)
@@ -130,6 +170,14 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         if engine.started.done():
             with suppress(UnavailableError):  # stopped by the user while it loaded
                 engine.started.result()
+    if server.drain_log:
+        server.drain_log.stopped()
+
+
+def _log_phases(event: str, phases: dict[str, float]) -> None:
+    seconds = sum(phases.values())
+    fields = {"seconds": seconds, "phases": phases}
+    phase_logger.info("%s %.2f s: %s", event, seconds, describe_times(phases), extra={"summary": fields})
 
 
 def _tls(options: HttpOptions) -> ssl.SSLContext | None:
