@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import Context
 from math import inf
 from typing import Any
 
@@ -37,7 +38,8 @@ class Driver:
     def post(self, event: Callable[..., None], *arguments: Any) -> None:
         """Has the loop call `event`, and then poll the dispatcher. Any thread may post."""
         with suppress(RuntimeError):  # the loop is closed, and every request is settled
-            self._loop.call_soon_threadsafe(self._tell, event, *arguments)
+            # In a context of its own, or the engine's later lines would carry the id of the request that posted.
+            self._loop.call_soon_threadsafe(self._tell, event, *arguments, context=Context())
 
     def wake(self) -> None:
         self.post(lambda: None)

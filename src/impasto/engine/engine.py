@@ -4,7 +4,6 @@ import atexit
 import re
 import threading
 import time
-import uuid
 from concurrent.futures import Future
 from datetime import datetime
 from functools import partial
@@ -26,6 +25,7 @@ from impasto.errors import ConfigError, RequestError, UnavailableError
 from impasto.executors.group import group_maker
 from impasto.messages import Job, Ready, Step
 from impasto.request import Request, Result
+from impasto.tracing.trace import new_request_id
 
 
 class Prepared(NamedTuple):
@@ -60,7 +60,7 @@ class Engine:
 
     def prepare(self, request: Request, request_id: str | None = None) -> Prepared:
         """A request's jobs. With pictures this is the slow part of `submit`, which an event loop leaves to a thread."""
-        request_id = request_id or uuid.uuid4().hex  # an id that is given is the server's own, never a client's
+        request_id = request_id or new_request_id()  # an id that is given is the server's own, never a client's
         jobs = self.intake.jobs(request_id, request)
         if self.ready and self.ready.device == "cpu" and any(job.noise.on_device for job in jobs):
             raise RequestError("generator_device names an accelerator, and this model runs on a CPU")
@@ -91,9 +91,7 @@ class Engine:
                 self._admission.check(size)  # another thread may have taken the last place
             self._admission.take(size)
             entry.ticket.add_done_callback(partial(self._release, prepared.id, size))
-            entry.ticket.add_done_callback(
-                partial(self.metrics.request_done, prepared.id, prepared.jobs, time.monotonic())
-            )
+            self.metrics.request_accepted(entry.ticket, prepared.jobs)
             self._driver.post(self._dispatcher.accept, entry)
         return entry.ticket
 

@@ -13,6 +13,7 @@ from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError, RequestError
 from impasto.messages import Job
 from impasto.request import Noise, Request
+from impasto.tracing.tags import job_id
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ class Intake:
             logger.warning("Request %s: %s", request_id, warning)
         return [
             Job(
-                f"{request_id}/{index}",
+                job_id(request_id, index),
                 settings,
                 noise,
                 tokens,

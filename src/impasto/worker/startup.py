@@ -20,6 +20,7 @@ from impasto.config.stages import Stage
 from impasto.errors import ConfigError
 from impasto.executors.folder import shared_folder_of
 from impasto.executors.ray_placement import ClusterLaunch
+from impasto.logs import startup_phase
 from impasto.messages import Launch, Ready
 from impasto.models.config_keys import ignored_keys
 from impasto.models.family import load_family, stages_of
@@ -71,7 +72,8 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Lanes, Ready]:
     steer_libraries(config.diffusion_attention_backend, launch.model.has_family)
     if launch.model.has_family:
         return _start_family(launch, device)
-    stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
+    with startup_phase("loading", config.groups[launch.group].worker_name(launch.rank)):
+        stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
     ready = Ready(device.type, _name(dtype), compiled=False, token_budget=0, weight_bytes=stock.weight_bytes())
     return stock, Lanes(frozenset(), device), ready
 
@@ -100,7 +102,8 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
     # The demo is there to be tried at once, and compiling takes longer than all the rest of its start.
     compiler = Compiler(enabled=spec.is_replica and not config.enforce_eager and config.model != DEMO)
     shared_folder = shared_folder_of(launch.rendezvous) if config.device_count > 1 else None
-    runner = load_runner(launch.model, config, device, meshes, compiler, shared_folder)
+    with startup_phase("loading", spec.worker_name(launch.rank)):
+        runner = load_runner(launch.model, config, device, meshes, compiler, shared_folder)
     lanes = Lanes(overlapping_stages(config, meshes, device), device)
     if spec.is_replica:
         choose_attention(runner.denoising.denoiser, config, compiler)
@@ -108,7 +111,8 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
             logger.info("Attention runs through %s", runner.denoising.denoiser.attention.kernel.name)
     if compiler.enabled and launch.group == launch.rank == 0:
         logger.info("Compiling and warming up; a later start finds the result in the cache")
-    measured = warm_up(runner, launch.model, lanes, launch.samples)
+    with startup_phase("compiling and warm-up" if compiler.enabled else "warm-up", spec.worker_name(launch.rank)):
+        measured = warm_up(runner, launch.model, lanes, launch.samples)
     if spec.is_replica and config.elastic:
         runner.teams = Teams(launch.rendezvous, device)
     if measured.row is not None and not config.enforce_eager:

@@ -76,6 +76,10 @@ class AdmissionControl:
     def empty(self) -> bool:
         return not self._reservations
 
+    @property
+    def count(self) -> int:
+        return len(self._reservations)
+
     def cancel_all(self) -> None:
         """Cancels all admitted work. Requests get 503, and video jobs stay in the store for the next start."""
         for reservation in self._reservations:
