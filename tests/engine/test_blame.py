@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from impasto.config.stages import Stage
 from impasto.engine.blame import KILLS_THAT_PIN, Blame, Failure, Point
 from impasto.errors import GenerationError, OutOfMemoryError, WorkerLostError
 from impasto.executors import endings
@@ -30,7 +31,7 @@ RAISED = GenerationError("raised")
 def test_what_proves_a_request_faulty(failures, is_faulty):
     blame = Blame()
     for error, was_alone in failures:
-        blame.record(Failure(error, 0, Point("0/0", Step, 0), was_alone, time=0))
+        blame.record(Failure(error, 0, Point(0, Stage.DENOISE, 0), was_alone, time=0))
     assert blame.is_suspect
     assert bool(blame.verdict(error)) == is_faulty
 

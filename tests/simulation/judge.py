@@ -111,7 +111,7 @@ class Judge:
             staying = [life for life in sound if not groups[life.index].is_leaving and not self._is_moving(life)]
             assert front.dispatcher.sleep.is_on or not _cover(staying), f"not ready, though all is well: {trouble}"
         else:
-            serving = [life for life in lives if life.is_up and not life.is_parked]
+            serving = [life for life in lives if life.is_up and not life.is_parked and life.ended_at > since]
             unrefuted = [life for life in serving if life.broken_at > since or _may_be_at_work(life, groups)]
             assert _cover(unrefuted), "ready, though a stage has had no working group for ten seconds"
         disk = self._world.disk
@@ -205,4 +205,4 @@ def _cover(lives):
 def _may_be_at_work(life, groups):
     """A live worker that hangs in its work looks like a slow one. That is the watchdog's to find, in its own time."""
     has_work = bool(life.owed) and groups[life.index].probe is None
-    return life.is_alive and (has_work or groups[life.index].queued_step is not None)
+    return has_work or groups[life.index].queued_step is not None

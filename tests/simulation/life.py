@@ -40,6 +40,7 @@ class Life:
         self.is_parked = False  # its weights are on the host
         self.is_disturbed = False  # something has happened to it that could excuse a restart
         self.broken_at = inf  # since when it cannot answer
+        self.ended_at = inf
         self.calm_since = inf  # since when nothing has kept it from serving
         self.owed = {}  # by lane, as the front sees it
         self.last_step = []  # the jobs of the step that was last sent
@@ -70,6 +71,7 @@ class Life:
         if not self.is_alive:
             return
         self.is_alive = False
+        self.ended_at = self._timeline.now
         self._break()
         for other in self._world.lives.values():
             if self in other._queued_with and other._device_free_at > self._timeline.now:

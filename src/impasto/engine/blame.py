@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
+from impasto.config.stages import Stage
 from impasto.errors import ImpastoError, WorkerLostError, one_line
 from impasto.executors.endings import WorkerFaultError
 
@@ -12,10 +13,10 @@ KILLS_THAT_PIN = 8
 
 
 class Point(NamedTuple):
-    """How far a request had come."""
+    """How far a request had come. Its jobs are alike, so it does not matter which of them was at work."""
 
-    job_id: str
-    command: type
+    outputs_done: int
+    stage: Stage
     steps_done: int
 
 

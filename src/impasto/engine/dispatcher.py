@@ -35,6 +35,7 @@ from impasto.errors import (
     RequestTimeoutError,
     UnavailableError,
     WorkerLostError,
+    one_line,
 )
 from impasto.executors.endings import WorkerFaultError
 from impasto.messages import Admit, Decode, Done, Encode, Preview, Ready, Save, Step
@@ -142,7 +143,7 @@ class Dispatcher:
         if pending.kind is Step:
             for task in advanced:
                 self.ledger.by_job[task.id].report_progress(task)
-        self._take_failures(pending, done.failures, group)
+        self._take_failures(pending.tasks, done.failures, group)
 
     def lost(self, index: int, error: ImpastoError) -> None:
         """Stops a group that has failed, and queues its work again."""
@@ -231,9 +232,9 @@ class Dispatcher:
             outputs = [entry.outputs[job.id] for job in entry.jobs]
             self._settle(entry, Result(outputs, task.replica, entry.stopwatch.durations, entry.peak_memory_mb))
 
-    def _take_failures(self, pending: Pending, failures: dict[str, ImpastoError], group: GroupState) -> None:
+    def _take_failures(self, tasks: list[Task], failures: dict[str, ImpastoError], group: GroupState) -> None:
         """Ends or retries the requests whose jobs raised in workers that go on."""
-        failed = [task for task in pending.tasks if task.id in failures]
+        failed = [task for task in tasks if task.id in failures]
         for task in failed:
             if (entry := self.ledger.by_job.get(task.id)) is None:
                 continue
@@ -241,7 +242,7 @@ class Dispatcher:
             if isinstance(error, RequestError | NotFiniteError):  # a second try would end alike
                 self._settle(entry, error)
             else:
-                self._blame(task, pending, group, error, was_alone=True)
+                self._blame(task, group, error, was_alone=True)
         if self.ledger.entries_of(failed):
             self._redistribute()
 
@@ -254,24 +255,27 @@ class Dispatcher:
 
     def _blame_for_loss(self, group: GroupState, error: ImpastoError, in_a_team: bool) -> None:
         """Blames the requests in the commands that a lost group will never answer, or its device may not have run."""
-        at_work = {task: work for work in reversed(group.unfinished) for task in work.tasks}
+        at_work = dict.fromkeys(task for work in group.unfinished for task in work.tasks)
         present = {task.id for task in at_work}
         if isinstance(group, Replica):
             present |= group.scheduler.running.keys()
-        for task, work in at_work.items():
+        for task in at_work:
             if task.id in self.ledger.by_job:
-                self._blame(task, work, group, error, was_alone=len(present) == 1 and not in_a_team)
+                self._blame(task, group, error, was_alone=len(present) == 1 and not in_a_team)
 
-    def _blame(self, task: Task, work: Pending, group: GroupState, error: ImpastoError, was_alone: bool) -> None:
+    def _blame(self, task: Task, group: GroupState, error: ImpastoError, was_alone: bool) -> None:
         """Ends the task's request if that is proven faulty. Any other keeps its finished pictures, and is retried."""
         entry = self.ledger.by_job[task.id]
         is_new_evidence = task.failures_before == entry.blame.failures  # so commands that fail together count once
         if is_new_evidence:
-            point = Point(task.id, work.kind, task.course.steps_done)
+            point = Point(len(entry.outputs), task.course.stage, task.course.steps_done)
             entry.blame.record(Failure(error, group.index, point, was_alone, self._clock()))
         if is_new_evidence and was_alone and (verdict := entry.blame.verdict(error)):
             self._settle(entry, GenerationError(verdict))
-        elif not isinstance(group, Replica):
+            return
+        if is_new_evidence:
+            logger.warning("Request %s is tried again: %s", entry.ticket.id, one_line(error), extra=entry.ticket.about)
+        if not isinstance(group, Replica):
             entry.mark_tasks()  # a pool held nothing that the engine lacks, so every job stays where it is
         elif is_new_evidence or self.ledger.is_current(task):
             self._placement.unassign(entry)
