@@ -204,6 +204,16 @@ def test_a_request_whose_every_job_kills_its_decoder_still_fails():
     assert bench.losses <= 4
 
 
+def test_a_pools_worker_never_has_two_attempts_at_one_job():
+    bench = with_pools(encoder_devices="1", decoder_devices="1", num_replicas=2)
+    ticket = bench.submit(steps=3, previews=1)
+    bench.until(Preview, 2)
+    bench.lose(0)
+    assert list(bench.groups[2].commands) == [Stage.DECODE]
+    bench.finish()
+    assert bench.is_right(ticket)
+
+
 def test_denoised_latents_outlive_their_replica():
     bench = with_pools()
     ticket = bench.submit(steps=3)

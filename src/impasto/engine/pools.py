@@ -52,7 +52,7 @@ class Pools:
         # A suspect of either stage must find the worker empty in the end, so nothing overtakes it.
         stages = sorted(worker.spec.stages)
         wanted = [(task, replica) for each in stages for task, replica in self._wanting(each, now)]
-        allowed = [(task, replica) for task, replica in wanted if not self._avoids(task, worker)]
+        allowed = [(task, replica) for task, replica in wanted if self._may_take(worker, task)]
         suspects = [(task, replica) for task, replica in allowed if task.is_suspect]
         candidates = [(task, replica) for task, replica in suspects or allowed if _needed_stage(task) is stage]
         if not candidates:
@@ -73,6 +73,10 @@ class Pools:
             else:
                 tasks = (task for task in replica.scheduler.running.values() if task.can_decode or task.can_preview)
             yield from ((task, replica) for task in tasks)
+
+    def _may_take(self, worker: PoolWorker, task: Task) -> bool:
+        has_earlier_attempt = any(task.id in pending.command.ids for pending in worker.pending.values())
+        return not has_earlier_attempt and not self._avoids(task, worker)
 
     def _avoids(self, task: Task, worker: PoolWorker) -> bool:
         """Whether the task last failed on this worker, and another could take it."""
