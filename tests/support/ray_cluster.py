@@ -40,10 +40,11 @@ class RayCluster:
         self.nodes = {}  # by Ray's id
         self._started = []
         self.address = None
+        self.head = None  # its id
 
     def __enter__(self):
         try:
-            self.add_node(cpus=0)
+            self.start_head()
         except BaseException:
             self.__exit__()
             raise
@@ -54,12 +55,16 @@ class RayCluster:
             _kill_tree(process)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def add_node(self, cpus=1, gpus=0, env=None):
+    def start_head(self):
+        """After an earlier head's removal, this is a new cluster at the same address."""
+        self.head = self.add_node(cpus=0, is_head=True)
+
+    def add_node(self, cpus=1, gpus=0, env=None, is_head=False):
         """Ray takes the counts on trust."""
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         environment |= self.env | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))} | (env or {})
         process = subprocess.Popen(
-            [sys.executable, "-P", __file__, json.dumps([self.address, cpus, gpus])],
+            [sys.executable, "-P", __file__, json.dumps([self.address, is_head, cpus, gpus])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
@@ -99,7 +104,7 @@ def _kill_tree(process):
         process.stdout.close()
 
 
-def _run_node(address, cpus, gpus):
+def _run_node(address, is_head, cpus, gpus):
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -108,7 +113,8 @@ def _run_node(address, cpus, gpus):
             self._webui_url = ""
 
     params = RayParams(
-        gcs_address=address,
+        gcs_address=None if is_head else address,
+        gcs_server_port=int(address.rpartition(":")[2]) if is_head and address else None,
         node_ip_address=_HOST,
         num_cpus=cpus,
         num_gpus=gpus,
@@ -116,7 +122,7 @@ def _run_node(address, cpus, gpus):
         object_store_memory=100 * 2**20,
         plasma_directory=os.environ["RAY_TMPDIR"],
         include_dashboard=False,
-        include_log_monitor=address is None,
+        include_log_monitor=is_head,
         no_monitor=True,
         webui="",
         min_worker_port=0,
@@ -124,7 +130,7 @@ def _run_node(address, cpus, gpus):
         node_manager_port=0,
         dashboard_agent_listen_port=0,
     )
-    node = NodeWithoutApiServer(params, head=address is None)
+    node = NodeWithoutApiServer(params, head=is_head)
     print(json.dumps([node.gcs_address, node.node_id]), flush=True)
     sys.stdin.read()  # until the tests' process ends, however it does
 
