@@ -14,7 +14,6 @@ import pytest
 
 from tests.support.faults import Faults
 from tests.support.mock_hub import MockHub
-from tests.support.ray_cluster import RayCluster
 from tests.support.server import Server, impasto, is_gone, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
 from tests.support.traces import marks_of, read_trace
@@ -34,27 +33,12 @@ def work():
         while True:
             omni.generate("a cat", width=64, height=64, num_inference_steps=200)
 
-def disconnect(*arguments):
-    try:
-        omni.check_health()
-    except ImpastoError as error:
-        print("when Ray leaves,", error)
-    rays_disconnect(*arguments)
-
 omni = Omni(sys.argv[1], distributed_executor_backend="ray", ray_address=sys.argv[2], enforce_eager=True)
-from ray._private import worker  # only now, so that Impasto is the first to import Ray
-rays_disconnect, worker.disconnect = worker.disconnect, disconnect
+print("Ray is imported:", "ray" in sys.modules)
 omni.generate("a cat", width=32, height=32, num_inference_steps=2)
 threading.Thread(target=work, daemon=True).start()
 time.sleep(0.2)
 """
-
-
-@pytest.fixture
-def cluster():
-    """Not shared: Ray counts a killed node's GPUs for a while, and the next test's server would wait for them."""
-    with RayCluster() as started:
-        yield started
 
 
 def serve(cluster, model, *flags, wait=True, env=None):
@@ -101,7 +85,7 @@ def test_a_replica_across_two_nodes_is_stock_and_ends_with_its_driver(cluster, c
     command = [sys.executable, "-c", LEAVES_MID_REQUEST, checkpoint("qwen-image"), cluster.address]
     script = subprocess.run(command, env=os.environ | cluster.env, capture_output=True, text=True, timeout=300)
     assert script.returncode == 0 and "Traceback" not in script.stderr, script.stderr
-    assert "when Ray leaves, the engine is closed" in script.stdout  # or a step sent just then would abort the process
+    assert "Ray is imported: False" in script.stdout  # so Ray cannot abort the process as it ends
     wait_until(lambda: not cluster.running(WORKER) + cluster.running(ACTOR))
 
 

@@ -1,15 +1,12 @@
 """What the engine needs from a group of ranks, wherever they run."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.executors.folder import SharedFolder
 from impasto.executors.local import LocalGroup
-from impasto.executors.ray import RayGroup
-from impasto.executors.ray_connection import import_ray
+from impasto.executors.ray_backend import RayBackend
 from impasto.messages import Command, Done, Lane, Ready
 
 
@@ -41,9 +38,39 @@ class WorkerGroup(Protocol):
         """Kills every rank, and waits a limited time for its device. Called once, however far `start` came."""
 
 
-def group_maker(config: EngineConfig, model: Model) -> Callable[[int], WorkerGroup]:
-    """A function from a place in `config.groups` to a new group. The backend is imported at once."""
+class Backend(Protocol):
+    """Where an engine's groups run."""
+
+    def __call__(self, index: int) -> WorkerGroup:
+        """A new group, for this place in `config.groups`."""
+
+    def trouble(self) -> str | None:
+        """Why no group can be relied on now, whatever each says of itself. Any thread may ask, and it never blocks."""
+
+    def close(self) -> None:
+        """Ends what the groups shared, once all are closed. It blocks for a limited time."""
+
+
+class LocalBackend:
+    """A `Backend` on this machine, where the groups depend on nothing but themselves."""
+
+    def __init__(self, config: EngineConfig, model: Model) -> None:
+        self._config = config
+        self._model = model
+        self._folder = SharedFolder()
+
+    def __call__(self, index: int) -> WorkerGroup:
+        return LocalGroup(self._config, self._model, self._folder, index)
+
+    def trouble(self) -> str | None:
+        return None
+
+    def close(self) -> None:
+        """The folder has gone with the last group."""
+
+
+def group_maker(config: EngineConfig, model: Model) -> Backend:
+    """The configured backend. It starts nothing before its first group does."""
     if config.distributed_executor_backend == "ray":
-        import_ray()
-        return partial(RayGroup, config, model)
-    return partial(LocalGroup, config, model, SharedFolder())
+        return RayBackend(config, model)
+    return LocalBackend(config, model)

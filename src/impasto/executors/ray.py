@@ -1,12 +1,13 @@
 """Runs the ranks of one group as actors in a Ray placement group.
 
-Ray is optional and slow to import, so it is imported only once `import_ray` has loaded it.
+This runs in the bridge. Ray is optional and slow to import, so it is imported only once `join_cluster` has loaded it.
 """
 
 import asyncio
 import logging
 import pickle
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
@@ -15,7 +16,7 @@ from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError, WorkerLostError
 from impasto.executors.answers import Answers, merged_ready
-from impasto.executors.ray_connection import join_cluster
+from impasto.executors.ray_losses import as_loss, first_cause, may_be_an_echo
 from impasto.executors.ray_placement import ClusterLaunch, Slot, rank_order, ranks_per_bundle, visible_gpus
 from impasto.messages import Command, Done, Fatal, Lane, Ready
 
@@ -23,16 +24,22 @@ logger = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 3  # of waiting for room, before the log says so
 _CLOSE_SECONDS = 5  # a lost node never answers
+_ROLL_CALL_SECONDS = 3
 
 
 class RayGroup:
     """A `WorkerGroup` of actors. They and their placement belong to this process, so Ray removes them if it dies."""
 
-    def __init__(self, config: EngineConfig, model: Model, index: int) -> None:
+    def __init__(
+        self, config: EngineConfig, model: Model, index: int, resource: str, on_placed: Callable[[str, list[int]], None]
+    ) -> None:
+        """`on_placed` hears of each new `description` and `pids`."""
         self._config = config
         self._model = model
         self._index = index
         self._spec = config.groups[index]
+        self._resource = resource
+        self._on_placed = on_placed
         self.pids: list[int] = []  # each on its own node
         self.description = "a Ray cluster"
         self._placement: Any = None
@@ -40,18 +47,17 @@ class RayGroup:
         self._listeners: list[asyncio.Task[None]] = []
         self._answers = Answers(len(self._spec.devices))
         self._answered: deque[list[Any]] = deque()
-        self._loss: ImpastoError | None = None
+        self._losses: list[ImpastoError] = []
         self._news = asyncio.Event()
 
     async def start(self, samples: dict[str, bytes]) -> Ready:
-        resource = await join_cluster(self._config.ray_address)
         from ray.exceptions import RayError
 
         try:
-            await self._place(resource)
-            await self._launch(resource, samples)
+            await self._place(self._resource)
+            await self._launch(self._resource, samples)
         except RayError as error:
-            raise WorkerLostError(f"Ray could not start {self._spec.name}: {_cause(error)}") from None
+            raise as_loss(error, f"Ray could not start {self._spec.name}") from None
         readies: list[Any] = await self.receive()
         return merged_ready(readies)
 
@@ -62,8 +68,8 @@ class RayGroup:
 
     async def receive(self) -> list[Done]:
         while not self._answered:
-            if self._loss is not None:
-                raise self._loss
+            if self._losses:
+                raise await self._cause_of_loss()
             self._news.clear()
             await self._news.wait()
         return self._answered.popleft()
@@ -71,7 +77,7 @@ class RayGroup:
     async def close(self) -> None:
         for listener in self._listeners:
             listener.cancel()
-        if not self._is_placed():
+        if self._placement is None:
             return
         import ray
         from ray.exceptions import RayError
@@ -89,12 +95,9 @@ class RayGroup:
             self._actors = []
             self.pids = []
 
-    def _is_placed(self) -> bool:
-        if self._placement is None:
-            return False
-        import ray
-
-        return ray.is_initialized()  # a script may call `ray.shutdown` before it closes its engine
+    def _describe(self, description: str) -> None:
+        self.description = description
+        self._on_placed(description, self.pids)
 
     async def _place(self, resource: str) -> None:
         """Reserves the devices and makes the actors. While it waits for room, an autoscaler sees the demand."""
@@ -112,7 +115,7 @@ class RayGroup:
             if not (await asyncio.wait([placed], timeout=_QUIET_SECONDS))[0]:
                 together = f", {size} together on a node" if size > 1 else ""
                 cpus = ", and a CPU for each" if resource == "GPU" else ""
-                self.description = f"waiting for room on Ray: {ranks} {resource}{together}{cpus}"
+                self._describe(f"waiting for room on Ray: {ranks} {resource}{together}{cpus}")
                 free, total = (view().get(resource, 0) for view in (ray.available_resources, ray.cluster_resources))
                 name = self._spec.name.capitalize()
                 logger.warning("%s is %s; %d of %d are free", name, self.description, free, total)
@@ -132,7 +135,7 @@ class RayGroup:
         order = rank_order(slots)
         self._actors = [self._actors[place] for place in order]
         slots = [slots[place] for place in order]
-        self.description = ", ".join(f"{slot.host} node {slot.node[:8]}" + _gpu_name(slot) for slot in slots)
+        self._describe(", ".join(f"{slot.host} node {slot.node[:8]}" + _gpu_name(slot) for slot in slots))
         store = slots[0].host, await self._actors[0].reserve_port.remote(slots[0].host)
 
         async def launch(rank: int) -> int:
@@ -146,6 +149,7 @@ class RayGroup:
             return outcome
 
         self.pids = await asyncio.gather(*map(launch, range(len(slots))))
+        self._on_placed(self.description, self.pids)
         self._listeners = [asyncio.create_task(self._listen(rank, slot)) for rank, slot in enumerate(slots)]
 
     async def _listen(self, rank: int, slot: Slot) -> None:
@@ -157,17 +161,27 @@ class RayGroup:
             self._lose(message.error)
         except Exception as error:
             where = f"{self._spec.worker_name(rank)} on {slot.host}"
-            self._lose(WorkerLostError(f"Ray lost {where}: {_cause(error)}"))
+            self._lose(as_loss(error, f"Ray lost {where}"))
 
     def _lose(self, error: ImpastoError) -> None:
-        self._loss = self._loss or error
+        self._losses.append(error)
         self._news.set()
+
+    async def _cause_of_loss(self) -> ImpastoError:
+        """Why the group ended. A rank's peers miss it long before Ray does, and their error would blame a request."""
+        if len(self._actors) > 1 and may_be_an_echo(first_cause(self._losses)):
+            await asyncio.gather(*map(self._call_roll, range(len(self._actors))))
+        return first_cause(self._losses)
+
+    async def _call_roll(self, rank: int) -> None:
+        name = self._spec.worker_name(rank)
+        try:
+            await asyncio.wait_for(self._actors[rank].answer_roll_call.remote(), _ROLL_CALL_SECONDS)
+        except TimeoutError:
+            self._lose(WorkerLostError(f"the node of {name} went silent"))
+        except Exception as error:
+            self._lose(as_loss(error, f"Ray lost {name}"))
 
 
 def _gpu_name(slot: Slot) -> str:
     return "" if slot.gpu is None else f" GPU {slot.gpu}"
-
-
-def _cause(error: Exception) -> str:
-    """Ray's messages run to many lines, and end with the reason."""
-    return (str(error).strip() or type(error).__name__).splitlines()[-1][:300]

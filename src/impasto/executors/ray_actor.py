@@ -18,6 +18,8 @@ from impasto.executors.ray_network import Interface, find_interface
 from impasto.executors.ray_placement import ClusterLaunch, Slot
 from impasto.messages import Fatal
 
+_NOTICE_SECONDS = 0.2  # in which the end of a worker is noticed and passed on
+
 
 class RankActor:
     """A worker's relay, with which it ends. Messages cross as bytes, as Ray would hand over arrays read-only."""
@@ -63,6 +65,10 @@ class RankActor:
         except ImpastoError as error:
             return pickle.dumps(Fatal(error))
         return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
+
+    async def answer_roll_call(self) -> None:
+        """Shows that this actor lives. If its worker has just ended, `receive` says so first."""
+        await asyncio.sleep(_NOTICE_SECONDS)
 
     async def close(self) -> None:
         worker = self._worker

@@ -1,20 +1,25 @@
-"""Joins a running Ray cluster. Ray allows a process one connection, which all its engines share."""
+"""Finds a running Ray cluster and joins it. Only `cluster_to_join` is for the engine's own process."""
 
-import asyncio
 import logging
 import os
 import socket
-import threading
-from concurrent.futures import Future
-from functools import cache
+import sys
 from importlib import import_module
+from typing import Any
 from urllib.parse import urlsplit
 
 from impasto.errors import ConfigError, one_line
 
 _DIAL_SECONDS = 5
-_JOIN_SECONDS = 90
-_JOINING = threading.Lock()
+
+
+def cluster_to_join(address: str | None) -> tuple[str, dict[str, Any] | None]:
+    """The cluster's address and the workers' runtime environment. A script that has called `ray.init` gives both."""
+    ray = sys.modules.get("ray")
+    if ray is not None and ray.is_initialized():
+        context = ray.get_runtime_context()
+        return context.gcs_address, dict(context.runtime_env)
+    return address or os.environ.get("RAY_ADDRESS") or "auto", None
 
 
 def import_ray() -> None:
@@ -28,42 +33,33 @@ def import_ray() -> None:
         raise ConfigError(f"the ray backend needs Ray: pip install 'impasto[ray]' ({one_line(error)})") from None
 
 
-async def join_cluster(address: str | None) -> str:
-    """The resource that serves as a device there: GPU, or else CPU."""
-    address = address or os.environ.get("RAY_ADDRESS") or "auto"
-    joined: Future[str] = Future()
-    joined.set_running_or_notify_cancel()
-
-    def join() -> None:
-        try:
-            with _JOINING:
-                joined.set_result(_join(address))
-        except Exception as error:
-            joined.set_exception(error)
-
-    # Not an executor's thread, for which Ctrl-C would have to wait. Off the main one, Ray leaves SIGTERM to us.
-    threading.Thread(target=join, name="impasto-ray", daemon=True).start()
-    try:
-        return await asyncio.wait_for(asyncio.wrap_future(joined), _JOIN_SECONDS)
-    except TimeoutError:
-        raise ConfigError(f"no Ray cluster answered at {address!r:.80} within {_JOIN_SECONDS} s") from None
-
-
-@cache  # a replica that has lost every GPU node must wait for another, and not settle for CPUs
-def _join(address: str) -> str:
+def join_cluster(address: str, runtime_env: dict[str, Any] | None) -> str:
+    """The resource that serves as a device there: GPU, or else CPU. It blocks for as long as the head is silent."""
+    if address != "auto":
+        _dial(address)
+    import_ray()
     import ray
 
-    if not ray.is_initialized():
-        if address != "auto":
-            _dial(address)
-        try:
-            ray.init(address, logging_level=logging.ERROR)
-        except Exception as error:
-            raise ConfigError(
-                f"cannot join the Ray cluster at {address!r:.80}; this machine must be one of its nodes, started with"
-                f" `ray start` ({one_line(error.__cause__ or error)})"
-            ) from None
-    return "GPU" if ray.cluster_resources().get("GPU") else "CPU"
+    try:
+        ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
+        return "GPU" if ray.cluster_resources().get("GPU") else "CPU"
+    except Exception as error:
+        raise ConfigError(
+            f"cannot join the Ray cluster at {address!r:.80}; this machine must be one of its nodes, started with"
+            f" `ray start` ({one_line(error.__cause__ or error)})"
+        ) from None
+
+
+def reach_cluster() -> bool:
+    """Whether the head answers, and this machine's node too. It blocks for as long as either is silent."""
+    import ray
+
+    try:
+        ray.nodes()
+        ray.put(None)  # into this node's object store, through which every large message passes
+    except Exception:
+        return False
+    return True
 
 
 def _dial(address: str) -> None:
