@@ -47,15 +47,15 @@ class Engine:
         self.closed = False
         self._dispatcher = Dispatcher(config, time.monotonic, self.model.parameters, batches=self.model.has_family)
         self._admission = Admission(config, self._dispatcher.seconds_to_next_finish)
-        self._driver = Driver(self._dispatcher, group_maker(config, self.model))
+        self._backend = group_maker(config, self.model)
+        self._driver = Driver(self._dispatcher, self._backend)
         self.metrics = Metrics(self.status)
         self._dispatcher.on_command_done = self.metrics.command_done
         self.ledger = self._dispatcher.ledger
         self._dispatcher.costs.use_configs(self.model, config)
         self.started = self._driver.started  # done when every worker is warm, or when one could not start
-        self._thread = threading.Thread(target=self._driver.run, args=[self._shut], name="impasto-engine", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="impasto-engine", daemon=True)
         self._thread.start()
-        # Registered after the backend's import, so it runs first: a call to Ray as it shuts down aborts the process.
         atexit.register(self.close)
 
     def prepare(self, request: Request, request_id: str | None = None) -> Prepared:
@@ -112,7 +112,7 @@ class Engine:
 
     def trouble(self) -> str | None:
         """Why a request cannot run right now, or None if it can."""
-        if refusal := self._admission.refusal or self._sleep_refusal():
+        if refusal := self._admission.refusal or self._sleep_refusal() or self._backend.trouble():
             return refusal
         if not self.started.done():
             return "the model is loading"
@@ -203,6 +203,12 @@ class Engine:
         atexit.unregister(self.close)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._driver.run(self._shut)
+        finally:
+            self._backend.close()
 
     def _shut(self) -> None:
         failure = self.started.exception() if self.started.done() else None
