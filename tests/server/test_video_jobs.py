@@ -15,6 +15,7 @@ from impasto.media.videos import encode_video
 from impasto.request import Sound
 from impasto.server.bodies.uploads import Uploads
 from impasto.server.job_store import JobStore
+from impasto.server.stored_jobs.job import StoredJob
 from impasto.server.video_jobs import VideoJobs
 from tests.support.rank import Rank
 from tests.support.requests import as_file, mixed_requests, plain_request, sample_picture
@@ -115,21 +116,21 @@ def test_the_list_has_pages_in_either_order(wan):
 @pytest.mark.parametrize(("method", "arguments"), [("get", ["a"]), ("listed", [])])
 def test_a_job_that_was_seen_completed_stays_so_while_its_end_is_saved(method, arguments, tmp_path, monkeypatch):
     store = JobStore(tmp_path, "wan", "127.0.0.1:1")
-    store.add(record := dict(id="a", status="in_progress", expires_at=None), {}, Uploads())
     jobs, read = VideoJobs(None, None, store, "wan", 60), getattr(store, method)
-    jobs._live["a"] = ended = record | dict(status="completed")
+    ended = dict(id="a", status="completed", expires_at=2**33)
+    jobs._keeper.add(StoredJob(ended | dict(status="in_progress", expires_at=None), {}))
+    jobs._keeper.jobs["a"].record = ended  # as when it could not be saved
+    saves = []
 
-    async def ask():
-        def overtaken_read(*arguments):
-            rows = read(*arguments)
-            asyncio.run_coroutine_threadsafe(jobs._save_end(ended), loop).result()
-            return rows
+    def overtaken_read(*arguments):
+        rows = read(*arguments)
+        saves.append(jobs._thread.submit(jobs._keeper.check, 0))
+        return rows
 
-        loop = asyncio.get_running_loop()
-        monkeypatch.setattr(store, method, overtaken_read)
-        return await getattr(jobs, method)(*arguments)
-
-    assert asyncio.run(ask()) in (ended, [ended])
+    monkeypatch.setattr(store, method, overtaken_read)
+    assert asyncio.run(getattr(jobs, method)(*arguments)) in (ended, [ended])
+    saves[0].result()
+    assert read(*arguments) in (ended, [ended])
 
 
 def test_the_same_frames_make_the_same_file_with_its_index_first_and_no_sound_beyond_the_end():
@@ -166,6 +167,7 @@ def test_jobs_survive_a_kill_and_leave_another_servers_alone(wan, checkpoint, st
     with serve(checkpoint, store) as again:  # on another port
         assert listed(again) == [waiting.id, running.id, old.id]
         assert content(again, old) == clip
+        assert f"{running.id} was at work when the server went down" in again.log
         again.openai.videos.delete(running.id)
         assert finished(again, waiting).status == "completed"
         resumed = content(again, waiting)
@@ -185,6 +187,7 @@ def test_a_full_disk_fails_the_job_clearly_and_the_server_recovers(wan, store):
     process, limits = psutil.Process(wan.process.pid), resource.getrlimit(resource.RLIMIT_FSIZE)
     with wan.paused():
         job = create(wan)
+        wait_until(lambda: wan.open_requests() == 1)
         process.rlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
         failed = finished(wan, job)
@@ -192,8 +195,10 @@ def test_a_full_disk_fails_the_job_clearly_and_the_server_recovers(wan, store):
         assert "could not be stored" in failed.error.message
         assert wan.http.get(f"/v1/videos/{job.id}/content").status_code == 422
         assert wan.http.post("/v1/videos", data=dict(CLIP, prompt="a")).status_code == 507
+        assert "the video store cannot be used" in wan.readiness()["reason"]
     finally:
         process.rlimit(resource.RLIMIT_FSIZE, limits)
+    wan.wait_until_healthy()
     assert not list(store.glob(f"{job.id}*"))
     assert finished(wan, create(wan)).status == "completed"
     wait_until(lambda: JobStore(store, str(wan.model), "reader").get(job.id)["status"] == "failed")
@@ -208,7 +213,7 @@ def test_a_store_of_version_1_opens_and_a_newer_one_is_refused_untouched(tmp_pat
     with pytest.raises(ConfigError, match="another server"):
         JobStore(tmp_path, "wan", "127.0.0.1:1")
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     before = (tmp_path / "jobs.sqlite").read_bytes()
     with pytest.raises(ConfigError, match="a newer Impasto wrote it"):
         JobStore(tmp_path, "wan", "127.0.0.1:2")

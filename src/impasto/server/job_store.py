@@ -1,153 +1,247 @@
 """Video jobs on disk: their records in SQLite, and their files beside it. Several servers may share one folder.
 
 A job is run by its owner, a server's address. A live server holds a lock on its address, so a server that starts
-can tell which jobs have lost theirs. Every method blocks, and may be called from any thread.
+can tell which jobs have lost theirs. Every method blocks. They are for one thread at a time, except `write_file`.
 """
 
 import fcntl
+import hashlib
 import json
 import os
+import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
 
 from impasto.errors import ConfigError, StorageError
 from impasto.server.bodies.uploads import Uploads
+from impasto.server.stored_jobs.attempts import Attempts, Phase
+from impasto.server.stored_jobs.database import Database
+from impasto.server.stored_jobs.files import as_storage_error, sync_folder
+from impasto.server.stored_jobs.job import Record, StoredJob
+from impasto.server.stored_jobs.schema import LOST, SCHEMA_VERSION
 
-SCHEMA_VERSION = 1
-_SCHEMA = (
-    """CREATE TABLE jobs (
-        position INTEGER PRIMARY KEY AUTOINCREMENT,
-        id TEXT NOT NULL UNIQUE,
-        model TEXT NOT NULL,
-        origin TEXT NOT NULL,  -- the address that accepted it
-        owner TEXT NOT NULL,
-        request TEXT NOT NULL,  -- JSON: enough to run it again
-        record TEXT NOT NULL,  -- JSON: what clients see
-        expires_at REAL  -- null until it has finished
-    )""",
-    """CREATE TABLE inputs (
-        job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
-        kind TEXT NOT NULL,  -- picture, mask or voice
-        position INTEGER NOT NULL,
-        data BLOB NOT NULL,
-        PRIMARY KEY (job, kind, position)
-    )""",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
-)
+__all__ = ["SCHEMA_VERSION", "JobStore", "Record"]
+
 _CURRENT = "model = :model AND (expires_at IS NULL OR expires_at > :now)"
-
-Record = dict[str, Any]
+_LEAST_FREE_BYTES = 4 * 2**20  # with less, the database may still take a write, but hardly any clip fits
+_MOST_EXPIRED = 200  # deleted in one go, so that other work need not wait long
+_UNWRITABLE = "the store's folder cannot be written"
 
 
 class JobStore:
-    """One server's view of the folder: the jobs of its model."""
+    """One server's view of the folder: the jobs of its model. It is the keeper's `Store`.
+
+    A job's attempt counts as at work only while an empty file in `running` marks it. That can be removed on a full
+    disk, where no row can be changed.
+    """
 
     def __init__(self, folder: Path, model: str, address: str) -> None:
         self.folder = folder
         self._model = model
         self._address = address
+        self._database = Database(folder / "jobs.sqlite")
+        self._lock: IO[bytes] | None = None
         try:
-            for each in (folder, folder / "locks"):
-                each.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self._transaction() as database:  # which also keeps other servers from probing our lock meanwhile
-                self._create_or_check(database)
-                self._lock = self._try_lock(address)
-                if self._lock is None:
+            self._make_folders()
+            with self._database.reopen() as database:  # which also keeps other servers from probing our lock meanwhile
+                if not self._hold_lock():
                     raise ConfigError(f"another server at {address} uses {str(folder)!r}; give each a --video-store")
                 self._adopt_orphans(database)
-        except (OSError, StorageError) as error:
+        except StorageError as error:
             raise ConfigError(f"cannot keep video jobs in {str(folder)!r} (--video-store): {error}") from None
 
-    def add(self, record: Record, request: dict[str, Any], uploads: Uploads) -> None:
-        files = dict(picture=uploads.pictures, mask=[uploads.mask] if uploads.mask else [], voice=uploads.voices)
-        inputs = [(record["id"], kind, *each) for kind, own in files.items() for each in enumerate(own)]
-        with self._transaction() as database:
-            database.execute(
-                "INSERT INTO jobs (id, model, origin, owner, request, record) VALUES (?, ?, ?, ?, ?, ?)",
-                (record["id"], self._model, self._address, self._address, json.dumps(request), json.dumps(record)),
-            )
-            database.executemany("INSERT INTO inputs VALUES (?, ?, ?, ?)", inputs)
+    def close(self) -> None:
+        """Lets go of the store as the end of the process would, so that another server may take over its jobs."""
+        self._database.close()
+        if self._lock:
+            self._lock.close()
+
+    def add(
+        self, record: Record, request: dict[str, Any], uploads: Uploads, caller: dict[str, str] | None = None
+    ) -> None:
+        with self._database.writing() as database:
+            self._insert(database, StoredJob(record, request, uploads, caller or {}))
+
+    def save(self, job: StoredJob) -> bool:
+        """Saves a job's record, attempts and checksum. Returns False if the job has been deleted."""
+        with self._database.writing() as database:
+            exists = _update(database, job)
+        if exists and job.attempts.is_at_work:
+            self._mark_running(job.id)
+        else:
+            self.release(job.id)
+        return exists
 
     def update(self, record: Record) -> bool:
-        """Saves a job's record. Returns False if the job has been deleted."""
-        with self._transaction() as database:
-            if record["expires_at"] is not None:
-                database.execute("DELETE FROM inputs WHERE job = ?", [record["id"]])
-            values = (json.dumps(record), record["expires_at"], record["id"])
-            return database.execute("UPDATE jobs SET record = ?, expires_at = ? WHERE id = ?", values).rowcount > 0
+        """Saves a job's record alone. Returns False if the job has been deleted."""
+        with self._database.writing() as database:
+            return _update_record(database, record)
+
+    def release(self, job_id: str) -> None:
+        with as_storage_error(_UNWRITABLE):
+            self._marker(job_id).unlink(missing_ok=True)
 
     def get(self, job_id: str) -> Record | None:
         """A job's record, whichever server of the same model accepted it."""
-        rows = self._select("record", "id = :id", id=job_id)
-        return json.loads(rows[0][0]) if rows else None
+        records = self._records("id = :id", id=job_id)
+        return records[0] if records else None
 
     def listed(self) -> list[Record]:
         """This server's jobs, oldest first."""
-        return [json.loads(record) for (record,) in self._select("record", ":address IN (origin, owner)")]
+        return self._records(":address IN (origin, owner)")
+
+    def load(self) -> list[StoredJob]:
+        """This server's unfinished jobs, oldest first. Their uploads are left on disk."""
+        has_inputs = "EXISTS (SELECT 1 FROM inputs WHERE job = id) OR coalesce(inputs_checksum, :empty) != :empty"
+        columns = f"record, request, caller, attempts, {has_inputs}"
+        jobs = []
+        with self._database.reading() as database:
+            rows = self._select(
+                database, columns, "owner = :address AND expires_at IS NULL", empty=_checksum(Uploads())
+            )
+            for *texts, has_uploads in rows:
+                record, request, caller, attempts = map(json.loads, texts)
+                uploads = None if has_uploads else Uploads()
+                jobs.append(StoredJob(record, request, uploads, caller, self._attempts(record["id"], attempts)))
+        return jobs
 
     def unfinished(self) -> list[tuple[Record, dict[str, Any]]]:
-        rows = self._select("record, request", "owner = :address AND expires_at IS NULL")
-        return [(json.loads(record), json.loads(request)) for record, request in rows]
+        return [(job.record, job.request) for job in self.load()]
 
-    def uploads(self, job_id: str) -> Uploads:
-        with self._connection() as database:
-            files = database.execute(
-                "SELECT kind, data FROM inputs WHERE job = ? ORDER BY position", [job_id]
-            ).fetchall()
+    def uploads(self, job_id: str) -> Uploads | None:
+        """A job's input files, or None if they are no longer the ones that were added."""
+        with self._database.reading() as database:
+            query = "SELECT kind, CAST(data AS BLOB) FROM inputs WHERE job = ? ORDER BY position"
+            files = database.execute(query, [job_id]).fetchall()
+            expected = _column(database, "inputs_checksum", job_id)
         pictures, masks, voices = (
             [data for own, data in files if own == kind] for kind in ("picture", "mask", "voice")
         )
-        return Uploads(pictures, masks[0] if masks else None, voices)
+        uploads = Uploads(pictures, masks[0] if masks else None, voices)
+        return uploads if expected in (None, _checksum(uploads)) else None
 
     def file(self, job_id: str) -> Path:
         return self.folder / f"{job_id}.mp4"
 
-    def write_file(self, job_id: str, content: bytes) -> None:
-        """Writes a job's video. The job is marked as completed only after this, so nobody reads half a file."""
+    def write_file(self, job_id: str, content: bytes) -> str:
+        """Writes a job's video and returns its checksum. The job completes after this, so nobody reads half a file."""
+        self._make_folders()
         try:
-            with self.file(job_id).open("wb") as file:
+            with as_storage_error("the video could not be stored"), self.file(job_id).open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        except OSError as error:
+                sync_folder(self.folder)
+        except StorageError:
             with suppress(OSError):
                 self.file(job_id).unlink()
-            raise StorageError(f"the video could not be stored: {error.strerror}") from None
+            raise
+        return hashlib.sha256(content).hexdigest()
 
-    def delete(self, job_id: str) -> None:
-        self.file(job_id).unlink(missing_ok=True)  # first, since on a full disk the database needs that room
-        with self._transaction() as database:
-            database.execute("DELETE FROM jobs WHERE id = ?", [job_id])
+    def clip_checksum(self, job_id: str) -> str | None:
+        """None for a clip that version 1 wrote, until it is given one."""
+        with self._database.reading() as database:
+            return _column(database, "clip_checksum", job_id)
+
+    def set_clip_checksum(self, job_id: str, checksum: str) -> None:
+        with self._database.writing() as database:
+            database.execute("UPDATE jobs SET clip_checksum = ? WHERE id = ?", (checksum, job_id))
+
+    def delete(self, *job_ids: str) -> None:
+        with as_storage_error(_UNWRITABLE):
+            for job_id in job_ids:  # first, since on a full disk the database needs that room
+                self.file(job_id).unlink(missing_ok=True)
+                self.release(job_id)
+        with self._database.writing() as database:
+            database.executemany("DELETE FROM jobs WHERE id = ?", [[job_id] for job_id in job_ids])
 
     def delete_expired(self) -> float | None:
-        """Deletes the expired jobs of every model, and returns when the next one expires."""
+        """Deletes expired jobs of every model, and returns when the next one expires."""
+        with self._database.reading() as database:
+            query = "SELECT id, expires_at FROM jobs WHERE expires_at IS NOT NULL ORDER BY expires_at LIMIT ?"
+            earliest = dict(database.execute(query, [_MOST_EXPIRED + 1]))
         now = time.time()
-        with self._connection() as database:
-            expired = database.execute("SELECT id FROM jobs WHERE expires_at <= ?", [now]).fetchall()
-            (following,) = database.execute("SELECT min(expires_at) FROM jobs WHERE expires_at > ?", [now]).fetchone()
-        for (job_id,) in expired:
-            self.delete(job_id)
-        return following
+        if expired := [job_id for job_id, expiry in earliest.items() if expiry <= now][:_MOST_EXPIRED]:
+            self.delete(*expired)
+        return min((expiry for job_id, expiry in earliest.items() if job_id not in expired), default=None)
 
-    def _select(self, columns: str, condition: str, **values: Any) -> list[Any]:
+    def check(self) -> None:
+        """Raises unless the store is whole and can be written."""
+        self._database.check()
+        with as_storage_error(_UNWRITABLE):
+            if not self._has_lock():
+                raise StorageError("this server's lock in the store has been deleted")
+            probe = self._marker(f"probe-{quote(self._address, safe='')}")
+            probe.touch()
+            probe.unlink()
+            if (free := shutil.disk_usage(self.folder).free) < _LEAST_FREE_BYTES:
+                raise StorageError(f"the disk is full: {free // 1024} KB are free")
+
+    def mend(self, jobs: Sequence[StoredJob]) -> None:
+        """Repairs a store that was lost or damaged, and puts these jobs back in. Any other is left as it is."""
+        self._make_folders()
+        if not self._hold_lock():
+            raise StorageError("another server holds this one's lock in the store")
+        if self._database.damage:
+            with self._database.reopen() as database:
+                for job in jobs:
+                    self._put_back(database, job)
+        for job in jobs:
+            if job.attempts.is_at_work:
+                self._mark_running(job.id)
+
+    def _insert(self, database: sqlite3.Connection, job: StoredJob) -> None:
+        texts = map(json.dumps, (job.request, job.record, job.caller))
+        database.execute(
+            "INSERT INTO jobs (id, model, origin, owner, request, record, caller, inputs_checksum)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (job.id, self._model, self._address, self._address, *texts, LOST),
+        )
+        _write_inputs(database, job)
+
+    def _put_back(self, database: sqlite3.Connection, job: StoredJob) -> None:
+        if database.execute("UPDATE jobs SET owner = ? WHERE id = ?", (self._address, job.id)).rowcount:
+            _write_inputs(database, job)
+        else:
+            self._insert(database, job)
+        _update(database, job)
+
+    def _records(self, condition: str, **values: Any) -> list[Record]:
+        with self._database.reading() as database:
+            return [json.loads(record) for (record,) in self._select(database, "record", condition, **values)]
+
+    def _select(self, database: sqlite3.Connection, columns: str, condition: str, **values: Any) -> list[Any]:
         query = f"SELECT {columns} FROM jobs WHERE {_CURRENT} AND {condition} ORDER BY position"
-        with self._connection() as database:
-            return database.execute(
-                query, dict(values, model=self._model, address=self._address, now=time.time())
-            ).fetchall()
+        known = dict(model=self._model, address=self._address, now=time.time())
+        return database.execute(query, values | known).fetchall()
 
-    def _create_or_check(self, database: sqlite3.Connection) -> None:
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > SCHEMA_VERSION:
-            raise StorageError(f"a newer Impasto wrote it, in version {version}; this one reads {SCHEMA_VERSION}")
-        if version == 0:
-            for statement in _SCHEMA:
-                database.execute(statement)
+    def _attempts(self, job_id: str, saved: dict[str, Any]) -> Attempts:
+        if not saved:
+            return Attempts()
+        saved.update(phase=Phase(saved["phase"]), furthest=tuple(saved["furthest"]))
+        attempts = Attempts(**saved)
+        return attempts if self._marker(job_id).exists() else attempts.at(Phase.WAITING)
+
+    def _marker(self, job_id: str) -> Path:
+        return self.folder / "running" / job_id
+
+    def _mark_running(self, job_id: str) -> None:
+        marker = self._marker(job_id)
+        with as_storage_error(_UNWRITABLE):
+            if not marker.exists():
+                marker.touch()
+                sync_folder(marker.parent)
+
+    def _make_folders(self) -> None:
+        with as_storage_error("the store's folder cannot be made"):
+            for each in (self.folder, self.folder / "locks", self.folder / "running"):
+                each.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def _adopt_orphans(self, database: sqlite3.Connection) -> None:
         """Takes over the jobs of servers that have ended."""
@@ -158,9 +252,27 @@ class JobStore:
                 values = (self._address, self._model, owner)
                 database.execute("UPDATE jobs SET owner = ? WHERE model = ? AND owner = ?", values)
 
+    def _hold_lock(self) -> bool:
+        """Takes this server's lock unless it has it. Returns False if another server does."""
+        with as_storage_error(_UNWRITABLE):
+            if not self._has_lock():
+                if self._lock:
+                    self._lock.close()
+                self._lock = self._try_lock(self._address)
+        return self._lock is not None
+
+    def _has_lock(self) -> bool:
+        path = self._lock_file(self._address)
+        if self._lock is None or not path.exists():
+            return False
+        return os.path.samestat(os.fstat(self._lock.fileno()), path.stat())
+
+    def _lock_file(self, address: str) -> Path:
+        return self.folder / "locks" / quote(address, safe="")
+
     def _try_lock(self, address: str) -> IO[bytes] | None:
         """The lock on an address, or None if a live server holds it. It is let go however the process ends."""
-        file = (self.folder / "locks" / quote(address, safe="")).open("ab")
+        file = self._lock_file(address).open("ab")
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -168,17 +280,41 @@ class JobStore:
             return None
         return file
 
-    @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self.folder / "jobs.sqlite", timeout=30, isolation_level=None)) as database:
-                yield database
-        except sqlite3.DatabaseError as error:
-            raise StorageError(f"the job database failed: {error}") from None
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._connection() as database:
-            database.executescript("PRAGMA foreign_keys = ON; BEGIN IMMEDIATE")
-            yield database
-            database.execute("COMMIT")
+def _column(database: sqlite3.Connection, name: str, job_id: str) -> str | None:
+    row = database.execute(f"SELECT {name} FROM jobs WHERE id = ?", [job_id]).fetchone()
+    return row[0] if row else None
+
+
+def _update(database: sqlite3.Connection, job: StoredJob) -> bool:
+    values = (json.dumps(asdict(job.attempts)), job.clip_checksum, job.id)
+    database.execute("UPDATE jobs SET attempts = ?, clip_checksum = ? WHERE id = ?", values)
+    return _update_record(database, job.record)
+
+
+def _update_record(database: sqlite3.Connection, record: Record) -> bool:
+    if record["expires_at"] is not None:
+        database.execute("DELETE FROM inputs WHERE job = ?", [record["id"]])
+    values = (json.dumps(record), record["expires_at"], record["id"])
+    return database.execute("UPDATE jobs SET record = ?, expires_at = ? WHERE id = ?", values).rowcount > 0
+
+
+def _write_inputs(database: sqlite3.Connection, job: StoredJob) -> None:
+    """Stores the job's uploads in place of any others, if they are in memory."""
+    if job.uploads is not None:
+        database.execute("DELETE FROM inputs WHERE job = ?", [job.id])
+        database.executemany("INSERT INTO inputs VALUES (?, ?, ?, ?)", [(job.id, *row) for row in _rows(job.uploads)])
+        database.execute("UPDATE jobs SET inputs_checksum = ? WHERE id = ?", (_checksum(job.uploads), job.id))
+
+
+def _rows(uploads: Uploads) -> list[tuple[str, int, bytes]]:
+    files = dict(picture=uploads.pictures, mask=[uploads.mask] if uploads.mask else [], voice=uploads.voices)
+    return [(kind, position, data) for kind, own in files.items() for position, data in enumerate(own)]
+
+
+def _checksum(uploads: Uploads) -> str:
+    digest = hashlib.sha256()
+    for kind, _, data in _rows(uploads):
+        digest.update(f"{kind} {len(data)} ".encode())
+        digest.update(data)
+    return digest.hexdigest()

@@ -1,33 +1,47 @@
-"""Runs video jobs in the background. An accepted job is on disk, with its seed, so a restart makes the same clip."""
+"""Runs video jobs in the background. An accepted job is on disk, with its seed, so a restart makes the same clip.
+
+The keeper decides, on the store's thread. This is the event loop's side: a task for each job, and the upkeep.
+"""
 
 import asyncio
 import logging
-import secrets
 import time
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from impasto.catalog.settings import ClipSettings
 from impasto.engine.engine import Engine
-from impasto.engine.stopwatch import WAITING_PHASES
-from impasto.errors import ImpastoError, RequestError, RequestTimeoutError, StorageError, UnavailableError, one_line
+from impasto.errors import ImpastoError, StorageError, one_line
 from impasto.media.videos import encode_video
 from impasto.messages import Job
 from impasto.request import Request, Result
 from impasto.server.bodies.uploads import Uploads
 from impasto.server.guards.admission import AdmissionControl, Reservation
-from impasto.server.job_store import JobStore, Record
+from impasto.server.job_store import JobStore
+from impasto.server.stored_jobs.attempts import Phase
+from impasto.server.stored_jobs.clips import checksum_of, plays_whole
+from impasto.server.stored_jobs.files import as_storage_error
+from impasto.server.stored_jobs.job import Record, StoredJob
+from impasto.server.stored_jobs.keeper import JobKeeper
+from impasto.server.stored_jobs.records import ID_PREFIX, clip_details, error_code, new_record
+from impasto.server.stored_jobs.store_thread import HANG_SECONDS, StoreThread
+
+__all__ = ["ID_PREFIX", "VideoJobs"]
 
 logger = logging.getLogger(__name__)
 
-ID_PREFIX = "video_gen_"
+_CHECK_SECONDS = 2.0  # between checks of the store; with HANG_SECONDS, well within the 10 s that health promises
 _SAVE_SECONDS = 1.0  # between saves of a job's progress, which also notice that another server deleted it
-_CODES: dict[type, str] = {
-    RequestError: "invalid_request",
-    RequestTimeoutError: "timeout",
-    StorageError: "storage_failed",
-    UnavailableError: "unavailable",
-}
+_MOMENT = 0.1
+
+
+@dataclass(frozen=True)
+class _Runner:
+    """A job's task, which waits until the keeper gives the job its turn."""
+
+    reservation: Reservation
+    turn: asyncio.Event
 
 
 class VideoJobs:
@@ -40,153 +54,204 @@ class VideoJobs:
         self._admission = admission
         self._engine = engine
         self._model_name = model_name
-        self._lifetime = lifetime
-        self._live: dict[str, Record] = {}  # fresher than the store; and all there is to go by while the disk is full
-        self._reservations: dict[str, Reservation] = {}  # of the jobs that run
-        self._finished = asyncio.Event()
-        self._submitting = asyncio.Lock()
+        self._keeper = JobKeeper(store, lifetime)
+        self._thread = StoreThread()
+        self._runners: dict[str, _Runner] = {}
+        self._changed = asyncio.Event()  # so another job may have its turn
+        self._breakdown: str | None = None
+
+    def trouble(self) -> str | None:
+        """Why jobs cannot be stored, or None if they can. It waits for nothing."""
+        reason = self._breakdown or self._thread.trouble() or self._keeper.trouble
+        return reason and f"the video store cannot be used: {reason}"
 
     async def maintain(self) -> None:
-        """Takes up the jobs that an earlier server left, and then deletes expired ones for ever."""
-        with suppress(ImpastoError):
-            await asyncio.wrap_future(self._engine.started)
-            for record, request in await asyncio.to_thread(self.store.unfinished):
-                if record["id"] not in self._live:
-                    self._begin(record | {"status": "queued", "progress": 0}, request)
-        while True:
-            self._finished.clear()
-            following = None
-            try:
-                following = await asyncio.to_thread(self.store.delete_expired)
-                for job_id in self._live.keys() - self._reservations.keys():
-                    await self._save_end(self._live[job_id])
-            except (StorageError, OSError) as error:
-                logger.error("Cannot tidy the video jobs: %s", one_line(error))
-            pause = 10.0 if self._live.keys() - self._reservations.keys() else 3600.0
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._finished.wait(), min(pause, (following or 2**40) - time.time()))
-
-    async def create(self, job: Job, request: Request, uploads: Uploads) -> Record:
-        settings = job.settings
-        assert isinstance(settings, ClipSettings)
-        duration = settings.frames_made / settings.fps
-        record: Record = dict.fromkeys(
-            ("completed_at", "expires_at", "error", "remixed_from_video_id", "file_name")
-        ) | {
-            "id": f"{ID_PREFIX}{time.time_ns():016x}{secrets.token_hex(12)}",
-            "object": "video",
-            "model": self._model_name,
-            "prompt": request.prompt,
-            "status": "queued",
-            "progress": 0,
-            "created_at": int(time.time()),
-            "size": settings.size,
-            "seconds": f"{settings.seconds or duration:.4g}",
-            "quality": "default",
-            "media_type": "video/mp4",
-            "seed": job.noise.seed,
-            "fps": settings.fps,
-            "num_frames": settings.frames_made,
-            "duration_s": duration,
-            "inference_time_s": None,
-            "stage_durations": {},
-            "peak_memory_mb": 0.0,
-        }
-        stored = dict(prompt=request.prompt, settings=request.settings, generator_device=request.generator_device)
-        adding = asyncio.ensure_future(asyncio.to_thread(self.store.add, record, stored, uploads))
+        """Watches the store and starts the jobs, with those that an earlier server left, until it is cancelled."""
         try:
-            await asyncio.shield(adding)
-        except asyncio.CancelledError:  # the client will never learn the id
-            await adding
-            await asyncio.to_thread(self.store.delete, record["id"])
+            async with asyncio.TaskGroup() as upkeep:
+                for duty in (self._watch_store, self._start_jobs, self._notice_stop):
+                    upkeep.create_task(duty())
+        except Exception:
+            logger.exception("The upkeep of the video jobs has failed")
+            self._breakdown = "an internal error; the server's log has the details"
+        finally:
+            if not self._thread.trouble():  # the process may exit next, so what is queued for the store goes first
+                wait([self._thread.submit(lambda: None)], HANG_SECONDS)
+
+    async def create(
+        self, job: Job, request: Request, uploads: Uploads, caller: dict[str, str] | None = None
+    ) -> Record:
+        record = new_record(job, request.prompt, self._model_name)
+        asked = dict(prompt=request.prompt, settings=request.settings, generator_device=request.generator_device)
+        stored = StoredJob(dict(record), asked, uploads, caller or {})
+        try:
+            await self._thread.call_unless_hung(self._keeper.add, stored)
+        except (asyncio.CancelledError, StorageError):  # it may yet be added, and the client will never learn its id
+            self._thread.submit(self._keeper.withdraw, stored.id)
             raise
-        self._begin(dict(record), stored, uploads.size)
+        self._runner_of(stored)
+        self._changed.set()
         return record
 
     async def get(self, job_id: str) -> Record | None:
-        live = self._live.get(job_id)  # first: if its end is saved during the read, the row that was read is stale
-        record = await asyncio.to_thread(self.store.get, job_id)
-        return record and (live or record)
+        def read() -> Record | None:
+            stored = self.store.get(job_id)
+            return stored and self._keeper.freshest(stored)
+
+        try:
+            return await self._thread.call_unless_hung(read)
+        except StorageError:
+            if held := self._keeper.jobs.get(job_id):
+                return dict(held.record)
+            raise
 
     async def listed(self) -> list[Record]:
-        live = dict(self._live)
-        return [live.get(record["id"], record) for record in await asyncio.to_thread(self.store.listed)]
+        return await self._thread.call_unless_hung(
+            lambda: [self._keeper.freshest(each) for each in self.store.listed()]
+        )
 
     async def delete(self, job_id: str) -> None:
-        await asyncio.to_thread(self.store.delete, job_id)
-        self._live.pop(job_id, None)
-        if reservation := self._reservations.get(job_id):
-            reservation.task.cancel()
+        await self._thread.call_unless_hung(self._keeper.delete, job_id)
+        self._drop_runners()
+        self._changed.set()
 
-    def _begin(self, record: Record, stored: dict[str, Any], size: int = 0) -> None:
+    async def is_intact(self, record: Record) -> bool:
+        """Whether a completed job's clip is the one that was written. One with no checksum gets one, if it plays."""
         job_id = record["id"]
-        self._live[job_id] = record
-        request = Request(**stored, count=1, seed=record["seed"])
-        task = asyncio.create_task(self._run(record, request))
-        self._reservations[job_id] = self._admission.enter(task, size)
-        task.add_done_callback(lambda _: self._reservations.pop(job_id))
+        if held := self._keeper.jobs.get(job_id):
+            expected = held.clip_checksum
+        else:
+            expected = await self._thread.call_unless_hung(self.store.clip_checksum, job_id)
+        with as_storage_error("the video's file cannot be read"):
+            found = await asyncio.to_thread(checksum_of, self.store.file(job_id))
+            if expected is not None:
+                return found == expected
+            if not await asyncio.to_thread(plays_whole, self.store.file(job_id), record["num_frames"]):
+                return False
+        with suppress(StorageError):  # then it is played again next time
+            await self._thread.call_unless_hung(self.store.set_clip_checksum, job_id, found)
+        return True
 
-    async def _run(self, record: Record, request: Request) -> None:
-        """If the server stops, this is cancelled, and the job stays unfinished in the store."""
+    async def _watch_store(self) -> None:
+        while True:
+            try:
+                await self._thread.call(self.store.delete_expired)  # first, since it may make room
+            except StorageError as error:
+                if not self._keeper.trouble:
+                    logger.error("Cannot delete the expired video jobs: %s", error)
+            await self._thread.call(self._keeper.check, time.time())
+            self._changed.set()
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    async def _start_jobs(self) -> None:
+        while not self._engine.started.done():  # until then no job is at work, and none holds up a drain
+            await asyncio.sleep(_MOMENT)
+        while not self._engine.closed:
+            self._changed.clear()
+            for job in self._keeper.jobs.copy().values():
+                if not job.has_ended:
+                    self._runner_of(job)
+            while started := await self._thread.call(self._keeper.start_next, time.time()):
+                self._runner_of(started).turn.set()
+            self._drop_runners()
+            await self._changed.wait()
+
+    async def _notice_stop(self) -> None:
+        """Tells the keeper of a signal. An engine that ends with none has crashed, and a job may be the cause."""
         try:
-            if (result := await self._generate(record, request)) is None:
-                self._live.pop(record["id"], None)
-                return
-            end = await asyncio.to_thread(self._store_video, record, result)
+            while not self._admission.draining and not self._engine.closed:
+                await asyncio.sleep(_MOMENT)
+        finally:
+            if self._admission.draining:
+                self._thread.submit(self._keeper.stop)
+
+    def _runner_of(self, job: StoredJob) -> _Runner:
+        if job.id not in self._runners:
+            turn = asyncio.Event()
+            task = asyncio.create_task(self._run(job, turn))
+            task.add_done_callback(lambda _: self._changed.set())
+            self._runners[job.id] = _Runner(self._admission.enter(task, job.uploads.size if job.uploads else 0), turn)
+        return self._runners[job.id]
+
+    def _drop_runners(self) -> None:
+        """Ends the tasks of jobs that are gone. A drain does not wait for those that the store cannot start."""
+        is_stuck = self._admission.draining and self._keeper.trouble is not None
+        for job_id, runner in list(self._runners.items()):
+            if job_id not in self._keeper.jobs:
+                self._runners.pop(job_id).reservation.task.cancel()
+            elif is_stuck and not runner.turn.is_set():
+                runner.reservation.task.cancel()
+
+    async def _run(self, job: StoredJob, turn: asyncio.Event) -> None:
+        """If the server stops, this is cancelled, and the job stays unfinished in the store."""
+        await turn.wait()
+        try:
+            result = await self._generate(job)
+            await self._advance(job, Phase.ENCODING)
+            await asyncio.wrap_future(await asyncio.to_thread(self._store_video, job, result))
         except Exception as error:
             if self._engine.closed:
                 return
-            logger.error("%s failed: %s", record["id"], one_line(error), exc_info=not isinstance(error, ImpastoError))
-            failure = {"code": _CODES.get(type(error), "generation_failed"), "message": one_line(error)}
-            end = {"status": "failed", "error": failure}
-        record |= end | {"completed_at": int(time.time()), "expires_at": int(time.time() + self._lifetime) + 1}
-        with suppress(StorageError):  # `maintain` tries again
-            await self._save_end(record)
-        self._finished.set()
+            if not isinstance(error, ImpastoError):
+                logger.exception("%s met an internal error", job.id)
+            await self._thread.call(self._keeper.fail, job.id, error_code(error), one_line(error), time.time())
 
-    async def _generate(self, record: Record, request: Request) -> Result | None:
-        """None if the job is deleted meanwhile."""
+    async def _generate(self, job: StoredJob) -> Result:
+        loop = asyncio.get_running_loop()
+        has_left_queue = loop.create_future()
+        steps_done: int | None = None
 
         def on_progress(done: int, total: int) -> None:
+            nonlocal steps_done
             share = int(99 * self._engine.share_done(prepared.id))
-            record.update(status="in_progress", progress=max(record["progress"], share))
+            job.record.update(status="in_progress", progress=max(job.record["progress"], share))
+            if steps_done is None:
+                loop.call_soon_threadsafe(has_left_queue.set_result, None)
+            steps_done = done
 
-        async with self._submitting:  # in the order of arrival
-            request = await asyncio.to_thread(lambda: self.store.uploads(record["id"]).added_to(request))
-            prepared = await asyncio.to_thread(self._engine.prepare, request, record["id"])
-            ticket = self._engine.submit(prepared, on_progress, patient=True)  # it has been accepted already
-        self._reservations[record["id"]].submitted = True
+        uploads = job.uploads
+        assert uploads is not None
+        reservation = self._runners[job.id].reservation
+        reservation.size = uploads.size  # unknown until now, if an earlier server left the job
+        request = Request(**job.request, count=1, seed=job.record["seed"])
+        prepared = await asyncio.to_thread(lambda: self._engine.prepare(uploads.added_to(request), job.id))
+        await self._advance(job, Phase.RUNNING)  # an idle engine begins at once
+        ticket = self._engine.submit(prepared, on_progress, patient=True)  # it has been accepted already
+        reservation.submitted = True
+        answer = asyncio.wrap_future(ticket)
         try:
-            answer = asyncio.wrap_future(ticket)
-            saved = dict(record)
-            while not (await asyncio.wait([answer], timeout=_SAVE_SECONDS))[0]:
-                with suppress(StorageError):
-                    if record != saved and not await asyncio.to_thread(self.store.update, saved := dict(record)):
-                        return None
+            await self._wait_in_queue(job, [answer, has_left_queue])
+            while not answer.done():
+                await self._advance(job, Phase.RUNNING, steps_done or 0)
+                await asyncio.wait([answer], timeout=_SAVE_SECONDS)
             return answer.result()
         finally:
             ticket.cancel()
 
-    def _store_video(self, record: Record, result: Result) -> Record:
-        (output,) = result.outputs
-        self.store.write_file(record["id"], encode_video(output.data, record["fps"], output.sound))
-        if self.store.get(record["id"]) is None:  # deleted while the file was made
-            self.store.delete(record["id"])
-        frames, height, width, _ = output.data.shape
-        at_work = [seconds for phase, seconds in result.stage_durations.items() if phase not in WAITING_PHASES]
-        return {
-            "status": "completed",
-            "progress": 100,
-            "file_name": self.store.file(record["id"]).name,
-            "size": f"{width}x{height}",
-            "num_frames": frames,
-            "duration_s": frames / record["fps"],
-            "inference_time_s": sum(at_work),
-            "stage_durations": result.stage_durations,
-            "peak_memory_mb": result.peak_memory_mb,
-        }
+    async def _wait_in_queue(self, job: StoredJob, until: list[asyncio.Future[Any]]) -> None:
+        """Waits for any of those, and meanwhile records whether the job only waits.
 
-    async def _save_end(self, record: Record) -> None:
-        if not await asyncio.to_thread(self.store.update, record):
-            await asyncio.to_thread(self.store.delete, record["id"])
-        self._live.pop(record["id"], None)
+        At the head of the queue it counts as running, since its prompt is encoded before it leaves.
+        """
+        pause = _MOMENT
+        is_behind_others = False
+        recorded = Phase.RUNNING
+        while not (await asyncio.wait(until, timeout=pause, return_when=asyncio.FIRST_COMPLETED))[0]:
+            pause = _SAVE_SECONDS
+            is_behind_others = is_behind_others or self._engine.status()["running"] > 0
+            phase = Phase.WAITING if is_behind_others or self._engine.trouble() else Phase.RUNNING
+            if phase is not recorded:
+                await self._advance(job, phase)
+                recorded = phase
+
+    async def _advance(self, job: StoredJob, phase: Phase, steps: int = 0) -> None:
+        await self._thread.call(self._keeper.advance, job.id, phase, steps)
+        self._changed.set()
+
+    def _store_video(self, job: StoredJob, result: Result) -> Future[None]:
+        """Encodes and writes the clip. It tells the keeper itself, since the job's task may be cancelled meanwhile."""
+        (output,) = result.outputs
+        fps = job.record["fps"]
+        checksum = self.store.write_file(job.id, encode_video(output.data, fps, output.sound))
+        details = clip_details(result, fps, self.store.file(job.id).name)
+        return self._thread.submit(self._keeper.complete, job.id, details, checksum, time.time())

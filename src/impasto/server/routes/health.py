@@ -20,7 +20,7 @@ _PUBLIC = ("index", "device", "stages", "state", "restarts", "waiting", "running
 @router.get("/health")
 async def health(service: Served) -> JSONResponse:
     """Readiness, in vLLM-Omni's shape."""
-    return _verdict("healthy", "unhealthy", service.admission.trouble())
+    return _verdict("healthy", "unhealthy", _trouble(service))
 
 
 @router.head("/health/live", include_in_schema=False)
@@ -36,8 +36,13 @@ async def live(service: Served) -> JSONResponse:
 @router.head("/health/ready", include_in_schema=False)
 @router.get("/health/ready")
 async def ready(service: Served) -> JSONResponse:
-    """Readiness. Fails while loading, while draining, and while a stage has no worker up."""
-    return _verdict("ready", "not ready", service.admission.trouble(), **_load(service))
+    """Readiness. Fails while loading or draining, and while a stage has no worker up or the video store is broken."""
+    return _verdict("ready", "not ready", _trouble(service), **_load(service))
+
+
+def _trouble(service: Service) -> str | None:
+    """Why the server is not ready, or None if it is."""
+    return service.admission.trouble() or (service.jobs.trouble() if service.jobs else None)
 
 
 def _verdict(good: str, bad: str, trouble: str | None, **details: Any) -> JSONResponse:

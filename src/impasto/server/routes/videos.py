@@ -92,8 +92,10 @@ async def download_video(video_id: str, service: Served, variant: Literal["video
         raise HTTPException(422, f"the job failed: {record['error']['message']}")
     if record["status"] != "completed":
         raise HTTPException(404, f"the video is not ready: it is {record['status']}, at {record['progress']}%")
-    if not path.is_file():
-        raise HTTPException(404, "the video's file is gone")
+    if not await asyncio.to_thread(path.is_file):
+        raise HTTPException(404, "the video's file is gone: it is missing from the store")
+    if not await service.video_jobs().is_intact(record):
+        raise HTTPException(410, "the video's file is damaged: it has been cut short or changed in the store")
     if variant == "thumbnail":
         return Response(
             await asyncio.to_thread(lambda: encode_image(first_frame(path), "webp", 90)), media_type="image/webp"
@@ -112,9 +114,12 @@ async def _read(http: HttpRequest, service: Service) -> tuple[Request, Uploads]:
     fields = await read_fields(http, service.options)
     service.check_name(fields.pop("model", None))
     if not isinstance(prompt := fields.pop("prompt", None), str):
-        raise RequestError("prompt is required, in a form (multipart or URL-encoded) or in JSON")
+        raise RequestError("prompt is required, in a form (multipart or URL-encoded) or in JSON", param="prompt")
     uploads = await service.take_uploads(fields)
+    count_field = "n" if "n" in fields else "num_outputs_per_prompt"
     request = build_request(prompt, fields)
     if (request.count or 1) > 1:
-        raise RequestError("num_outputs_per_prompt must be 1 on the video routes, which give one file")
+        raise RequestError(
+            "num_outputs_per_prompt must be 1 on the video routes, which give one file", param=count_field
+        )
     return replace(request, count=1), uploads

@@ -46,6 +46,17 @@ class JobKeeper:
             self._store.delete(job_id)
         self._forget(job_id)
 
+    def withdraw(self, job_id: str) -> None:
+        """Takes back a job whose client has gone before it was answered, if it was added at all."""
+        if job_id in self.jobs:
+            with suppress(StorageError):
+                self.delete(job_id)
+
+    def freshest(self, stored: Record) -> Record:
+        """A record as clients should see it, from the store's, which lacks progress and ends that are not saved."""
+        job = self.jobs.get(stored["id"])
+        return dict(job.record) if job else stored
+
     def start_next(self, now: float) -> StoredJob | None:
         """The next job that may begin now, with its attempt on record and its uploads read.
 

@@ -1,0 +1,65 @@
+"""What clients see of a video job."""
+
+import secrets
+import time
+
+from impasto.catalog.settings import ClipSettings
+from impasto.engine.stopwatch import WAITING_PHASES
+from impasto.errors import ContentFilteredError, RequestError, RequestTimeoutError, StorageError, UnavailableError
+from impasto.messages import Job
+from impasto.request import Result
+from impasto.server.stored_jobs.job import Record
+
+ID_PREFIX = "video_gen_"
+_CODES: dict[type[Exception], str] = {  # a class stands before its base
+    ContentFilteredError: "moderation_blocked",
+    RequestError: "invalid_request",
+    RequestTimeoutError: "timeout",
+    StorageError: "storage_failed",
+    UnavailableError: "unavailable",
+}
+
+
+def new_record(job: Job, prompt: str, model_name: str) -> Record:
+    settings = job.settings
+    assert isinstance(settings, ClipSettings)
+    duration = settings.frames_made / settings.fps
+    return dict.fromkeys(("completed_at", "expires_at", "error", "remixed_from_video_id", "file_name")) | {
+        "id": f"{ID_PREFIX}{time.time_ns():016x}{secrets.token_hex(12)}",
+        "object": "video",
+        "model": model_name,
+        "prompt": prompt,
+        "status": "queued",
+        "progress": 0,
+        "created_at": int(time.time()),
+        "size": settings.size,
+        "seconds": f"{settings.seconds or duration:.4g}",
+        "quality": "default",
+        "media_type": "video/mp4",
+        "seed": job.noise.seed,
+        "fps": settings.fps,
+        "num_frames": settings.frames_made,
+        "duration_s": duration,
+        "inference_time_s": None,
+        "stage_durations": {},
+        "peak_memory_mb": 0.0,
+    }
+
+
+def clip_details(result: Result, fps: float, file_name: str) -> Record:
+    """What a record says of the clip that was made."""
+    frames, height, width, _ = result.outputs[0].data.shape
+    at_work = [seconds for phase, seconds in result.stage_durations.items() if phase not in WAITING_PHASES]
+    return {
+        "file_name": file_name,
+        "size": f"{width}x{height}",
+        "num_frames": frames,
+        "duration_s": frames / fps,
+        "inference_time_s": sum(at_work),
+        "stage_durations": result.stage_durations,
+        "peak_memory_mb": result.peak_memory_mb,
+    }
+
+
+def error_code(error: Exception) -> str:
+    return next((code for kind, code in _CODES.items() if isinstance(error, kind)), "generation_failed")
