@@ -1,11 +1,11 @@
 """Real servers on a store that is old or damaged, and jobs that are there when a server goes down."""
 
+import fcntl
 import os
-import shutil
 import signal
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import openai
 import pytest
@@ -58,6 +58,17 @@ def wait_for_trouble(server):
     return found
 
 
+@contextmanager
+def unmended(store):
+    """Holds the lock that a repair needs, so that the trouble lasts however slow the test is."""
+    descriptor = os.open(store, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     return tmp_path_factory.mktemp("upgraded")
@@ -74,6 +85,7 @@ def wan(checkpoint, store, old_jobs, tmp_path_factory):
     with serve(VERSION_1_MODEL, store, env=environment) as running:
         for record in old_jobs.values():
             finished(running, record["id"])
+        wait_until(lambda: sql(store, "SELECT count(clip_checksum) FROM jobs") == [(5,)])  # with no download
         yield running
 
 
@@ -105,7 +117,7 @@ def test_the_unfinished_jobs_of_version_1_make_the_right_clips(prompt, was, pict
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_damaged_clip_is_an_error_that_says_so_until_it_is_put_back(version, wan, old_jobs, store):
     job_id = old_jobs["completed" if version == 1 else "queued"]["id"]
-    if version == 1:  # another test may have had it checked, which gives it a checksum
+    if version == 1:  # as it was until the server had played it
         sql(store, "UPDATE jobs SET clip_checksum = NULL WHERE id = ?", job_id)
     clip = store / f"{job_id}.mp4"
     whole = clip.read_bytes()
@@ -137,11 +149,12 @@ def test_a_withheld_clip_has_openais_code(wan):
 
 def test_a_deleted_database_shows_in_health_with_no_request_and_no_job_is_lost(wan, store, stock):
     picture, ids = sample_picture(), [job.id for job in wan.openai.videos.list()]
-    with wan.paused():
+    with wan.paused(), unmended(store):
         job_id = create(wan, input_reference=as_file(picture))
         wait_until(lambda: status(wan, job_id) == "in_progress")
         (store / "jobs.sqlite").unlink()
-        assert wait_for_trouble(wan) == "the video store cannot be used: the job database has been deleted"
+        assert wait_for_trouble(wan).startswith("the video store cannot be used: the ")
+        assert "the job database has been deleted" in wan.log
         assert status(wan, job_id) == "in_progress"
     wan.wait_until_healthy()
     job = finished(wan, job_id)
@@ -161,13 +174,17 @@ def test_a_store_that_hangs_shows_in_health_and_refuses_requests(wan, store):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", [shutil.rmtree, lambda store: os.truncate(store / "jobs.sqlite", 5000)])
-def test_an_idle_server_finds_damage_and_serves_again(damage, checkpoint, tmp_path):
-    with serve(checkpoint(FAMILY), tmp_path / "store") as server:
-        damage(tmp_path / "store")
-        assert "the job database" in wait_for_trouble(server)
+def test_an_idle_server_finds_its_database_cut_short_and_keeps_its_clips(checkpoint, tmp_path):
+    with serve(checkpoint(FAMILY), tmp_path) as server:
+        job_id = finished(server, create(server)).id
+        clip = content(server, job_id)
+        with unmended(tmp_path):
+            os.truncate(tmp_path / "jobs.sqlite", 5000)
+            assert "the job database" in wait_for_trouble(server)
         server.wait_until_healthy()
-        assert content(server, finished(server, create(server)).id)
+        assert content(server, job_id) == clip
+        assert finished(server, create(server)).status == "completed"
+    assert len(list(tmp_path.glob("jobs.sqlite.damaged-*[0-9]"))) == 1
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from impasto.request import Sound
 from impasto.server.bodies.uploads import Uploads
 from impasto.server.job_store import JobStore
 from impasto.server.stored_jobs.attempts import Phase
-from impasto.server.stored_jobs.clips import plays_whole
+from impasto.server.stored_jobs.clips import checksum_of, plays_whole
 from tests.support.stored_jobs import NOW, Front, copy_of_version_1, sql
 
 PAGE = 4096
@@ -50,25 +50,25 @@ def another_store(file):
     return other / file.name
 
 
-# What is done to the file, the reason that is given, whether the finished job is kept, and whether a file is set aside.
+# What is done to the file, the reason that is given, and whether a file is set aside.
 DAMAGE = {
-    "deleted": (lambda file: file.unlink(), "deleted", True, False),
-    "folder deleted": (lambda file: shutil.rmtree(file.parent), "deleted", True, False),
-    "emptied": (lambda file: os.truncate(file, 0), "emptied", False, False),
-    "halved": (lambda file: os.truncate(file, file.stat().st_size // 2), "damaged", True, True),
-    "a byte short": (lambda file: os.truncate(file, file.stat().st_size - 1), "cut short", True, True),
-    "no header": (lambda file: overwrite(file, 0, b"x" * 100), "damaged", False, True),
-    "no index": (lambda file: overwrite(file, 2 * PAGE, bytes(PAGE)), "damaged", True, True),
-    "no table": (lambda file: sql(file.parent, "DROP TABLE stamp"), "damaged", True, True),
-    "another moved in": (lambda file: another_store(file).rename(file), "replaced", True, False),
-    "another copied over": (lambda file: shutil.copy(another_store(file), file), "replaced", False, False),
-    "a backup copied over": (lambda file: shutil.copy(file.parents[1] / "backup", file), "replaced", True, False),
-    "version 1 copied over": (lambda file: copy_of_version_1(file.parent), "replaced", False, False),
+    "deleted": (lambda file: file.unlink(), "deleted", False),
+    "folder deleted": (lambda file: shutil.rmtree(file.parent), "deleted", False),
+    "emptied": (lambda file: os.truncate(file, 0), "emptied", False),
+    "halved": (lambda file: os.truncate(file, file.stat().st_size // 2), "damaged", True),
+    "a byte short": (lambda file: os.truncate(file, file.stat().st_size - 1), "cut short", True),
+    "no header": (lambda file: overwrite(file, 0, b"x" * 100), "damaged", True),
+    "no index": (lambda file: overwrite(file, 2 * PAGE, bytes(PAGE)), "damaged", True),
+    "no table": (lambda file: sql(file.parent, "DROP TABLE stamp"), "damaged", True),
+    "another moved in": (lambda file: another_store(file).rename(file), "replaced", False),
+    "another copied over": (lambda file: shutil.copy(another_store(file), file), "replaced", False),
+    "a backup copied over": (lambda file: shutil.copy(file.parents[1] / "backup", file), "replaced", False),
+    "version 1 copied over": (lambda file: copy_of_version_1(file.parent), "replaced", False),
 }
 
 
-@pytest.mark.parametrize(("damage", "reason", "keeps_finished", "sets_aside"), DAMAGE.values(), ids=DAMAGE)
-def test_damage_shows_at_one_check_and_is_mended_at_the_next(damage, reason, keeps_finished, sets_aside, front, file):
+@pytest.mark.parametrize(("damage", "reason", "sets_aside"), DAMAGE.values(), ids=DAMAGE)
+def test_damage_shows_at_one_check_and_is_mended_at_the_next(damage, reason, sets_aside, front, file):
     damage(file)
     damaged = [file.read_bytes()] if sets_aside else []
     front.keeper.check(NOW)
@@ -80,7 +80,7 @@ def test_damage_shows_at_one_check_and_is_mended_at_the_next(damage, reason, kee
     assert front.keeper.trouble is None
     assert [each.read_bytes() for each in file.parent.glob("*.damaged-*")] == damaged
     front.restart()
-    assert front.statuses().keys() == {"running", "queued"} | ({"done"} if keeps_finished else set())
+    assert front.statuses().keys() == {"done", "running", "queued"}
     assert [front.store.uploads(job_id) for job_id in ("running", "queued")] == [UPLOADS] * 2
     assert front.keeper.jobs["running"].attempts.crashes == 1
     assert front.keeper.jobs["queued"].caller == {"x-request-id": "mine"}
@@ -94,13 +94,38 @@ def test_a_job_is_not_taken_for_deleted_when_a_backup_lacks_it(front, file, tmp_
     assert front.store.file("running").read_bytes() == b"running"
 
 
-def test_a_record_that_cannot_be_read_costs_no_other(front, file):
+def test_a_record_that_cannot_be_read_is_damage_too(front, file):
     sql(file.parent, "UPDATE jobs SET record = '{' WHERE id = 'done'")
     with pytest.raises(StorageError, match="cannot be read"):
         front.statuses()
     for _ in range(2):
         front.keeper.check(NOW)
-    assert front.statuses().keys() == {"running", "queued"}
+    assert front.statuses().keys() == {"done", "running", "queued"}
+
+
+def test_a_server_that_starts_with_no_database_has_the_clips_that_were_not_deleted(front, file):
+    front.complete("running")
+    front.complete(front.start_next())
+    front.keeper.delete("running")
+    (file.parent / "queued.json").write_text('{"id": "que')
+    file.unlink()
+    front.restart()
+    assert front.statuses() == {"done": "completed"}
+    assert front.store.clip_checksum("done") == checksum_of(front.store.file("done"))
+
+
+def test_the_jobs_of_a_deleted_database_are_read_from_the_file_that_is_still_open(front, file):
+    front.keeper.fail("running", "timeout", "too late", NOW)
+    file.unlink()
+    for _ in range(2):
+        front.keeper.check(NOW)
+    assert front.statuses() == {"done": "completed", "running": "failed", "queued": "queued"}
+
+
+def test_a_server_starts_on_a_store_with_text_that_cannot_be_decoded(front, file):
+    sql(file.parent, "UPDATE jobs SET owner = CAST(x'ff' AS TEXT) WHERE id = 'done'")
+    front.restart()
+    assert front.statuses().keys() == {"done", "running", "queued"}
 
 
 def test_a_server_that_starts_on_a_store_cut_short_fails_the_job_that_lost_its_inputs(front, file):
@@ -119,7 +144,7 @@ def test_servers_that_share_a_damaged_store_mend_it_once_and_each_keeps_its_jobs
     overwrite(file, 0, b"x" * 100)
     for each in (front, other) * 2:
         each.keeper.check(NOW)
-    assert (front.statuses().keys(), other.statuses().keys()) == ({"running", "queued"}, {"theirs"})
+    assert (front.statuses().keys(), other.statuses().keys()) == ({"done", "running", "queued"}, {"theirs"})
     assert len(list(file.parent.glob("*.damaged-*"))) == 1
 
 

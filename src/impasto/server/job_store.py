@@ -24,6 +24,7 @@ from impasto.server.stored_jobs.attempts import Attempts, Phase
 from impasto.server.stored_jobs.database import Database
 from impasto.server.stored_jobs.files import as_storage_error, sync_folder
 from impasto.server.stored_jobs.job import Record, StoredJob
+from impasto.server.stored_jobs.labels import label_of, restore_labelled, write_label
 from impasto.server.stored_jobs.schema import LOST, SCHEMA_VERSION
 
 __all__ = ["SCHEMA_VERSION", "JobStore", "Record"]
@@ -52,6 +53,7 @@ class JobStore:
             with self._database.reopen() as database:  # which also keeps other servers from probing our lock meanwhile
                 if not self._hold_lock():
                     raise ConfigError(f"another server at {address} uses {str(folder)!r}; give each a --video-store")
+                restore_labelled(folder, database)
                 self._adopt_orphans(database)
         except StorageError as error:
             raise ConfigError(f"cannot keep video jobs in {str(folder)!r} (--video-store): {error}") from None
@@ -76,6 +78,8 @@ class JobStore:
             self._mark_running(job.id)
         else:
             self.release(job.id)
+        if exists and job.clip_checksum:
+            self._label(job.id)
         return exists
 
     def update(self, record: Record) -> bool:
@@ -152,11 +156,18 @@ class JobStore:
     def set_clip_checksum(self, job_id: str, checksum: str) -> None:
         with self._database.writing() as database:
             database.execute("UPDATE jobs SET clip_checksum = ? WHERE id = ?", (checksum, job_id))
+        self._label(job_id)
+
+    def unchecked(self) -> list[Record]:
+        """This server's completed jobs whose clips have no checksum."""
+        ended = self._records("owner = :address AND expires_at IS NOT NULL AND clip_checksum IS NULL")
+        return [record for record in ended if record["status"] == "completed"]
 
     def delete(self, *job_ids: str) -> None:
         with as_storage_error(_UNWRITABLE):
             for job_id in job_ids:  # first, since on a full disk the database needs that room
                 self.file(job_id).unlink(missing_ok=True)
+                label_of(self.file(job_id)).unlink(missing_ok=True)
                 self.release(job_id)
         with self._database.writing() as database:
             database.executemany("DELETE FROM jobs WHERE id = ?", [[job_id] for job_id in job_ids])
@@ -192,6 +203,7 @@ class JobStore:
             with self._database.reopen() as database:
                 for job in jobs:
                     self._put_back(database, job)
+                restore_labelled(self.folder, database)
         for job in jobs:
             if job.attempts.is_at_work:
                 self._mark_running(job.id)
@@ -211,6 +223,10 @@ class JobStore:
         else:
             self._insert(database, job)
         _update(database, job)
+
+    def _label(self, job_id: str) -> None:
+        with self._database.reading() as database:
+            write_label(self.file(job_id), database)
 
     def _records(self, condition: str, **values: Any) -> list[Record]:
         with self._database.reading() as database:

@@ -69,7 +69,7 @@ class VideoJobs:
         """Watches the store and starts the jobs, with those that an earlier server left, until it is cancelled."""
         try:
             async with asyncio.TaskGroup() as upkeep:
-                for duty in (self._watch_store, self._start_jobs, self._notice_stop):
+                for duty in (self._watch_store, self._start_jobs, self._notice_stop, self._check_old_clips):
                     upkeep.create_task(duty())
         except Exception:
             logger.exception("The upkeep of the video jobs has failed")
@@ -134,14 +134,19 @@ class VideoJobs:
 
     async def _watch_store(self) -> None:
         while True:
-            try:
+            with suppress(StorageError):  # which the check then meets too
                 await self._thread.call(self.store.delete_expired)  # first, since it may make room
-            except StorageError as error:
-                if not self._keeper.trouble:
-                    logger.error("Cannot delete the expired video jobs: %s", error)
             await self._thread.call(self._keeper.check, time.time())
             self._changed.set()
             await asyncio.sleep(_CHECK_SECONDS)
+
+    async def _check_old_clips(self) -> None:
+        """Gives the clips of version 1 their checksums early, since playing one misses most small changes."""
+        with suppress(StorageError):
+            for record in await self._thread.call(self.store.unchecked):
+                with suppress(StorageError):
+                    if not await self.is_intact(record):
+                        logger.error("The clip of %s is damaged", record["id"])
 
     async def _start_jobs(self) -> None:
         while not self._engine.started.done():  # until then no job is at work, and none holds up a drain

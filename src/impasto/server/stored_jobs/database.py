@@ -164,6 +164,7 @@ def _check_tables(database: sqlite3.Connection, version: int) -> None:
             raise DamageError("the job database is another program's")
         return
     database.execute("SELECT job, kind, position, data FROM inputs LIMIT 0")
+    database.execute("SELECT id, model, origin, owner FROM jobs").fetchall()  # which fails for text that is not UTF-8
     columns = JSON_COLUMNS if version == SCHEMA_VERSION else ("request", "record")
     for row in database.execute(f"SELECT {', '.join(columns)} FROM jobs"):
         for text in row:

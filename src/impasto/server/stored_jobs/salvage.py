@@ -19,8 +19,38 @@ def salvage(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
     with suppress(*_UNREADABLE):
         source.execute("PRAGMA writable_schema = ON")  # or SQLite reads nothing of a file that was cut short
     for position in _positions(source):
-        if job := _read_job(source, position):
-            _copy_job(job, source, target)
+        job = read_job(source, "position", position)
+        if job and add_job(job, target):
+            _copy_inputs(job["id"], source, target)
+
+
+def read_job(source: sqlite3.Connection, key: str, value: str | int) -> dict[str, Any] | None:
+    """The row with that value in that column, or None if it cannot be read."""
+    with suppress(*_UNREADABLE):
+        rows = source.execute(f"SELECT * FROM jobs WHERE {key} = ?", [value])
+        return checked_job(dict(zip([column[0] for column in rows.description], rows.fetchone(), strict=True)))
+    return None
+
+
+def checked_job(row: dict[str, Any]) -> dict[str, Any] | None:
+    """The row with this version's columns, or None if it lacks one or its JSON is broken."""
+    with suppress(*_UNREADABLE, KeyError):
+        job = {column: (_DEFAULTS | row)[column] for column in _COLUMNS}
+        for column in JSON_COLUMNS:
+            json.loads(str(job[column]))
+        return job
+    return None
+
+
+def add_job(job: dict[str, Any], target: sqlite3.Connection) -> bool:
+    """Adds a row, or its end to one that is unfinished. Returns whether the job is new and needs its inputs."""
+    values = ", ".join(f":{column}" for column in _COLUMNS)
+    is_new = target.execute(f"INSERT OR IGNORE INTO jobs ({', '.join(_COLUMNS)}) VALUES ({values})", job).rowcount > 0
+    if job["expires_at"] is None:
+        return is_new
+    end = "record = :record, expires_at = :expires_at, clip_checksum = :clip_checksum"
+    target.execute(f"UPDATE jobs SET {end} WHERE id = :id AND expires_at IS NULL", job)
+    return False
 
 
 def _positions(source: sqlite3.Connection) -> list[int]:
@@ -32,28 +62,10 @@ def _positions(source: sqlite3.Connection) -> list[int]:
     return sorted(found | {max(found, default=0) + 1})  # Python reads a row ahead, so an error hides the one before it
 
 
-def _read_job(source: sqlite3.Connection, position: int) -> dict[str, Any] | None:
-    with suppress(*_UNREADABLE, KeyError):
-        rows = source.execute("SELECT * FROM jobs WHERE position = ?", [position])
-        stored = _DEFAULTS | dict(zip([column[0] for column in rows.description], rows.fetchone(), strict=True))
-        for column in JSON_COLUMNS:
-            json.loads(str(stored[column]))
-        return {column: stored[column] for column in _COLUMNS}
-    return None
-
-
-def _copy_job(job: dict[str, Any], source: sqlite3.Connection, target: sqlite3.Connection) -> None:
-    values = ", ".join(f":{column}" for column in _COLUMNS)
-    is_new = target.execute(f"INSERT OR IGNORE INTO jobs ({', '.join(_COLUMNS)}) VALUES ({values})", job).rowcount > 0
-    if job["expires_at"] is not None:
-        end = "record = :record, expires_at = :expires_at, clip_checksum = :clip_checksum"
-        target.execute(f"UPDATE jobs SET {end} WHERE id = :id AND expires_at IS NULL", job)
-    elif is_new:
-        try:
-            inputs = source.execute("SELECT kind, position, data FROM inputs WHERE job = ?", [job["id"]]).fetchall()
-        except _UNREADABLE:
-            target.execute("UPDATE jobs SET inputs_checksum = ? WHERE id = ?", (LOST, job["id"]))
-        else:
-            target.executemany(
-                "INSERT OR IGNORE INTO inputs VALUES (?, ?, ?, ?)", [(job["id"], *row) for row in inputs]
-            )
+def _copy_inputs(job_id: str, source: sqlite3.Connection, target: sqlite3.Connection) -> None:
+    try:
+        inputs = source.execute("SELECT kind, position, data FROM inputs WHERE job = ?", [job_id]).fetchall()
+    except _UNREADABLE:
+        target.execute("UPDATE jobs SET inputs_checksum = ? WHERE id = ?", (LOST, job_id))
+    else:
+        target.executemany("INSERT OR IGNORE INTO inputs VALUES (?, ?, ?, ?)", [(job_id, *row) for row in inputs])
