@@ -21,7 +21,7 @@ from impasto.request import Request, Result
 
 def _check_stages(stages: list[int] | None) -> None:
     if stages is not None and (not isinstance(stages, list | tuple) or any(stage != 0 for stage in stages)):
-        raise RequestError(f"stages may list only 0, the only stage (got {stages!r:.60})")
+        raise RequestError(f"stages may list only 0, the only stage (got {stages!r:.60})", param="stages")
 
 
 class _Face:
@@ -89,7 +89,7 @@ class Omni(_Face):
     ) -> Any:
         """One output for each prompt: a list in the prompts' order, or with `py_generator`, each as it finishes."""
         if (prompts is None) == (prompt is None):
-            raise RequestError("give one prompt or a list of them, either first or as prompt=")
+            raise RequestError("give one prompt or a list of them, either first or as prompt=", param="prompt")
         given = prompt if prompts is None else prompts
         batch = list(given) if isinstance(given, list | tuple) else [given]
         outputs = self._run(batch, gather_options(sampling_params_list, settings), use_tqdm)
@@ -154,7 +154,9 @@ class AsyncOmni(_Face):
     ) -> AsyncIterator[OmniRequestOutput]:
         """Yields the one output, or nothing if it is aborted. Cancelling the task stops the work."""
         if isinstance(prompt, list | tuple):
-            raise RequestError("AsyncOmni.generate takes one prompt; call it once for each, and they will share steps")
+            raise RequestError(
+                "AsyncOmni.generate takes one prompt; call it once for each, and they will share steps", param="prompt"
+            )
         if isinstance(sampling_params, str):  # older scripts put the id second
             request_id, sampling_params = sampling_params, request_id or None
         options = gather_options(sampling_params or sampling_params_list, settings | {"priority": priority or None})

@@ -91,12 +91,18 @@ def gather_options(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """What was set, from a params object (or a list with one for each stage) and from plain keywords."""
     if isinstance(params, list | tuple):
         if len(params) != 1:
-            raise RequestError(f"sampling params come one per stage, not per prompt: expected 1, got {len(params)}")
+            raise RequestError(
+                f"sampling params come one per stage, not per prompt: expected 1, got {len(params)}",
+                param="sampling_params_list",
+            )
         (params,) = params
     if params is None:
         params = OmniDiffusionSamplingParams()
     if not isinstance(params, OmniDiffusionSamplingParams):
-        raise RequestError(f"sampling params must be OmniDiffusionSamplingParams (got {type(params).__name__})")
+        raise RequestError(
+            f"sampling params must be OmniDiffusionSamplingParams (got {type(params).__name__})",
+            param="sampling_params_list",
+        )
     changed = {
         each.name: value
         for each in fields(params)
@@ -105,14 +111,19 @@ def gather_options(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(keywords)
     options = merge_settings(changed.pop("extra_args", None), keywords.pop("extra_args", None), changed, keywords)
     if options.get("output_type", "pil") not in OUTPUT_TYPES:
-        raise RequestError(f"output_type must be one of {', '.join(OUTPUT_TYPES)} (got {options['output_type']!r})")
+        raise RequestError(
+            f"output_type must be one of {', '.join(OUTPUT_TYPES)} (got {options['output_type']!r})",
+            param="output_type",
+        )
     return options
 
 
 def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
     parts: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(parts, Mapping) or not isinstance(parts.get("prompt"), str):
-        raise RequestError(f"a prompt must be a string, or a dict with a string under 'prompt' (got {prompt!r:.60})")
+        raise RequestError(
+            f"a prompt must be a string, or a dict with a string under 'prompt' (got {prompt!r:.60})", param="prompt"
+        )
     for name, value in parts.items():
         if (
             name not in OmniTextPrompt.__annotations__
@@ -120,7 +131,8 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
             and not (isinstance(value, dict) and not value)
         ):
             raise RequestError(
-                f"{name!r} in a prompt is not supported{nearest(str(name), OmniTextPrompt.__annotations__)}"
+                f"{name!r} in a prompt is not supported{nearest(str(name), OmniTextPrompt.__annotations__)}",
+                param=str(name),
             )
     settings = merge_settings(options, {"negative_prompt": parts.get("negative_prompt")})
     lora = _lora(settings.pop("lora_request", None), settings.pop("lora_scale", 1.0))
@@ -141,10 +153,10 @@ def _lora(request: Any, scale: float) -> dict[str, Any] | None:
     """As the HTTP routes take it."""
     if request is None:
         if scale != 1:
-            raise RequestError("lora_scale needs a lora_request")
+            raise RequestError("lora_scale needs a lora_request", param="lora_scale")
         return None
     if not isinstance(request, LoRARequest):
-        raise RequestError(f"lora_request must be a LoRARequest (got {type(request).__name__})")
+        raise RequestError(f"lora_request must be a LoRARequest (got {type(request).__name__})", param="lora_request")
     return {"path": str(request.lora_path or request.lora_name), "scale": scale}
 
 
@@ -157,14 +169,15 @@ def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Ima
             if given is not None and name.startswith("mask"):
                 mask = read_mask(given, name)
             elif given is not None and name == "last_image" and not pictures:
-                raise RequestError("last_image needs a first image too, as image")
+                raise RequestError("last_image needs a first image too, as image", param="last_image")
             elif given is not None:
                 pictures += [
                     read_picture(each, name) for each in (given if isinstance(given, list | tuple) else [given])
                 ]
     if unknown := [name for name, value in media.items() if value is not None]:
         raise RequestError(
-            f"{unknown[0]!r} in multi_modal_data is not supported{nearest(str(unknown[0]), ['image', 'audio'])}"
+            f"{unknown[0]!r} in multi_modal_data is not supported{nearest(str(unknown[0]), ['image', 'audio'])}",
+            param=str(unknown[0]),
         )
     return pictures, mask
 
@@ -180,11 +193,14 @@ def _given_noise(generator: Any, latents: Any, count: int | None) -> list[Noise]
     else:
         return None
     if not noise or count not in (None, len(noise)):
-        raise RequestError(f"num_outputs_per_prompt is {count}, but the generators or latents make {len(noise)}")
+        raise RequestError(
+            f"num_outputs_per_prompt is {count}, but the generators or latents make {len(noise)}",
+            param="num_outputs_per_prompt",
+        )
     return noise
 
 
 def _snapshot(generator: Any) -> Noise:
     if not hasattr(generator, "get_state"):
-        raise RequestError(f"generator must be a torch.Generator (got {type(generator).__name__})")
+        raise RequestError(f"generator must be a torch.Generator (got {type(generator).__name__})", param="generator")
     return Noise(state=generator.get_state().numpy().tobytes(), on_device=generator.device.type != "cpu")

@@ -120,16 +120,18 @@ def _log_transformers(lora: Lora) -> None:
 def requested_lora(given: Any, folder: str | None, checkpoint: Checkpoint) -> Lora:
     """The adapter in `folder` that a request's `lora` field names."""
     if folder is None:
-        raise RequestError("lora needs an engine that was started with --lora-dir, the folder of its adapters")
+        raise RequestError(
+            "lora needs an engine that was started with --lora-dir, the folder of its adapters", param="lora"
+        )
     choice = _choice(given)
     if (name := choice.path or choice.name) is None:
-        raise RequestError("lora needs a name or a path")
+        raise RequestError("lora needs a name or a path", param="lora")
     root = Path(folder)
     for candidate in (name, name + _SUFFIX):
         if (path := _inside(root, root / candidate)) is not None:
             files = _files(path, name, checkpoint, root)
             return Lora(files, 1.0 if choice.scale is None else choice.scale, name)
-    raise RequestError(f"there is no LoRA {name!r:.200} in --lora-dir")
+    raise RequestError(f"there is no LoRA {name!r:.200} in --lora-dir", param="lora")
 
 
 def _choice(given: Any) -> LoraChoice:
@@ -137,11 +139,13 @@ def _choice(given: Any) -> LoraChoice:
         with suppress(ValueError, RecursionError):
             given = json.loads(given)
     if not isinstance(given, dict):
-        raise RequestError(f'lora must be an object such as {{"name": "ink", "scale": 0.8}} (got {given!r:.60})')
+        raise RequestError(
+            f'lora must be an object such as {{"name": "ink", "scale": 0.8}} (got {given!r:.60})', param="lora"
+        )
     try:
         return LoraChoice.model_validate(given)
     except ValidationError as error:
-        raise RequestError(f"lora: {describe_invalid(error.errors(), LoraChoice.model_fields)}") from None
+        raise RequestError(f"lora: {describe_invalid(error.errors(), LoraChoice.model_fields)}", param="lora") from None
 
 
 def _inside(root: Path, path: Path) -> Path | None:
@@ -174,14 +178,17 @@ def _files(path: Path, name: str, checkpoint: Checkpoint, root: Path | None = No
     paths = [each for each in _weight_files(path) if root is None or _inside(root, each)]
     levels = [_level(each, path, root) if checkpoint.has_two_stages else "unsaid" for each in paths]
     if len(paths) != 1 and sorted(levels) != ["high", "low"]:
-        raise RequestError(f"the LoRA folder {name!r:.200} has {len(paths)} {_SUFFIX} files; name one file")
+        raise RequestError(
+            f"the LoRA folder {name!r:.200} has {len(paths)} {_SUFFIX} files; name one file", param="lora"
+        )
     if checkpoint.has_two_stages and not _has_both(checkpoint):
         return (_for_lone_transformer(dict(zip(levels, paths, strict=True)), name, checkpoint.denoiser),)
     files = tuple(_inspected(each, name, level == "low") for each, level in zip(paths, levels, strict=True))
     if levels == ["unclear"] and all(key.component != "transformer_2" for key in _parsed_keys(paths[0], name)):
         raise RequestError(
             f"which of this model's two transformers is the LoRA {name!r:.200} for?"
-            " Its name leaves that open: give the file a name with either high_noise or low_noise"
+            " Its name leaves that open: give the file a name with either high_noise or low_noise",
+            param="lora",
         )
     return files
 
@@ -209,12 +216,14 @@ def _inspected(path: Path, name: str, for_second: bool) -> LoraFile:
     """The file, once its header shows that it holds an adapter."""
     try:
         if path.suffix != _SUFFIX or not path.is_file():
-            raise RequestError(f"the LoRA {name!r:.200} is not a local {_SUFFIX} file, nor a folder with one")
+            raise RequestError(
+                f"the LoRA {name!r:.200} is not a local {_SUFFIX} file, nor a folder with one", param="lora"
+            )
         found = LoraFile(path, path.stat().st_mtime_ns, fingerprint_of(path), for_second)
     except OSError:
         raise _unreadable(name) from None
     if not any(key.role != "alpha" for key in _parsed_keys(path, name)):
-        raise RequestError(f"{name!r:.200} holds no LoRA weights")
+        raise RequestError(f"{name!r:.200} holds no LoRA weights", param="lora")
     return found
 
 
@@ -228,9 +237,11 @@ def _parsed_keys(path: Path, name: str) -> Iterator[LoraKey]:
     text = "\n".join(keys)
     for mark, method in _OTHER_METHODS.items():
         if mark in text:
-            raise RequestError(f"{name!r:.200} is made with {method}; only LoRA, DoRA, LoKr and LoHa are supported")
+            raise RequestError(
+                f"{name!r:.200} is made with {method}; only LoRA, DoRA, LoKr and LoHa are supported", param="lora"
+            )
     return filter(None, map(parse_key, keys))
 
 
 def _unreadable(name: str) -> RequestError:
-    return RequestError(f"the LoRA {name!r:.200} is damaged or cannot be read")
+    return RequestError(f"the LoRA {name!r:.200} is damaged or cannot be read", param="lora")

@@ -59,7 +59,10 @@ class Intake:
         """The jobs of a request. Slow for one with large pictures, which it scales."""
         urgency = validated(self._model, _Urgency, present(request.settings))
         if self._keeps_order and urgency != _Urgency():
-            raise RequestError("priority and slo_ms cannot apply, since scheduling_policy is fifo")
+            raise RequestError(
+                "priority and slo_ms cannot apply, since scheduling_policy is fifo",
+                param="priority" if urgency.priority else "slo_ms",
+            )
         own = {name: value for name, value in request.settings.items() if name not in _Urgency.model_fields}
         settings = resolve_settings(
             self._model, self.defaults, replace(request, settings=own), self._lora_dir, self._max_pixels

@@ -185,7 +185,8 @@ class Adapters:
             problem = str(error)
         if not self._all(problem is None, self._ranks):
             raise RequestError(
-                self._ranks.from_first(problem) or f"the LoRA {lora.name!r:.200} cannot be loaded on every rank"
+                self._ranks.from_first(problem) or f"the LoRA {lora.name!r:.200} cannot be loaded on every rank",
+                param="lora",
             )
 
     def loads_on_all(self, lora: Lora | None, ranks: Group) -> bool:

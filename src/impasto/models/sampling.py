@@ -40,7 +40,9 @@ def draw(noise: Noise, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, de
 def generator_of(noise: Noise, device: torch.device) -> torch.Generator:
     """A new generator, with the output's seed or state."""
     if noise.on_device and device.type == "cpu":
-        raise RequestError("generator_device names an accelerator, and this model runs on a CPU")
+        raise RequestError(
+            "generator_device names an accelerator, and this model runs on a CPU", param="generator_device"
+        )
     generator = torch.Generator(device if noise.on_device else "cpu")
     if noise.state is None:
         return generator.manual_seed(noise.seed or 0)
@@ -58,7 +60,9 @@ def initial_latents(
     if noise.latents is not None:
         expected = tuple(pack(torch.empty(shape, device="meta")).shape)
         if noise.latents.shape != expected:
-            raise RequestError(f"latents must have shape {expected} at this size (got {noise.latents.shape})")
+            raise RequestError(
+                f"latents must have shape {expected} at this size (got {noise.latents.shape})", param="latents"
+            )
         return torch.tensor(noise.latents).to(device, dtype)
     return pack(*draw(noise, [shape], dtype, device))
 
@@ -85,7 +89,7 @@ def sigmas_unless_self_spaced(config: Mapping[str, Any], steps: int, asked: list
     if not config.get("use_flow_sigmas"):
         return even_sigmas(steps, asked)
     if asked:
-        raise RequestError("sigmas cannot apply, since this checkpoint's scheduler has use_flow_sigmas")
+        raise RequestError("sigmas cannot apply, since this checkpoint's scheduler has use_flow_sigmas", param="sigmas")
     return None
 
 
@@ -109,7 +113,10 @@ def new_scheduler(pattern: Any, schedule: Schedule) -> Any:
             scheduler.set_begin_index(0)  # or else it searches its timesteps, which waits for the device
     except Exception as error:  # each scheduler refuses in its own way
         reason = one_line(error) or type(error).__name__
-        raise RequestError(f"the {type(pattern).__name__} cannot follow this schedule: {reason}") from None
+        raise RequestError(
+            f"the {type(pattern).__name__} cannot follow this schedule: {reason}",
+            param="num_inference_steps" if schedule.sigmas is None else "sigmas",
+        ) from None
     if schedule.timesteps is not None:
         scheduler.timesteps = schedule.timesteps
     return scheduler
@@ -120,7 +127,9 @@ def _config_changes(pattern: Any, schedule: Schedule) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if schedule.shift is not None:
         if not config.get("use_flow_sigmas") and "shift" not in config:
-            raise RequestError(f"flow_shift cannot apply, since the {type(pattern).__name__} has no shift")
+            raise RequestError(
+                f"flow_shift cannot apply, since the {type(pattern).__name__} has no shift", param="flow_shift"
+            )
         changes["shift" if "shift" in config else "flow_shift"] = schedule.shift
         changes["use_dynamic_shifting"] = False
     ends_as_noise = schedule.steps == 1 if schedule.sigmas is None else schedule.sigmas[-1] > 0.999

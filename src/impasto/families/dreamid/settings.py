@@ -57,14 +57,18 @@ class DreamIdSettings(ClipSettings):
 
     def check(self, given: Given) -> None:
         if self.fps != 24:
-            raise RequestError(f"fps must be 24, or the sound would drift from the lips (got {self.fps:g})")
+            raise RequestError(
+                f"fps must be 24, or the sound would drift from the lips (got {self.fps:g})", param="fps"
+            )
 
     def scale_inputs(self, given: Given) -> Inputs:
         """Each face on a white page of the output's size, and the second second of each voice."""
         for voice in given.voices:
             if (seconds := voice.samples.shape[1] / voice.rate) < 1.25:
                 raise RequestError(
-                    f"an audio reference lasts {seconds:.2f} s; it needs 1.25 s, since the part from 1 s to 2 s is used"
+                    f"an audio reference lasts {seconds:.2f} s; it needs 1.25 s,"
+                    " since the part from 1 s to 2 s is used",
+                    param="audio",
                 )
         voices = (Sound(voice.samples[:, voice.rate : 2 * voice.rate].copy(), voice.rate) for voice in given.voices)
         faces = (Picture.of(self._on_white(opaque(face))) for face in given.pictures)

@@ -81,7 +81,7 @@ class DreamIdDenoiser(Denoiser[DreamIdSettings]):
 
     def prepare(self, settings: DreamIdSettings, encoded: Encoded, noise: Noise) -> State[DreamIdSettings]:
         if noise.latents is not None:
-            raise RequestError("DreamID-Omni takes a seed or a generator, not latents")
+            raise RequestError("DreamID-Omni takes a seed or a generator, not latents", param="latents")
         faces = [to_patches(face).to(self.dtype) for face in encoded.references]
         voices = [voice.to(self.dtype) for voice in encoded.voices]
         _, channels, frames, height, width = self._video_shape(settings)

@@ -57,9 +57,11 @@ class Flux2Settings(CfgSettings):
 
     def check(self, given: Given) -> None:
         if self.is_distilled(given.checkpoint) and (self.negative_prompt or "").strip():
-            raise RequestError("this checkpoint is distilled, so it takes no negative_prompt")
+            raise RequestError("this checkpoint is distilled, so it takes no negative_prompt", param="negative_prompt")
         if max(self.text_encoder_out_layers) > self.deepest_layer():
-            raise RequestError(f"text_encoder_out_layers must be at most {self.deepest_layer()}")
+            raise RequestError(
+                f"text_encoder_out_layers must be at most {self.deepest_layer()}", param="text_encoder_out_layers"
+            )
 
     def adapt(self, given: Given) -> Self:
         return self.derive(_distilled=self.is_distilled(given.checkpoint))
@@ -71,7 +73,9 @@ class Flux2Settings(CfgSettings):
         references = []
         for picture in given.pictures:
             if min(picture.size) < 64:
-                raise RequestError(f"an input image must be at least 64x64 (got {picture.width}x{picture.height})")
+                raise RequestError(
+                    f"an input image must be at least 64x64 (got {picture.width}x{picture.height})", param="image"
+                )
             scaled = opaque(picture).resize(_within_a_megapixel(picture), Image.Resampling.LANCZOS)
             width, height = (side // given.token_side * given.token_side for side in scaled.size)
             left = (scaled.width - width) // 2

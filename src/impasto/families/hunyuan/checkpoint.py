@@ -67,7 +67,8 @@ class HunyuanCheckpoint(Checkpoint):
         if variable not in self._texts_in_source:
             raise RequestError(
                 f"the checkpoint has no {_PROMPTS} with the system prompt {preset!r};"
-                " give system_prompt, or set use_system_prompt to 'None'"
+                " give system_prompt, or set use_system_prompt to 'None'",
+                param="use_system_prompt",
             )
         return self._texts_in_source[variable]
 

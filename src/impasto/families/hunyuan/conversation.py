@@ -110,7 +110,8 @@ class Conversation(nn.Module):
         if length + more > self.limit:
             raise RequestError(
                 f"the prompts and input images take {length} tokens, and the answer up to {more};"
-                f" the model reads at most {self.limit}"
+                f" the model reads at most {self.limit}",
+                param="prompt",
             )
         return length
 

@@ -101,13 +101,17 @@ class HunyuanSettings(Settings):
 
     def check(self, given: Given) -> None:
         if (self.negative_prompt or "").strip():
-            raise RequestError("this model takes no negative_prompt: its guidance blanks the prompt instead")
+            raise RequestError(
+                "this model takes no negative_prompt: its guidance blanks the prompt instead", param="negative_prompt"
+            )
         if "drop_think" in given.names and self.drop_think and self.bot_task != "think_recaption":
-            raise RequestError("drop_think needs bot_task to be 'think_recaption'")
+            raise RequestError("drop_think needs bot_task to be 'think_recaption'", param="drop_think")
         if self.use_system_prompt == "custom" and self.system_prompt is None:
-            raise RequestError("use_system_prompt is 'custom', so it needs a system_prompt")
+            raise RequestError("use_system_prompt is 'custom', so it needs a system_prompt", param="system_prompt")
         if "system_prompt" in given.names and self._preset(given) != "custom":
-            raise RequestError("system_prompt needs use_system_prompt to be 'custom', or omitted")
+            raise RequestError(
+                "system_prompt needs use_system_prompt to be 'custom', or omitted", param="system_prompt"
+            )
 
     def adapt(self, given: Given) -> Self:
         checkpoint = given.checkpoint

@@ -76,9 +76,14 @@ class LtxSettings(ClipSettings, FlowSettings):
     def check(self, given: Given) -> None:
         blocks = given.checkpoint.config("transformer")["num_layers"]
         if "spatio_temporal_guidance_blocks" in given.names and max(self.spatio_temporal_guidance_blocks) >= blocks:
-            raise RequestError(f"spatio_temporal_guidance_blocks must be below {blocks}, the number of blocks")
+            raise RequestError(
+                f"spatio_temporal_guidance_blocks must be below {blocks}, the number of blocks",
+                param="spatio_temporal_guidance_blocks",
+            )
         if self.num_frames / self.fps < 0.04:
-            raise RequestError("num_frames / fps must be at least 0.04 s, the length of one sound token")
+            raise RequestError(
+                "num_frames / fps must be at least 0.04 s, the length of one sound token", param="num_frames"
+            )
 
     def adapt(self, given: Given) -> Self:
         config = given.checkpoint.config("transformer")

@@ -96,7 +96,7 @@ class Ltx2Denoiser(Denoiser[LtxSettings]):
 
     def prepare(self, settings: LtxSettings, encoded: Encoded, noise: Noise) -> State[LtxSettings]:
         if noise.latents is not None:
-            raise RequestError("LTX-2 takes a seed or a generator, not latents")
+            raise RequestError("LTX-2 takes a seed or a generator, not latents", param="latents")
         sides = self._sides(settings)
         length = round(settings.num_frames / settings.fps * self.sound_latents_per_second)
         shapes = [(1, self.channels, *sides), (1, self.sound_channels, length, self.mel_bins)]

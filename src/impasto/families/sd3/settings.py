@@ -42,8 +42,13 @@ class Sd3Settings(CfgSettings):
     def check(self, given: Given) -> None:
         config = given.checkpoint.config("transformer")
         if max(self.height, self.width) > (most := config["pos_embed_max_size"] * given.token_side):
-            raise RequestError(f"this model has positions for at most {most}x{most} (got {self.width}x{self.height})")
+            raise RequestError(
+                f"this model has positions for at most {most}x{most} (got {self.width}x{self.height})", param="size"
+            )
         if max(self.skip_guidance_layers or [0]) >= config["num_layers"]:
-            raise RequestError(f"skip_guidance_layers must be below {config['num_layers']}, the number of blocks")
+            raise RequestError(
+                f"skip_guidance_layers must be below {config['num_layers']}, the number of blocks",
+                param="skip_guidance_layers",
+            )
         if self.clip_skip >= (depth := given.checkpoint.config("text_encoder")["num_hidden_layers"]):
-            raise RequestError(f"clip_skip must be below {depth}")
+            raise RequestError(f"clip_skip must be below {depth}", param="clip_skip")

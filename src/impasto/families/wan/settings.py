@@ -76,9 +76,11 @@ class WanSettings(ClipSettings):
     def check(self, given: Given) -> None:
         for name in ("guidance_scale_2", "boundary_ratio"):
             if getattr(self, name) is not None and not given.checkpoint.has_two_stages:
-                raise RequestError(f"{name} needs a checkpoint with two transformers, such as Wan2.2-T2V-A14B")
+                raise RequestError(
+                    f"{name} needs a checkpoint with two transformers, such as Wan2.2-T2V-A14B", param=name
+                )
         if len(given.pictures) > self.latent_frames:
-            raise RequestError("a first and a last image need at least 5 frames")
+            raise RequestError("a first and a last image need at least 5 frames", param="num_frames")
 
     def scale_inputs(self, given: Given) -> Inputs:
         inputs = super().scale_inputs(given)
