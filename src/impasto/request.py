@@ -52,6 +52,7 @@ class Output:
     fps: float | None = None
     sound: Sound | None = None
     revised_prompt: str | None = None  # where the model wrote its own
+    extras: dict[str, Any] = field(default_factory=dict)  # whatever else a stock pipeline returned, by its name
 
     @property
     def stills(self) -> list[np.ndarray]:
@@ -72,7 +73,7 @@ def parse_size(size: str | None) -> dict[str, int]:
     if size is None or size.strip().lower() == "auto":
         return {}
     if not (match := re.fullmatch(r"\s*(\d{1,9})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,9})\s*", size)):
-        raise RequestError(f"size must be WIDTHxHEIGHT, such as 1024x768, or auto (got {size!r:.60})")
+        raise RequestError(f"size must be WIDTHxHEIGHT, such as 1024x768, or auto (got {size!r:.60})", param="size")
     return dict(width=int(match[1]), height=int(match[2]))
 
 
@@ -82,5 +83,7 @@ def merge_settings(*sources: Mapping[str, Any] | None) -> dict[str, Any]:
     for source in sources:
         for name, value in (source or {}).items():
             if value is not None and merged.setdefault(name, value) is not value and merged[name] != value:
-                raise RequestError(f"{name!r:.80} is given twice, as {merged[name]!r:.60} and as {value!r:.60}")
+                raise RequestError(
+                    f"{name!r:.80} is given twice, as {merged[name]!r:.60} and as {value!r:.60}", param=name
+                )
     return merged

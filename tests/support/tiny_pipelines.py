@@ -5,6 +5,7 @@ from typing import Any
 import diffusers as df
 import transformers as tf
 from diffusers.pipelines.ltx2 import LTX2Vocoder
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
 from tests.support.published import SD3, WAN_I2V, made, published
 from tests.support.text_encoders import (
@@ -220,3 +221,24 @@ def cogvideo() -> Parts:
         block_out_channels=(8,) * 4, latent_channels=4, layers_per_block=1, norm_num_groups=2
     )
     return dict(**t5(tf.T5EncoderModel), transformer=transformer, vae=vae, scheduler=df.CogVideoXDDIMScheduler())
+
+
+def stable_diffusion(*, threshold: float) -> Parts:
+    """Likewise, with a safety checker. It blanks a picture whose cosine to a concept is above the threshold."""
+    unet = df.UNet2DConditionModel(
+        sample_size=8, block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=4,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"), up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        attention_head_dim=4, cross_attention_dim=WIDTH,
+    )  # fmt: skip
+    vision = clip_vision()
+    sizes = vision["image_encoder"].config.to_dict()
+    checker = StableDiffusionSafetyChecker(tf.CLIPConfig(vision_config=sizes, projection_dim=WIDTH))
+    checker.concept_embeds_weights.fill_(threshold)
+    return dict(
+        **clip(tf.CLIPTextModel),
+        unet=unet,
+        vae=df.AutoencoderKL(**_kl_blocks(), latent_channels=4),
+        scheduler=df.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=checker,
+        feature_extractor=vision["image_processor"],
+    )

@@ -83,6 +83,9 @@ def build_output(request_id: str, prompt: Any, result: Result, output_type: str 
         output.images = layers if arrays[0].ndim == 4 else [picture for (picture,) in layers]
     if revised := result.outputs[0].revised_prompt:
         output.custom_output = {"revised_prompt": revised}
+    for each in result.outputs:
+        for name, value in each.extras.items():
+            output.custom_output.setdefault(name, []).append(value)
     return output
 
 

@@ -23,6 +23,7 @@ class Given:
     pictures: Sequence[Image.Image] = ()  # RGB or RGBA
     mask: Image.Image | None = None  # white where the first picture may change
     voices: Sequence[Sound] = ()
+    max_pixels: int | None = None  # the operator's limit for one picture
 
 
 @dataclass(frozen=True)

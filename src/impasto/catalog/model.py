@@ -14,7 +14,7 @@ from impasto.catalog.families import DEMO, FamilySpec
 from impasto.catalog.headers import is_gguf, refuse_unreadable_format
 from impasto.catalog.lora import Lora, startup_loras
 from impasto.catalog.other_models import warn_of_other_models
-from impasto.catalog.pipeline import LACKS, ClipPipelineSettings, PipelineSettings, describe_pipeline
+from impasto.catalog.pipeline import LACKS, card_of, describe_pipeline, settings_of
 from impasto.catalog.registry import installed
 from impasto.catalog.replacements import with_files_examined, with_replacements
 from impasto.catalog.single_file import with_base_model
@@ -211,12 +211,8 @@ def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) 
             raise ConfigError(f"{pipeline!r:.80} runs as its stock pipeline, so {name} cannot apply")
     call = describe_pipeline(config.model, pipeline)
     logger.warning("%s runs as its stock pipeline, one request at a time: without %s", pipeline, LACKS)
-    settings = ClipPipelineSettings if "num_frames" in call else PipelineSettings
-    # The engine counts steps, and names a clip's length before it is made.
-    names = call.keys() & {"num_inference_steps", "num_frames", "fps"}
-    card = {name: call[name]["default"] for name in names if call[name]["default"]}
-    family = FamilySpec(name=pipeline, pipeline=pipeline, implementation="", settings=settings)
-    return Model(replace(checkpoint, call=call), family, card, 1, parameters=0)
+    family = FamilySpec(name=pipeline, pipeline=pipeline, implementation="", settings=settings_of(call))
+    return Model(replace(checkpoint, call=call), family, card_of(call), 1, parameters=0)
 
 
 def _check_layout(layout: DiffusionParallelConfig, heads: int) -> None:

@@ -4,20 +4,37 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import Any, Self
+from math import ceil
+from typing import Any, ClassVar, Self
 
+from PIL import Image
 from pydantic import ConfigDict, PrivateAttr, TypeAdapter, ValidationError
 
 from impasto.catalog.checkpoint import Checkpoint
-from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import ClipSettings, Prompt, Settings, is_neutral
-from impasto.config.ceilings import MAX_PICTURES
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque, sides_for
+from impasto.catalog.pipeline_arguments import (
+    CLIP_ALIASES,
+    DURATIONS,
+    UPSCALERS,
+    Call,
+    areas_of,
+    check_ceilings,
+    name_in,
+    steps_of,
+)
+from impasto.catalog.settings import ClipSettings, Extent, Prompt, Settings, is_neutral, too_many_pixels
+from impasto.config.ceilings import MAX_FRAMES, MAX_PICTURES
 from impasto.errors import CheckpointError, RequestError, describe_invalid, nearest
 
 LACKS = "batching, compilation and parallelism within a replica"
 _SCALARS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "str": Prompt}
 _TYPES = _SCALARS | {"numbers": list[int | float], "pair": tuple[int, int]}
 _FINITE = ConfigDict(allow_inf_nan=False)
+_SIDES = ("width", "height")
+# What a pipeline chooses for itself is priced low, so that its own defaults are not refused on a guess.
+_LEAST_USUAL_SIDE = 512
+_LEAST_USUAL_FRAMES = 16
+_USUAL_INPUT_PIXELS = 1024 * 1024  # to which a pipeline scales a reference, unless its output is larger
 
 
 def describe_pipeline(name: str, pipeline: str) -> dict[str, Any]:
@@ -38,7 +55,7 @@ def _typed(name: str, value: Any, kind: str) -> Any:
         problem: dict[str, Any] = {**error.errors()[0], "loc": (name,)}
         if problem["type"] == "missing":  # the second of a pair
             problem |= {"type": "short", "msg": "must be two whole numbers"}
-        raise RequestError(describe_invalid([problem])) from None
+        raise RequestError(describe_invalid([problem]), param=name) from None
 
 
 class PipelineSettings(Settings):
@@ -50,6 +67,7 @@ class PipelineSettings(Settings):
     text_in_sequence = False
 
     _arguments: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _sides: dict[str, int] = PrivateAttr(default_factory=dict)  # of the output, as far as they are known beforehand
 
     @property
     def guided(self) -> bool:
@@ -72,6 +90,20 @@ class PipelineSettings(Settings):
         """The arguments of the call. What is not here takes the pipeline's default."""
         return dict(self._arguments)
 
+    @property
+    def asked_sides(self) -> dict[str, int]:
+        """The width and the height, where the request or the operator gives them."""
+        return {name: getattr(self, name) for name in _SIDES if name in self.model_fields_set}
+
+    @property
+    def extent(self) -> Extent:
+        width, height = (self._sides.get(name, _LEAST_USUAL_SIDE) for name in _SIDES)
+        pixels = max([width * height, *areas_of(self._arguments).values()])
+        input_pixels = super().extent.input_pixels
+        if self._arguments.get("_auto_resize", True):
+            input_pixels = min(input_pixels, max(pixels, _USUAL_INPUT_PIXELS))
+        return Extent(pixels, self.frames_made, input_pixels)
+
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         if "image" not in checkpoint.call:
@@ -80,14 +112,15 @@ class PipelineSettings(Settings):
         return range(int(image["required"]), 2 if image.get("redrawn") else MAX_PICTURES + 1)
 
     def size_from_pictures(self, given: Given) -> Size:
-        return given.pictures[0].size
+        zoom = UPSCALERS.get(given.checkpoint.pipeline, 1)
+        return given.pictures[0].width * zoom, given.pictures[0].height * zoom
 
     def check(self, given: Given) -> None:
         call = given.checkpoint.call
         if given.mask is not None and "mask_image" not in call:
-            raise RequestError("this model cannot use a mask")
+            raise RequestError("this model cannot use a mask", param="mask")
         if given.mask is None and given.pictures and call.get("mask_image", {}).get("required"):
-            raise RequestError("this model needs a mask")
+            raise RequestError("this model needs a mask", param="mask")
 
     def adapt(self, given: Given) -> Self:
         call = given.checkpoint.call
@@ -95,18 +128,45 @@ class PipelineSettings(Settings):
         arguments = {}
         for name, value in self._for_the_call(given).items():
             if name not in usable:
-                raise RequestError(f"{name!r:.80} is not a setting of this pipeline{nearest(name, usable)}")
+                raise RequestError(f"{name!r:.80} is not a setting of this pipeline{nearest(name, usable)}", param=name)
             arguments[name] = _typed(name, value, call[name]["type"])
         if arguments.get("true_cfg_scale", 1) > 1 and "negative_prompt" in usable:
             arguments.setdefault("negative_prompt", " ")  # or these pipelines do not guide
-        return self.derive(_arguments=arguments)
+        if "max_area" in usable and arguments.keys() & _SIDES:  # or it keeps only the shape of the size
+            arguments = dict(width=self.width, height=self.height, max_area=self.width * self.height) | arguments
+        check_ceilings(arguments, call)
+        return self.derive(
+            _arguments=arguments,
+            _sides=self._known_sides(arguments, given),
+            num_inference_steps=steps_of(arguments) or self.num_inference_steps,
+        )
+
+    def _known_sides(self, arguments: dict[str, Any], given: Given) -> dict[str, int]:
+        """From the request, the call's defaults or the first picture. The pipeline chooses any other."""
+        call = given.checkpoint.call
+        chooses_its_area = self.frame_rate is not None or call.keys() & {"max_area", "output_resolution"}
+        follows_picture = given.pictures and ("width" not in call or not chooses_its_area)
+        sides = {}
+        for name in _SIDES:
+            from_picture = getattr(self, name) if follows_picture else None
+            if length := arguments.get(name) or call.get(name, {}).get("default") or from_picture:
+                sides[name] = length
+        return sides
+
+    def check_pixels(self, most: int) -> None:
+        """A size that the pipeline chooses is checked by the worker, before the first step."""
+        if len(self._sides) == len(_SIDES) and self._sides["width"] * self._sides["height"] > most:
+            raise too_many_pixels("size {width}x{height}".format_map(self._sides), most, "size")
+        for name, pixels in areas_of(self._arguments).items():
+            if pixels > most:
+                raise too_many_pixels(f"{name} {self._arguments[name]!s:.30}", most, name)
 
     def _for_the_call(self, given: Given) -> dict[str, Any]:
         """The settings that the pipeline must take."""
         call = given.checkpoint.call
         chosen = self.model_dump(exclude_unset=True, exclude_none=True)
         if given.pictures and call["image"].get("redrawn"):  # or some would make a square of it
-            chosen = {name: max(16, getattr(self, name) // 16 * 16) for name in ("width", "height")} | chosen
+            chosen = {name: max(16, getattr(self, name) // 16 * 16) for name in _SIDES} | chosen
         if chosen.pop("seconds", None):
             chosen["num_frames"] = self.num_frames
         # Where the call lacks these, they are applied here, or say nothing.
@@ -119,14 +179,57 @@ class PipelineSettings(Settings):
             dispensable.add("prompt")
         if self.num_frames == 1:
             dispensable.add("num_frames")
-        return {name: value for name, value in chosen.items() if name in call or name not in dispensable}
+        names = {name: name_in(call, name) for name in chosen}
+        return {own: chosen[name] for name, own in names.items() if own in call or name not in dispensable}
 
     def scale_inputs(self, given: Given) -> Inputs:
-        """The pictures as they are; or at the output's size, for a pipeline that takes its size from them."""
-        if "width" not in given.checkpoint.call:
-            return super().scale_inputs(given)
-        return Inputs(tuple(Picture.of(opaque(picture)) for picture in given.pictures))
+        """The pictures within the operator's limit; or, where the output's size follows theirs, at the size for it."""
+        if "width" in given.checkpoint.call:
+            sizes = [_size_within(picture, given.max_pixels) for picture in given.pictures]
+        else:
+            zoom = UPSCALERS.get(given.checkpoint.pipeline, 1)
+            sizes = [(max(1, self.width // zoom), max(1, self.height // zoom))] * len(given.pictures)
+        return Inputs(tuple(map(Picture.of, map(opaque, given.pictures), sizes)))
 
 
 class ClipPipelineSettings(ClipSettings, PipelineSettings):
     """For a pipeline whose call takes a number of frames."""
+
+    aliases: ClassVar = CLIP_ALIASES
+
+    _knows_length: bool = PrivateAttr(False)
+
+    @property
+    def extent(self) -> Extent:
+        return super().extent._replace(frames=self.num_frames if self._knows_length else _LEAST_USUAL_FRAMES)
+
+    def adapt(self, given: Given) -> Self:
+        """A copy whose `num_frames` is the most that the call may make."""
+        adapted = super().adapt(given)
+        arguments = adapted.arguments
+        if name_in(given.checkpoint.call, "num_frames") in arguments:
+            return adapted.derive(_knows_length=True)
+        if not (durations := arguments.keys() & DURATIONS):
+            return adapted
+        longest = max(durations, key=arguments.__getitem__)
+        if arguments[longest] * self.fps > MAX_FRAMES:
+            raise RequestError(f"{longest} x fps must be at most {MAX_FRAMES} frames", param=longest)
+        return adapted.derive(num_frames=ceil(max(1, arguments[longest] * self.fps)), _knows_length=True)
+
+
+def settings_of(call: Call) -> type[PipelineSettings]:
+    return ClipPipelineSettings if name_in(call, "num_frames") in call else PipelineSettings
+
+
+def card_of(call: Call) -> dict[str, Any]:
+    """The call's defaults that the engine must know: it counts steps, and names a clip's length before it is made."""
+    settings = {"num_inference_steps", "num_frames", "fps"} & settings_of(call).model_fields.keys()
+    defaults = {name: call.get(name_in(call, name), {}).get("default") for name in settings}
+    return {name: default for name, default in defaults.items() if default}
+
+
+def _size_within(picture: Image.Image, max_pixels: int | None) -> Size:
+    if max_pixels is None or picture.width * picture.height <= max_pixels:
+        return picture.size
+    width, height = sides_for(picture, max_pixels)
+    return max(1, int(width)), max(1, int(height))

@@ -25,17 +25,16 @@ def resolve_settings(
     """The request's settings, with its inputs, its LoRA and its warnings. Slow for large pictures, which it scales."""
     asked = present(request.settings)
     adapter = asked.pop("lora", None)
-    given = replace(_given(model, asked), pictures=request.pictures, mask=request.mask, voices=request.voices)
+    given = replace(
+        _given(model, asked), pictures=request.pictures, mask=request.mask, voices=request.voices, max_pixels=max_pixels
+    )
     _check_inputs(model.family.settings, given)
 
     merged = _merged(model, defaults.model_dump(exclude_unset=True), asked | {"prompt": request.prompt})
     settings = _fitted(merged, given)
     lora = None if adapter is None else requested_lora(adapter, lora_dir, model.checkpoint)
-    if max_pixels is not None and settings.height * settings.width > max_pixels:  # before any picture is enlarged
-        raise RequestError(
-            f"size {settings.width}x{settings.height} is over the limit of {max_pixels} pixels"
-            " (max_generated_image_size)"
-        )
+    if max_pixels is not None:
+        settings.check_pixels(max_pixels)  # before any picture is enlarged
     settings = settings.derive(_inputs=_scaled_inputs(settings, given), _lora=lora)
     return _with_warnings(settings, asked, given)
 
@@ -54,7 +53,16 @@ def validated(model: Model, kind: type[Kind], values: dict[str, Any]) -> Kind:
         return kind.model_validate(values)
     except ValidationError as error:
         problem = describe_invalid(error.errors(), kind.model_fields)
-        raise RequestError(f"{model.family.name}: {problem}") from None
+        raise RequestError(f"{model.family.name}: {problem}", param=_blamed_field(error, kind, values)) from None
+
+
+def _blamed_field(error: ValidationError, kind: type[BaseModel], values: dict[str, Any]) -> str | None:
+    """The field of the first problem, under the name that it was given by."""
+    problem = error.errors()[0]
+    cause = problem.get("ctx", {}).get("error")  # a rule over several fields has no place, and may name one itself
+    field = str(problem["loc"][0]) if problem["loc"] else getattr(cause, "param", None)
+    aliases = getattr(kind, "aliases", {})
+    return next((name for name in values if aliases.get(name) == field), field) if field else None
 
 
 def present(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,25 +76,26 @@ def _given(model: Model, asked: dict[str, Any]) -> Given:
 
 
 def _check_inputs(kind: type[Settings], given: Given) -> None:
-    _check_count("input image", len(given.pictures), kind.picture_counts(given.checkpoint))
-    _check_count("audio reference", len(given.voices), kind.voice_counts)
+    _check_count("input image", "image", len(given.pictures), kind.picture_counts(given.checkpoint))
+    _check_count("audio reference", "audio", len(given.voices), kind.voice_counts)
     for picture in given.pictures:
         if max(picture.size) > kind.max_aspect_ratio * min(picture.size):
             raise RequestError(
                 f"an input image is {picture.width}x{picture.height};"
-                f" one side may be at most {kind.max_aspect_ratio} times the other"
+                f" one side may be at most {kind.max_aspect_ratio} times the other",
+                param="image",
             )
     if given.mask is None:
         return
     if not kind.takes_mask:
-        raise RequestError("this model cannot use a mask")
+        raise RequestError("this model cannot use a mask", param="mask")
     if not given.pictures:
-        raise RequestError("a mask needs an input image")
+        raise RequestError("a mask needs an input image", param="mask")
     if (mask := given.mask.size) != (size := given.pictures[0].size):
-        raise RequestError(f"the mask is {mask[0]}x{mask[1]}, but the first image is {size[0]}x{size[1]}")
+        raise RequestError(f"the mask is {mask[0]}x{mask[1]}, but the first image is {size[0]}x{size[1]}", param="mask")
 
 
-def _check_count(what: str, count: int, allowed: range) -> None:
+def _check_count(what: str, param: str, count: int, allowed: range) -> None:
     if count in allowed:
         return
     least = allowed[0]
@@ -98,7 +107,7 @@ def _check_count(what: str, count: int, allowed: range) -> None:
     else:
         number = f"{least} to {most}"
     plural = "s" if most > 1 else ""
-    raise RequestError(f"this model takes {number} {what}{plural} (got {count})")
+    raise RequestError(f"this model takes {number} {what}{plural} (got {count})", param=param)
 
 
 def _merged(model: Model, defaults: dict[str, Any], asked: dict[str, Any]) -> Settings:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import permutations
 from math import ceil
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
@@ -58,6 +58,18 @@ def is_neutral(name: str, value: Any) -> bool:
     if name == "bot_task":  # its benchmark sends one to every model
         return True
     return name in _NEUTRAL and (value == _NEUTRAL[name] or str(value).lower() == str(_NEUTRAL[name]).lower())
+
+
+def too_many_pixels(what: str, most: int, param: str) -> RequestError:
+    return RequestError(f"{what} is over the limit of {most} pixels (max_generated_image_size)", param=param)
+
+
+class Extent(NamedTuple):
+    """How large one output is, and its inputs."""
+
+    pixels: int  # of one frame
+    frames: int = 1  # or layers
+    input_pixels: int = 0  # of the largest picture that the VAE encodes
 
 
 class Settings(BaseModel):
@@ -130,7 +142,7 @@ class Settings(BaseModel):
         if other not in given:
             return given
         if own not in given and given[other] not in (0, 1):
-            raise ValueError(f"this model has no {other}; its guidance is set with {own}")
+            raise RequestError(f"this model has no {other}; its guidance is set with {own}", param=other)
         return {key: value for key, value in given.items() if key != other}
 
     @model_validator(mode="before")
@@ -154,6 +166,17 @@ class Settings(BaseModel):
     @property
     def latent_frames(self) -> int:
         return 1
+
+    @property
+    def frames_made(self) -> int:
+        """The frames of the output, or its layers."""
+        return 1
+
+    @property
+    def extent(self) -> Extent:
+        pictures = [picture.image for picture in (*self.inputs.references, self.inputs.canvas) if picture]
+        largest = max((picture.width * picture.height for picture in pictures), default=0)
+        return Extent(self.width * self.height, self.frames_made, largest)
 
     @property
     def frame_rate(self) -> float | None:
@@ -230,6 +253,11 @@ class Settings(BaseModel):
         """A copy with whatever else depends on the checkpoint or on the pictures."""
         return self
 
+    def check_pixels(self, most: int) -> None:
+        """Raises `RequestError` if a picture or a frame would have more pixels than the operator allows."""
+        if self.width * self.height > most:
+            raise too_many_pixels(f"size {self.width}x{self.height}", most, "size")
+
     def scale_inputs(self, given: Given) -> Inputs:
         """The pictures and voices as the model reads them: by default, at the output's size."""
         return Inputs(tuple(Picture.of(opaque(picture), (self.width, self.height)) for picture in given.pictures))
@@ -252,10 +280,12 @@ class Settings(BaseModel):
         least = side * self.min_tokens_across
         if length < least:
             source = ", from the input image" if given.pictures and name not in given.names else ""
-            raise RequestError(f"{name} must be at least {least} (got {length}{source})")
+            raise RequestError(f"{name} must be at least {least} (got {length}{source})", param=name)
         lower = length // side * side
         if length != lower and not self.rounds_size_down:
-            raise RequestError(f"{name} must be a multiple of {side}, such as {lower} or {lower + side} (got {length})")
+            raise RequestError(
+                f"{name} must be a multiple of {side}, such as {lower} or {lower + side} (got {length})", param=name
+            )
         return lower
 
 
@@ -281,7 +311,7 @@ class ClipSettings(Settings):
     @model_validator(mode="after")
     def _not_too_long(self) -> Self:
         if (self._frames_by_seconds() or 0) > MAX_FRAMES:
-            raise ValueError(f"seconds x fps must be at most {MAX_FRAMES} frames")
+            raise RequestError(f"seconds x fps must be at most {MAX_FRAMES} frames", param="seconds")
         return self
 
     def _frames_by_seconds(self) -> float | None:

@@ -12,21 +12,24 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 import diffusers
-import numpy as np
 import torch
 
 from impasto.catalog.model import Model
 from impasto.catalog.pipeline import PipelineSettings
 from impasto.config.stages import Stage
-from impasto.errors import CheckpointError, GenerationError, NotFiniteError, RequestError, one_line
+from impasto.errors import CheckpointError, GenerationError, RequestError, one_line
 from impasto.messages import Admit, Command, Course, Decode, Done, Drop, Encode, Job, StartProfile, Step, StopProfile
 from impasto.models.sampling import generator_of
 from impasto.request import Output
 from impasto.worker.device import peak_memory_mb
+from impasto.worker.pipeline_outputs import OutputReader, raise_when_blocked
+from impasto.worker.pipeline_sizes import SizeGuard, report_planned_sizes
 from impasto.worker.profiler import Profiler
 from impasto.worker.stock_components import load_models
 
 logger = logging.getLogger(__name__)
+
+_BINNING = "use_resolution_binning"
 
 
 class _DroppedError(BaseException):
@@ -87,7 +90,9 @@ class _Call:
 
 
 class PipelineRunner:
-    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, use_tiles: bool) -> None:
+    def __init__(
+        self, model: Model, device: torch.device, dtype: torch.dtype, use_tiles: bool, max_pixels: int | None = None
+    ) -> None:
         self.device = device
         self.dtype = dtype
         self._call_arguments = model.checkpoint.call
@@ -103,6 +108,10 @@ class PipelineRunner:
             raise
         except Exception as error:  # any of diffusers' hundreds of pipelines, in any way
             raise CheckpointError(f"cannot load {model.checkpoint.folder}: {one_line(error)}") from None
+        self._max_pixels = max_pixels
+        self._reader = OutputReader(self._pipeline)
+        raise_when_blocked(self._pipeline)
+        report_planned_sizes(self._pipeline, self._check_planned_size)
         self._thread = ThreadPoolExecutor(1)
         self._call: _Call | None = None
         self._profiler = Profiler(device, 0, self._course_of)
@@ -163,7 +172,7 @@ class PipelineRunner:
         noise = job.noise
         assert isinstance(settings, PipelineSettings)
         if noise.skip:
-            raise RequestError("this pipeline needs a seed, or one generator for each output")
+            raise RequestError("this pipeline needs a seed, or one generator for each output", param="generator")
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)  # which is the thread's own
         arguments = settings.arguments | {"output_type": "np" if job.decode else "latent"}
@@ -175,8 +184,17 @@ class PipelineRunner:
             arguments["image"] = pictures if len(pictures) > 1 else pictures[0]
         if settings.inputs.mask is not None:
             arguments["mask_image"] = settings.inputs.mask
-        result = self._pipeline(**arguments)[0]
-        data = np.asarray(result[0], np.float32) if job.decode else result.float().cpu().numpy()
-        if not np.isfinite(data).all():
-            raise NotFiniteError("the model's output is not finite")
-        return Output((data * 255).round().astype(np.uint8) if job.decode else data, noise.seed, settings.frame_rate)
+        output = self._reader.read(self._pipeline(**arguments), job)
+        if job.decode:
+            height, width = output.data.shape[-3:-1]
+            self._guard(job).check_made(width, height)
+        return output
+
+    def _check_planned_size(self, width: int, height: int) -> None:
+        assert self._call is not None
+        self._guard(self._call.job).check_planned(width, height)
+
+    def _guard(self, job: Job) -> SizeGuard:
+        assert isinstance(job.settings, PipelineSettings)
+        binning = self._call_arguments.get(_BINNING, {}).get("default")
+        return SizeGuard(job.settings, self._max_pixels, bool(job.settings.arguments.get(_BINNING, binning)))

@@ -10,6 +10,8 @@ import diffusers
 
 # The worker gives these itself.
 _RESERVED = ("output_type", "return_dict", "num_images_per_prompt", "num_videos_per_prompt", "batch_size", "callback")
+# The arguments of pipelines that make only sound, or proteins.
+_OF_OTHER_MEDIA = ("audio_length", "audio_end", "audio_duration", "num_waveforms_per_prompt", "num_designs_per_prompt")
 
 
 def _kind(annotation: Any, default: Any) -> str | None:
@@ -26,12 +28,13 @@ def _kind(annotation: Any, default: Any) -> str | None:
     return None
 
 
-def main(name: str) -> None:
+def describe(name: str) -> dict[str, Any]:
+    """By argument, its type, its default and whether it is required. It exits for a pipeline that cannot be served."""
     pipeline = getattr(diffusers, name, None)
     if not (isinstance(pipeline, type) and issubclass(pipeline, diffusers.DiffusionPipeline)):
         sys.exit(f"diffusers {diffusers.__version__} has no such pipeline, or lacks a package that it needs")
     parameters = inspect.signature(pipeline.__call__).parameters
-    if "output_type" not in parameters or any(each.startswith(("audio_length", "audio_end")) for each in parameters):
+    if "output_type" not in parameters or any(each.startswith(_OF_OTHER_MEDIA) for each in parameters):
         sys.exit("it makes neither pictures nor video")
     arguments = {
         name: {
@@ -44,7 +47,11 @@ def main(name: str) -> None:
     if any(word in name for word in ("Img2Img", "Inpaint", "Fill")):  # whose inputs have defaults that cannot work
         for argument in arguments.keys() & {"image", "mask_image"}:
             arguments[argument] |= {"required": True, "redrawn": True}
-    print(f"\n{json.dumps(arguments)}", end="")
+    return arguments
+
+
+def main(name: str) -> None:
+    print(f"\n{json.dumps(describe(name))}", end="")
 
 
 if __name__ == "__main__":

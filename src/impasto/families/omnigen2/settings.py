@@ -9,7 +9,7 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import CfgSettings, Scale, Share, Steps
+from impasto.catalog.settings import CfgSettings, Extent, Scale, Share, Steps
 from impasto.errors import RequestError
 
 
@@ -50,6 +50,10 @@ class OmniGen2Settings(CfgSettings):
     def rows(self) -> int:
         return 3 if self.guides_by_pictures else super().rows
 
+    @property
+    def extent(self) -> Extent:
+        return super().extent._replace(pixels=prod(self._drawn_size))
+
     def picture_tokens(self, side: int) -> int:
         references = sum(prod(picture.image.size) for picture in self.inputs.references)
         rows_with_references = 2 if self.guides_by_pictures else 1
@@ -61,30 +65,31 @@ class OmniGen2Settings(CfgSettings):
 
     def check(self, given: Given) -> None:
         if self.cfg_range[0] > self.cfg_range[1]:
-            raise RequestError("cfg_range must be a start and then a later end")
+            raise RequestError("cfg_range must be a start and then a later end", param="cfg_range")
         is_asked = "image_guidance_scale" in given.names and self.image_guidance_scale > 1
         if is_asked and given.pictures and not self.guided:
-            raise RequestError("image_guidance_scale needs a guidance_scale above 1")
+            raise RequestError("image_guidance_scale needs a guidance_scale above 1", param="image_guidance_scale")
 
     def size_from_pictures(self, given: Given) -> Size | None:
         return self._input_size(given.pictures[0], given) if self.align_res and len(given.pictures) == 1 else None
 
     def fit_size(self, given: Given) -> Self:
-        return self.derive(_drawn_size=self._shrunk((self.width, self.height), 1.0, "the size", given))
+        return self.derive(_drawn_size=self._shrunk((self.width, self.height), 1.0, "size", given))
 
     def scale_inputs(self, given: Given) -> Inputs:
         return Inputs(tuple(Picture.of(opaque(each), self._input_size(each, given)) for each in given.pictures))
 
     def _input_size(self, picture: Image.Image, given: Given) -> Size:
-        return self._shrunk(picture.size, self.max_input_image_side_length / max(picture.size), "an input image", given)
+        return self._shrunk(picture.size, self.max_input_image_side_length / max(picture.size), "image", given)
 
-    def _shrunk(self, size: Size, max_scale: float, what: str, given: Given) -> Size:
-        """The size scaled down to fit `max_pixels`, on the grid. A refusal calls it `what`."""
+    def _shrunk(self, size: Size, max_scale: float, param: str, given: Given) -> Size:
+        """The size scaled down to fit `max_pixels`, on the grid. A refusal blames `param`."""
         side = given.token_side
         scale = min(1.0, max_scale, sqrt(self.max_pixels / prod(size)))
         width, height = (int(length * scale) // side * side for length in size)
         if not width or not height:
+            what = "the size" if param == "size" else "an input image"
             raise RequestError(
-                f"{what} must be at least {side}x{side}, also within max_pixels (got {size[0]}x{size[1]})"
+                f"{what} must be at least {side}x{side}, also within max_pixels (got {size[0]}x{size[1]})", param=param
             )
         return width, height

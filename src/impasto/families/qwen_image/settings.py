@@ -69,13 +69,17 @@ class QwenLayeredSettings(QwenSettings):
         """One for each layer, after one for the whole picture."""
         return self.layers + 1
 
+    @property
+    def frames_made(self) -> int:
+        return self.layers
+
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         return range(1, 2)
 
     def size_from_pictures(self, given: Given) -> Size:
         if "resolution" in given.names and given.names & {"width", "height"}:
-            raise RequestError("resolution sets the size, so give one or the other")
+            raise RequestError("resolution sets the size, so give one or the other", param="resolution")
         return nearest_size(given.pictures[0], self.resolution**2)
 
     def scale_inputs(self, given: Given) -> Inputs:
