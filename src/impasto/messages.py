@@ -91,6 +91,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Room:
+    """The memory that one warm rank finds free."""
+
+    host: str  # the machine's name
+    host_bytes: float  # under any cgroup's limit. All workers on the machine share it
+    own_bytes: float  # of its accelerator; on a CPU, what its rlimits leave
+
+
+@dataclass(frozen=True)
 class Ready:
     """A worker's answer to its launch, once it is warm."""
 
@@ -104,6 +113,15 @@ class Ready:
     overlapping: frozenset[Stage] = frozenset()  # the stages that have a lane of their own
     samples: dict[str, bytes] = field(default_factory=dict, repr=False)  # its warm-up's handoffs, for the next stage
     device_name: str = ""  # as its driver gives it, such as NVIDIA H100 80GB HBM3
+    stages: frozenset[Stage] = frozenset(Stage)  # that it holds
+    rooms: tuple[Room, ...] = ()  # one for each rank
+    step_bytes_per_token: int = 0  # as its warm-up measured them on an accelerator; 0 if it did not
+    threads: int = 1  # with which it computes on a CPU
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of one value in its dtype."""
+        return 2 if self.dtype.endswith("16") else 4
 
 
 @dataclass(frozen=True)

@@ -168,6 +168,15 @@ class EngineConfig(BaseModel):
     max_generated_image_size: PositiveInt = Field(
         default=7680 * 4320, description="most pixels in one picture or frame"
     )
+    max_request_memory: ByteSize | None = Field(
+        default=None,
+        ge=0,
+        description="most memory that a request is expected to need on a worker, such as 40GiB; by default what is"
+        " free, and 0 is no limit",
+    )
+    max_step_seconds: float = Field(
+        default=3600, ge=0, allow_inf_nan=False, description="longest that one step is expected to take; 0 is no limit"
+    )
     default_sampling_params: dict[str, Any] = Field(
         default={}, description="JSON object of defaults for omitted settings"
     )

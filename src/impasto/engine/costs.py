@@ -11,8 +11,10 @@ from impasto.costs.census import Census
 from impasto.costs.devices import CPU_CORE, card_named, modest_device
 from impasto.costs.model import CostModel, Formula
 from impasto.costs.model import Load as Load
+from impasto.engine.cost_limits import CostLimits
 from impasto.engine.fit import Fit
-from impasto.messages import Admit, Decode, Encode, Preview, Ready, Step
+from impasto.errors import RequestError
+from impasto.messages import Admit, Decode, Encode, Job, Preview, Ready, Step
 
 _RUNS_TO_SETTLE = 3  # a shape's first runs may compile or tune kernels
 _FORGETTING = 0.9  # the share of a shape's slowest time that outlasts one more run
@@ -32,7 +34,7 @@ class _Prior:
 
     def formulas(self, ready: Ready) -> dict[type, Formula]:
         """The cost model's formula for each kind of command, on workers like these."""
-        census = self.censuses[2 if ready.dtype.endswith("16") else 4]
+        census = self.censuses[ready.item_bytes]
         config = self.config.model_copy(update=dict(enforce_eager=not ready.compiled))
         device = CPU_CORE if ready.device == "cpu" else card_named(ready.device_name)
         if device is None or self.is_a_guess:
@@ -66,6 +68,7 @@ class Costs:
         self._calibrated: set[type] = set()
         self._runs: Counter[_Shape] = Counter()
         self._slowest: dict[_Shape, float] = {}
+        self._limits: CostLimits | None = None
 
     @classmethod
     def of_rates(cls, rates: Mapping[type, Sequence[float]]) -> Self:
@@ -83,6 +86,7 @@ class Costs:
             censuses = {size: Census.estimate(model, size) for size in _ITEM_BYTES}
             self._prior = _Prior(censuses, config, is_a_guess=False)
             self._estimates = self._unmeasured(_BEFORE_ANY_START)
+        self._limits = CostLimits(model, config, self._prior.censuses, lambda load: self.expected(Step, [load]))
 
     def calibrate(self, ready: Ready) -> None:
         """Fits each kind to a warm-up, once: to that of the first group that has timed it."""
@@ -94,6 +98,22 @@ class Costs:
             if timings and kind not in self._calibrated:
                 self._estimates[kind] = _Estimate(formula, timings)
                 self._calibrated.add(kind)
+        if self._limits:
+            self._limits.add(ready)
+
+    @property
+    def awaits_reports(self) -> bool:
+        """Whether a group's start may still turn up a reason for a `refusal`."""
+        return self._limits is not None and not self._limits.is_complete
+
+    def refusal(self, jobs: Sequence[Job]) -> RequestError | None:
+        """The error for a request that would not fit the workers, or whose step would take too long."""
+        try:
+            if self._limits:
+                self._limits.check(jobs)
+        except RequestError as error:
+            return error
+        return None
 
     def expected(self, kind: type, loads: Sequence[Load], degree: int = 1) -> float:
         """The seconds of one command. One that does no work on a job, such as a Drop, counts as none."""

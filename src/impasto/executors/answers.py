@@ -8,13 +8,18 @@ from impasto.messages import MAIN_LANE, Done, Lane, Ready
 
 
 def merged_ready(readies: list[Ready]) -> Ready:
-    """All ranks' reports as one: the heaviest rank's, with the least budget, and the samples that only the first has.
+    """All ranks' reports as one: the heaviest rank's, with the least budget, every room, and the first's samples.
 
     The rank with the most weights need not have the least room: cards differ, and other programs may use one.
     """
     heaviest = max(readies, key=lambda ready: ready.weight_bytes)
-    token_budget = min(ready.token_budget for ready in readies)
-    return replace(heaviest, token_budget=token_budget, samples=readies[0].samples)
+    return replace(
+        heaviest,
+        token_budget=min(ready.token_budget for ready in readies),
+        rooms=tuple(room for ready in readies for room in ready.rooms),
+        step_bytes_per_token=max(ready.step_bytes_per_token for ready in readies),
+        samples=readies[0].samples,
+    )
 
 
 class Answers:

@@ -4,12 +4,14 @@ import json
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from impasto.catalog.model import Model
+from impasto.catalog.settings import Extent
 from impasto.config.engine import EngineConfig
 from impasto.costs.census import Census
+from impasto.costs.vae import VaeMemory
 from impasto.engine.intake import Intake
 from impasto.errors import CheckpointError
 from impasto.samples import sample_job
@@ -38,6 +40,7 @@ class Workload:
     branches: int
     tokens: int  # of one branch, with any input picture
     text_tokens: int  # that join those in the blocks, which a cross-attention's do not
+    vae: VaeMemory = field(default_factory=VaeMemory)
 
     @classmethod
     def of(cls, model: Model, config: EngineConfig, asked: dict[str, Any]) -> Self:
@@ -52,7 +55,12 @@ class Workload:
             settings.rows,
             tokens=settings.picture_tokens(model.token_side) // settings.rows,
             text_tokens=settings.text_tokens if settings.text_in_sequence else 0,
+            vae=VaeMemory.of(model),
         )
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.width * self.height, self.frames)
 
     def describe(self) -> str:
         frames = f", {self.frames} frames" if self.frames > 1 else ""

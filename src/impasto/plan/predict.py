@@ -6,14 +6,11 @@ from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.costs.census import Census
 from impasto.costs.devices import Device
+from impasto.costs.memory import MemoryModel
 from impasto.costs.model import CostModel, Efficiency
 from impasto.plan.census import Workload
 
-# Rules of thumb, which no published figure pins down.
-_DECODE_VALUES = 1200  # held at once, for each pixel of the frames in flight
-_FRAMES_IN_FLIGHT = 4
-_PIXEL_BYTES = 12  # of a decoded frame: three channels in float32
-_STEP_TENSORS = 24  # of (tokens, width), held at once
+# A rule of thumb, which no published figure pins down.
 _UNLAYERED_SHARE = 1 / 5  # of an encoder's weights, which offload leaves on the device
 
 
@@ -33,6 +30,7 @@ class Forecast:
         self.load = _Load(work.branches, work.branches * (work.tokens + work.text_tokens))
         self._census = census
         self._work = work
+        self._memory = MemoryModel(census, work.vae, config, device.is_cpu)
         pools = {Stage.ENCODE: config.encoder_devices, Stage.DECODE: config.decoder_devices}
         self._pools = {stage: set(devices) for stage, devices in pools.items() if devices}
         self.replica_stages = frozenset(Stage).difference(self._pools)
@@ -90,16 +88,7 @@ class Forecast:
 
     def _activation_bytes(self, stages: frozenset[Stage]) -> float:
         """What a step and a decode hold while they run, which on one device they do together."""
-        work = self._work
-        held = 0.0
-        if Stage.DENOISE in stages:
-            held += _STEP_TENSORS * self.costs.local_bytes(self.load) * (1 + self._census.expert_choices / 4)
-        if Stage.DECODE in stages:
-            pixels = work.width * work.height
-            in_flight = _DECODE_VALUES * self._census.item_bytes * pixels * min(work.frames, _FRAMES_IN_FLIGHT)
-            held += in_flight / self.config.parallel_config.vae_patch_parallel_size
-            held += _PIXEL_BYTES * pixels * work.frames
-        return held
+        return sum(self._memory.peak(stage, self.load, self._work.extent) for stage in stages)
 
     def _stages_on(self, pool_device: int) -> frozenset[Stage]:
         return frozenset(stage for stage, devices in self._pools.items() if pool_device in devices)

@@ -153,14 +153,20 @@ def synchronize(device: torch.device) -> None:
 
 def settle_memory(config: EngineConfig, device: torch.device) -> int:
     """Sets aside what the libraries will allocate later, and returns what is then free within this worker's share."""
-    torch.accelerator.empty_cache()
-    free, total = torch.accelerator.get_memory_info(device)
+    free = free_device_bytes(config, device)
+    _, total = torch.accelerator.get_memory_info(device)
     reserved = torch.accelerator.memory_reserved(device)
-    free -= min(_headroom(config), free // 2)
     if device.type == "cuda":
         # The cache grows until the card is full, and gives memory back only when torch itself runs out.
         torch.cuda.set_per_process_memory_fraction((reserved + free) / total, device)
     return min(free, int(config.gpu_memory_utilization * total) - reserved)
+
+
+def free_device_bytes(config: EngineConfig, device: torch.device) -> int:
+    """What an accelerator has free, less what the libraries will allocate later."""
+    torch.accelerator.empty_cache()
+    free, _ = torch.accelerator.get_memory_info(device)
+    return free - min(_headroom(config), free // 2)
 
 
 def _headroom(config: EngineConfig) -> int:

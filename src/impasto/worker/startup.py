@@ -37,6 +37,7 @@ from impasto.worker.device import (
 from impasto.worker.fast_paths import choose_attention, try_fast_paths
 from impasto.worker.lanes import Lanes, overlapping_stages, stage_meshes
 from impasto.worker.pipeline_runner import PipelineRunner
+from impasto.worker.room import measure_room
 from impasto.worker.runner import Runner
 from impasto.worker.team import Teams
 from impasto.worker.warm_up import Measurements, warm_up
@@ -71,8 +72,17 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Lanes, Ready]:
     steer_libraries(config.diffusion_attention_backend, launch.model.has_family)
     if launch.model.has_family:
         return _start_family(launch, device)
-    stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling)
-    ready = Ready(device.type, _name(dtype), compiled=False, token_budget=0, weight_bytes=stock.weight_bytes())
+    stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling, config.max_generated_image_size)
+    ready = Ready(
+        device=device.type,
+        device_name=_product_name(device),
+        dtype=_name(dtype),
+        compiled=False,
+        token_budget=0,
+        weight_bytes=stock.weight_bytes(),
+        rooms=(measure_room(config, device),),
+        threads=torch.get_num_threads(),
+    )
     return stock, Lanes(frozenset(), device), ready
 
 
@@ -119,7 +129,7 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
     gc.freeze()  # a full collection over the libraries' objects would pause a step
     ready = Ready(
         device=device.type,
-        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "",
+        device_name=_product_name(device),
         dtype=_name(runner.family.dtype),
         compiled=compiler.enabled,
         token_budget=_token_budget(config, device, measured, lanes),
@@ -128,6 +138,10 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
         rendezvous=launch.rendezvous,
         overlapping=lanes.stages,
         samples=measured.samples,
+        stages=spec.stages,
+        rooms=(measure_room(config, device),),
+        step_bytes_per_token=0 if device.type == "cpu" else measured.bytes_per_token,
+        threads=torch.get_num_threads(),
     )
     return runner, lanes, ready
 
@@ -176,6 +190,10 @@ def _store(launch: Launch, world_size: int) -> Store:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server(launch.store, family=family, reuse_port=True)
     return TCPStore(host, port, world_size, is_master=True, timeout=patience, master_listen_fd=listener.detach())
+
+
+def _product_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else ""
 
 
 def _name(dtype: torch.dtype) -> str:

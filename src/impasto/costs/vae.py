@@ -1,0 +1,94 @@
+"""The memory of a VAE's passes, from its config.
+
+The counts are peaks of live tensors, taken from the released VAEs on the meta device. A pass peaks in the level that
+has the picture's own size, so they are given in channels of that level, and hold for any width.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from impasto.catalog.model import Model
+from impasto.catalog.settings import ClipSettings
+
+_FLOAT32_BYTES = 4
+
+
+class _Pass(NamedTuple):
+    """The values that one pass holds at its peak, for each pixel of a frame."""
+
+    still: float  # of a single frame
+    clip: float  # of a clip, however long
+    each_frame: float = 0  # on top of that, where all frames go through at once
+
+    def values(self, frames: int) -> float:
+        return (self.still if frames == 1 else self.clip) + self.each_frame * frames
+
+    def times(self, channels: float) -> "_Pass":
+        return _Pass(*(count * channels for count in self))
+
+
+_NO_PASS = _Pass(0, 0)
+
+
+@dataclass(frozen=True)
+class VaeMemory:
+    """What a VAE holds while it runs. The default is that of a model with no VAE."""
+
+    decoder: _Pass = _NO_PASS
+    encoder: _Pass = _NO_PASS
+    tile_side: int = 256  # in pixels
+    is_float32: bool = False  # whatever the model computes in
+    encodes_clips: bool = False  # an input picture is padded to the clip's length first
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        checkpoint = model.checkpoint
+        if "vae" not in checkpoint.components():
+            return cls()
+        config = checkpoint.config("vae")
+        makes_clips = issubclass(model.family.settings, ClipSettings)
+        if "decoder_block_out_channels" in config and "patch_size_t" in config:
+            return cls._of_whole_clips(config)
+        if "ffactor_temporal" in config:  # it makes several frames of a picture, and keeps the last
+            passes = _Pass(16, 16).times(config["block_out_channels"][0])
+            return cls(passes, passes, config["sample_size"], is_float32=True)
+        if "base_dim" not in config:
+            return cls._of_plain_levels(config)
+        if not makes_clips:
+            return cls(_Pass(9, 9).times(config["base_dim"]), _Pass(8, 8).times(config["base_dim"]))
+        causal = cls._of_cached_frames(config)
+        if not model.has_family:
+            return causal
+        sizes = checkpoint.config("transformer")
+        return replace(
+            causal, is_float32=True, encodes_clips=sizes.get("in_channels", 0) > sizes.get("out_channels", 0)
+        )
+
+    @classmethod
+    def _of_plain_levels(cls, config: dict[str, Any]) -> Self:
+        """A KL autoencoder. A video VAE of an unknown kind counts as one that takes four frames at a time."""
+        channels = min(config.get("block_out_channels") or [128])
+        side = config.get("sample_size")
+        tile_side = side if isinstance(side, int) else cls.tile_side
+        return cls(_Pass(8, 32).times(channels), _Pass(5, 20).times(channels), tile_side)
+
+    @classmethod
+    def _of_cached_frames(cls, config: dict[str, Any]) -> Self:
+        """A causal VAE, which takes four frames at a time, and whose every convolution remembers two more."""
+        folded = (config.get("patch_size") or 1) ** 2
+        decoder_channels = (config.get("decoder_base_dim") or config["base_dim"]) / folded
+        encoder_channels = config["base_dim"] / folded
+        if config.get("is_residual"):
+            return cls(_Pass(23, 84).times(decoder_channels), _Pass(12, 46).times(encoder_channels))
+        return cls(_Pass(18, 50).times(decoder_channels), _Pass(10, 36).times(encoder_channels))
+
+    @classmethod
+    def _of_whole_clips(cls, config: dict[str, Any]) -> Self:
+        """A VAE that takes all frames at once."""
+        widths = config["decoder_block_out_channels"] or config["block_out_channels"]
+        passes = _Pass(3.2, 3.2, 2.64).times(min(widths) / config["patch_size"] ** 2)
+        return cls(passes, passes, tile_side=512)
+
+    def value_bytes(self, item_bytes: int) -> int:
+        """The size of one of its values, in a model whose own have `item_bytes`."""
+        return _FLOAT32_BYTES if self.is_float32 else item_bytes
