@@ -39,7 +39,7 @@ EIGHT = dict(cfg_parallel_size=2, ulysses_degree=4)
 # The bytes of the models that the quick tests use, since counting them takes seconds.
 WEIGHTS = {
     "wan-14b": dict(denoiser_bytes=28.6e9, text_bytes=11.4e9, vae_bytes=0.29e9),
-    "flux1": dict(denoiser_bytes=23.8e9, text_bytes=9.8e9, vae_bytes=0.1e9),
+    "flux1": dict(denoiser_bytes=23.8e9, text_bytes=9.8e9, vae_bytes=0.107e9),
 }
 
 

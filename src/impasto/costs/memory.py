@@ -36,10 +36,8 @@ class MemoryModel:
         """The VAE's pass over the largest input picture. A prompt is cut to a length at which it takes little."""
         frames = extent.frames if self.vae.encodes_clips else 1
         at_once = self._pixels_at_once(extent.input_pixels, Stage.ENCODE)
-        values = (
-            at_once * self.vae.encoder.values(frames) * self._excess(frames) + _CHANNELS * extent.input_pixels * frames
-        )
-        return values * self._value_bytes
+        values = at_once * self.vae.encoder.values(frames) + _CHANNELS * extent.input_pixels * frames
+        return values * self._value_bytes * self._excess(frames)
 
     def step(self, load: Load) -> float:
         layout = self.config.parallel_config
@@ -54,10 +52,10 @@ class MemoryModel:
         values = _CHANNELS * extent.pixels * extent.frames
         output = values * self._value_bytes
         at_once = self._pixels_at_once(extent.pixels, Stage.DECODE)
-        passing = at_once * self.vae.decoder.values(extent.frames) * self._excess(extent.frames) * self._value_bytes
+        passing = at_once * self.vae.decoder.values(extent.frames) * self._value_bytes
         passing += output / self._vae_ranks(Stage.DECODE)
         stitching = _STITCHING_COPIES * output if self._uses_tiles else 0
-        return max(passing, stitching, output + _ROUNDING_BYTES * values)
+        return max(passing, stitching, output + _ROUNDING_BYTES * values) * self._excess(extent.frames)
 
     @staticmethod
     def on_host(extent: Extent, outputs: int) -> float:
