@@ -94,6 +94,7 @@ class Dispatcher:
     def accept(self, entry: Entry) -> None:
         self.ledger.open(entry, self._clock())
         self._placement.assign(entry)
+        self._refuse_if_too_costly(entry)  # it may have been prepared before the workers had reported
 
     def withdraw(self, request_id: str) -> None:
         """Removes a request. This is the one way out of the ledger."""
@@ -118,8 +119,11 @@ class Dispatcher:
         if group.spec.is_replica:
             self.ready = ready
         if group.phase == "starting":
+            unchecked = list(self.ledger.entries.values()) if self.costs.awaits_reports else []
             self.costs.calibrate(ready)
             group.started(ready, self._clock())
+            for entry in unchecked:
+                self._refuse_if_too_costly(entry)
             if group.spec.is_replica:
                 self._redistribute()
 
@@ -195,6 +199,10 @@ class Dispatcher:
     def _stays_down(self, group: GroupState) -> bool:
         """Whether its start waits for the wake-up: the devices of a sleeping model are another program's to use."""
         return group.phase == "down" and self._may_sleep
+
+    def _refuse_if_too_costly(self, entry: Entry) -> None:
+        if refusal := self.costs.refusal(entry.jobs):
+            self._settle(entry, refusal)
 
     def _advance(self, task: Task, pending: Pending, done: Done, now: float) -> None:
         """Records what a command has done for one job."""

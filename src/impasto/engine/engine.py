@@ -63,7 +63,11 @@ class Engine:
         request_id = request_id or new_request_id()  # an id that is given is the server's own, never a client's
         jobs = self.intake.jobs(request_id, request)
         if self.ready and self.ready.device == "cpu" and any(job.noise.on_device for job in jobs):
-            raise RequestError("generator_device names an accelerator, and this model runs on a CPU")
+            raise RequestError(
+                "generator_device names an accelerator, and this model runs on a CPU", param="generator_device"
+            )
+        if refusal := self._dispatcher.costs.refusal(jobs):
+            raise refusal
         return Prepared(request_id, jobs)
 
     def submit(
