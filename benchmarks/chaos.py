@@ -27,7 +27,7 @@ from tests.support.faults import Faults
 from tests.support.server import Server
 
 FAMILY = "flux2-klein"  # which both draws and edits
-FLAGS = ("--dtype=float32", "--enforce-eager", "--num-replicas=2", "--watchdog-timeout=2")
+FLAGS = ("--dtype=float32", "--enforce-eager", "--num-replicas=2", "--watchdog-timeout=2", "--probe-timeout=5")
 POOL_FLAGS = ("--encoder-devices=2", "--decoder-devices=3")
 # "kill" is SIGKILL from outside, for a replica or a pool's worker. See `Faults` for the rest, and for what follows "@".
 KINDS = ("kill", "stop", "raise", "crowded", "exit", "hang", "raise@encode", "exit@decode")

@@ -29,6 +29,10 @@ class ContentFilteredError(RequestError):
     """The model's own safety checker withheld the output."""
 
 
+class OvertakenError(RequestError):
+    """A sleep or a wake-up was followed by its opposite before the weights had moved."""
+
+
 class GenerationError(ImpastoError, RuntimeError):
     """A valid request failed while it ran."""
 
@@ -43,6 +47,10 @@ class OutOfMemoryError(GenerationError):
 
 class WorkerLostError(GenerationError):
     """A worker ended or went silent, and did not say why."""
+
+
+class WorkerFaultError(WorkerLostError):
+    """A worker crashed or hung, as its work may have made it do. A kill from outside is no such fault."""
 
 
 class RequestTimeoutError(ImpastoError, TimeoutError):

@@ -6,9 +6,9 @@ import pytest
 
 from impasto.config.stages import Stage
 from impasto.engine.blame import KILLS_THAT_PIN, Blame, Failure, Point
-from impasto.errors import GenerationError, OutOfMemoryError, WorkerLostError
+from impasto.errors import GenerationError, OutOfMemoryError, WorkerFaultError, WorkerLostError
 from impasto.executors import endings
-from impasto.executors.endings import OomKills, WorkerFaultError, ending
+from impasto.executors.endings import OomKills, ending
 from impasto.messages import Admit, Decode, Drop, Encode, Step
 from tests.support.pretend import CRASHED, KILLED, Bench
 

@@ -33,8 +33,8 @@ SLOW = dict(height=512, width=512, num_inference_steps=1000)
 
 @contextmanager
 def started(folder, faults, **settings):
-    """Under fifo, what shares a batch does not depend on how fast the machine is."""
-    settings |= dict(dtype="float32", enforce_eager=True, scheduling_policy="fifo")
+    """Under fifo, what shares a batch does not depend on how fast the machine is. Nor does a stopped worker's fate."""
+    settings |= dict(dtype="float32", enforce_eager=True, scheduling_policy="fifo", probe_timeout=300)
     config = build_config(model=folder, env=faults.env, **settings)
     with closing(Engine(config)) as engine:
         engine.started.result()

@@ -2,8 +2,8 @@
 
 import pytest
 
-from impasto.engine.sleep import ASLEEP, OvertakenError
-from impasto.errors import UnavailableError
+from impasto.engine.sleep import ASLEEP
+from impasto.errors import OvertakenError, UnavailableError
 from impasto.messages import Decode, Drop, Sleep, Step, Wake
 from tests.support.pretend import Bench
 

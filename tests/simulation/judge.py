@@ -5,8 +5,7 @@ from math import inf, isclose
 
 from impasto.config.stages import Stage
 from impasto.engine.blame import KILLS_THAT_PIN
-from impasto.engine.sleep import OvertakenError
-from impasto.errors import GenerationError, RequestTimeoutError, UnavailableError, WorkerLostError
+from impasto.errors import GenerationError, OvertakenError, RequestTimeoutError, UnavailableError, WorkerLostError
 from impasto.messages import Drop, Sleep, Wake
 from impasto.server.stored_jobs.attempts import MOST_CRASHES_ALONE
 from tests.simulation.deployment import REQUEST_TIMEOUT, true_course

@@ -3,9 +3,7 @@
 from dataclasses import replace
 from math import inf
 
-from impasto.errors import GenerationError, OutOfMemoryError, WorkerLostError
-from impasto.executors.endings import WorkerFaultError
-from impasto.executors.local import PROBE_TIMEOUT
+from impasto.errors import GenerationError, OutOfMemoryError, WorkerFaultError, WorkerLostError
 from impasto.messages import Admit, Assist, Decode, Drop, Encode, Preview, Sleep, Step, Wake
 from tests.simulation.deployment import true_course
 from tests.support.pretend import Workers
@@ -88,9 +86,9 @@ class Life:
         """As under SIGSTOP, which the executor reports if it lasts."""
         self._disturb(self._timeline.now + seconds)
         self._stalled_until = max(self._stalled_until, self._timeline.now + seconds)
-        if seconds > PROBE_TIMEOUT + 1:
+        if seconds > (reported_after := self._world.deployment.config.probe_timeout + 1):
             self._break()
-            self._timeline.after(PROBE_TIMEOUT + 1, self._front.lost, self, WorkerLostError("stopped"))
+            self._timeline.after(reported_after, self._front.lost, self, WorkerLostError("stopped"))
 
     def slow_down(self, seconds):
         self._slow_until = max(self._slow_until, self._timeline.now + seconds)

@@ -10,8 +10,7 @@ from impasto.config.stages import Stage
 from impasto.engine.actions import Send, Start, Stop
 from impasto.engine.dispatcher import Dispatcher
 from impasto.engine.ledger import Entry, Ticket
-from impasto.errors import WorkerLostError
-from impasto.executors.endings import WorkerFaultError
+from impasto.errors import WorkerFaultError, WorkerLostError
 from impasto.families.z_image.settings import ZImageSettings
 from impasto.messages import (
     Admit,

@@ -126,6 +126,12 @@ class EngineConfig(BaseModel):
         allow_inf_nan=False,
         description="seconds that a step may overrun before its workers are restarted; 0 is never",
     )
+    probe_timeout: float = Field(
+        default=5,
+        gt=0,
+        allow_inf_nan=False,
+        description="seconds that an idle worker may take to answer a probe, and that any worker may stay stopped",
+    )
     startup_timeout: Seconds = Field(default=3600, description="seconds that a replica may take to load and compile")
     gpu_memory_utilization: float = Field(
         default=0.9, gt=0, le=1, description="share of a GPU's memory that weights and a batch may fill"

@@ -5,8 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from impasto.config.stages import Stage
-from impasto.errors import ImpastoError, WorkerLostError, one_line
-from impasto.executors.endings import WorkerFaultError
+from impasto.errors import ImpastoError, WorkerFaultError, WorkerLostError, one_line
 
 # A kill names no cause, but some memory guards send one. Only a request that is always killed at one point shows that.
 KILLS_THAT_PIN = 8

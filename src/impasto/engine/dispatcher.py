@@ -34,10 +34,10 @@ from impasto.errors import (
     RequestError,
     RequestTimeoutError,
     UnavailableError,
+    WorkerFaultError,
     WorkerLostError,
     one_line,
 )
-from impasto.executors.endings import WorkerFaultError
 from impasto.messages import Admit, Decode, Done, Encode, Preview, Ready, Save, Step
 from impasto.request import Output, Result
 

@@ -7,15 +7,11 @@ from impasto.engine.group_state import GroupState
 from impasto.engine.health import why_hopeless, why_not_ready
 from impasto.engine.promise import promise
 from impasto.engine.status import State
-from impasto.errors import ImpastoError, RequestError, UnavailableError
+from impasto.errors import ImpastoError, OvertakenError, UnavailableError
 
 ASLEEP = "the model is asleep; wake it up first"
 
 States = dict[int, State]  # of the replicas, at the moment of an answer
-
-
-class OvertakenError(RequestError):
-    """A sleep or a wake-up was followed by its opposite before the weights had moved."""
 
 
 class SleepSwitch:

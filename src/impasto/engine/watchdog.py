@@ -5,10 +5,10 @@ from math import inf
 
 from impasto.config.engine import EngineConfig
 from impasto.engine.costs import Costs
-from impasto.executors.local import PROBE_TIMEOUT
 from impasto.messages import Course, StartProfile, Step, StopProfile
 
 _PROBE_INTERVAL = 2.0
+_SHORTEST_RESTART = 10.0  # seconds that a restart is taken to cost, however quick the start was
 _SLOWDOWN = 10  # times its expected duration that a command may take, besides `watchdog_timeout`
 _FIRST_TIME = 3  # times `watchdog_timeout` for a new shape, whose kernels may have to be compiled or tuned
 
@@ -37,12 +37,12 @@ class Watchdog:
 
     def probe_allowance(self, queued: Sequence[Course]) -> float:
         """For a probe's answer. After that the group is unresponsive."""
-        return PROBE_TIMEOUT + _SLOWDOWN * self._at_worst(queued)
+        return self._config.probe_timeout + _SLOWDOWN * self._at_worst(queued)
 
     @property
     def recovery_allowance(self) -> float:
         """For an unresponsive group to answer after all. It gets more where a restart costs more."""
-        return max(PROBE_TIMEOUT, min(self.start_seconds, self._config.watchdog_timeout))
+        return max(self._config.probe_timeout, min(self.start_seconds, self._config.watchdog_timeout))
 
     def abandoned_allowance(self, seconds_left: float) -> float:
         """For work that nobody wants: as long as a restart takes, and as long again if it should end in that time."""
@@ -56,7 +56,7 @@ class Watchdog:
 
     @property
     def _restart_seconds(self) -> float:
-        return max(self.start_seconds, 2 * PROBE_TIMEOUT)
+        return max(self.start_seconds, _SHORTEST_RESTART)
 
     def _at_worst(self, queued: Sequence[Course]) -> float:
         return self._costs.at_worst(Step, queued) if queued else 0.0

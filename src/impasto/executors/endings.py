@@ -5,15 +5,11 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from impasto.errors import ImpastoError, OutOfMemoryError, WorkerLostError
+from impasto.errors import ImpastoError, OutOfMemoryError, WorkerFaultError, WorkerLostError
 
 _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _VMSTAT = Path("/proc/vmstat")
 _READINGS = 15  # a second apart; a large process takes several to die
-
-
-class WorkerFaultError(WorkerLostError):
-    """A worker crashed or hung, as its work may have made it do."""
 
 
 class OomKills:

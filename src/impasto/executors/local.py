@@ -29,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-PROBE_TIMEOUT = 5.0
 _GLANCE_SECONDS = 1.0  # between looks at the processes
 _EXIT_SECONDS = 30  # a process that is stuck in the driver of a broken GPU never ends
 
@@ -180,7 +179,7 @@ class LocalGroup:
 
         It counts its looks and not the time, or a server that is suspended whole would lose its workers on resuming.
         """
-        patience = PROBE_TIMEOUT if self._config.watchdog_timeout else inf
+        patience = self._config.probe_timeout if self._config.watchdog_timeout else inf
         stopped_seconds = dict.fromkeys(ranks, 0.0)
         while True:
             await asyncio.sleep(_GLANCE_SECONDS)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, ConfigDict
 
-from impasto.engine.sleep import OvertakenError
+from impasto.errors import OvertakenError
 from impasto.server.service import Served, Service
 
 PREFIX = "/v1/omni"
