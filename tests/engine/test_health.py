@@ -121,6 +121,17 @@ def test_a_call_that_is_overtaken_says_so_and_the_later_one_waits_for_the_weight
     assert again.result(0) == {0: "asleep"}
 
 
+def test_no_work_comes_on_another_lane_while_the_weights_leave():
+    bench = started(encoder_devices="1", decoder_devices="1")
+    bench.set_asleep(True), bench.set_asleep(False)
+    ticket = bench.submit()
+    while bench.turn(0):
+        pass
+    assert list(bench.groups[1].commands.values()) == [Sleep()]
+    bench.finish()
+    assert bench.is_right(ticket)
+
+
 def test_a_worker_that_dies_asleep_leaves_the_device_alone_until_the_wake_up():
     bench = started()
     bench.set_asleep(True)

@@ -6,7 +6,7 @@ from impasto.engine.actions import Send, Start, Stop
 from impasto.engine.dispatcher import Dispatcher
 from impasto.engine.ledger import Entry, Ticket
 from impasto.families.z_image.settings import ZImageSettings
-from impasto.messages import Job
+from impasto.messages import Job, Step
 from impasto.request import Noise
 from tests.simulation.deployment import PARAMETERS
 from tests.simulation.life import Life
@@ -102,7 +102,8 @@ class Front:
 
     def _take_answer(self, index, life, done):
         self._judge.answered(life, done)
-        del life.owed[done.lane]
+        if isinstance(command := life.owed.pop(done.lane), Step):
+            life.last_step = command.ids
         self.dispatcher.answered(index, [done])
 
     def _carry_out(self, action, actions):

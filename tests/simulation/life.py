@@ -41,7 +41,7 @@ class Life:
         self.ended_at = inf
         self.calm_since = inf  # since when nothing has kept it from serving
         self.owed = {}  # by lane, as the front sees it
-        self.last_step = []  # the jobs of the step that was last sent
+        self.last_step = []  # the jobs of the step whose answer the front has last read
         self._world = world
         self._timeline = world.timeline
         self._dice = world.dice
@@ -60,8 +60,6 @@ class Life:
     def send(self, lane, command):
         assert self.is_up and lane not in self.owed, "a command came while its lane was taken"
         self.owed[lane] = command
-        if isinstance(command, Step):
-            self.last_step = command.ids
         self._transmit("command", self._arrive, lane, command)
 
     def end(self, how=None):

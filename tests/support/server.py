@@ -88,25 +88,16 @@ class Server:
         command = command if cold else FORK_SERVER.wrap(command)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
+        flags = ["--port", str(self.port), *(["--api-key", key] if key else [])]
         if not any(str(word).startswith("--probe-timeout") for word in words):
-            patience = ["--probe-timeout=300"]  # so that `paused` may last as long as a slow machine needs
-        else:
-            patience = []
+            flags = ["--probe-timeout=300", *flags]  # so that `paused` may last as long as a slow machine needs
         self.model = words[0] if words else "demo"
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
         self._log = log or Path(self._folder.name) / "log"
         with self._log.open("a") as output:
             self.process = subprocess.Popen(
-                [
-                    *command,
-                    "serve",
-                    *map(str, words),
-                    *patience,
-                    "--port",
-                    str(self.port),
-                    *(["--api-key", key] if key else []),
-                ],
+                [*command, "serve", *map(str, words), *flags],
                 cwd=cwd,
                 stdout=output,
                 stderr=output,

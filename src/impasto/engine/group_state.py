@@ -115,7 +115,8 @@ class GroupState:
 
     @property
     def takes_commands(self) -> bool:
-        return self.phase == "ready" and not self.is_held and self.probe is None
+        """Never while its weights are leaving, though other lanes are free then."""
+        return self.phase == "ready" and not self.is_held and self.probe is None and not self._owes(Sleep)
 
     @property
     def is_quiet(self) -> bool:
@@ -286,7 +287,7 @@ class GroupState:
         return frozenset() if self._profile and self._profile.torch_profiler_with_memory else self._own_lanes
 
     def _owes(self, kind: type) -> bool:
-        return any(pending.kind is kind for pending in self.pending.values())
+        return MAIN_LANE in self.pending and self.pending[MAIN_LANE].kind is kind
 
     def _note_last_step(self, answered: Pending, answers: list[Done]) -> None:
         work = answered.leader or answered
