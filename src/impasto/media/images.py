@@ -11,6 +11,13 @@ from impasto.media.png import uncompressed_png
 
 ImageFormat = Literal["png", "jpeg", "webp"]
 
+_ENCODER_BYTES = {"png": 14, "jpeg": 14, "webp": 50}  # for each pixel, as measured on noise with alpha
+
+
+def image_encoding_bytes(pixels: int, kind: ImageFormat) -> int:
+    """The most memory that `encode_image` takes for a picture of so many pixels."""
+    return 2**20 + pixels * _ENCODER_BYTES[kind]
+
 
 def encode_image(pixels: np.ndarray, kind: ImageFormat = "png", quality: int = 100, flatten: bool = False) -> bytes:
     """`quality` is the API's `output_compression`. A PNG is lossless at any value; at 100 it is largest and fastest."""

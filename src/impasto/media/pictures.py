@@ -2,45 +2,71 @@
 
 import io
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from impasto.catalog.inputs import Size
 from impasto.errors import RequestError, one_line
+from impasto.media.picture_headers import FORMATS, decoding_bytes, open_picture, opening_bytes
 
 MAX_INPUT_PIXELS = 2**26  # a 64-megapixel camera's
 MAX_INPUT_BYTES = 64 * 2**20
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # others may run an outside program
+
+# What sets a picture upright, by its EXIF orientation. From 5 on, that swaps its sides.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SWAPS_SIDES = (5, 6, 7, 8)
 
 
-def read_picture(source: Any, name: str = "image") -> Image.Image:
+@dataclass(frozen=True)
+class PictureHeader:
+    """What is known of a picture's file before it is decoded."""
+
+    size: Size  # upright
+    may_be_transparent: bool
+    reading_bytes: int  # the most memory that `read_picture` takes
+
+
+def read_header(file: bytes, name: str = "image", param: str | None = None) -> PictureHeader:
+    """It decodes nothing, and takes at most `opening_bytes` of memory."""
+    with _refusing(name, param):
+        image = _open(file, name)
+        is_turned = image.format != "TIFF" and _orientation(image) in _SWAPS_SIDES  # Pillow turns a TIFF itself
+        size = (image.height, image.width) if is_turned else image.size
+        return PictureHeader(size, image.has_transparency_data, opening_bytes(file) + decoding_bytes(image))
+
+
+def read_picture(source: Any, name: str = "image", param: str | None = None) -> Image.Image:
     """From a file's bytes, a path, a PIL image or an array. A server passes bytes alone."""
-    try:
+    with _refusing(name, param):
         image = _open(source, name)
-        if image.width * image.height > MAX_INPUT_PIXELS:  # known from the header, before anything is decoded
-            raise Image.DecompressionBombError
         image.load()
-        return _plain(_upright(_in_8_bits(image)))
-    except RequestError:
-        raise
-    except UnidentifiedImageError:
-        problem = f"is not a picture in one of the formats {', '.join(_FORMATS)}, or is damaged"
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        problem = f"has more than {MAX_INPUT_PIXELS} pixels"
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        problem = f"is truncated or damaged ({one_line(error)})"
-    raise RequestError(f"{name} {problem}")
+        orientation = _orientation(image)
+        # Each step lets go of the copy before it.
+        image = _in_8_bits(image)
+        image = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image.copy()
+        return _plain(image)
 
 
-def read_mask(source: Any, name: str = "mask") -> Image.Image:
+def read_mask(source: Any, name: str = "mask", param: str | None = None) -> Image.Image:
     """White where a picture may change: the transparent part, as OpenAI has it; if there is none, the white part."""
-    picture = read_picture(source, name)
+    picture = read_picture(source, name, param)
     mask = ImageOps.invert(picture.getchannel("A")) if picture.mode == "RGBA" else picture.convert("L")
     if np.asarray(mask).max() < 128:
-        raise RequestError(f"{name} marks nothing to change: it has no transparent part and no white part")
+        raise RequestError(f"{name} marks nothing to change: it has no transparent part and no white part", param=param)
     return mask
 
 
@@ -52,22 +78,43 @@ def file_bytes(source: Any) -> Any:
         raise RequestError(f"cannot read {os.fspath(source)!r:.200}: {one_line(error)}") from None
 
 
+@contextmanager
+def _refusing(name: str, param: str | None) -> Iterator[None]:
+    """Turns whatever Pillow raises into a refusal of the picture."""
+    try:
+        yield
+        return
+    except RequestError:
+        raise
+    except UnidentifiedImageError:
+        problem = f"is not a picture in one of the formats {', '.join(FORMATS)}, or is damaged"
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        problem = f"has more than {MAX_INPUT_PIXELS} pixels"
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        problem = f"is truncated or damaged ({one_line(error)})"
+    raise RequestError(f"{name} {problem}", param=param)
+
+
 def _open(source: Any, name: str) -> Image.Image:
     source = file_bytes(source)
     if isinstance(source, bytes):
-        return Image.open(io.BytesIO(source), formats=_FORMATS)
-    if isinstance(source, np.ndarray) and source.dtype == np.uint8:
-        return Image.fromarray(source)
-    if not isinstance(source, Image.Image):
+        image = open_picture(source)
+    elif isinstance(source, np.ndarray) and source.dtype == np.uint8:
+        image = Image.fromarray(source)
+    elif isinstance(source, Image.Image):
+        image = source
+    else:
         kind = f"{getattr(source, 'dtype', '')} {type(source).__name__}".strip()
         raise RequestError(f"{name} must be a PIL image, a uint8 array, a path or bytes (got {kind})")
-    return source
+    if image.width * image.height > MAX_INPUT_PIXELS:  # known from the header, before anything is decoded
+        raise Image.DecompressionBombError
+    return image
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _orientation(image: Image.Image) -> int:
     with suppress(Exception):  # viewers also ignore metadata that is broken
-        return ImageOps.exif_transpose(image)
-    return image.copy()
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))  # a PNG's own method decodes it
+    return 1
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
@@ -75,7 +122,8 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     if not image.mode.startswith(("I", "F")):
         return image
     deep = np.asarray(image)
-    grey = Image.fromarray((deep * (255 if image.mode == "F" else 1 / 257)).round().clip(0, 255).astype(np.uint8))
+    levels = np.multiply(deep, 255 if image.mode == "F" else 1 / 257, dtype=np.float32)
+    grey = Image.fromarray(levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8))
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # a TIFF whose zero is white
         grey = ImageOps.invert(grey)
     grey.info = dict(image.info)
@@ -85,6 +133,7 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _plain(image: Image.Image) -> Image.Image:
+    """The picture as sRGB, with alpha only if some of it is transparent. It may change the one that it is given."""
     profile = image.info.get("icc_profile")
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode not in ("L", "CMYK", "RGB"):
@@ -94,7 +143,8 @@ def _plain(image: Image.Image) -> Image.Image:
             own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             if "sRGB" not in ImageCms.getProfileDescription(own):
                 image = ImageCms.profileToProfile(image, own, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-    image = image.convert("RGB")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
     image.info.clear()
     if alpha is not None and alpha.getextrema() != (255, 255):
         image.putalpha(alpha)

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by channels: grey and RGB, each without and with alpha
 _CHUNK_BYTES = 2**20
 
@@ -16,7 +16,7 @@ def uncompressed_png(pixels: np.ndarray) -> bytes:
     rows = np.zeros((height, 1 + width * channels), np.uint8)  # each begins with its filter, and 0 is none
     rows[:, 1:] = pixels.reshape(height, -1)
     stream = memoryview(zlib.compress(rows.data, level=0))
-    parts = [_SIGNATURE, *_chunk(b"IHDR", struct.pack("!IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0))]
+    parts = [SIGNATURE, *_chunk(b"IHDR", struct.pack("!IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0))]
     for start in range(0, len(stream), _CHUNK_BYTES):
         parts += _chunk(b"IDAT", stream[start : start + _CHUNK_BYTES])
     return b"".join([*parts, *_chunk(b"IEND", b"")])

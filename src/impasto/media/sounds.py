@@ -1,6 +1,7 @@
 """Reads recordings as people have them, into mono at one rate."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -15,15 +16,28 @@ from impasto.request import VOICE_RATE, Sound
 
 _FORMATS = "wav,mp3,flac,ogg,aac,aiff,mp4,webm"  # others, such as playlists, may open files and URLs
 _MAX_SECONDS = 30  # no model listens for longer, so no more is decoded
+_RATES = range(4000, 768_001)  # the resampler's filter grows with the rate
+_DECODER_BYTES = 2**27  # ALAC's header can ask for half of this
+# FFmpeg tries a decoder on each stream as it opens a file, also on a cover picture or on a film.
+_LIMITS = {"format_whitelist": _FORMATS, "max_streams": "16", "max_pixels": "1", "max_samples": str(2**21)}
+_PACKET_TABLE = re.compile(rb"(?:stsz\0{4}.{4}|stz2\0{7}.|trun[\0\1]\0[\0-\x0f][\0-\5])(.{4})", re.DOTALL)
+
+# The most that `read_voice` can return, in no memory.
+LONGEST_VOICE = Sound(np.broadcast_to(np.float32(0), (1, _MAX_SECONDS * VOICE_RATE)), VOICE_RATE)
 
 
-def read_voice(source: Any, name: str = "audio") -> Sound:
+def voice_reading_bytes(file: bytes) -> int:
+    """The most memory that `read_voice` takes. An MP4's index takes what its header says, however small the file."""
+    return _DECODER_BYTES + 16 * len(file) + 48 * _listed_packets(file)
+
+
+def read_voice(source: Any, name: str = "audio", param: str | None = None) -> Sound:
     """From a file's bytes, a path, or `(samples, rate)`; a bare array is at VOICE_RATE. A server passes bytes alone."""
     source = file_bytes(source.read() if hasattr(source, "read") else source)
     try:
         if not isinstance(source, bytes):
             return _resampled([_frame_of(*(source if isinstance(source, tuple) else (source, VOICE_RATE)))])
-        with av.open(io.BytesIO(source), "r", options={"format_whitelist": _FORMATS}) as container:
+        with av.open(io.BytesIO(source), "r", options=_LIMITS) as container:
             if not container.streams.audio:
                 raise ValueError("it has no audio track")
             return _resampled(_until_damage(container.decode(audio=0)))
@@ -33,7 +47,14 @@ def read_voice(source: Any, name: str = "audio") -> Sound:
         problem = "it must be a path, a file's bytes, samples or (samples, rate); and several go in a list"
     except ValueError as error:
         problem = " ".join(str(error).split())[:200]
-    raise RequestError(f"{name} is not a recording that can be read: {problem}")
+    raise RequestError(f"{name} is not a recording that can be read: {problem}", param=param)
+
+
+def _listed_packets(file: bytes) -> int:
+    """How many packets an MP4's tables claim, or 0 for any other file."""
+    if file[:4] in (b"RIFF", b"FORM", b"fLaC", b"OggS"):  # their samples could spell anything
+        return 0
+    return sum(int.from_bytes(table[1]) for table in _PACKET_TABLE.finditer(file))
 
 
 def _until_damage(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
@@ -67,8 +88,8 @@ def _mono_parts(frames: Iterable[av.AudioFrame]) -> Iterator[np.ndarray]:
     resampler = av.AudioResampler(format="fltp", rate=VOICE_RATE)
     seconds = 0.0
     for frame in frames:
-        if frame.sample_rate < 4000:
-            raise ValueError(f"its rate is only {frame.sample_rate} Hz")
+        if frame.sample_rate not in _RATES:
+            raise ValueError(f"its rate is {frame.sample_rate} Hz, and must be from {_RATES[0]} to {_RATES[-1]}")
         yield from (part.to_ndarray().mean(0) for part in resampler.resample(frame))
         if (seconds := seconds + frame.samples / frame.sample_rate) > _MAX_SECONDS:
             return

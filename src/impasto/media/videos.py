@@ -9,11 +9,23 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
+from impasto.media.images import image_encoding_bytes
 from impasto.request import Sound
 
 _BT709 = 1  # FFmpeg's number. Untagged, players guess the colour space from the size.
 # Without the second, x264's AVX-512 code makes a different file of the same frames each time.
 _X264 = {"crf": "17", "x264-params": "cpu-independent=1"}
+_FRAMES_HELD = 50  # by x264, which looks 40 ahead
+
+
+def video_encoding_bytes(pixels: int, frames: int) -> int:
+    """The most memory that `encode_video` takes beside the frames and the file, for frames of so many pixels."""
+    return 2**24 + pixels * (40 + 6 * min(frames, _FRAMES_HELD))
+
+
+def thumbnail_bytes(pixels: int) -> int:
+    """The most memory that it takes to decode a clip's first frame, and to make a WebP of it."""
+    return 2**24 + 40 * pixels + image_encoding_bytes(pixels, "webp")
 
 
 def encode_video(frames: np.ndarray, fps: float, sound: Sound | None = None) -> bytes:

@@ -3,16 +3,21 @@
 import asyncio
 import base64
 import binascii
-from collections.abc import Collection, Iterator
+import io
+import ssl
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import httpx
 
 from impasto.config.ceilings import MAX_PICTURES
 from impasto.errors import RequestError, one_line
-from impasto.media.pictures import MAX_INPUT_BYTES, read_mask, read_picture
-from impasto.media.sounds import read_voice
+from impasto.media.deferred_pictures import PIXEL_BYTES, SHELF_BYTES, DeferredPicture, Outline, Shelf
+from impasto.media.picture_headers import opening_bytes
+from impasto.media.pictures import MAX_INPUT_BYTES, read_header, read_mask, read_picture
+from impasto.media.sounds import LONGEST_VOICE, read_voice, voice_reading_bytes
 from impasto.request import Request
 
 # The names that OpenAI's and vLLM-Omni's clients use, in the order that the pictures are taken.
@@ -23,7 +28,17 @@ _VOICE_FIELDS = ("audio", "audio_reference")
 UPLOAD_FIELDS = (*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS, *_VOICE_FIELDS)
 _FETCH_SECONDS = 30
 _MAX_REDIRECTS = 5
-_PIECE = 2**20  # characters of base64; a multiple of 4
+_PIECE = 2**16  # characters of base64
+
+Reserve = Callable[[int], None]  # counts so many more bytes against the request, or raises
+
+
+class _File(NamedTuple):
+    """A file, with what a refusal calls it and the field that it came in."""
+
+    data: bytes
+    name: str
+    param: str
 
 
 @dataclass(frozen=True)
@@ -33,36 +48,86 @@ class Uploads:
     pictures: list[bytes] = field(default_factory=list)
     mask: bytes | None = None
     voices: list[bytes] = field(default_factory=list)
+    params: dict[tuple[str, int], str] = field(default_factory=dict, compare=False)  # each file's field, if known
 
     @property
     def size(self) -> int:
         return sum(map(len, [*self.pictures, self.mask or b"", *self.voices]))
 
     def added_to(self, request: Request) -> Request:
-        """The request with these files decoded into it, which is slow."""
-        several = len(self.pictures) > 1
-        pictures = [read_picture(data, f"image {n}" if several else "image") for n, data in enumerate(self.pictures, 1)]
-        voices = [read_voice(data, f"audio reference {n}") for n, data in enumerate(self.voices, 1)]
-        mask = None if self.mask is None else read_mask(self.mask)
-        return replace(request, pictures=pictures, mask=mask, voices=voices)
+        """The request with these files in it. Recordings are decoded now, and each picture when it is scaled."""
+        shelf = Shelf()
+        pictures = [_deferred_picture(file, shelf) for file in self._files("image")]
+        masks = [
+            DeferredPicture("L", read_header(*file).size, partial(read_mask, *file), shelf)
+            for file in self._files("mask")
+        ]
+        voices = [read_voice(*file) for file in self._files("audio")]
+        return replace(request, pictures=pictures, mask=masks[0] if masks else None, voices=voices)
 
-
-async def take_uploads(fields: dict[str, Any], allowed_hosts: Collection[str], most: int = MAX_PICTURES) -> Uploads:
-    """Removes the files from a request's fields."""
-    if fields.get("last_image") and not any(map(fields.get, _PICTURE_FIELDS)):
-        raise RequestError("last_image needs a first image too, as input_reference")
-    pictures = _pop_sources(fields, (*_PICTURE_FIELDS, *_LATER_FIELDS))
-    masks = _pop_sources(fields, _MASK_FIELDS)
-    voices = _pop_sources(fields, _VOICE_FIELDS)
-    if max(len(pictures), len(voices)) > most or len(masks) > 1:
-        raise RequestError(
-            f"a request may have at most {most} input images or recordings, and one mask (--max-input-images)"
+    def outlined_in(self, request: Request, scratch: list[int]) -> tuple[Request, int]:
+        """The request with outlines for its files, and the most memory that it takes to decode them one by one."""
+        pictures = [read_header(*file) for file in self._files("image")]
+        masks = [read_header(*file) for file in self._files("mask")]
+        outlined = replace(
+            request,
+            pictures=[Outline("RGB", header.size, scratch) for header in pictures],
+            mask=Outline("L", masks[0].size, scratch) if masks else None,
+            voices=[LONGEST_VOICE] * len(self.voices),
         )
-    return Uploads(
-        pictures=[await _bytes_of(name, source, allowed_hosts) for name, source in pictures],
-        mask=await _bytes_of(*masks[0], allowed_hosts) if masks else None,
-        voices=[await _bytes_of(name, source, allowed_hosts) for name, source in voices],
-    )
+        headers = pictures + masks
+        costs = [header.reading_bytes for header in headers] + list(map(voice_reading_bytes, self.voices))
+        shelved = min(SHELF_BYTES, sum(PIXEL_BYTES * header.size[0] * header.size[1] for header in headers))
+        return outlined, max(costs, default=0) + shelved + len(self.voices) * LONGEST_VOICE.samples.nbytes
+
+    def opening_bytes(self) -> int:
+        """The most memory that `outlined_in` takes."""
+        return max((opening_bytes(file.data) for file in self._files("image") + self._files("mask")), default=0)
+
+    def _files(self, kind: str) -> list[_File]:
+        if kind == "mask":
+            named = [] if self.mask is None else [(self.mask, "mask")]
+        elif kind == "audio":
+            named = [(data, f"audio reference {n}") for n, data in enumerate(self.voices, 1)]
+        else:
+            several = len(self.pictures) > 1
+            named = [(data, f"image {n}" if several else "image") for n, data in enumerate(self.pictures, 1)]
+        return [_File(data, name, self.params.get((kind, index), kind)) for index, (data, name) in enumerate(named)]
+
+
+def _deferred_picture(file: _File, shelf: Shelf) -> DeferredPicture:
+    header = read_header(*file)
+    if not header.may_be_transparent:
+        return DeferredPicture("RGB", header.size, partial(read_picture, *file), shelf)
+    return DeferredPicture("RGBA", header.size, lambda: read_picture(*file).convert("RGBA"), shelf)
+
+
+async def take_uploads(
+    fields: dict[str, Any],
+    allowed_hosts: Collection[str],
+    most: int = MAX_PICTURES,
+    reserve: Reserve = lambda more: None,
+) -> Uploads:
+    """Removes the files from a request's fields. `reserve` hears of each byte that the body did not hold as it is."""
+    if fields.get("last_image") and not any(map(fields.get, _PICTURE_FIELDS)):
+        raise RequestError("last_image needs a first image too, as input_reference", param="last_image")
+    sources = {
+        "image": _pop_sources(fields, (*_PICTURE_FIELDS, *_LATER_FIELDS)),
+        "mask": _pop_sources(fields, _MASK_FIELDS),
+        "audio": _pop_sources(fields, _VOICE_FIELDS),
+    }
+    for kind, own in sources.items():
+        if len(own) > (1 if kind == "mask" else most):
+            raise RequestError(
+                f"a request may have at most {most} input images or recordings, and one mask (--max-input-images)",
+                param=own[-1][0],
+            )
+    files = {
+        kind: [await _bytes_of(name, source, allowed_hosts, reserve) for name, source in own]
+        for kind, own in sources.items()
+    }
+    params = {(kind, index): name for kind, own in sources.items() for index, (name, _) in enumerate(own)}
+    return Uploads(files["image"], files["mask"][0] if files["mask"] else None, files["audio"], params)
 
 
 def _pop_sources(fields: dict[str, Any], names: tuple[str, ...]) -> list[tuple[str, Any]]:
@@ -77,73 +142,97 @@ def _pop_sources(fields: dict[str, Any], names: tuple[str, ...]) -> list[tuple[s
     return sources
 
 
-async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str]) -> bytes:
+async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str], reserve: Reserve) -> bytes:
     while isinstance(source, dict):
         if source.get("file_id"):
-            raise RequestError(f"{name} has a file_id, and this server stores no files; send the file itself")
+            raise _refusal(name, "has a file_id, and this server stores no files; send the file itself")
         source = source.get("image_url") or source.get("audio_url") or source.get("url")
     if isinstance(source, str):
         if source[:8].lower().startswith(("http://", "https://")):
-            return await _fetch(name, source, allowed_hosts)
-        source = await asyncio.to_thread(_from_base64, name, source)
+            return await _fetch(name, source, allowed_hosts, reserve)
+        reserve(min(len(source) * 3 // 4, MAX_INPUT_BYTES))
+        source = await _from_base64(name, source)
     if not isinstance(source, bytes):
-        raise RequestError(f"{name} must be a file, a data URL, base64, or an object with an image_url or audio_url")
-    return _within_limit(name, source)
+        raise _refusal(name, "must be a file, a data URL, base64, or an object with an image_url or audio_url")
+    _check_size(name, len(source))
+    return source
 
 
-def _from_base64(name: str, text: str) -> bytes:
-    """The bytes of a data URL or of plain base64.
-
-    It works in pieces, because each call keeps the interpreter's lock, and with it the event loop, until it returns.
-    """
-    pieces = _pieces(text.partition(",")[2] if text[:5].lower() == "data:" else text)
-    digits = "".join("".join(piece.split()) for piece in pieces)
+async def _from_base64(name: str, text: str) -> bytes:
+    """The bytes of a data URL or of plain base64. It works in pieces, to copy nothing and to let other requests in."""
+    data = io.BytesIO()
     try:
-        padded = (piece + "=" * (-len(piece) % 4) for piece in _pieces(digits))
-        return b"".join(base64.b64decode(piece, altchars=b"-_", validate=True) for piece in padded)
+        for digits in _whole_groups(text):
+            data.write(base64.b64decode(digits, altchars=b"-_", validate=True))
+            _check_size(name, data.tell())
+            await asyncio.sleep(0)
+    except RequestError:
+        raise
     except (binascii.Error, ValueError):
-        raise RequestError(f"{name} is neither a data URL, base64 nor an http URL") from None
+        raise _refusal(name, "is neither a data URL, base64 nor an http URL") from None
+    return data.getvalue()
 
 
-def _pieces(text: str) -> Iterator[str]:
-    return (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+def _whole_groups(text: str) -> Iterator[str]:
+    """The digits in pieces that decode alone: without white space, and in groups of four."""
+    first = 0
+    if text[:5].lower() == "data:":
+        first = text.find(",") + 1 or len(text)
+    left_over = ""
+    for start in range(first, len(text), _PIECE):
+        digits = left_over + "".join(text[start : start + _PIECE].split())
+        whole = len(digits) // 4 * 4
+        left_over = digits[whole:]
+        yield digits[:whole]
+    yield left_over + "=" * (-len(left_over) % 4)
 
 
-def _within_limit(name: str, data: bytes | bytearray) -> bytes:
-    if len(data) > MAX_INPUT_BYTES:
-        raise RequestError(f"{name} is larger than {MAX_INPUT_BYTES // 2**20} MB")
-    return bytes(data)
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_INPUT_BYTES:
+        raise _refusal(name, f"is larger than {MAX_INPUT_BYTES // 2**20} MB")
 
 
-async def _fetch(name: str, address: str, allowed_hosts: Collection[str]) -> bytes:
+def _refusal(name: str, problem: str) -> RequestError:
+    return RequestError(f"{name} {problem}", param=name)
+
+
+@cache
+def _trusted_authorities() -> ssl.SSLContext:
+    """Shared by all fetches, since each would take a megabyte for its own."""
+    return httpx.create_ssl_context()
+
+
+async def _fetch(name: str, address: str, allowed_hosts: Collection[str], reserve: Reserve) -> bytes:
     """The file at a URL. It follows redirects by hand, so that each host is checked before it is contacted."""
     try:
         url = httpx.URL(address)
-        async with asyncio.timeout(_FETCH_SECONDS), httpx.AsyncClient(timeout=None) as client:
+        client = httpx.AsyncClient(timeout=None, verify=_trusted_authorities())
+        async with asyncio.timeout(_FETCH_SECONDS), client:
             for _ in range(_MAX_REDIRECTS + 1):
                 if url.host not in allowed_hosts:
-                    raise RequestError(
-                        f"{name} is a URL on {url.host!r:.80}, which this server may not fetch from"
-                        " (--allowed-media-domains); send the file itself"
+                    raise _refusal(
+                        name,
+                        f"is a URL on {url.host!r:.80}, which this server may not fetch from"
+                        " (--allowed-media-domains); send the file itself",
                     )
                 async with client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as response:
                     if response.next_request is None:
-                        return await _body(name, response)
+                        return await _body(name, response, reserve)
                     url = response.next_request.url
         problem = "too many redirects"
     except TimeoutError:
         problem = f"no answer within {_FETCH_SECONDS} s"
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError) as error:
         problem = one_line(error)
-    raise RequestError(f"{name} could not be fetched: {problem}")
+    raise _refusal(name, f"could not be fetched: {problem}")
 
 
-async def _body(name: str, response: httpx.Response) -> bytes:
+async def _body(name: str, response: httpx.Response, reserve: Reserve) -> bytes:
     if response.status_code != 200:
-        raise RequestError(f"{name} could not be fetched: status {response.status_code}")
-    data = bytearray()
+        raise _refusal(name, f"could not be fetched: status {response.status_code}")
+    data = io.BytesIO()
     async for chunk in response.aiter_raw():
-        data += chunk
-        if len(data) > MAX_INPUT_BYTES:
-            break
-    return _within_limit(name, data)
+        _check_size(name, data.tell() + len(chunk))
+        reserve(len(chunk))
+        data.write(chunk)
+    return data.getvalue()
