@@ -1,10 +1,13 @@
 """JSON that holds files in base64."""
 
 import base64
+import io
 import json
 import uuid
 from dataclasses import dataclass
 from typing import Any
+
+_PIECE = 3 * 2**16  # a multiple of 3, so that only the last is padded
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,12 @@ def to_json(value: Any, before: bytes = b"", after: bytes = b"") -> bytes:
 
     text = json.dumps(value, default=set_aside, allow_nan=False, separators=(",", ":"))
     first, *rest = text.encode().split(stand_in.encode())
-    parts = [before, first]
+    joined = io.BytesIO()  # which, unlike a join, needs no second copy
+    joined.write(before + first)
     for file, following in zip(files, rest, strict=True):
-        parts += [file.prefix, base64.b64encode(file.file), following]
-    return b"".join([*parts, after])
+        joined.write(file.prefix)
+        for start in range(0, len(file.file), _PIECE):
+            joined.write(base64.b64encode(file.file[start : start + _PIECE]))
+        joined.write(following)
+    joined.write(after)
+    return joined.getvalue()

@@ -30,6 +30,12 @@ class HttpOptions(BaseModel):
     )
     max_input_images: int = Field(default=MAX_PICTURES, ge=0, le=MAX_PICTURES, description="most input images")
     max_json_depth: int = Field(default=16, ge=5, le=100, description="deepest nesting of lists and objects")
+    max_working_bytes: ByteSize = Field(
+        default=ByteSize(4 * 2**30), ge=2**26, description="most memory for parsing, decoding and encoding at one time"
+    )
+    max_output_bytes: ByteSize = Field(
+        default=ByteSize(16 * 2**30), gt=0, description="most memory for open requests' outputs and unread answers"
+    )
 
     image_url_ttl: float = Field(default=3600, gt=0, lt=2**30, description="seconds that a picture's URL lasts")
     image_url_memory: ByteSize = Field(

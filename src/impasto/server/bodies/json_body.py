@@ -5,6 +5,7 @@ keeps the interpreter's lock until it returns.
 """
 
 import json
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,24 @@ from impasto.errors import RequestError
 
 MAX_ITEMS = 2**19
 MAX_TOKEN_LENGTH = 1024  # of a key or a number
+_ITEM_BYTES = 512  # of a parsed list or object, with the copies that validation makes
+
+
+def parsing_bytes(size: int) -> int:
+    """The most memory that it takes to parse a body of this size.
+
+    One emoji makes Python store a whole text in four bytes a character: first the body's, and then a string's in it.
+    """
+    return 12 * size + 256 * min(size // 2, MAX_ITEMS)
+
+
+def parsed_bytes(value: Any) -> int:
+    """The memory that a parsed value holds."""
+    if isinstance(value, dict):
+        return _ITEM_BYTES + sum(sys.getsizeof(key) + 128 + parsed_bytes(item) for key, item in value.items())
+    if isinstance(value, list):
+        return _ITEM_BYTES + sum(32 + parsed_bytes(item) for item in value)
+    return sys.getsizeof(value)
 
 
 def parse_json(text: str, max_depth: int) -> Any:

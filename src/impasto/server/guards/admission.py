@@ -1,17 +1,28 @@
-"""Admission control: counts requests and video jobs from their arrival to their end.
+"""Admission control: counts requests and video jobs from their arrival to their end, and the memory that they take.
 
 The queue's bounds and a drain thus cover what the engine does not hold: uploads in flight, and answers that are being
 encoded. Used on the server's event loop only.
+
+| Budget | Holds | When it is full |
+| `--max-queued-bytes` | Bodies, files and scaled inputs | 429 |
+| `--max-output-bytes` | Outputs, from before they are made until they are read | 429; a stored job waits |
+| `--max-working-bytes` | What parsing, decoding and encoding need while they run | They wait |
 """
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
 
 from impasto.engine.engine import Engine
 from impasto.errors import OverloadedError, UnavailableError
+from impasto.server.guards.budget import Budget, Claim, in_mib
+from impasto.server.guards.workspace import Workspace
+from impasto.server.options import HttpOptions
+
+T = TypeVar("T")
 
 _STOPPING = "the server is shutting down"
 
@@ -23,14 +34,21 @@ class Reservation:
     task: asyncio.Task[Any]
     size: int  # bytes
     submitted: bool = False  # from then on the engine counts the request
+    output: Claim | None = None
+    unsent: int = 0  # bytes of its answer that the client has yet to read
+    users: int = 1  # of its memory: the task, and each thread that works for it
 
 
 class AdmissionControl:
     """Admits work while the queue has room for it, and knows when all that was admitted has ended."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, options: HttpOptions | None = None) -> None:
+        options = options or HttpOptions()
         self._engine = engine
-        self._reservations: set[Reservation] = set()
+        self._reservations: dict[asyncio.Task[Any], list[Reservation]] = {}
+        self._in_use: set[Reservation] = set()  # also those whose task has ended while a thread works on
+        self.outputs = Budget(options.max_output_bytes, "--max-output-bytes")
+        self.workspace = Workspace(options.max_working_bytes)
         self.draining = False
 
     def trouble(self) -> str | None:
@@ -47,9 +65,9 @@ class AdmissionControl:
     def admit(self, size: int) -> Reservation:
         """A reservation of `size` bytes for as long as the current task runs. Raises if there is no room."""
         self.check_open()
-        self._check_room(size, more=size)
+        self._check_room(size, more=size, what="the body takes")
         most = self._engine.config.max_queued_requests
-        unsubmitted = [reservation for reservation in self._reservations if not reservation.submitted]
+        unsubmitted = [reservation for reservation in self._in_use if not reservation.submitted]
         if self._engine.open_requests + len(unsubmitted) >= most:
             raise OverloadedError(f"the queue is full: {most} requests are open (max_queued_requests)")
         return self.enter(None, size)
@@ -62,15 +80,52 @@ class AdmissionControl:
         task = task or asyncio.current_task()
         assert task is not None
         reservation = Reservation(task, size)
-        self._reservations.add(reservation)
-        task.add_done_callback(lambda _: self._reservations.remove(reservation))
+        self._in_use.add(reservation)
+        if task not in self._reservations:
+            task.add_done_callback(self._end)
+        self._reservations.setdefault(task, []).append(reservation)
         return reservation
 
-    def grow(self, reservation: Reservation, size: int) -> None:
-        """Enlarges a reservation, for a body that did not state its length. Raises if there is no room."""
+    def current(self) -> Reservation | None:
+        """The current task's reservation."""
+        task = asyncio.current_task()
+        return self._reservations[task][-1] if task in self._reservations else None
+
+    def grow(self, reservation: Reservation, size: int, what: str = "the body takes") -> None:
+        """Enlarges a reservation to `size` bytes. Raises if there is no room."""
         if size > reservation.size:
-            self._check_room(size, more=size - reservation.size)
+            self._check_room(size, more=size - reservation.size, what=what)
             reservation.size = size
+
+    def reserve(self, more: int) -> None:
+        """Adds to the current task's reservation. Raises if there is no room."""
+        if reservation := self.current():
+            self.grow(reservation, reservation.size + more, "the body and its inputs take")
+
+    async def compute(self, size: int, work: Callable[[], T], reservation: Reservation | None = None) -> T:
+        """The result of work that needs `size` bytes, from a thread, once they are free.
+
+        If the caller is cancelled the thread goes on, and so the reservation, by default the task's, stays counted.
+        """
+        reservation = reservation or self.current()
+        running = await self.workspace.start(size, work)
+        if reservation:
+            reservation.users += 1
+            running.add_done_callback(lambda _: self._leave(reservation))
+        try:
+            return await asyncio.shield(running)
+        finally:
+            del running  # an error's traceback holds this frame, and the circle would keep the request's files
+
+    def note_unsent(self, reservation: Reservation, unsent: int) -> None:
+        """Notes how much of an answer waits for its client. Once the work has ended, only that stays counted."""
+        reservation.unsent = unsent
+        if reservation.users or reservation.output is None:
+            return
+        if unsent:
+            self.outputs.shrink(reservation.output, unsent)
+        else:
+            self.outputs.release(reservation.output)
 
     @property
     def empty(self) -> bool:
@@ -78,10 +133,22 @@ class AdmissionControl:
 
     def cancel_all(self) -> None:
         """Cancels all admitted work. Requests get 503, and video jobs stay in the store for the next start."""
-        for reservation in self._reservations:
-            reservation.task.cancel()
+        for task in self._reservations:
+            task.cancel()
 
-    def _check_room(self, size: int, more: int) -> None:
+    def _end(self, task: asyncio.Task[Any]) -> None:
+        for reservation in self._reservations.pop(task):
+            self._leave(reservation)
+
+    def _leave(self, reservation: Reservation) -> None:
+        reservation.users -= 1
+        if reservation.users:
+            return
+        self._in_use.discard(reservation)
+        self.workspace.note_freed(reservation.size + (reservation.output.size if reservation.output else 0))
+        self.note_unsent(reservation, reservation.unsent)
+
+    def _check_room(self, size: int, more: int, what: str) -> None:
         if size > (most := self._engine.config.max_queued_bytes):  # so trying again would not help
-            raise HTTPException(413, f"the body is larger than {most:d} bytes (max_queued_bytes)")
-        self._engine.check_room(more + sum(reservation.size for reservation in self._reservations))
+            raise HTTPException(413, f"{what} {in_mib(size)}, over the limit of {most:d} bytes (--max-queued-bytes)")
+        self._engine.check_room(more + sum(reservation.size for reservation in self._in_use))

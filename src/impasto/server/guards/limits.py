@@ -33,10 +33,11 @@ def _check_number(name: str, value: int, options: HttpOptions) -> None:
     most = getattr(options, LIMIT_OF[name])
     if value > most:
         flag = "--" + LIMIT_OF[name].replace("_", "-")
-        raise RequestError(f"{name}: must be at most {most} (got {value!s:.30}; {flag})")
+        raise RequestError(f"{name}: must be at most {most} (got {value!s:.30}; {flag})", param=name)
 
 
 def _check_prompt(name: str, text: str, options: HttpOptions) -> None:
     most = options.max_prompt_length
     if len(text) > most:
-        raise RequestError(f"{name:.80}: must have at most {most} characters (got {len(text)}; --max-prompt-length)")
+        problem = f"must have at most {most} characters (got {len(text)}; --max-prompt-length)"
+        raise RequestError(f"{name:.80}: {problem}", param=name)

@@ -1,20 +1,23 @@
 """`POST /v1/chat/completions`: the user's messages are the prompt, and the answer holds data URLs."""
 
-import asyncio
 import time
-from typing import Any, Literal
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ConfigDict, Field
 
+from impasto.config.ceilings import MAX_PROMPT_CHARACTERS
 from impasto.errors import RequestError
 from impasto.media.images import encode_image
 from impasto.request import Result, merge_settings
-from impasto.server.bodies.forms import read_json, validated
+from impasto.server.bodies.forms import abridged, read_json, validated
 from impasto.server.events import EVENT_STREAM
 from impasto.server.json_files import Base64, to_json
-from impasto.server.service import Served, build_request, metrics
+from impasto.server.service import Served, blaming, build_request, metrics
 
 router = APIRouter()
 
@@ -28,7 +31,7 @@ _TEXT_FIELDS = {
 
 class Message(BaseModel):
     role: str
-    content: str | list[str | dict[str, Any]] | None = None
+    content: str | Annotated[list[str | dict[str, Any]], Field(fail_fast=True)] | None = None
 
 
 class TextFormat(BaseModel):
@@ -45,7 +48,7 @@ class ChatCompletion(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    messages: list[Message]
+    messages: list[Message] = Field(fail_fast=True)  # an error for each of a great many would fill the memory
     model: str | None = None  # not checked, as in vLLM-Omni, whose benchmark sends "default"
     stream: bool | None = Field(default=None, description="The finished answer as one server-sent chunk")
     response_format: TextFormat | None = None
@@ -59,24 +62,39 @@ async def complete_chat(http: HttpRequest, service: Served) -> Response:
     body = validated(ChatCompletion, await read_json(http, service.options))
     prompt, pictures = _contents(body.messages)
     fields = merge_settings(body.model_extra, body.extra_body, {"image": pictures or None})
-    uploads = await service.take_uploads(fields)
+    with blaming("messages") if pictures else nullcontext():
+        uploads = await service.take_uploads(fields)
+    if pictures:
+        uploads = replace(uploads, params=uploads.params | {("image", n): "messages" for n in range(len(pictures))})
     kind = service.engine.model.family.settings
     if "system_prompt" in kind.model_fields:
-        system = [_text(part) for part in _parts(body.messages, ("system", "developer"))]
-        fields = merge_settings(fields, {"system_prompt": " ".join(system) or None})
+        system = _joined("system_prompt", _parts(body.messages, ("system", "developer")))
+        fields = merge_settings(fields, {"system_prompt": system or None})
     ignored = _TEXT_FIELDS.difference(kind.model_fields, kind.aliases)
     request = build_request(prompt, {name: value for name, value in fields.items() if name not in ignored})
+    request = replace(request, sent_as={**request.sent_as, "prompt": "messages"})
     request_id, result = await service.run(request, uploads, http)
-    return await asyncio.to_thread(_render, request_id, service.names[0], prompt, result, bool(body.stream))
+    files = await service.encode_stills(result.outputs, "png", encode_image, http)
+    render = partial(_render, request_id, service.names[0], prompt, result, files, bool(body.stream))
+    return await service.admission.compute(0, render)
 
 
 def _contents(messages: list[Message]) -> tuple[str, list[Any]]:
     """The prompt, and the pictures."""
     if all(message.role != "user" for message in messages):
-        raise RequestError("messages must hold at least one message with the role 'user'")
+        raise RequestError("messages must hold at least one message with the role 'user'", param="messages")
     parts = _parts(messages, ("user",))
     pictures = [picture for part in parts if (picture := _picture(part))]
-    return " ".join(_text(part) for part in parts if not _picture(part)), pictures
+    return _joined("prompt", [part for part in parts if not _picture(part)]), pictures
+
+
+def _joined(name: str, parts: list[Any]) -> str:
+    """The parts' texts as one prompt. They are measured first, since they may fill a whole body."""
+    texts = [_text(part) for part in parts]
+    if (length := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
+        problem = f"must have at most {MAX_PROMPT_CHARACTERS} characters (got {length}; --max-prompt-length)"
+        raise RequestError(f"{name}: {problem}", param="messages")
+    return " ".join(texts)
 
 
 def _parts(messages: list[Message], roles: tuple[str, ...]) -> list[Any]:
@@ -95,21 +113,22 @@ def _text(part: str | dict[str, Any]) -> str:
     text = part if isinstance(part, str) else part.get("text")
     if not isinstance(text, str):
         assert isinstance(part, dict)
-        raise RequestError(f"a message may hold text and images, and one holds {part.get('type', list(part))!r:.60}")
+        held = abridged(part.get("type", list(part)))
+        raise RequestError(f"a message may hold text and images, and one holds {held!r:.60}", param="messages")
     return text
 
 
-def _render(request_id: str, model: str, prompt: str, result: Result, as_stream: bool) -> Response:
+def _render(request_id: str, model: str, prompt: str, result: Result, files: list[bytes], as_stream: bool) -> Response:
+    outputs = [output for output in result.outputs for _ in output.stills]
     content = [
         {
             "type": "image_url",
-            "image_url": {"url": Base64(encode_image(pixels), prefix=b"data:image/png;base64,")},
+            "image_url": {"url": Base64(file, prefix=b"data:image/png;base64,")},
             "seed": output.seed,
             **({"revised_prompt": output.revised_prompt} if output.revised_prompt else {}),
             **metrics(result),
         }
-        for output in result.outputs
-        for pixels in output.stills
+        for output, file in zip(outputs, files, strict=True)
     ]
     message = {"role": "assistant", "content": content}
     choice = {"index": 0, "finish_reason": "stop", "logprobs": None, "stop_reason": None}

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 from fastapi import Request as HttpRequest
@@ -80,7 +81,7 @@ class ImageEvents:
         """One event, or one for each layer."""
         body = self._body
         pixels = output.stills[0]
-        files = await asyncio.to_thread(lambda: [body.encode(each) for each in output.stills])
+        files = await self._service.encode_stills([output], body.kind, body.encode, self._http)
         own: list[dict[str, Any]] = [{"layer": layer} if output.data.ndim == 4 else {} for layer in range(len(files))]
         if name == "completed" and body.response_format == "url":
             for fields, url in zip(own, self._service.publish(files, body.kind, self._http), strict=True):
@@ -92,7 +93,7 @@ class ImageEvents:
             event(f"{self._topic}.{name}", **details, **fields, b64_json=Base64(file))
             for file, fields in zip(files, own, strict=True)
         )
-        return await asyncio.to_thread(b"".join, events)
+        return await self._service.admission.compute(0, partial(b"".join, events), self._http.state.reservation)
 
     def _usage(self, output: Output) -> dict[str, Any]:
         """The token counts that OpenAI's event requires. The tokenizer is in the workers, so words stand for tokens."""

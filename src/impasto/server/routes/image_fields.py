@@ -1,10 +1,11 @@
 """The body of a generation or an edit, and the files that it asks for."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
+from impasto.errors import RequestError
 from impasto.media.images import ImageFormat, encode_image
 from impasto.server.service import Sampling
 
@@ -31,13 +32,13 @@ class ImageFields(Sampling):
             return word
         return word.strip().lower() or None
 
-    @model_validator(mode="after")
-    def _check_stream(self) -> Self:
+    def check_stream(self) -> None:
+        """Refuses fields that do not go with `stream`, or with its absence."""
         if not self.stream and (self.partial_images or self.progress):
-            raise ValueError(f"{'partial_images' if self.partial_images else 'progress'} needs stream=true")
+            name = "partial_images" if self.partial_images else "progress"
+            raise RequestError(f"{name} needs stream=true", param=name)
         if self.stream and self.response_format == "file":
-            raise ValueError("stream does not work with response_format=file")
-        return self
+            raise RequestError("stream does not work with response_format=file", param="response_format")
 
     @property
     def kind(self) -> ImageFormat:

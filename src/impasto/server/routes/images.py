@@ -1,10 +1,10 @@
 """`POST /v1/images/generations` and `/v1/images/edits`, and the pictures behind the URLs that they give."""
 
-import asyncio
 import io
 import time
 import zipfile
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
@@ -15,6 +15,7 @@ from impasto.media.images import ImageFormat
 from impasto.request import Result
 from impasto.server.bodies.forms import read_fields, read_json, validated
 from impasto.server.bodies.uploads import Uploads
+from impasto.server.downloads import Download
 from impasto.server.json_files import Base64, to_json
 from impasto.server.picture_urls import PICTURES_PATH
 from impasto.server.routes.image_events import ImageEvents
@@ -39,7 +40,7 @@ async def edit_images(http: HttpRequest, service: Served) -> Response:
     fields = await read_fields(http, service.options)
     uploads = await service.take_uploads(fields)
     if not uploads.pictures:
-        raise RequestError("image is required: a file, several as image[], or a data URL")
+        raise RequestError("image is required: a file, several as image[], or a data URL", param="image")
     return await _answer("image_edit", fields, uploads, http, service)
 
 
@@ -49,28 +50,31 @@ async def download_image(name: str, service: Served) -> Response:
     """A picture that was asked for with `response_format=url`. It needs no key."""
     if (file := service.picture_urls.get(name)) is None:
         raise HTTPException(404, "there is no such picture; its URL may have expired")
-    return Response(file, media_type=f"image/{name.rpartition('.')[2]}", headers={"Cache-Control": "private"})
+    return Download(file, f"image/{name.rpartition('.')[2]}", service.admission.outputs)
 
 
 async def _answer(
     topic: str, fields: dict[str, Any], uploads: Uploads, http: HttpRequest, service: Service
 ) -> Response:
     body = validated(ImageFields, fields)
+    body.check_stream()
     service.check_name(body.model)
     can_be_transparent = service.engine.intake.defaults.transparent and body.kind != "jpeg"
     if body.background == "transparent" and not can_be_transparent:
-        raise RequestError("background=transparent needs a model that makes layers, and png or webp")
+        raise RequestError(
+            "background=transparent needs a model that makes layers, and png or webp", param="background"
+        )
     request = replace(build_request(body.prompt, body.settings), previews=body.partial_images or 0)
     if body.stream:
-        return ImageEvents(topic, body, await service.prepare(request, uploads), http, service).response()
-    request_id, result = await service.run(request, uploads, http)
-    files = await asyncio.to_thread(lambda: [body.encode(each) for output in result.outputs for each in output.stills])
+        return ImageEvents(topic, body, await service.prepare(request, uploads, body.kind), http, service).response()
+    request_id, result = await service.run(request, uploads, http, body.kind)
+    files = await service.encode_stills(result.outputs, body.kind, body.encode, http)
     if body.response_format == "file":
-        response = await asyncio.to_thread(_attachment, files, body.kind)
+        response = await service.admission.compute(0, partial(_attachment, files, body.kind))
         response.headers["X-Seed"] = str(result.outputs[0].seed)
     else:
         urls = service.publish(files, body.kind, http) if body.response_format == "url" else None
-        response = await asyncio.to_thread(_listing, files, urls, body.kind, result)
+        response = await service.admission.compute(0, partial(_listing, files, urls, body.kind, result))
     response.headers["X-Request-Id"] = request_id
     return response
 

@@ -1,0 +1,50 @@
+"""What a request's jobs will take in this process, from their settings alone."""
+
+from math import ceil
+
+from impasto.catalog.settings import ClipSettings, Settings
+from impasto.config.engine import EngineConfig
+from impasto.engine.admission import held_bytes
+from impasto.media.images import ImageFormat, image_encoding_bytes
+from impasto.media.videos import video_encoding_bytes
+from impasto.messages import Job
+from impasto.request import Result
+
+_STILL_COPIES = 3.5  # the pixels, their file, and that in base64
+_CLIP_COPIES = 2  # the frames, and their pickle as they arrive or their file afterwards
+_SOUND_BYTES_PER_SECOND = 4 * 48_000 * 2 * 4  # four copies of stereo in float32
+_EVENT_BYTES = 512  # of a step's progress
+
+
+def input_bytes(jobs: list[Job], config: EngineConfig) -> int:
+    """The scaled inputs, with their pickle and its copy in each rank's socket buffer."""
+    ranks = max(len(group.devices) for group in config.groups)
+    held = held_bytes(jobs)
+    return held + (1 + ranks) * held * 3 // 4  # a pickle has no padding
+
+
+def output_bytes(jobs: list[Job]) -> int:
+    """The outputs and their previews, with every form that they take until the client has read them."""
+    settings = jobs[0].settings
+    pixels = settings.width * settings.height
+    if isinstance(settings, ClipSettings):
+        sound = _SOUND_BYTES_PER_SECOND * settings.num_frames / settings.fps
+        each = _CLIP_COPIES * 3 * pixels * settings.num_frames + sound
+    else:
+        channels = 4 if settings.transparent else 3
+        each = _STILL_COPIES * channels * pixels * settings.latent_frames * (1 + jobs[0].previews)
+    return len(jobs) * ceil(each + _EVENT_BYTES * settings.num_inference_steps)
+
+
+def encoding_bytes(settings: Settings, kind: ImageFormat) -> int:
+    """The working memory that it takes to make one output's file. `kind` is for a still picture."""
+    pixels = settings.width * settings.height
+    if isinstance(settings, ClipSettings):
+        return video_encoding_bytes(pixels, settings.num_frames)
+    return image_encoding_bytes(pixels, kind)
+
+
+def clip_encoding_bytes(result: Result) -> int:
+    """The same, for a clip that has been made."""
+    frames, height, width, _ = result.outputs[0].data.shape
+    return video_encoding_bytes(width * height, frames)

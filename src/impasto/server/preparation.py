@@ -1,0 +1,61 @@
+"""Turns a request and its files into jobs, with their memory counted before anything is decoded."""
+
+from dataclasses import dataclass
+
+from impasto.engine.admission import held_bytes
+from impasto.engine.engine import Engine, Prepared
+from impasto.request import Request
+from impasto.server.bodies.uploads import Uploads
+from impasto.server.guards.admission import AdmissionControl
+from impasto.server.guards.footprint import input_bytes, output_bytes
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A request as it will be once its files are decoded. Its jobs have the right settings, and cannot run."""
+
+    outlined: Prepared
+    working_bytes: int  # that decoding and scaling take
+
+
+async def forecast(
+    engine: Engine, admission: AdmissionControl, request: Request, uploads: Uploads, request_id: str | None = None
+) -> Forecast:
+    """Resolves the request from its files' headers. It refuses all that `Engine.prepare` would, but damaged pixels."""
+
+    def resolve() -> Forecast:
+        scratch: list[int] = []
+        outlined, reading_bytes = uploads.outlined_in(request, scratch)
+        prepared = engine.prepare(outlined, request_id)
+        # A family may hold each picture once more while it scales the rest.
+        return Forecast(prepared, reading_bytes + max(scratch, default=0) + 2 * held_bytes(prepared.jobs))
+
+    opening_bytes = await admission.compute(0, uploads.opening_bytes)  # it searches the files
+    admission.workspace.budget.check(opening_bytes, "opening an input image")
+    return await admission.compute(opening_bytes, resolve)
+
+
+async def decode(
+    engine: Engine, admission: AdmissionControl, request: Request, uploads: Uploads, expected: Forecast
+) -> Prepared:
+    """The request's jobs, with its files decoded and scaled once there is room for that."""
+    request_id = expected.outlined.id
+    return await admission.compute(
+        expected.working_bytes, lambda: engine.prepare(uploads.added_to(request), request_id)
+    )
+
+
+async def prepare_stored(
+    engine: Engine, admission: AdmissionControl, request: Request, uploads: Uploads, request_id: str
+) -> Prepared:
+    """The jobs of a stored request, in the task that runs it. It has been accepted, so it waits for its memory."""
+    reservation = admission.current()
+    assert reservation is not None
+    reservation.size = max(reservation.size, uploads.size)  # after a restart, its files were not counted yet
+    expected = await forecast(engine, admission, request, uploads, request_id)
+    jobs = expected.outlined.jobs
+    if reservation.output is None:  # the queue's own budget cannot be waited for, so this one holds the inputs too
+        reservation.output = await admission.outputs.wait_for(output_bytes(jobs) + input_bytes(jobs, engine.config))
+    if uploads == Uploads():
+        return expected.outlined
+    return await decode(engine, admission, request, uploads, expected)

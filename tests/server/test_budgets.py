@@ -1,0 +1,116 @@
+"""The parts of the front's bound on memory that need no server."""
+
+import asyncio
+import threading
+from urllib.parse import parse_qsl
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from impasto.catalog.settings import ClipSettings
+from impasto.errors import OverloadedError, RequestError
+from impasto.families.flux2.settings import Flux2KleinSettings
+from impasto.families.wan.settings import WanSettings
+from impasto.messages import Job
+from impasto.request import Noise
+from impasto.server.bodies.url_encoded import parse_url_encoded
+from impasto.server.guards.budget import Budget
+from impasto.server.guards.footprint import encoding_bytes, output_bytes
+from impasto.server.guards.workspace import Workspace
+from impasto.server.options import HttpOptions
+
+
+async def settle():
+    for _ in range(3):
+        await asyncio.sleep(0)
+
+
+def test_a_small_claim_passes_a_large_one_only_into_room_that_it_will_not_need():
+    async def scenario():
+        budget = Budget(100, "--flag")
+        first = budget.take(50)
+        large = asyncio.create_task(budget.wait_for(80))
+        await settle()
+        budget.take(20)
+        with pytest.raises(OverloadedError, match="--flag"):
+            budget.take(1)  # which would fit now
+        budget.release(first)
+        assert ((await large).size, budget.used) == (80, 100)
+
+    asyncio.run(scenario())
+
+
+@given(st.lists(st.tuples(st.integers(0, 120), st.integers(0, 5), st.none() | st.integers(0, 8)), max_size=20))
+def test_any_claims_stay_within_the_budget_and_all_are_served(claims):
+    async def scenario():
+        budget = Budget(100, "--flag")
+        held = []
+
+        async def use(size, turns):
+            claim = await budget.wait_for(size)
+            held.append(claim)
+            try:
+                assert sum(each.size for each in held) <= 100
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+            finally:
+                held.remove(claim)
+                budget.release(claim)
+
+        tasks = [asyncio.create_task(use(size, turns)) for size, turns, _ in claims]
+        for turn in range(200):
+            for task, (_, _, cancelled_at) in zip(tasks, claims, strict=True):
+                if turn == cancelled_at:
+                    task.cancel()
+            await asyncio.sleep(0)
+        assert all(task.cancelled() or task.result() is None for task in tasks)
+        assert budget.used == 0
+
+    asyncio.run(scenario())
+
+
+def test_work_waits_for_the_room_of_a_thread_that_still_runs():
+    async def scenario():
+        workspace = Workspace(100)
+        may_end = threading.Event()
+        first = await workspace.start(60, may_end.wait)
+        second = asyncio.create_task(workspace.start(60, lambda: "second"))
+        try:
+            assert await (await workspace.start(40, lambda: "small")) == "small"
+            assert not second.done()
+        finally:
+            may_end.set()
+        assert (await first, await (await second), workspace.budget.used) == (True, "second", 0)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        (Flux2KleinSettings(prompt="", width=3840, height=2160), 10),
+        (Flux2KleinSettings(prompt="", width=7680, height=4320), 10),
+        (WanSettings(prompt="", width=1920, height=1088, num_frames=1001, fps=50), 1),
+        (WanSettings(prompt="", width=3840, height=2176, num_frames=241, fps=24), 1),
+    ],
+    ids=lambda value: getattr(value, "size", None),
+)
+def test_the_default_flags_have_room_for_what_users_ask(settings, count):
+    defaults = HttpOptions()
+    pixels = count * 3 * settings.width * settings.height * settings.num_frames
+    previews = 0 if isinstance(settings, ClipSettings) else 3
+    assert 2 * pixels <= output_bytes([Job("id", settings, Noise(), 1, previews=previews)] * count)
+    assert output_bytes([Job("id", settings, Noise(), 1, previews=previews)] * count) <= defaults.max_output_bytes
+    assert encoding_bytes(settings, "webp") <= defaults.max_working_bytes
+
+
+@given(st.lists(st.sampled_from(["a", "=", "&", "+", "%", "%4", "%41", "%E7%8C%AB", "%ff"])), st.integers(0, 12))
+def test_a_url_encoded_form_is_the_standard_librarys_wherever_its_pieces_end(marks, shift):
+    text = "a=" + "x" * (2**16 - shift) + "".join(marks)
+    assert parse_url_encoded(text.encode()) == parse_qsl(text, keep_blank_values=True)
+
+
+def test_a_url_encoded_form_has_a_limit_on_fields():
+    with pytest.raises(RequestError, match="1000"):
+        parse_url_encoded(b"a=1&" * 1001)
