@@ -15,6 +15,8 @@ from impasto.families.wan.settings import WanSettings
 from impasto.messages import Job
 from impasto.request import Noise
 from impasto.server.bodies.url_encoded import parse_url_encoded
+from impasto.server.downloads import Download
+from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.budget import Budget
 from impasto.server.guards.footprint import encoding_bytes, output_bytes
 from impasto.server.guards.workspace import Workspace
@@ -84,6 +86,41 @@ def test_work_waits_for_the_room_of_a_thread_that_still_runs():
         assert (await first, await (await second), workspace.budget.used) == (True, "second", 0)
 
     asyncio.run(scenario())
+
+
+def test_an_output_stays_counted_while_a_thread_works_on_it_and_while_its_answer_is_unread():
+    async def scenario():
+        admission = AdmissionControl(engine=None)
+        has_begun, may_end = threading.Event(), threading.Event()
+        request = asyncio.create_task(admission.compute(0, lambda: has_begun.set() or may_end.wait()))
+        reservation = admission.enter(request, 0)
+        reservation.output = admission.outputs.take(100)
+        admission.note_unsent(reservation, 30)
+        try:
+            await asyncio.to_thread(has_begun.wait)
+            request.cancel()
+            await settle()
+            assert (admission.empty, admission.outputs.used) == (True, 100)
+        finally:
+            may_end.set()
+        while reservation.users:
+            await asyncio.sleep(0.001)
+        assert admission.outputs.used == 30
+        admission.note_unsent(reservation, 0)
+        assert admission.outputs.used == 0
+
+    asyncio.run(scenario())
+
+
+def test_a_download_counts_as_an_output_while_it_is_read():
+    outputs = Budget(100, "--flag")
+    counted = []
+
+    async def send(message):
+        counted.append(outputs.used)
+
+    asyncio.run(Download(bytes(60), "image/png", outputs)({"type": "http"}, None, send))
+    assert (counted, outputs.used) == ([60, 60], 0)
 
 
 @pytest.mark.parametrize(

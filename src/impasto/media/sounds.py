@@ -51,9 +51,7 @@ def read_voice(source: Any, name: str = "audio", param: str | None = None) -> So
 
 
 def _listed_packets(file: bytes) -> int:
-    """How many packets an MP4's tables claim, or 0 for any other file."""
-    if file[:4] in (b"RIFF", b"FORM", b"fLaC", b"OggS"):  # their samples could spell anything
-        return 0
+    """How many packets an MP4's tables claim. Any other file has no such table."""
     return sum(int.from_bytes(table[1]) for table in _PACKET_TABLE.finditer(file))
 
 

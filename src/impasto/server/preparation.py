@@ -1,9 +1,11 @@
 """Turns a request and its files into jobs, with their memory counted before anything is decoded."""
 
 from dataclasses import dataclass
+from math import prod
 
 from impasto.engine.admission import held_bytes
 from impasto.engine.engine import Engine, Prepared
+from impasto.media.deferred_pictures import PIXEL_BYTES
 from impasto.request import Request
 from impasto.server.bodies.uploads import Uploads
 from impasto.server.guards.admission import AdmissionControl
@@ -31,8 +33,19 @@ async def forecast(
         return Forecast(prepared, reading_bytes + max(scratch, default=0) + 2 * held_bytes(prepared.jobs))
 
     opening_bytes = await admission.compute(0, uploads.opening_bytes)  # it searches the files
-    admission.workspace.budget.check(opening_bytes, "opening an input image")
-    return await admission.compute(opening_bytes, resolve)
+    admission.workspace.budget.check(opening_bytes, "opening an input image", param="image")
+    return await admission.compute(opening_bytes + _page_bytes(engine, request, uploads), resolve)
+
+
+def _page_bytes(engine: Engine, request: Request, uploads: Uploads) -> int:
+    """The most that outlines take in a family which pastes each picture on a page of the output's size."""
+    defaults = engine.intake.defaults
+    try:
+        pixels = prod(int(request.settings.get(side) or getattr(defaults, side)) for side in ("width", "height"))
+    except (TypeError, ValueError, OverflowError):  # the request is about to be refused
+        return 0
+    pages = len(uploads.pictures) + 3 if uploads.pictures else 0  # and the copies of the one in hand
+    return PIXEL_BYTES * pages * min(abs(pixels), engine.config.max_generated_image_size)
 
 
 async def decode(

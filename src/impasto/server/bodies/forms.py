@@ -31,6 +31,7 @@ _SMALL_BODY = 2**14  # bytes; parsed on the event loop, since a thread would cos
 _JSON_FIELDS = ("extra_params", "extra_args", "sigmas")
 _KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){0,3})")  # as the OpenAI SDK writes objects and lists: a[b][]
 _MAX_KEY_LENGTH = 1024
+_MAY_BE_LONG = (*UPLOAD_FIELDS, "user")  # `user` is never read
 _MULTIPART_COPIES = 6  # a part's bytes, and its text as that widens to four bytes a character
 
 
@@ -150,7 +151,11 @@ def _json_fields(body: bytes, options: HttpOptions) -> dict[str, Any]:
         fields = None
     if not isinstance(fields, dict):
         raise RequestError(f"{_NOT_JSON}, in UTF-8")
-    _refuse_long_text("body", fields)
+    for name, value in fields.items():
+        members = value.items() if name == "extra_body" and isinstance(value, dict) else [(name, value)]
+        for own_name, member in members:
+            if own_name not in (*_MAY_BE_LONG, "messages"):
+                _refuse_long_text(own_name, member)
     return fields
 
 
@@ -163,9 +168,7 @@ def _is_json(http: HttpRequest) -> bool:
 
 
 def _refuse_long_text(name: str, value: Any) -> None:
-    """Refuses a long string anywhere but in a file. Even to quote megabytes in an error would stall the event loop."""
-    if name in (*UPLOAD_FIELDS, "messages", "user"):  # `user` is never read
-        return
+    """Refuses a long string at any depth. Even to quote megabytes in an error would stall the event loop."""
     if isinstance(value, str) and len(value) > MAX_PROMPT_CHARACTERS:
         problem = f"must have at most {MAX_PROMPT_CHARACTERS} characters (got {len(value)})"
         raise RequestError(f"{name:.80}: {problem}", param=name)
@@ -191,7 +194,8 @@ def _form_fields(parts: Parts, options: HttpOptions) -> dict[str, Any]:
         path = re.findall(r"\[(.*?)\]", match[2])
         value = part
         if isinstance(part, str):
-            _refuse_long_text(name, part)
+            if name not in _MAY_BE_LONG:
+                _refuse_long_text(name, part)
             value = _parsed(name, path[-1] if path else name, part, options)
         if name in UPLOAD_FIELDS:
             if "file_id" in path:
@@ -202,7 +206,7 @@ def _form_fields(parts: Parts, options: HttpOptions) -> dict[str, Any]:
                 f"{key!r:.80} is a file, and only pictures and recordings may be: send those as image or audio",
                 param=name,
             )
-        elif name != "user":  # which is never read
+        elif name != "user":
             _put(fields, [name, *path], value)
     return fields
 

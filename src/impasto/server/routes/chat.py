@@ -15,6 +15,7 @@ from impasto.errors import RequestError
 from impasto.media.images import encode_image
 from impasto.request import Result, merge_settings
 from impasto.server.bodies.forms import abridged, read_json, validated
+from impasto.server.bodies.uploads import UPLOAD_FIELDS
 from impasto.server.events import EVENT_STREAM
 from impasto.server.json_files import Base64, to_json
 from impasto.server.service import Served, blaming, build_request, metrics
@@ -61,7 +62,7 @@ async def complete_chat(http: HttpRequest, service: Served) -> Response:
     service.check_kind(video=False)
     body = validated(ChatCompletion, await read_json(http, service.options))
     prompt, pictures = _contents(body.messages)
-    fields = merge_settings(body.model_extra, body.extra_body, {"image": pictures or None})
+    fields = _merged(body.model_extra or {}, body.extra_body or {}, {"image": pictures or None})
     with blaming("messages") if pictures else nullcontext():
         uploads = await service.take_uploads(fields)
     if pictures:
@@ -77,6 +78,15 @@ async def complete_chat(http: HttpRequest, service: Served) -> Response:
     files = await service.encode_stills(result.outputs, "png", encode_image, http)
     render = partial(_render, request_id, service.names[0], prompt, result, files, bool(body.stream))
     return await service.admission.compute(0, render)
+
+
+def _merged(*sources: dict[str, Any]) -> dict[str, Any]:
+    """`merge_settings`, which must not quote a file that is given twice."""
+    for name in UPLOAD_FIELDS:
+        values = [source[name] for source in sources if source.get(name) is not None]
+        if any(value != values[0] for value in values):
+            raise RequestError(f"{name!r} is given twice", param=name)
+    return merge_settings(*({name: value for name, value in source.items() if name != "user"} for source in sources))
 
 
 def _contents(messages: list[Message]) -> tuple[str, list[Any]]:
