@@ -145,6 +145,14 @@ class Server:
         cold = [child for child in children if "impasto.worker" in child.cmdline()]
         return sorted(cold + FORK_SERVER.workers_of(self.process.pid), key=lambda worker: worker.pid)
 
+    def memory(self, name):
+        """Of the front process, in bytes, on Linux: "VmRSS" is what it holds now, and "VmHWM" its peak."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(status.partition(f"{name}:")[2].split()[0])
+
+    def reset_peak_memory(self):
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+
     def generate(self, **body):
         return self.http.post("/v1/images/generations", json=body)
 
