@@ -88,7 +88,7 @@ def _clip(fields: dict[str, Any], side: int = 64) -> Callable[[str], Body]:
 
 
 def _voices(name: str, file: Callable[[], bytes], status: int = 200) -> Load:
-    return Load(name, CLIPS, lambda _: as_form(_SHORT, image=[heavy.flat(64)] * 2, audio=[file()] * 2), status)
+    return Load(name, CLIPS, lambda _: as_form(_SPOKEN, image=[heavy.flat(64)] * 2, audio=[file()] * 2), status)
 
 
 def _data_url(file: bytes) -> str:
@@ -121,6 +121,7 @@ def _hour_of_silence() -> bytes:
 
 
 _SHORT = dict(num_frames=5)
+_SPOKEN = dict(_SHORT, max_sequence_length=None)  # which that family lacks
 _INPUTS = [
     _edit("ten flat 8192x8192 PNGs", lambda: heavy.flat(SIDE), MAX_PICTURES),
     _edit("the same, and the client leaves", lambda: heavy.flat(SIDE), MAX_PICTURES, client="leaves"),
@@ -167,7 +168,7 @@ _SOUND = [
 ]
 _STILL = (GENERATIONS, SMALL)
 _MOVING = (CLIPS, SMALL | _SHORT | {"image": _data_url(heavy.flat(64))})
-_SPEAKING = (CLIPS, _MOVING[1] | {"audio": _data_url(heavy.wav_at_rate(16_000))})
+_SPEAKING = (CLIPS, _MOVING[1] | _SPOKEN | {"audio": _data_url(heavy.wav_at_rate(16_000))})
 DEPLOYMENTS = {
     "inputs": Deployment("flux2-klein", 256 * MIB, 1792 * MIB, 16 * MIB, _STILL, _INPUTS),
     "outputs": Deployment("flux2-klein", 16 * MIB, 512 * MIB, 3400 * MIB, _STILL, _OUTPUTS, urls=256 * MIB),
