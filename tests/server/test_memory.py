@@ -5,6 +5,7 @@ import json
 import socket
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from tests.support.selection import slow
 from tests.support.server import Server, read_answer, wait_until
 
 MIB = 2**20
-QUEUED, WORKING, OUTPUT = 24 * MIB, 200 * MIB, 3 * MIB
+QUEUED, WORKING, OUTPUT = 24 * MIB, 208 * MIB, 3 * MIB
 SMALL = dict(prompt="a cat", size="32x32", num_inference_steps=1, max_sequence_length=32)
 GENERATIONS, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
 COMMAND = [sys.executable, str(Path(__file__).parents[1] / "support" / "no_collector.py")]
@@ -93,6 +94,19 @@ def test_a_fetched_file_is_counted_as_it_comes(tight):
         threading.Thread(target=serve, args=[host], daemon=True).start()
         answer = tight.http.post(EDITS, json=SMALL | dict(image=f"http://127.0.0.1:{host.getsockname()[1]}/"))
     assert (answer.status_code, "--max-queued-bytes" in answer.text) == (413, True)
+
+
+def test_of_two_bodies_that_outgrow_the_queue_together_one_is_served(tight):
+    content = json.dumps(SMALL).encode().ljust(6 * MIB)
+    start = b"%x\r\n" % len(content) + content[:-1]
+    with tight.begin_upload(QUEUED - 9 * MIB), ExitStack() as stack:
+        clients = [stack.enter_context(tight.connect(tight.head(GENERATIONS, None))) for _ in range(2)]
+        for offset in range(0, len(start), 2**16):
+            for client in clients:
+                client.sendall(start[offset : offset + 2**16])
+        for client in clients:
+            client.sendall(b" \r\n0\r\n\r\n")
+        assert 200 in [read_answer(client)[0] for client in clients]
 
 
 def test_a_route_that_is_never_queued_takes_only_a_small_body(tight):

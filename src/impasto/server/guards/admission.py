@@ -93,9 +93,15 @@ class AdmissionControl:
 
     def grow(self, reservation: Reservation, size: int, what: str = "the body takes") -> None:
         """Enlarges a reservation to `size` bytes. Raises if there is no room."""
-        if size > reservation.size:
+        if size <= reservation.size:
+            return
+        try:
             self._check_room(size, more=size - reservation.size, what=what)
-            reservation.size = size
+        except OverloadedError:
+            # Its task is about to end. Until then, all that grow beside it would be refused too, and none be served.
+            reservation.size = 0
+            raise
+        reservation.size = size
 
     def reserve(self, more: int) -> None:
         """Adds to the current task's reservation. Raises if there is no room."""
