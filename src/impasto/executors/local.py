@@ -171,6 +171,7 @@ class LocalGroup:
                     return message.error
                 if complete := answers.add(rank, message):
                     self._answered.put_nowait(complete)
+                del message, complete  # or a clip would stay until this worker's next answer
         status = await _exit_status(worker.process)
         return ending(self._spec.worker_name(rank), status, self._oom_kills)
 

@@ -141,7 +141,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         count = {"n": config.default_sampling_params.get("num_outputs_per_prompt")}
         check_defaults(dict(engine.intake.defaults) | count, options.http)
-        admission = AdmissionControl(engine)
+        admission = AdmissionControl(engine, options.http)
         jobs = None
         if engine.makes_video:
             folder = Path(config.model).expanduser()

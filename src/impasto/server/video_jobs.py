@@ -9,6 +9,7 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from impasto.engine.engine import Engine
@@ -18,7 +19,9 @@ from impasto.messages import Job
 from impasto.request import Request, Result
 from impasto.server.bodies.uploads import Uploads
 from impasto.server.guards.admission import AdmissionControl, Reservation
+from impasto.server.guards.footprint import clip_encoding_bytes
 from impasto.server.job_store import JobStore
+from impasto.server.preparation import prepare_stored
 from impasto.server.stored_jobs.attempts import Phase
 from impasto.server.stored_jobs.clips import checksum_of, plays_whole
 from impasto.server.stored_jobs.files import as_storage_error
@@ -193,7 +196,8 @@ class VideoJobs:
         try:
             result = await self._generate(job)
             await self._advance(job, Phase.ENCODING)
-            await asyncio.wrap_future(await asyncio.to_thread(self._store_video, job, result))
+            store_video = partial(self._store_video, job, result)
+            await asyncio.wrap_future(await self._admission.compute(clip_encoding_bytes(result), store_video))
         except Exception as error:
             if self._engine.closed:
                 return
@@ -217,9 +221,8 @@ class VideoJobs:
         uploads = job.uploads
         assert uploads is not None
         reservation = self._runners[job.id].reservation
-        reservation.size = uploads.size  # unknown until now, if an earlier server left the job
         request = Request(**job.request, count=1, seed=job.record["seed"])
-        prepared = await asyncio.to_thread(lambda: self._engine.prepare(uploads.added_to(request), job.id))
+        prepared = await prepare_stored(self._engine, self._admission, request, uploads, job.id)
         await self._advance(job, Phase.RUNNING)  # an idle engine begins at once
         ticket = self._engine.submit(prepared, on_progress, patient=True)  # it has been accepted already
         reservation.submitted = True

@@ -4,6 +4,8 @@ import asyncio
 import json
 import time
 from dataclasses import replace
+from functools import partial
+from math import prod
 from operator import gt, itemgetter, lt
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
@@ -14,10 +16,12 @@ from fastapi.responses import FileResponse, JSONResponse
 
 from impasto.errors import RequestError
 from impasto.media.images import encode_image
-from impasto.media.videos import encode_video, first_frame
-from impasto.request import Request
+from impasto.media.videos import encode_video, first_frame, thumbnail_bytes
+from impasto.request import Request, parse_size
 from impasto.server.bodies.forms import read_fields
 from impasto.server.bodies.uploads import Uploads
+from impasto.server.downloads import Download
+from impasto.server.guards.footprint import clip_encoding_bytes
 from impasto.server.job_store import Record
 from impasto.server.service import Served, Service, build_request
 from impasto.server.video_jobs import ID_PREFIX
@@ -49,9 +53,8 @@ async def generate_video(http: HttpRequest, service: Served) -> Response:
         "X-Peak-Memory-MB": f"{result.peak_memory_mb:.1f}",
     }
     assert output.fps is not None
-    return Response(
-        await asyncio.to_thread(encode_video, output.data, output.fps, output.sound), 200, headers, "video/mp4"
-    )
+    encode = partial(encode_video, output.data, output.fps, output.sound)
+    return Response(await service.admission.compute(clip_encoding_bytes(result), encode), 200, headers, "video/mp4")
 
 
 @router.get("")
@@ -97,9 +100,9 @@ async def download_video(video_id: str, service: Served, variant: Literal["video
     if not await service.video_jobs().is_intact(record):
         raise HTTPException(410, "the video's file is damaged: it has been cut short or changed in the store")
     if variant == "thumbnail":
-        return Response(
-            await asyncio.to_thread(lambda: encode_image(first_frame(path), "webp", 90)), media_type="image/webp"
-        )
+        needed = thumbnail_bytes(prod(parse_size(record["size"]).values()))
+        file = await service.admission.compute(needed, lambda: encode_image(first_frame(path), "webp", 90))
+        return Download(file, "image/webp", service.admission.outputs)
     return FileResponse(path, media_type="video/mp4", filename=path.name)
 
 
