@@ -11,9 +11,10 @@ from typing import Any, Self
 from impasto.api.outputs import OmniRequestOutput, build_output
 from impasto.api.params import OmniDiffusionSamplingParams, build_request, gather_options
 from impasto.api.progress import StepBar
-from impasto.engine.engine import ASLEEP, Engine, Prepared
+from impasto.engine.engine import Engine, Prepared
 from impasto.engine.ledger import Progress, Ticket
 from impasto.engine.profiles import Traces
+from impasto.engine.sleep import ASLEEP
 from impasto.errors import RequestError, UnavailableError
 from impasto.plan.launch import planned_config
 from impasto.request import Request, Result

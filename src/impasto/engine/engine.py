@@ -1,6 +1,7 @@
 """The engine behind the server, the command line and the Python API. Its methods may be called from any thread."""
 
 import atexit
+import logging
 import re
 import threading
 import time
@@ -26,6 +27,8 @@ from impasto.executors.group import group_maker
 from impasto.messages import Job, Ready, Step
 from impasto.request import Request, Result
 from impasto.tracing.trace import new_request_id
+
+logger = logging.getLogger(__name__)
 
 
 class Prepared(NamedTuple):
@@ -97,6 +100,8 @@ class Engine:
             entry.ticket.add_done_callback(partial(self._release, prepared.id, size))
             self.metrics.request_accepted(entry.ticket, prepared.jobs)
             self._driver.post(self._dispatcher.accept, entry)
+        for warning in prepared.jobs[0].warnings:
+            logger.warning("Request %s: %s", prepared.id, warning, extra=entry.ticket.about)
         return entry.ticket
 
     def check_room(self, size: int = 0) -> None:

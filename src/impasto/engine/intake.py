@@ -72,8 +72,6 @@ class Intake:
         noises = request.noise or validated(self._model, _Draw, self._draw_defaults | present(draw)).noise()
         tokens = settings.tokens(self._model.token_side)
         previews = request.previews if self._model.has_family else 0
-        for warning in settings.warnings:
-            logger.warning("Request %s: %s", request_id, warning)
         return [
             Job(
                 job_id(request_id, index),

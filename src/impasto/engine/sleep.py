@@ -14,6 +14,12 @@ ASLEEP = "the model is asleep; wake it up first"
 States = dict[int, State]  # of the replicas, at the moment of an answer
 
 
+def overtaken(asleep: bool) -> OvertakenError:
+    """The error for a sleep, or a wake-up, that its opposite has followed."""
+    earlier, later = ("sleep", "wake-up") if asleep else ("wake-up", "sleep")
+    return OvertakenError(f"a {later} came before this {earlier} was complete, and stands in its place")
+
+
 class SleepSwitch:
     """The latest call decides. A call is answered when what it asked for is so, and never before."""
 
@@ -27,8 +33,7 @@ class SleepSwitch:
 
     def turn(self, asleep: bool) -> Future[States]:
         if asleep != self.is_on:
-            later, earlier = ("sleep", "wake-up") if asleep else ("wake-up", "sleep")
-            self.fail(OvertakenError(f"a {later} came before this {earlier} was complete, and stands in its place"))
+            self.fail(overtaken(self.is_on))
         self.is_on = asleep
         self._callers.append(promise())
         return self._callers[-1]

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from impasto.engine.engine import Engine
-from impasto.errors import ImpastoError, StorageError, one_line
+from impasto.errors import ImpastoError, StorageError, UnavailableError, one_line
 from impasto.media.videos import encode_video
 from impasto.messages import Job
 from impasto.request import Request, Result
@@ -29,6 +29,7 @@ from impasto.server.stored_jobs.job import Record, StoredJob
 from impasto.server.stored_jobs.keeper import JobKeeper
 from impasto.server.stored_jobs.records import ID_PREFIX, clip_details, error_code, new_record
 from impasto.server.stored_jobs.store_thread import HANG_SECONDS, StoreThread
+from impasto.tracing.trace import Trace, current_caller, resumed
 
 __all__ = ["ID_PREFIX", "VideoJobs"]
 
@@ -68,6 +69,10 @@ class VideoJobs:
         reason = self._breakdown or self._thread.trouble() or self._keeper.trouble
         return reason and f"the video store cannot be used: {reason}"
 
+    @property
+    def has_unfinished(self) -> bool:
+        return any(not runner.reservation.task.done() for runner in self._runners.values())
+
     async def maintain(self) -> None:
         """Watches the store and starts the jobs, with those that an earlier server left, until it is cancelled."""
         try:
@@ -81,12 +86,10 @@ class VideoJobs:
             if not self._thread.trouble():  # the process may exit next, so what is queued for the store goes first
                 wait([self._thread.submit(lambda: None)], HANG_SECONDS)
 
-    async def create(
-        self, job: Job, request: Request, uploads: Uploads, caller: dict[str, str] | None = None
-    ) -> Record:
+    async def create(self, job: Job, request: Request, uploads: Uploads) -> Record:
         record = new_record(job, request.prompt, self._model_name)
         asked = dict(prompt=request.prompt, settings=request.settings, generator_device=request.generator_device)
-        stored = StoredJob(dict(record), asked, uploads, caller or {})
+        stored = StoredJob(dict(record), asked, uploads, current_caller())
         try:
             await self._thread.call_unless_hung(self._keeper.add, stored)
         except (asyncio.CancelledError, StorageError):  # it may yet be added, and the client will never learn its id
@@ -192,13 +195,30 @@ class VideoJobs:
 
     async def _run(self, job: StoredJob, turn: asyncio.Event) -> None:
         """If the server stops, this is cancelled, and the job stays unfinished in the store."""
+        while True:
+            with suppress(UnavailableError), resumed(job.id, job.caller) as trace:
+                return await self._attempt(job, turn, trace)
+            # No worker can be started, which is not the job's doing. It waits for one, or for the next server.
+            await self._advance(job, Phase.WAITING)
+            while not self._engine.alive:
+                if self._engine.closed or self._admission.draining:
+                    return
+                await asyncio.sleep(_MOMENT)
+
+    async def _attempt(self, job: StoredJob, turn: asyncio.Event, trace: Trace) -> None:
+        """Takes the job to its end, unless the engine is unavailable."""
+        trace.begin("queue")
         await turn.wait()
+        trace.begin("prepare")
         try:
             result = await self._generate(job)
             await self._advance(job, Phase.ENCODING)
             store_video = partial(self._store_video, job, result)
             await asyncio.wrap_future(await self._admission.compute(clip_encoding_bytes(result), store_video))
+        except UnavailableError:
+            raise
         except Exception as error:
+            trace.fail(one_line(error))
             if self._engine.closed:
                 return
             if not isinstance(error, ImpastoError):

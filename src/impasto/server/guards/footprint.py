@@ -26,10 +26,10 @@ def input_bytes(jobs: list[Job], config: EngineConfig) -> int:
 def output_bytes(jobs: list[Job]) -> int:
     """The outputs and their previews, with every form that they take until the client has read them."""
     settings = jobs[0].settings
-    pixels = settings.width * settings.height
+    pixels = _pixels(settings)
     if isinstance(settings, ClipSettings):
-        sound = _SOUND_BYTES_PER_SECOND * settings.num_frames / settings.fps
-        each = _CLIP_COPIES * 3 * pixels * settings.num_frames + sound
+        sound = _SOUND_BYTES_PER_SECOND * _frames(settings) / settings.fps
+        each = _CLIP_COPIES * 3 * pixels * _frames(settings) + sound
     else:
         channels = 4 if settings.transparent else 3
         each = _STILL_COPIES * channels * pixels * settings.latent_frames * (1 + jobs[0].previews)
@@ -38,9 +38,9 @@ def output_bytes(jobs: list[Job]) -> int:
 
 def encoding_bytes(settings: Settings, kind: ImageFormat) -> int:
     """The working memory that it takes to make one output's file. `kind` is for a still picture."""
-    pixels = settings.width * settings.height
+    pixels = _pixels(settings)
     if isinstance(settings, ClipSettings):
-        return video_encoding_bytes(pixels, settings.num_frames)
+        return video_encoding_bytes(pixels, _frames(settings))
     return image_encoding_bytes(pixels, kind)
 
 
@@ -48,3 +48,12 @@ def clip_encoding_bytes(result: Result) -> int:
     """The same, for a clip that has been made."""
     frames, height, width, _ = result.outputs[0].data.shape
     return video_encoding_bytes(width * height, frames)
+
+
+def _pixels(settings: Settings) -> int:
+    """A stock pipeline's own arguments may ask for more than its size says, and some families draw less and enlarge."""
+    return max(settings.width * settings.height, settings.extent.pixels)
+
+
+def _frames(settings: ClipSettings) -> int:
+    return max(settings.num_frames, settings.extent.frames)

@@ -6,11 +6,14 @@ from typing import Any, Literal
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, ConfigDict
 
+from impasto.engine.sleep import States, overtaken
 from impasto.errors import OvertakenError
 from impasto.server.service import Served, Service
 
 PREFIX = "/v1/omni"
 router = APIRouter(prefix=PREFIX)
+
+_MOMENT = 0.1
 
 
 class Stages(BaseModel):
@@ -43,8 +46,20 @@ async def wake_up(service: Served, body: Stages | None = None) -> dict[str, Any]
 async def _change(service: Service, asleep: bool) -> dict[str, Any]:
     service.admission.check_open()
     try:
-        states = await asyncio.wrap_future(service.engine.set_asleep(asleep))
+        states = await (_fall_asleep(service) if asleep else asyncio.wrap_future(service.engine.set_asleep(False)))
     except OvertakenError as error:
         raise HTTPException(409, str(error)) from None
     acks = [{"stage_id": 0, "replica_id": index, "state": state} for index, state in sorted(states.items())]
     return {"status": "SUCCESS", "acks": acks}
+
+
+async def _fall_asleep(service: Service) -> States:
+    """Also waits for the video jobs that have yet to reach the engine, since each would take the devices again."""
+    engine = service.engine
+    while True:
+        states = await asyncio.wrap_future(engine.set_asleep(True))
+        if not (service.jobs and service.jobs.has_unfinished and engine.alive):
+            return states
+        await asyncio.sleep(_MOMENT)
+        if not engine.asleep:
+            raise overtaken(asleep=True)

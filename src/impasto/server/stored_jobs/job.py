@@ -1,11 +1,13 @@
 """A stored job, and what the keeper needs of the store that holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from impasto.server.bodies.uploads import Uploads
 from impasto.server.stored_jobs.attempts import Attempts
+from impasto.tracing.caller import REQUEST_ID, trace_id_of
+from impasto.tracing.tags import Tag, about
 
 Record = dict[str, Any]  # what clients see; the keeper reads only its `id` and `expires_at`
 
@@ -24,6 +26,11 @@ class StoredJob:
     @property
     def id(self) -> str:
         return self.record["id"]
+
+    @property
+    def about(self) -> Mapping[str, Tag]:
+        """The `extra` of a log line about it."""
+        return about(Tag(self.id, self.caller.get(REQUEST_ID, self.id), trace_id_of(self.caller)))
 
     @property
     def has_ended(self) -> bool:

@@ -91,7 +91,7 @@ class JobKeeper:
 
     def fail(self, job_id: str, code: str, message: str, now: float) -> None:
         if job := self.jobs.get(job_id):
-            logger.error("%s failed: %s", job_id, message)
+            logger.error("%s failed: %s", job_id, message, extra=job.about)
             self._end(job, {"status": "failed", "error": {"code": code, "message": message}}, now)
 
     def stop(self) -> None:
@@ -128,7 +128,7 @@ class JobKeeper:
             if job.attempts.is_proven_faulty:
                 self.fail(job.id, "generation_failed", _verdict(job), now)
             elif job.attempts.is_suspect:
-                logger.warning("%s was at work when the server went down, so it runs alone", job.id)
+                logger.warning("%s was at work when the server went down, so it runs alone", job.id, extra=job.about)
         self._has_loaded = True
 
     def _next_in_turn(self) -> StoredJob | None:

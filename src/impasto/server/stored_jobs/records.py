@@ -5,7 +5,7 @@ import time
 
 from impasto.catalog.settings import ClipSettings
 from impasto.engine.stopwatch import WAITING_PHASES
-from impasto.errors import ContentFilteredError, RequestError, RequestTimeoutError, StorageError, UnavailableError
+from impasto.errors import ContentFilteredError, RequestError, RequestTimeoutError, StorageError
 from impasto.messages import Job
 from impasto.request import Result
 from impasto.server.stored_jobs.job import Record
@@ -16,7 +16,6 @@ _CODES: dict[type[Exception], str] = {  # a class stands before its base
     RequestError: "invalid_request",
     RequestTimeoutError: "timeout",
     StorageError: "storage_failed",
-    UnavailableError: "unavailable",
 }
 
 
