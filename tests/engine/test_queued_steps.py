@@ -113,3 +113,15 @@ def test_steps_that_were_answered_at_once_do_not_teach_the_watchdog_that_they_ar
     bench.turn()
     bench.wait(seconds)
     assert bench.losses == 0
+
+
+def test_an_encode_between_the_steps_does_not_show_that_the_last_one_is_done():
+    bench = started(max_num_seqs=1, overlapping=frozenset())
+    huge = bench.submit(steps=5, tokens=HUGE)
+    bench.until(Step)
+    seconds = bench.dispatcher.replicas[0].pending[MAIN_LANE].expected
+    bench.cancel(huge)
+    bench.submit()
+    bench.turn()
+    bench.until(Step)
+    assert bench.dispatcher.replicas[0].pending[MAIN_LANE].deadline > bench.now + seconds

@@ -57,6 +57,16 @@ def ended(server, job_id):
     return wait_until(lambda: (record := job(server, job_id))["completed_at"] and record, 200)
 
 
+@pytest.mark.slow
+def test_a_job_outlives_workers_that_cannot_be_started(wan, faults):
+    faults.arm("exit", at="start")
+    faults.arm("kill", at=2, times=1)
+    job_id = create(wan, CLIP)
+    wait_until(lambda: wan.http.get("/health/live").status_code == 503, 200)
+    faults.clear()
+    assert ended(wan, job_id)["status"] == "completed"
+
+
 def test_with_no_key_the_admin_routes_say_that_they_need_one(wan):
     for method in ("GET", "POST"):
         response = wan.http.request(method, "/admin/replicas", json={"num_replicas": 1})

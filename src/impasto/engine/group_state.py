@@ -21,6 +21,7 @@ from impasto.messages import (
     Course,
     Done,
     Drop,
+    Encode,
     Lane,
     Ready,
     Sleep,
@@ -326,7 +327,7 @@ class GroupState:
     def _waits_for_steps(self, pending: Pending) -> bool:
         """Whether its answer comes only once the device has finished the steps before it."""
         if pending.lane is MAIN_LANE:
-            return pending.kind not in (Drop, Admit)
+            return pending.kind not in (Drop, Admit, Encode)  # a prompt may come from the cache
         # Another lane's stream waits only for the latents that it is given.
         return self._last_step is not None and any(task in self._last_step.tasks for task in pending.tasks)
 
@@ -338,7 +339,7 @@ class GroupState:
                 return
         elif self._answers_early and last_step and self._waits_for_steps(pending):
             seconds -= last_step.expected
-        elif self._answers_early and last_step and pending.kind is Admit:  # it may have waited, or not
+        elif self._answers_early and last_step and pending.lane is MAIN_LANE:  # it may have waited, or not
             return
         self._costs.record(pending.kind, pending.loads, pending.degree, seconds)
 
