@@ -34,3 +34,27 @@ def test_a_refusal_has_its_param(family, options, param, checkpoint):
     with pytest.raises(RequestError) as refusal:
         Intake(open_model(config), config).jobs("id", build_request("a cat", options))
     assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "most", "beyond"),
+    [
+        ("wan21", "num_inference_steps", 1000, 1001),
+        ("wan21", "num_frames", 1025, 1029),
+        ("wan21", "num_outputs_per_prompt", 256, 257),
+        ("wan21", "negative_prompt", "x" * 32_000, "x" * 32_001),
+        ("wan21", "width", 16_368, 16_384),
+        ("wan21", "guidance_scale", 1000, 1001),
+        ("wan21", "flow_shift", 100, 101),
+        ("wan21", "flow_shift", 0.01, 0.009),
+        ("ltx2", "motion_speed", 100, 101),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_ceiling_holds_in_python(family, name, most, beyond, checkpoint):
+    config = build_config(model=checkpoint(family))
+    intake = Intake(open_model(config), config)
+    assert intake.jobs("id", build_request("a cat", {name: most}))
+    with pytest.raises(RequestError) as refusal:
+        intake.jobs("id", build_request("a cat", {name: beyond}))
+    assert refusal.value.param == name

@@ -174,6 +174,22 @@ def test_a_limit_holds_on_every_route_before_the_queue(path, fields, cause, api)
     assert cause in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("files", "fields", "cause"),
+    [
+        (lambda: [("image", IMAGE + bytes(2**26))], {}, "64 MB"),
+        (lambda: [("image", b"x")] * 1001, {}, "files"),
+        (lambda: [("image", IMAGE)], {f"field{number}": "1" for number in range(1001)}, "fields"),
+        (lambda: [("image", IMAGE)], {"sigmas": str([1] * 8193)}, "at most 8192 values"),
+        (lambda: [("image", IMAGE)], {"guidance_scale": "21"}, "less than or equal to 20"),
+    ],
+    ids=["a file's size", "files", "fields", "values", "guidance"],
+)
+def test_a_fixed_limit_holds(files, fields, cause, api):
+    response = api.http.post("/v1/images/edits", data={"prompt": "a cat"} | fields, files=files())
+    assert (response.status_code, cause in response.text) == (400, True), response.text
+
+
 def test_a_request_at_every_limit_is_served(api):
     assert len(api.generate(prompt="猫" * 200, n=3, num_inference_steps=20, size="128x64").json()["data"]) == 3
 

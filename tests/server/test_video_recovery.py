@@ -82,7 +82,7 @@ def old_jobs(store):
 @pytest.fixture(scope="module")
 def wan(checkpoint, store, old_jobs, tmp_path_factory):
     environment = cached_as(VERSION_1_MODEL, checkpoint(FAMILY), tmp_path_factory.mktemp("hub"))
-    with serve(VERSION_1_MODEL, store, env=environment) as running:
+    with serve(VERSION_1_MODEL, store, "--enable-sleep-mode", env=environment) as running:
         for record in old_jobs.values():
             finished(running, record["id"])
         wait_until(lambda: sql(store, "SELECT count(clip_checksum) FROM jobs") == [(5,)])  # with no download
@@ -140,6 +140,23 @@ def test_a_damaged_clip_is_an_error_that_says_so_until_it_is_put_back(version, w
         assert_refused(410, "cut short or changed")
     finally:
         clip.write_bytes(whole)
+
+
+def test_a_jobs_line_has_its_clients_id_and_the_time_of_its_encoding(wan):
+    job_id = create(wan, extra_headers={"X-Request-Id": "clip-7"})
+    finished(wan, job_id)
+    (line,) = wait_until(lambda: [each for each in wan.log.splitlines() if job_id in each and " took " in each])
+    assert "[clip-7]" in line
+    assert ", encode " in line
+
+
+def test_sleep_waits_for_a_job_that_has_not_reached_the_engine(wan):
+    photo = as_file(sample_picture(1, (3000, 2000)))  # which is still being decoded when the sleep comes
+    job_ids = [create(wan, input_reference=photo) for _ in range(2)]
+    assert wan.http.post("/v1/omni/sleep").json()["acks"][0]["state"] == "asleep"
+    statuses = [status(wan, job_id) for job_id in job_ids]
+    wan.http.post("/v1/omni/wakeup").raise_for_status()
+    assert statuses == ["completed", "completed"]
 
 
 def test_a_withheld_clip_has_openais_code(wan):
