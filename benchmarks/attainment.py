@@ -15,7 +15,8 @@ from benchmarks.simulator import H100, Machine, Policy, simulate
 from benchmarks.traffic import MIX, SMALL_MIX, TARGET, Arrival, Size, arrivals, attainment, load_served
 from impasto.config.build import build_config
 from impasto.engine.engine import Engine
-from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.group_state import GroupState
+from impasto.engine.pending import Pending
 from impasto.messages import Step
 from impasto.request import Request
 from tests.support.checkpoints import build

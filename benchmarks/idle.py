@@ -14,7 +14,8 @@ from typing import Any
 from benchmarks.workloads import requests
 from impasto.config.build import build_config
 from impasto.engine.engine import Engine
-from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.group_state import GroupState
+from impasto.engine.pending import Pending
 from impasto.messages import Step
 from impasto.request import Request
 from tests.support.checkpoints import build

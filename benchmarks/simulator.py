@@ -17,8 +17,8 @@ from impasto.config.stages import Stage
 from impasto.engine.actions import Send, Start
 from impasto.engine.costs import Costs
 from impasto.engine.dispatcher import Dispatcher
-from impasto.engine.group_state import Pending
 from impasto.engine.ledger import Entry, Ticket
+from impasto.engine.pending import Pending
 from impasto.families.z_image.settings import ZImageSettings
 from impasto.messages import MAIN_LANE, Admit, Assist, Course, Decode, Done, Encode, Job, Ready, Save, Snapshot, Step
 from impasto.request import Noise

@@ -17,9 +17,10 @@ from impasto.engine.actions import Action, Send, Start, Stop
 from impasto.engine.blame import Failure, Point
 from impasto.engine.costs import Costs
 from impasto.engine.elastic import ElasticPlacement
-from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.group_state import GroupState
 from impasto.engine.health import why_hopeless, why_not_ready
 from impasto.engine.ledger import Entry, Ledger
+from impasto.engine.pending import Pending
 from impasto.engine.placement import Placement
 from impasto.engine.pools import Pools
 from impasto.engine.profiles import Profiles
@@ -38,6 +39,7 @@ from impasto.errors import (
     WorkerLostError,
     one_line,
 )
+from impasto.executors.answers import merged_done
 from impasto.messages import Admit, Decode, Done, Encode, Preview, Ready, Save, Step
 from impasto.request import Output, Result
 
@@ -140,7 +142,7 @@ class Dispatcher:
         self.ledger.end(pending.command, pending.tasks, now)
         self.profiles.answered(group, pending, answers)
         self.on_command_done(group, pending, now)
-        done = _merged(answers)
+        done = merged_done(answers)
         advanced = [task for task in pending.tasks if self.ledger.is_current(task) and task.id not in done.failures]
         for task in advanced:
             self._advance(task, pending, done, now)
@@ -384,16 +386,3 @@ class Dispatcher:
                 entry.ticket.set_result(answer)
             else:
                 entry.ticket.set_exception(answer)
-
-
-def _merged(answers: list[Done]) -> Done:
-    """All ranks' answers as one. An output may be any rank's, and no rank's success hides another's failure."""
-    if len(answers) == 1:
-        return answers[0]
-    return replace(
-        answers[0],
-        outputs={job_id: output for answer in answers for job_id, output in answer.outputs.items()},
-        previews={job_id: preview for answer in answers for job_id, preview in answer.previews.items()},
-        failures={job_id: error for answer in answers for job_id, error in answer.failures.items()},
-        peak_memory_mb=max(answer.peak_memory_mb for answer in answers),
-    )

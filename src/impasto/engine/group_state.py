@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Container
-from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
 
@@ -10,23 +9,20 @@ from impasto.config.engine import EngineConfig
 from impasto.config.profiler import ProfilerConfig
 from impasto.config.stages import Stage
 from impasto.engine.costs import Costs
+from impasto.engine.pending import Pending
 from impasto.engine.status import State
 from impasto.engine.task import Task
+from impasto.engine.timings import Timings
 from impasto.engine.watchdog import Watchdog
 from impasto.errors import ImpastoError, one_line
 from impasto.messages import (
     MAIN_LANE,
-    Admit,
     Command,
-    Course,
     Done,
-    Drop,
-    Encode,
     Lane,
     Ready,
     Sleep,
     StartProfile,
-    Step,
     StopProfile,
     Synchronize,
     Wake,
@@ -36,29 +32,6 @@ _FIRST_BACK_OFF = 0.5
 _LONGEST_BACK_OFF = 30.0
 _STABLE_SECONDS = 60.0  # of service, after which earlier failures are forgotten
 _HOPELESS_STARTS = 3
-
-
-@dataclass(eq=False)
-class Pending:
-    """A command that the workers have not answered."""
-
-    command: Command
-    lane: Lane
-    tasks: list[Task]
-    loads: list[Course]  # the tasks' courses as it was sent
-    degree: int  # the size of its team
-    sent: float
-    expected: float  # seconds
-    deadline: float = inf  # the watchdog's
-    cut_off: float = inf  # once nobody wants its jobs: when a restart frees the devices sooner than waiting does
-    has_overlapped: bool = False  # another lane was at work meanwhile
-    busy_seconds: float = 0.0  # what it has added to the group's busy time, once it is answered
-    leader: "Pending | None" = None  # of an Assist: the command that it helps with
-    fallbacks: dict[str, int] = field(default_factory=dict)  # by reason, those that its answers are the first to tell
-
-    @property
-    def kind(self) -> type:
-        return type(self.command)
 
 
 class GroupState:
@@ -90,8 +63,7 @@ class GroupState:
         self._busy_since = 0.0
         self._failures = 0  # in a row
         self._failed_starts = 0  # in a row
-        self._answers_early = False  # an accelerator answers a step while it still runs it
-        self._last_step: Pending | None = None  # unless something has waited for the device since
+        self._timings = Timings(costs)
 
     @property
     def state(self) -> State:
@@ -127,7 +99,7 @@ class GroupState:
     @property
     def queued_step(self) -> Pending | None:
         """The step that its device may still be running, though it has been answered."""
-        return self._last_step if self._answers_early else None
+        return self._timings.last_step if self._timings.answers_early else None
 
     @property
     def unfinished(self) -> list[Pending]:
@@ -144,7 +116,7 @@ class GroupState:
     def answer_deadline(self) -> float:
         if self.phase in ("down", "starting"):
             return self._start_deadline
-        due = self._last_step.cut_off if self._last_step and self._answers_early else inf
+        due = step.cut_off if (step := self.queued_step) else inf
         for pending in self.pending.values():
             due = min(due, pending.deadline, pending.cut_off)
         return due
@@ -183,14 +155,14 @@ class GroupState:
         self._watchdog.start_seconds = now - self._started_at
         self._next_probe = now + self._watchdog.probe_interval
         self._failed_starts = 0
-        self._answers_early = ready.device != "cpu"
+        self._timings = Timings(self._costs, answers_early=ready.device != "cpu")
 
     def send(self, command: Command, tasks: list[Task], now: float, degree: int = 1) -> Pending:
         """Notes a command as pending, and starts its watchdog. A team's collectives all run on the main lane."""
         lane = MAIN_LANE if degree > 1 else self.lane_of(command.stage)
         loads = [task.course for task in tasks]
         pending = Pending(command, lane, tasks, loads, degree, now, self._costs.expected(type(command), loads, degree))
-        queued = self._last_step.loads if self._last_step else ()
+        queued = step.loads if (step := self._timings.last_step) else ()
         pending.deadline = now + self._watchdog.allowance(pending.kind, loads, queued)
         for task in tasks:
             task.is_pending = True
@@ -238,11 +210,8 @@ class GroupState:
             task.is_pending = False
         self._note_new_state(pending.command)
         self._count_fallbacks(pending, answers)
-        if _is_ordinary(pending, answers):
-            self._costs.count_run(pending.kind, pending.loads, self._seconds_at_worst(pending, now))
-            if not (answers[0].skipped or pending.has_overlapped or self._profile):
-                self._learn(pending, now - pending.sent)
-        self._note_last_step(pending, answers)
+        self._timings.answered(pending, answers, now, is_profiled=self._profile is not None)
+        self._spare_a_short_queued_step()
         if any(answer.outputs or answer.handoffs for answer in answers):
             self._failures = 0
         return pending
@@ -274,7 +243,7 @@ class GroupState:
         self._profile = None
         self._fallbacks = Counter()
         self._ready_at = inf
-        self._last_step = None
+        self._timings = Timings(self._costs)
 
     def stopped(self, now: float) -> None:
         """Sets the next start: at once after a first failure, and ever later after more in a row."""
@@ -289,15 +258,6 @@ class GroupState:
 
     def _owes(self, kind: type) -> bool:
         return MAIN_LANE in self.pending and self.pending[MAIN_LANE].kind is kind
-
-    def _note_last_step(self, answered: Pending, answers: list[Done]) -> None:
-        work = answered.leader or answered
-        if work.kind is Step:
-            has_sent_latents = any(answer.handoffs for answer in answers)  # for which it waited for the device
-            self._last_step = None if has_sent_latents else work
-            self._spare_a_short_queued_step()
-        elif self._waits_for_steps(answered):
-            self._last_step = None
 
     def _spare_a_short_queued_step(self) -> None:
         """No answer marks the end of a queued step, so its cut-off might strike the wanted work that follows it."""
@@ -318,37 +278,3 @@ class GroupState:
             totals = sum((Counter(answer.fallbacks) for answer in answers), Counter[str]())
             pending.fallbacks = totals - self._fallbacks
             self._fallbacks.update(pending.fallbacks)
-
-    def _seconds_at_worst(self, answered: Pending, now: float) -> float:
-        """An idle accelerator answers a step at once, which says nothing of how long it will run it."""
-        seconds = now - answered.sent
-        return max(seconds, answered.expected) if self._answers_early and answered.kind is Step else seconds
-
-    def _waits_for_steps(self, pending: Pending) -> bool:
-        """Whether its answer comes only once the device has finished the steps before it."""
-        if pending.lane is MAIN_LANE:
-            return pending.kind not in (Drop, Admit, Encode)  # a prompt may come from the cache
-        # Another lane's stream waits only for the latents that it is given.
-        return self._last_step is not None and any(task in self._last_step.tasks for task in pending.tasks)
-
-    def _learn(self, pending: Pending, seconds: float) -> None:
-        """Corrects the cost model. On an accelerator a command's time holds the step before it, and not its own."""
-        last_step = self._last_step
-        if self._answers_early and pending.kind is Step:
-            if last_step is None or last_step.command != pending.command:
-                return
-        elif self._answers_early and last_step and self._waits_for_steps(pending):
-            seconds -= last_step.expected
-        elif self._answers_early and last_step and pending.lane is MAIN_LANE:  # it may have waited, or not
-            return
-        self._costs.record(pending.kind, pending.loads, pending.degree, seconds)
-
-
-def _is_ordinary(pending: Pending, answers: list[Done]) -> bool:
-    """Whether a command's time says something of the next: nothing failed, and each job of a Step took a step."""
-    if any(answer.failures for answer in answers):
-        return False
-    if pending.kind is not Step:
-        return True
-    courses = answers[0].courses
-    return all(courses[task.id].steps_done > task.course.steps_done for task in pending.tasks)

@@ -9,8 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from impasto.accel.fallbacks import Reason
 from impasto.catalog.settings import ClipSettings
-from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.group_state import GroupState
 from impasto.engine.ledger import Ticket
+from impasto.engine.pending import Pending
 from impasto.engine.status import Status
 from impasto.errors import RequestError, one_line
 from impasto.messages import Job, Step

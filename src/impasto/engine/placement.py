@@ -5,8 +5,9 @@ from math import inf
 
 from impasto.config.engine import EngineConfig
 from impasto.engine.costs import Costs
-from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.group_state import GroupState
 from impasto.engine.ledger import Entry, Ledger
+from impasto.engine.pending import Pending
 from impasto.engine.queue import Queue
 from impasto.engine.replica import Replica
 from impasto.engine.router import Router

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.engine.costs import Costs
-from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.group_state import GroupState
+from impasto.engine.pending import Pending
 from impasto.engine.replica import Replica
 from impasto.engine.scheduler import handoffs_of
 from impasto.engine.task import Task, urgency

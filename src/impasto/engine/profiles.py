@@ -9,7 +9,8 @@ from pathlib import PurePath
 from typing import TypedDict
 
 from impasto.config.profiler import ProfilerConfig
-from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.group_state import GroupState
+from impasto.engine.pending import Pending
 from impasto.engine.promise import promise
 from impasto.engine.replica import Replica
 from impasto.errors import ProfileError, UnavailableError

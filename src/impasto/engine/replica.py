@@ -7,7 +7,8 @@ from math import inf
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.engine.costs import Costs
-from impasto.engine.group_state import GroupState, Pending
+from impasto.engine.group_state import GroupState
+from impasto.engine.pending import Pending
 from impasto.engine.queue import Queue
 from impasto.engine.scheduler import DeadlineScheduler, Scheduler
 from impasto.engine.task import Task
@@ -102,7 +103,7 @@ class Replica(GroupState):
         pending = self.send(command, self.scheduler.tasks_of(command), now, degree=len(team) if team else 1)
         if pending.lane is MAIN_LANE:
             self._team = frozenset(team or ()) - {self.index}
-            if self._answers_early:
+            if self._timings.answers_early:
                 self.queued_with |= self._team
         if isinstance(command, Step):
             self.next_finish = now + pending.expected * min(load.steps_left for load in pending.loads)

@@ -22,6 +22,19 @@ def merged_ready(readies: list[Ready]) -> Ready:
     )
 
 
+def merged_done(answers: list[Done]) -> Done:
+    """All ranks' answers as one. An output may be any rank's, and no rank's success hides another's failure."""
+    if len(answers) == 1:
+        return answers[0]
+    return replace(
+        answers[0],
+        outputs={job_id: output for answer in answers for job_id, output in answer.outputs.items()},
+        previews={job_id: preview for answer in answers for job_id, preview in answer.previews.items()},
+        failures={job_id: error for answer in answers for job_id, error in answer.failures.items()},
+        peak_memory_mb=max(answer.peak_memory_mb for answer in answers),
+    )
+
+
 class Answers:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
