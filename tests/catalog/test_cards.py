@@ -197,13 +197,11 @@ def test_true_cfg_scale_guides_without_a_negative_prompt(family, blank, checkpoi
         ("omnigen2", dict(image_guidance_scale=2), "needs an input image"),
     ],
 )
-def test_guidance_that_can_do_nothing_is_reported(family, values, warning, checkpoint, caplog):
+def test_guidance_that_can_do_nothing_is_reported(family, values, warning, checkpoint):
     config = build_config(model=checkpoint(family))
     intake = Intake(open_model(config), config)
-    caplog.clear()
     (job,) = intake.jobs("only", Request("a cat", values))
     assert [warning in each for each in job.warnings] == ([True] if warning else [])
-    assert warnings(caplog) == [f"Request only: {each}" for each in job.warnings]
 
 
 def test_the_warning_reaches_the_caller(server):
@@ -212,3 +210,4 @@ def test_the_warning_reaches_the_caller(server):
     answer = server.generate(**body, true_cfg_scale=1)
     assert answer.status_code == 200
     assert answer.headers["x-warning"] == "negative_prompt has no effect, since guidance is off at true_cfg_scale=1"
+    assert server.log.count(f"Request {answer.headers['x-request-id']}: {answer.headers['x-warning']}") == 1

@@ -183,7 +183,9 @@ def test_a_bad_request_is_a_400_that_names_the_cause(fields, message, server):
         "/v1/images/generations", content=json.dumps(SMALL | fields), headers={"content-type": "application/json"}
     )
     error = response.json()["error"]
-    assert (response.status_code, error["code"], error["type"], error["param"]) == (400, 400, "Bad Request", None)
+    assert (response.status_code, error["code"], error["type"]) == (400, 400, "Bad Request")
+    sent = {*fields, *fields.get("extra_params", ())}
+    assert error["param"] in sent or (error["param"], sent) == ("size", {"width"})  # which contradicts the size
     assert message in error["message"]
     assert len(error["message"]) < 400
 

@@ -189,3 +189,16 @@ def test_a_clip_with_no_checksum_is_found_out_wherever_it_is_cut(tmp_path):
     for size in [*range(0, len(whole), 499), len(whole) - 1]:
         clip.write_bytes(whole[:size])
         assert not plays_whole(clip, 9), size
+
+
+def test_a_deleted_database_gives_back_the_jobs_that_it_gained_while_it_was_open(tmp_path):
+    front = Front(tmp_path)
+    job_ids = [f"job{number}" for number in range(40)]
+    for job_id in job_ids:
+        front.add(job_id)
+        front.keeper.fail(job_id, "generation_failed", "long enough to fill pages " * 20, NOW)
+    (tmp_path / "jobs.sqlite").unlink()
+    for _ in range(2):
+        front.keeper.check(NOW)
+    assert front.statuses() == dict.fromkeys(job_ids, "failed")
+    assert [each.name for each in tmp_path.glob("jobs*")] == ["jobs.sqlite"]

@@ -58,6 +58,9 @@ class Disk:
     def release(self, job_id):
         self._attempts[job_id] = self._attempts[job_id].at(Phase.WAITING)
 
+    def delete(self, job_id):
+        raise AssertionError(f"{job_id} is settled twice, since no client deletes a job here")
+
     def mend(self, jobs):
         self.check()
 

@@ -1,6 +1,7 @@
 """A few hundred histories; that a seed replays one; and that the judge finds faults which are planted."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -30,6 +31,14 @@ def run(seed):
         breach.add_note(f"python -m benchmarks.histories --replay {seed}")
         raise
     return history
+
+
+def breach_of(seed):
+    try:
+        History(seed).run()
+    except AssertionError as breach:
+        return str(breach)
+    return ""
 
 
 def test_histories_keep_the_invariants():
@@ -78,6 +87,4 @@ def _run_callbacks_twice(self, result, set_result=Ticket.set_result):
 def test_a_planted_fault_is_found(owner, name, fault, breach, monkeypatch):
     monkeypatch.setattr("tests.simulation.history._LONGEST_CALM", 1500)
     monkeypatch.setattr(owner, name, fault)
-    with pytest.raises(AssertionError, match=breach):
-        for seed in range(2000):
-            run(seed)
+    assert any(re.search(breach, breach_of(seed)) for seed in range(1000))

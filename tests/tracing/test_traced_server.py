@@ -183,7 +183,7 @@ def test_a_warning_and_a_workers_traceback_have_the_id_and_a_failure_is_an_error
     assert (line["outcome"], line["seeds"], "denoise" in line["phases"]) == ("failed", [7], True)
     assert "an injected fault" in line["reason"]
     by_logger = {each["logger"]: each for each in call.lines()}
-    assert by_logger["impasto.engine.intake"]["level"] == "WARNING"
+    assert by_logger["impasto.engine.engine"]["level"] == "WARNING"
     from_worker = by_logger["impasto.worker.failures"]
     assert (from_worker["id"], "an injected fault" in from_worker["exception"]) == (line["id"], True)
     assert from_worker["pid"] != line["pid"]

@@ -4,12 +4,14 @@ import fcntl
 import json
 import logging
 import os
+import shutil
 import sqlite3
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from impasto.errors import StorageError
 from impasto.server.stored_jobs.files import as_storage_error, sync_folder
@@ -37,7 +39,8 @@ class _Opened(NamedTuple):
     """The file that this server has been using."""
 
     status: os.stat_result
-    reader: sqlite3.Connection  # unused until the file is deleted or replaced, when it can still read the jobs
+    # It can still read the jobs once the file is deleted or replaced. Closing it drops this process's SQLite locks.
+    file: BinaryIO
 
 
 class Database:
@@ -58,17 +61,17 @@ class Database:
             with _transaction(self._path, "IMMEDIATE", create=True) as database:
                 upgrade(database)
                 if self._opened and not os.path.samestat(self._opened.status, self._path.stat()):
-                    salvage(self._opened.reader, database)
+                    self._salvage_lost(self._opened.file, database)
                 yield database
                 stamp = _read_stamp(database)
             self.close()
-            self._opened = _Opened(self._path.stat(), _open_as_it_is(self._path))
+            self._opened = _Opened(self._path.stat(), self._path.open("rb"))
             self._stamp = stamp
             self.damage = None
 
     def close(self) -> None:
         if self._opened:
-            self._opened.reader.close()
+            self._opened.file.close()
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
@@ -141,6 +144,15 @@ class Database:
             return str(error)
         return None
 
+    def _salvage_lost(self, lost: BinaryIO, database: sqlite3.Connection) -> None:
+        """Takes over the jobs of a file that no longer has a name. SQLite opens only one that has."""
+        with tempfile.NamedTemporaryFile(dir=self._path.parent, prefix=f"{self._path.name}.lost-") as copy:
+            lost.seek(0)
+            shutil.copyfileobj(lost, copy)
+            copy.flush()
+            with closing(_open_as_it_is(Path(copy.name))) as reader:
+                salvage(reader, database)
+
     def _rebuild(self, damage: str) -> None:
         """Puts a new database, with what can be read of the damaged one, in its place. That one is kept beside it."""
         draft = self._path.with_name(f"{self._path.name}.new")
@@ -206,7 +218,7 @@ def _transaction(path: Path, kind: str, create: bool = False) -> Iterator[sqlite
 def _open_as_it_is(path: Path) -> sqlite3.Connection:
     """A reader that takes no lock and ignores any journal, which by then may belong to another file of that name."""
     try:
-        return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable=1", uri=True, check_same_thread=False)
+        return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable=1", uri=True)
     except sqlite3.DatabaseError as error:
         raise StorageError(f"the job database failed: {error}") from None
 
