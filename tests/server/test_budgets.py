@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 from urllib.parse import parse_qsl
 
 import pytest
@@ -9,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from impasto.catalog.settings import ClipSettings
+from impasto.engine.engine import Prepared
 from impasto.errors import OverloadedError, RequestError
 from impasto.families.flux2.settings import Flux2KleinSettings
 from impasto.families.wan.settings import WanSettings
 from impasto.messages import Job
-from impasto.request import Noise
+from impasto.request import Noise, Request
+from impasto.server.bodies.uploads import Uploads
 from impasto.server.bodies.url_encoded import parse_url_encoded
 from impasto.server.downloads import Download
 from impasto.server.guards.admission import AdmissionControl
@@ -21,6 +24,8 @@ from impasto.server.guards.budget import Budget
 from impasto.server.guards.footprint import encoding_bytes, output_bytes
 from impasto.server.guards.workspace import Workspace
 from impasto.server.options import HttpOptions
+from impasto.server.preparation import Forecast, decode
+from tests.support.requests import as_file, sample_picture
 
 
 async def settle():
@@ -86,6 +91,47 @@ def test_work_waits_for_the_room_of_a_thread_that_still_runs():
         assert (await first, await (await second), workspace.budget.used) == (True, "second", 0)
 
     asyncio.run(scenario())
+
+
+def test_huge_pictures_leave_a_thread_for_a_photo():
+    async def scenario():
+        workspace = Workspace(2**40)
+        may_end = threading.Event()
+        huge = [asyncio.create_task(workspace.start(2**31, may_end.wait)) for _ in range(20)]
+        await asyncio.sleep(0)
+        try:
+            assert await (await asyncio.wait_for(workspace.start(2**28, lambda: "photo"), 60)) == "photo"
+        finally:
+            may_end.set()
+        assert [await (await each) for each in huge] == [True] * 20
+
+    asyncio.run(scenario())
+
+
+def test_decoding_ends_with_the_picture_in_hand_when_its_client_leaves():
+    has_begun, may_go_on = threading.Event(), threading.Event()
+    decoded = []
+
+    def prepare(request, request_id):
+        for picture in request.pictures:
+            decoded.append(picture.resize((8, 8)))
+            has_begun.set()
+            may_go_on.wait()
+
+    async def scenario():
+        admission = AdmissionControl(engine=None)
+        uploads = Uploads([as_file(sample_picture(seed)) for seed in range(3)])
+        expected = Forecast(Prepared("id", []), working_bytes=100)
+        engine = SimpleNamespace(prepare=prepare)
+        request = asyncio.create_task(decode(engine, admission, Request("a cat"), uploads, expected))
+        await asyncio.to_thread(has_begun.wait)
+        request.cancel()
+        await asyncio.wait([request])
+        may_go_on.set()
+        await admission.compute(admission.workspace.budget.capacity, lambda: None)  # once the thread has ended
+
+    asyncio.run(scenario())
+    assert len(decoded) == 1
 
 
 def test_an_output_stays_counted_while_a_thread_works_on_it_and_while_its_answer_is_unread():

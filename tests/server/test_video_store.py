@@ -44,6 +44,11 @@ def overwrite(file, offset, data):
         opened.write(data)
 
 
+def change(file, old, new):
+    """In place, where SQLite's own checks see nothing."""
+    overwrite(file, 0, file.read_bytes().replace(old, new))
+
+
 def another_store(file):
     JobStore(other := file.parents[1] / "other", "wan", "there").close()
     sql(other, "UPDATE stamp SET writes = 1000")
@@ -60,6 +65,9 @@ DAMAGE = {
     "no header": (lambda file: overwrite(file, 0, b"x" * 100), "damaged", True),
     "no index": (lambda file: overwrite(file, 2 * PAGE, bytes(PAGE)), "damaged", True),
     "no table": (lambda file: sql(file.parent, "DROP TABLE stamp"), "damaged", True),
+    "a record's key changed": (lambda file: change(file, b'"status"', b'"statuc"'), "cannot be read", True),
+    "zeros in a record": (lambda file: change(file, b'"status"', bytes(8)), "cannot be read", True),
+    "an attempt's key changed": (lambda file: change(file, b'"furthest"', b'"furthesu"'), "cannot be read", True),
     "another moved in": (lambda file: another_store(file).rename(file), "replaced", False),
     "another copied over": (lambda file: shutil.copy(another_store(file), file), "replaced", False),
     "a backup copied over": (lambda file: shutil.copy(file.parents[1] / "backup", file), "replaced", False),
@@ -202,3 +210,11 @@ def test_a_deleted_database_gives_back_the_jobs_that_it_gained_while_it_was_open
         front.keeper.check(NOW)
     assert front.statuses() == dict.fromkeys(job_ids, "failed")
     assert [each.name for each in tmp_path.glob("jobs*")] == ["jobs.sqlite"]
+
+
+def test_a_job_whose_attempts_were_damaged_while_no_server_ran_is_kept(front, file):
+    front.store.close()
+    change(file, b'"furthest"', b'"furthesu"')
+    front.restart()
+    assert (front.keeper.trouble, front.start_next()) == (None, "running")
+    assert front.statuses().keys() == {"done", "running", "queued"}

@@ -193,3 +193,19 @@ raise RuntimeError("the end")
     lines = [json.loads(line) for line in result.stderr.splitlines()]
     assert [line["logger"] for line in lines[:3]] == ["py.warnings", "stderr", "impasto"]
     assert (lines[1]["message"], lines[-1]["message"]) == ("100%", "RuntimeError: the end")
+
+
+@pytest.mark.parametrize(
+    ("reason", "param"),
+    [
+        ("'my private dog' is not a supported setting", "my private dog"),
+        ("a message may hold text and images, and one holds ['private']", "messages"),
+    ],
+)
+def test_a_prompt_that_has_slipped_into_a_fields_name_stays_out_of_the_log(reason, param, caplog):
+    caplog.set_level("INFO", "impasto")
+    trace = Trace("id", {})
+    trace.fail(reason, param)
+    trace.end()
+    (record,) = caplog.records
+    assert "private" not in f"{record.getMessage()} {record.summary}"

@@ -6,6 +6,7 @@ and each file is decoded only when its turn comes.
 """
 
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import Any
 
 from PIL import Image
@@ -22,9 +23,12 @@ class Shelf:
     """A request's latest decoded pictures: as many as fit in `SHELF_BYTES`, or one."""
 
     def __init__(self) -> None:
+        self.is_wanted = True  # any thread may clear it, and then no further picture is decoded
         self._pictures: dict[Decode, Image.Image] = {}
 
     def get(self, decode: Decode, size: Size) -> Image.Image:
+        if not self.is_wanted:
+            raise CancelledError
         if decode not in self._pictures:
             pixels = size[0] * size[1] + sum(each.width * each.height for each in self._pictures.values())
             if pixels * PIXEL_BYTES > SHELF_BYTES:

@@ -238,10 +238,7 @@ class JobStore:
         return database.execute(query, values | known).fetchall()
 
     def _attempts(self, job_id: str, saved: dict[str, Any]) -> Attempts:
-        if not saved:
-            return Attempts()
-        saved.update(phase=Phase(saved["phase"]), furthest=tuple(saved["furthest"]))
-        attempts = Attempts(**saved)
+        attempts = Attempts.from_json(saved)
         return attempts if self._marker(job_id).exists() else attempts.at(Phase.WAITING)
 
     def _marker(self, job_id: str) -> Path:
@@ -309,9 +306,10 @@ def _update(database: sqlite3.Connection, job: StoredJob) -> bool:
 
 
 def _update_record(database: sqlite3.Connection, record: Record) -> bool:
-    if record["expires_at"] is not None:
+    expires_at = record.get("expires_at")
+    if expires_at is not None:
         database.execute("DELETE FROM inputs WHERE job = ?", [record["id"]])
-    values = (json.dumps(record), record["expires_at"], record["id"])
+    values = (json.dumps(record), expires_at, record["id"])
     return database.execute("UPDATE jobs SET record = ?, expires_at = ? WHERE id = ?", values).rowcount > 0
 
 

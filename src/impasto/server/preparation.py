@@ -1,11 +1,12 @@
 """Turns a request and its files into jobs, with their memory counted before anything is decoded."""
 
+import asyncio
 from dataclasses import dataclass
 from math import prod
 
 from impasto.engine.admission import held_bytes
 from impasto.engine.engine import Engine, Prepared
-from impasto.media.deferred_pictures import PIXEL_BYTES
+from impasto.media.deferred_pictures import PIXEL_BYTES, Shelf
 from impasto.request import Request
 from impasto.server.bodies.uploads import Uploads
 from impasto.server.guards.admission import AdmissionControl
@@ -53,9 +54,14 @@ async def decode(
 ) -> Prepared:
     """The request's jobs, with its files decoded and scaled once there is room for that."""
     request_id = expected.outlined.id
-    return await admission.compute(
-        expected.working_bytes, lambda: engine.prepare(uploads.added_to(request), request_id)
-    )
+    shelf = Shelf()
+    try:
+        return await admission.compute(
+            expected.working_bytes, lambda: engine.prepare(uploads.added_to(request, shelf), request_id)
+        )
+    except asyncio.CancelledError:  # its thread goes on, but only to the end of the picture in hand
+        shelf.is_wanted = False
+        raise
 
 
 async def prepare_stored(

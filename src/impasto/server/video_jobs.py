@@ -62,11 +62,11 @@ class VideoJobs:
         self._thread = StoreThread()
         self._runners: dict[str, _Runner] = {}
         self._changed = asyncio.Event()  # so another job may have its turn
-        self._breakdown: str | None = None
+        self.breakdown: str | None = None  # of the upkeep, which only a new process mends
 
     def trouble(self) -> str | None:
         """Why jobs cannot be stored, or None if they can. It waits for nothing."""
-        reason = self._breakdown or self._thread.trouble() or self._keeper.trouble
+        reason = self.breakdown or self._thread.trouble() or self._keeper.trouble
         return reason and f"the video store cannot be used: {reason}"
 
     @property
@@ -81,7 +81,7 @@ class VideoJobs:
                     upkeep.create_task(duty())
         except Exception:
             logger.exception("The upkeep of the video jobs has failed")
-            self._breakdown = "an internal error; the server's log has the details"
+            self.breakdown = "an internal error; the server's log has the details"
         finally:
             if not self._thread.trouble():  # the process may exit next, so what is queued for the store goes first
                 wait([self._thread.submit(lambda: None)], HANG_SECONDS)

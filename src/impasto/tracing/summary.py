@@ -7,7 +7,9 @@ from typing import Any, Literal, NamedTuple
 Outcome = Literal["finished", "failed", "cancelled", "refused", "answered"]
 
 # Where an error's message begins to quote what was sent. The quote may be cut short, so its end cannot be found.
-_QUOTED_INPUT = re.compile(r"""(\(got|, as| at|characters:) b?['"\[{(].*""", re.DOTALL)
+_QUOTED_INPUT = re.compile(r"""(\(got|, as| at| holds|characters:) b?['"\[{(].*""", re.DOTALL)
+_QUOTE = re.compile(r"""['"].*""", re.DOTALL)
+_FIELD_NAME = re.compile(r"[\w.\[\]-]+", re.ASCII)
 
 
 class Stretch(NamedTuple):
@@ -111,6 +113,16 @@ def describe_times(phases: dict[str, float]) -> str:
         parts.append(f"{phase} {round(total + seconds, 2) - round(total, 2):.2f}")
         total += seconds
     return ", ".join(parts)
+
+
+def is_a_name(param: str) -> bool:
+    """Whether an unknown field looks like one. An unescaped & in a form makes a field of the rest of the prompt."""
+    return bool(_FIELD_NAME.fullmatch(param))
+
+
+def without_name(message: str) -> str:
+    """An error's message, cut where it quotes such a field."""
+    return _QUOTE.sub("a field has text in place of a name", message)
 
 
 def without_input(message: str) -> str:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from impasto.errors import one_line
 from impasto.tracing.caller import REQUEST_ID, Caller, trace_id_of
-from impasto.tracing.summary import Http, Outcome, Stretch, Summary, Work, without_input
+from impasto.tracing.summary import Http, Outcome, Stretch, Summary, Work, is_a_name, without_input, without_name
 from impasto.tracing.tags import CURRENT_TAGS, Tag, about
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,11 @@ class Trace:
 
     def fail(self, reason: str, param: str | None = None) -> None:
         """Notes why the request fails. The first reason stands, since later ones follow from it."""
-        if self._reason is None:
+        if self._reason is not None:
+            return
+        if param and not is_a_name(param):
+            self._reason = without_name(reason)
+        else:
             self._reason = without_input(reason)
             self._param = param
 

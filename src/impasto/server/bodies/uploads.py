@@ -54,9 +54,9 @@ class Uploads:
     def size(self) -> int:
         return sum(map(len, [*self.pictures, self.mask or b"", *self.voices]))
 
-    def added_to(self, request: Request) -> Request:
+    def added_to(self, request: Request, shelf: Shelf | None = None) -> Request:
         """The request with these files in it. Recordings are decoded now, and each picture when it is scaled."""
-        shelf = Shelf()
+        shelf = shelf or Shelf()
         pictures = [_deferred_picture(file, shelf) for file in self._files("image")]
         masks = [
             DeferredPicture("L", read_header(*file).size, partial(read_mask, *file), shelf)

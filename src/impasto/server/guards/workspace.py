@@ -18,6 +18,7 @@ from impasto.server.guards.budget import Budget
 T = TypeVar("T")
 
 _LARGE = 2**26  # bytes; work beyond this takes long enough to hold others up
+_HUGE = 2**30  # far beyond what a photo takes; such work never has all the threads for large work
 _THREADS = max(2, min(os.cpu_count() or 1, 8))  # for large work, and as many again for the rest
 _TRIM_EVERY = 2**27  # bytes that have been given back
 
@@ -29,6 +30,7 @@ class Workspace:
         self.budget = Budget(capacity, "--max-working-bytes")
         self._threads = ThreadPoolExecutor(2 * _THREADS, "impasto-media")
         self._large = asyncio.Semaphore(_THREADS)
+        self._huge = asyncio.Semaphore(_THREADS - 1)
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, and needs it
         self._freed = 0
         self._running: set[asyncio.Task[object]] = set()
@@ -37,6 +39,8 @@ class Workspace:
     async def room(self, size: int) -> AsyncIterator[None]:
         """Holds `size` bytes, once they are free."""
         async with AsyncExitStack() as stack:
+            if size > _HUGE:
+                await stack.enter_async_context(self._huge)
             if size > _LARGE:
                 await stack.enter_async_context(self._large)
             stack.callback(self.budget.release, await self.budget.wait_for(size))

@@ -27,7 +27,7 @@ async def health(service: Served) -> JSONResponse:
 @router.get("/health/live")
 async def live(service: Served) -> JSONResponse:
     """Liveness. Fails only when restarting the server would help."""
-    trouble = None
+    trouble = service.jobs.trouble() if service.jobs and service.jobs.breakdown else None
     if not service.engine.alive:
         trouble = service.engine.trouble() or "the engine has stopped"
     return _verdict("alive", "dead", trouble, **_load(service))

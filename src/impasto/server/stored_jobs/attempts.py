@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 MOST_CRASHES_ALONE = 3
 
@@ -24,6 +25,20 @@ class Attempts:
     crashes: int = 0
     crashes_alone: int = 0  # since it last came further than ever before
     furthest: tuple[int, int] = (0, 0)  # the phase and the steps, of any attempt that crashed
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Attempts":
+        """Raises KeyError, TypeError or ValueError for anything but its own fields, or none."""
+        if saved == {}:
+            return cls()
+        phase, steps = map(int, saved["furthest"])
+        return cls(
+            phase=Phase(saved["phase"]),
+            steps=int(saved["steps"]),
+            crashes=int(saved["crashes"]),
+            crashes_alone=int(saved["crashes_alone"]),
+            furthest=(phase, steps),
+        )
 
     @property
     def is_at_work(self) -> bool:

@@ -15,14 +15,15 @@ from typing import BinaryIO, NamedTuple
 
 from impasto.errors import StorageError
 from impasto.server.stored_jobs.files import as_storage_error, sync_folder
-from impasto.server.stored_jobs.salvage import salvage
-from impasto.server.stored_jobs.schema import JSON_COLUMNS, SCHEMA_VERSION, upgrade, version_of
+from impasto.server.stored_jobs.salvage import is_sound, salvage
+from impasto.server.stored_jobs.schema import SCHEMA_VERSION, upgrade, version_of
 
 logger = logging.getLogger(__name__)
 
 _SMALL_BYTES = 16 * 2**20  # a routine check reads all of a database up to this size, and of a larger one no inputs
 # The first is for a table or a column that is missing. A full, busy or failing disk says nothing about the file.
 _DAMAGE_CODES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_ROWS_PER_CHECK = 1000
 _REPLACED = "the job database has been replaced"
 
 
@@ -51,6 +52,7 @@ class Database:
         self._path = path
         self._opened: _Opened | None = None
         self._stamp = _Stamp("", 0)
+        self._checked_up_to = 0
 
     @contextmanager
     def reopen(self) -> Iterator[sqlite3.Connection]:
@@ -90,6 +92,7 @@ class Database:
         """Raises unless the file is whole and takes a write."""
         with self.reading() as database:
             self._check_pages(database, in_full=False)
+            self._checked_up_to = _check_rows(database, self._checked_up_to, _ROWS_PER_CHECK)
         with self.writing():
             pass
 
@@ -176,13 +179,23 @@ def _check_tables(database: sqlite3.Connection, version: int) -> None:
             raise DamageError("the job database is another program's")
         return
     database.execute("SELECT job, kind, position, data FROM inputs LIMIT 0")
-    database.execute("SELECT id, model, origin, owner FROM jobs").fetchall()  # which fails for text that is not UTF-8
-    columns = JSON_COLUMNS if version == SCHEMA_VERSION else ("request", "record")
-    for row in database.execute(f"SELECT {', '.join(columns)} FROM jobs"):
-        for text in row:
-            json.loads(str(text))
+    _check_rows(database)
     if version == SCHEMA_VERSION:
         _read_stamp(database)
+
+
+def _check_rows(database: sqlite3.Connection, after: int = 0, most: int = -1) -> int:
+    """Raises unless the rows after that position are jobs. Returns where to go on, which is 0 once all are seen."""
+    rows = database.execute("SELECT * FROM jobs WHERE position > ? ORDER BY position LIMIT ?", (after, most))
+    columns = [column[0] for column in rows.description]
+    seen = 0
+    for values in rows:
+        row = dict(zip(columns, values, strict=True))
+        if not is_sound(row):
+            raise DamageError("the job database is damaged: a job in it cannot be read")
+        after = row["position"]
+        seen += 1
+    return after if seen == most else 0
 
 
 def _read_stamp(database: sqlite3.Connection) -> _Stamp:

@@ -34,7 +34,7 @@ class StoredJob:
 
     @property
     def has_ended(self) -> bool:
-        return self.record["expires_at"] is not None
+        return self.record.get("expires_at") is not None
 
 
 class Store(Protocol):

@@ -5,9 +5,11 @@ import sqlite3
 from contextlib import suppress
 from typing import Any
 
-from impasto.server.stored_jobs.schema import JSON_COLUMNS, LOST
+from impasto.server.stored_jobs.attempts import Attempts
+from impasto.server.stored_jobs.schema import LOST
 
 _UNREADABLE = (sqlite3.DatabaseError, ValueError, TypeError)
+_ENDS = ("completed", "failed")
 _DEFAULTS = {"caller": "{}", "attempts": "{}", "inputs_checksum": None, "clip_checksum": None}  # for version 1
 _COLUMNS = ("id", "model", "origin", "owner", "request", "record", "expires_at", *_DEFAULTS)
 # A scan ends at the first damaged page, so the table is read from both ends, and through the index of its ids.
@@ -33,13 +35,30 @@ def read_job(source: sqlite3.Connection, key: str, value: str | int) -> dict[str
 
 
 def checked_job(row: dict[str, Any]) -> dict[str, Any] | None:
-    """The row with this version's columns, or None if it lacks one or its JSON is broken."""
+    """The row with this version's columns, or None if it is not a job's. Damaged attempts are only forgotten."""
     with suppress(*_UNREADABLE, KeyError):
         job = {column: (_DEFAULTS | row)[column] for column in _COLUMNS}
-        for column in JSON_COLUMNS:
-            json.loads(str(job[column]))
-        return job
+        if not _are_attempts(job["attempts"]):
+            job["attempts"] = _DEFAULTS["attempts"]
+        record, request, caller = (json.loads(str(job[column])) for column in ("record", "request", "caller"))
+        has_its_end = job["expires_at"] is None or record["status"] in _ENDS
+        is_record = record["id"] == job["id"] and has_its_end
+        if is_record and isinstance(request, dict) and isinstance(caller, dict):
+            return job
     return None
+
+
+def is_sound(row: dict[str, Any]) -> bool:
+    """Whether the server can work with the row as it is."""
+    job = checked_job(row)
+    return job is not None and job["attempts"] == (_DEFAULTS | row)["attempts"]
+
+
+def _are_attempts(text: object) -> bool:
+    with suppress(*_UNREADABLE, KeyError):
+        Attempts.from_json(json.loads(str(text)))
+        return True
+    return False
 
 
 def add_job(job: dict[str, Any], target: sqlite3.Connection) -> bool:

@@ -37,7 +37,6 @@ _VERSION_2 = (
 _VERSIONS = (_VERSION_1, _VERSION_2)
 
 SCHEMA_VERSION = len(_VERSIONS)
-JSON_COLUMNS = ("request", "record", "caller", "attempts")
 LOST = "lost"  # a checksum that no inputs have
 
 
