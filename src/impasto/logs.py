@@ -50,6 +50,9 @@ def configure_logging(file: Path | None = None, level: int = logging.INFO, form:
         sys.stderr = JsonStderr(console)
     # Where torchao is installed, the model libraries import it, and torch warns of its code at every start.
     logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant()" not in record.getMessage())
+    # The same goes for bitsandbytes, which on some CPUs looks for an optional kernel of its own as it is imported.
+    for name in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
+        logging.getLogger(name).addFilter(lambda record: "quantization-bitsandbytes" not in record.getMessage())
     # With CUDA's toolkit and no GPU, compiling warns. The line for each ready replica names its device.
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
 
