@@ -13,10 +13,10 @@ from typing import Any
 from impasto.engine.actions import Send, Start, Stop
 from impasto.engine.dispatcher import Dispatcher
 from impasto.engine.group_starter import GroupStarter
-from impasto.engine.promise import promise
 from impasto.engine.status import PoolWorkerStatus, ReplicaStatus
 from impasto.errors import GenerationError, ImpastoError, UnavailableError, one_line
 from impasto.executors.group import WorkerGroup
+from impasto.promise import promise
 
 logger = logging.getLogger(__name__)
 

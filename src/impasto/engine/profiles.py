@@ -11,10 +11,10 @@ from typing import TypedDict
 from impasto.config.profiler import ProfilerConfig
 from impasto.engine.group_state import GroupState
 from impasto.engine.pending import Pending
-from impasto.engine.promise import promise
 from impasto.engine.replica import Replica
 from impasto.errors import ProfileError, UnavailableError
 from impasto.messages import Done, StartProfile, Step, StopProfile
+from impasto.promise import promise
 
 logger = logging.getLogger(__name__)
 

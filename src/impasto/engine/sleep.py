@@ -5,9 +5,9 @@ from concurrent.futures import Future
 
 from impasto.engine.group_state import GroupState
 from impasto.engine.health import why_hopeless, why_not_ready
-from impasto.engine.promise import promise
 from impasto.engine.status import State
 from impasto.errors import ImpastoError, OvertakenError, UnavailableError
+from impasto.promise import promise
 
 ASLEEP = "the model is asleep; wake it up first"
 

@@ -14,7 +14,7 @@ _FIRST_TIME = 3  # times `watchdog_timeout` for a new shape, whose kernels may h
 
 
 class Watchdog:
-    """All answers are seconds, and infinite while `watchdog_timeout` is 0.
+    """All answers are seconds. While `watchdog_timeout` is 0, no probe is due and no work is given up.
 
     `queued` is the step that a device may not have finished, though it has answered it.
     """

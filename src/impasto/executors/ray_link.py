@@ -16,6 +16,7 @@ from impasto.errors import ConfigError, ImpastoError, WorkerLostError
 from impasto.executors.ray_head import JOIN_SECONDS, LOST, HeadWatch
 from impasto.executors.ray_messages import FromGroup, GroupNews, Heartbeat, Join, Joined, Order, Report
 from impasto.messages import Fatal
+from impasto.promise import promise
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +29,7 @@ class Link:
 
     def __init__(self, join: Join, watch: HeadWatch) -> None:
         self.watch = watch
-        self.joined: Future[str] = Future()  # the resource that serves as a device
-        self.joined.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
+        self.joined: Future[str] = promise()  # the resource that serves as a device
         self._address = join.address
         self._lock = threading.Lock()
         self._listeners: dict[int, Callable[[GroupNews], None]] = {}

@@ -13,6 +13,7 @@ from impasto.errors import (
     GenerationError,
     ImpastoError,
     OverloadedError,
+    OvertakenError,
     ProfileError,
     RequestError,
     RequestTimeoutError,
@@ -54,6 +55,8 @@ def response_for(error: BaseException) -> JSONResponse:
         case ContentFilteredError():
             kind = "image_generation_user_error"
             return error_response(400, str(error), None, error.param, type=kind, code=MODERATION_BLOCKED)
+        case OvertakenError():
+            return error_response(409, str(error))
         case RequestError():
             return error_response(400, str(error), param=error.param)
         case GenerationError() | ProfileError():

@@ -3,11 +3,10 @@
 import asyncio
 from typing import Any, Literal
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict
 
 from impasto.engine.sleep import States, overtaken
-from impasto.errors import OvertakenError
 from impasto.server.service import Served, Service
 
 PREFIX = "/v1/omni"
@@ -45,10 +44,7 @@ async def wake_up(service: Served, body: Stages | None = None) -> dict[str, Any]
 
 async def _change(service: Service, asleep: bool) -> dict[str, Any]:
     service.admission.check_open()
-    try:
-        states = await (_fall_asleep(service) if asleep else asyncio.wrap_future(service.engine.set_asleep(False)))
-    except OvertakenError as error:
-        raise HTTPException(409, str(error)) from None
+    states = await (_fall_asleep(service) if asleep else asyncio.wrap_future(service.engine.set_asleep(False)))
     acks = [{"stage_id": 0, "replica_id": index, "state": state} for index, state in sorted(states.items())]
     return {"status": "SUCCESS", "acks": acks}
 

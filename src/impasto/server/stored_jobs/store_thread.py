@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from impasto.errors import StorageError
+from impasto.promise import promise
 
 T = TypeVar("T")
 
@@ -32,8 +33,7 @@ class StoreThread:
         return None
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
+        future: Future[T] = promise()
         self._calls.put((partial(contextvars.copy_context().run, function, *arguments), future))
         return future
 
