@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
@@ -30,6 +30,24 @@ class Sound:
     rate: int
 
 
+class InputVideo(Protocol):
+    """A clip that a request brings. Its frames are decoded when a model has said which it wants."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its width and height, as a player shows it."""
+
+    @property
+    def frame_count(self) -> int: ...
+
+    @property
+    def fps(self) -> float | None:
+        """None for frames that came without a rate."""
+
+    def frames(self, count: int, size: tuple[int, int]) -> np.ndarray:
+        """Its first frames, scaled: uint8 (count, height, width, 3)."""
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: str
@@ -43,6 +61,8 @@ class Request:
     mask: Image.Image | None = None  # greyscale: white where the first picture may change
     voices: Sequence[Sound] = ()  # mono, at VOICE_RATE
     previews: int = 0  # of each output, spread over its steps; there are fewer where the steps are too few
+    control: Image.Image | None = None  # for a ControlNet
+    video: InputVideo | None = None  # to start from, in place of noise
 
 
 @dataclass(frozen=True)

@@ -183,7 +183,7 @@ def lose_on_one_rank(folder, shelves):
     rank = Rank(folder, lora_dir=shelves[dist.get_rank()], tensor_parallel_size=2)
     job = rank.job("lost", **REQUEST, lora={"name": "a"})
     if dist.get_rank() == 1:
-        job.settings.lora.files[0].path.unlink()
+        job.settings.loras[0].files[0].path.unlink()
     return rank.admit(job).failures[job.id], rank.one(**REQUEST)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import sqrt
 
+import numpy as np
 from PIL import Image
 
 from impasto.catalog.checkpoint import Checkpoint
-from impasto.request import Sound
+from impasto.request import InputVideo, Sound
 
 Size = tuple[int, int]  # width, height
 
@@ -24,6 +25,8 @@ class Given:
     mask: Image.Image | None = None  # white where the first picture may change
     voices: Sequence[Sound] = ()
     max_pixels: int | None = None  # the operator's limit for one picture
+    control: Image.Image | None = None
+    video: InputVideo | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,14 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Footage:
+    """The frames of an input video. Like a `Picture`, it can be part of a cache's key."""
+
+    frames: np.ndarray = field(repr=False, compare=False)  # uint8 (frames, height, width, 3)
+    digest: str
+
+
+@dataclass(frozen=True)
 class Inputs:
     """A request's pictures and voices, as the model reads them."""
 
@@ -48,6 +59,8 @@ class Inputs:
     canvas: Picture | None = None  # at the output's size; it is kept outside the mask
     mask: Image.Image | None = None
     voices: tuple[Sound, ...] = ()
+    control: Picture | None = None  # at the output's size
+    footage: Footage | None = None  # at the output's size and length
 
     def vision_tokens(self, side: int) -> int:
         """What a vision encoder makes of the pictures, if a token of it has this many pixels along one side."""

@@ -47,6 +47,9 @@ class Lora:
     name: str = field(compare=False, repr=False)  # as it was asked for, so that no error shows the server's folders
 
 
+Loras = tuple[Lora, ...]  # of one request, in the order in which they apply
+
+
 class LoraChoice(BaseModel):
     """An adapter in the server's --lora-dir."""
 

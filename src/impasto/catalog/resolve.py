@@ -26,16 +26,22 @@ def resolve_settings(
     asked = present(request.settings)
     adapter = asked.pop("lora", None)
     given = replace(
-        _given(model, asked), pictures=request.pictures, mask=request.mask, voices=request.voices, max_pixels=max_pixels
+        _given(model, asked),
+        pictures=request.pictures,
+        mask=request.mask,
+        voices=request.voices,
+        control=request.control,
+        video=request.video,
+        max_pixels=max_pixels,
     )
     _check_inputs(model.family.settings, given)
 
     merged = _merged(model, defaults.model_dump(exclude_unset=True), asked | {"prompt": request.prompt})
     settings = _fitted(merged, given)
-    lora = None if adapter is None else requested_lora(adapter, lora_dir, model.checkpoint)
+    loras = () if adapter is None else (requested_lora(adapter, lora_dir, model.checkpoint),)
     if max_pixels is not None:
         settings.check_pixels(max_pixels)  # before any picture is enlarged
-    settings = settings.derive(_inputs=_scaled_inputs(settings, given), _lora=lora)
+    settings = settings.derive(_inputs=_scaled_inputs(settings, given), _loras=loras)
     return _with_warnings(settings, asked, given)
 
 

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, 
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.lora import Lora
+from impasto.catalog.lora import Loras
 from impasto.config.ceilings import MAX_FRAMES, MAX_PROMPT_CHARACTERS, MAX_STEPS
 from impasto.errors import RequestError
 from impasto.request import merge_settings
@@ -96,7 +96,7 @@ class Settings(BaseModel):
 
     # What is derived is private, so that no request can name it.
     _inputs: Inputs = PrivateAttr(Inputs())
-    _lora: Lora | None = PrivateAttr(None)
+    _loras: Loras = PrivateAttr(())
     _warnings: tuple[str, ...] = PrivateAttr(())
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -193,8 +193,8 @@ class Settings(BaseModel):
         return self._inputs
 
     @property
-    def lora(self) -> Lora | None:
-        return self._lora
+    def loras(self) -> Loras:
+        return self._loras
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -138,6 +138,6 @@ def _work_of(jobs: list[Job]) -> Work:
         steps=settings.num_inference_steps,
         outputs=len(jobs),
         seeds=[job.noise.seed for job in jobs if job.noise.seed is not None],
-        adapter=settings.lora.name if settings.lora else None,
-        adapter_scale=settings.lora.scale if settings.lora else None,
+        adapter=settings.loras[0].name if settings.loras else None,
+        adapter_scale=settings.loras[0].scale if settings.loras else None,
     )

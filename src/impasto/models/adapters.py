@@ -9,20 +9,19 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from impasto.accel.compiler import Compiler
-from impasto.accel.shifts import Shift, shifted
-from impasto.accel.side_path import SidePath, SidePaths, through
-from impasto.catalog.lora import Lora, LoraFile
+from impasto.accel.side_path import SidePaths
+from impasto.catalog.lora import Lora, LoraFile, Loras
 from impasto.catalog.model import Model
 from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, ImpastoError, RequestError, one_line
-from impasto.models.fitting import shift, side_path
+from impasto.models.fitted_adapter import FittedAdapter, UsedParameter, fit_adapter
+from impasto.models.fitting import side_path
 from impasto.parallel.group import Group
 from impasto.weights.changes import Changes
 from impasto.weights.layer_names import LayerNames
@@ -32,33 +31,6 @@ from impasto.weights.placeholders import Piece, pieces_of
 logger = logging.getLogger(__name__)
 
 _KEPT = 4  # adapters that stay on the device after their requests have ended
-
-
-@dataclass(frozen=True)
-class _Used:
-    """A parameter that this rank has loaded."""
-
-    module: nn.Module
-    name: str
-    pieces: tuple[Piece, ...]
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True, eq=False)
-class _Fitted:
-    """A request's adapter, on the device."""
-
-    paths: dict[nn.Linear, SidePath] = field(default_factory=dict)
-    shifts: dict[nn.Module, dict[str, Shift]] = field(default_factory=dict)
-
-    @contextmanager
-    def applied(self, scale: float) -> Iterator[None]:
-        with ExitStack() as stack:
-            for layer, path in self.paths.items():
-                stack.enter_context(through(layer, path, scale))
-            for module, shifts in self.shifts.items():
-                stack.enter_context(shifted(module, shifts, scale))
-            yield
 
 
 @contextmanager
@@ -163,21 +135,23 @@ class Adapters:
         self._stage = stage
         self._device = device
         self._ranks = ranks
-        self._used: list[_Used] = []
-        self._fitted: weakref.WeakValueDictionary[tuple[LoraFile, ...], _Fitted] = weakref.WeakValueDictionary()
-        self._recent: deque[_Fitted] = deque(maxlen=_KEPT)
+        self._used: list[UsedParameter] = []
+        self._fitted: weakref.WeakValueDictionary[tuple[LoraFile, ...], FittedAdapter] = weakref.WeakValueDictionary()
+        self._recent: deque[FittedAdapter] = deque(maxlen=_KEPT)
 
     def note_used(self, module: nn.Module) -> None:
         """Learns the stage's parameters in this module, just before its placeholders are filled."""
         for owner in module.modules():
             for name, parameter in owner.named_parameters(recurse=False):
                 if pieces := pieces_of(parameter):
-                    self._used.append(_Used(owner, name, pieces, parameter.dtype))
+                    self._used.append(UsedParameter(owner, name, pieces, parameter.dtype))
 
-    def admit(self, lora: Lora | None) -> None:
-        """Keeps the adapter loaded while its request lives. If one rank cannot load it, all of them raise."""
-        if lora is None:
-            return
+    def admit(self, loras: Loras) -> None:
+        """Keeps the adapters loaded while their request lives. If one rank cannot load one, all of them raise."""
+        for lora in loras:
+            self._admit(lora)
+
+    def _admit(self, lora: Lora) -> None:
         problem = None
         try:
             weakref.finalize(lora, lambda _: None, self._load(lora))
@@ -189,21 +163,22 @@ class Adapters:
                 param="lora",
             )
 
-    def loads_on_all(self, lora: Lora | None, ranks: Group) -> bool:
+    def loads_on_all(self, loras: Loras, ranks: Group) -> bool:
         """Whether all ranks have the adapter of a request that only one admitted. Its file may be gone by now."""
-        if lora is None:
+        if not loras:
             return True
         try:
-            self._load(lora)
+            for lora in loras:
+                self._load(lora)
         except RequestError:
             return self._all(False, ranks)
         return self._all(True, ranks)
 
     @contextmanager
-    def applied(self, lora: Lora | None) -> Iterator[None]:
+    def applied(self, loras: Loras) -> Iterator[None]:
         """Puts the adapter beside this stage's layers for a while."""
         with ExitStack() as stack:
-            if lora is not None:
+            for lora in loras:
                 stack.enter_context(self._load(lora).applied(lora.scale))
                 # Compiled code would not see the adapter.
                 stack.enter_context(self._compiler.eagerly("lora", "A request with its own LoRA runs eagerly"))
@@ -216,30 +191,15 @@ class Adapters:
         failures = torch.tensor([0.0 if own else 1.0], device=self._device)
         return ranks.sum(failures).item() == 0
 
-    def _load(self, lora: Lora) -> _Fitted:
+    def _load(self, lora: Lora) -> FittedAdapter:
         if (fitted := self._fitted.get(lora.files)) is None:
             with _blaming(lora, RequestError):
                 changes = self._targets.read(lora)
                 for component, names in self._targets.names.items():
                     changes.place(component, names)
                 self._targets.judge(lora, changes, warn=self._stage is Stage.DENOISE and self._ranks.index == 0)
-                fitted = self._fitted[lora.files] = self._fit(changes)
+                fitted = self._fitted[lora.files] = fit_adapter(changes, self._used, self._device)
         if fitted in self._recent:
             self._recent.remove(fitted)
         self._recent.append(fitted)
-        return fitted
-
-    def _fit(self, changes: Changes) -> _Fitted:
-        fitted = _Fitted()
-        for used in self._used:
-            if isinstance(used.module, nn.Linear) and used.name == "weight":
-                if (path := side_path(changes, used.pieces)) is not None:
-                    fitted.paths[used.module] = path.to(self._device, used.dtype)
-            elif (own := shift(changes, used.pieces, self._device)) is not None:
-                if not used.module.get_parameter(used.name).numel():  # a stand-in, which no shift would reach
-                    raise AdapterError(
-                        f"changes {used.pieces[0].key!r}, a vocabulary that is kept in its file's small form;"
-                        " only an adapter in --lora-path can do that"
-                    )
-                fitted.shifts.setdefault(used.module, {})[used.name] = own
         return fitted

@@ -18,7 +18,7 @@ from impasto.accel.compiler import Compiler
 from impasto.accel.offload import Offload
 from impasto.accel.prompt_cache import DEFAULT_BYTES, PromptCache
 from impasto.accel.step_cache import StepCache
-from impasto.catalog.lora import Lora
+from impasto.catalog.lora import Loras
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
@@ -112,7 +112,7 @@ class Branch:
     time: Tensor  # a scalar, as the network takes it
     condition: Condition
     network: int = 0  # which of the denoiser's networks runs it
-    lora: Lora | None = None  # its request's; the predictor sets it
+    loras: Loras = ()  # its request's; the predictor sets it
     modulation: StepModulation | None = None  # for a network that takes this in place of the time
 
 
@@ -156,8 +156,8 @@ class Encoder(_StageModule, Generic[S]):
     @torch.no_grad()
     def run(self, settings: S) -> Encoded:
         """`encode`, under the request's adapter."""
-        self.adapters.admit(settings.lora)
-        with self.adapters.applied(settings.lora), self.cached.under(settings.lora):
+        self.adapters.admit(settings.loras)
+        with self.adapters.applied(settings.loras), self.cached.under(settings.loras):
             return self.encode(settings)
 
     def tokenize(self, text: str, limit: int, tokenizer: Any = None, **options: Any) -> dict[str, Tensor]:
@@ -229,13 +229,13 @@ class Denoiser(_StageModule, Generic[S]):
         if key not in state.tables:
             modulation: Any = self.networks[0].modulation
             steps = slice(first_step, first_step + STEPS_AT_ONCE)
-            lora = state.settings.lora
+            loras = state.settings.loras
 
             def compute(_timesteps: list[float]) -> Tensor:
-                with self.adapters.applied(lora):
+                with self.adapters.applied(loras):
                     return modulation(self.network_time(state.scheduler.timesteps[steps]), bias)
 
-            with modulation.cached.under(lora):
+            with modulation.cached.under(loras):
                 table = modulation.cached(compute, state.timesteps[steps])
             state.tables = {other: own for other, own in state.tables.items() if other[0] == first_step} | {key: table}
         return state.tables[key]
@@ -250,8 +250,8 @@ class Denoiser(_StageModule, Generic[S]):
         Where that is long, this pauses now and then, so that others take steps and the job can be cancelled.
         """
         yield from ()
-        self.adapters.admit(settings.lora)
-        with self.adapters.applied(settings.lora):
+        self.adapters.admit(settings.loras)
+        with self.adapters.applied(settings.loras):
             state = self.prepare(settings, encoded, noise)
         state.revised_prompt = encoded.revised_prompt
         return state
@@ -265,7 +265,7 @@ class Denoiser(_StageModule, Generic[S]):
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         """A prediction for each token of each branch. All of the branches name the same network and adapter."""
-        with self.adapters.applied(branches[0].lora):
+        with self.adapters.applied(branches[0].loras):
             return self.networks[branches[0].network](branches, group)
 
     def advance(self, state: State[S], predictions: list[Tensor]) -> None:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from impasto.catalog.inputs import Picture
 from impasto.catalog.settings import FlowSettings, Settings
+from impasto.models.canvas import Mask
 from impasto.models.config_keys import OneOf
 from impasto.models.family import Branch, Condition, Decoder, Denoised, Denoiser, Encoded, Encoder, State, guide
 from impasto.models.loader import Loader
-from impasto.models.sampling import Mask, Schedule, even_sigmas, initial_latents, pixels_of, size_shift
+from impasto.models.sampling import Schedule, even_sigmas, initial_latents, pixels_of, size_shift
 from impasto.models.vae import Autoencoder, ImageVae, latent_channels
 from impasto.request import Noise
 

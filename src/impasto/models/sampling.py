@@ -17,6 +17,7 @@ from torch import Tensor
 
 from impasto.accel.no_waiting import NoWaiting
 from impasto.errors import RequestError, one_line
+from impasto.models.canvas import Mask
 from impasto.request import Noise
 from impasto.tensors import to_device
 
@@ -136,18 +137,6 @@ def _config_changes(pattern: Any, schedule: Schedule) -> dict[str, Any]:
     if ends_as_noise and config.get("shift_terminal"):  # as a lone step does; stretching it divides zero by zero
         changes["shift_terminal"] = 0.0
     return {key: value for key, value in changes.items() if key in config}
-
-
-@dataclass(frozen=True)
-class Mask:
-    """Keeps part of a picture as it is. All three tensors have the latents' shape."""
-
-    canvas: Tensor  # the picture's own latents
-    noise: Tensor
-    may_change: Tensor
-
-    def apply(self, latents: Tensor, sigma: float) -> Tensor:
-        return torch.where(self.may_change, latents, torch.lerp(self.canvas, self.noise, sigma))
 
 
 @dataclass(frozen=True)

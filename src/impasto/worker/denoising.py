@@ -87,7 +87,7 @@ class DenoiserRunner:
 
     def assist(self, rows: list[Branch], team: Membership) -> None:
         """Runs this member's share of the leader's forward."""
-        if self.denoiser.adapters.loads_on_all(rows[0].lora, team.mesh.world):
+        if self.denoiser.adapters.loads_on_all(rows[0].loras, team.mesh.world):
             self._run_on(team.mesh, rows)
 
     def predict(self, states: list[State[Any]]) -> list[list[Tensor]]:
@@ -178,7 +178,7 @@ class DenoiserRunner:
     def _run_rows(self, rows: list[Branch]) -> list[Tensor]:
         if self._team:
             self._team.send(rows)
-            if self.denoiser.adapters.loads_on_all(rows[0].lora, self._team.mesh.world):
+            if self.denoiser.adapters.loads_on_all(rows[0].loras, self._team.mesh.world):
                 return self._run_on(self._team.mesh, rows)
         return self._run_on(self._mesh, rows)
 

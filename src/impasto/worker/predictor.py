@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from impasto.accel.step_cache import StepCache
-from impasto.catalog.lora import Lora
+from impasto.catalog.lora import Loras
 from impasto.config.step_cache import StepCacheConfig
 from impasto.models.family import Branch, Denoiser, State
 from impasto.parallel.group import Group
@@ -19,7 +19,7 @@ def predict(
     denoiser: Denoiser[Any], states: list[State[Any]], run: RunRows, cache: StepCacheConfig | None, ranks: Group
 ) -> list[list[Tensor]]:
     """`ranks` are all those that hold these states. A failed forward changes none of them, so it can be tried again."""
-    branches = [_adapted(denoiser.branches(state), state.settings.lora) for state in states]
+    branches = [_adapted(denoiser.branches(state), state.settings.loras) for state in states]
     if cache is None:
         return _run_by_network(branches, run)
     caches = [state.cache or StepCache(cache, state.timesteps) for state in states]
@@ -35,15 +35,15 @@ def predict(
     return [guess or predictions for guess, predictions in zip(guesses, computed, strict=True)]
 
 
-def _adapted(branches: list[Branch], lora: Lora | None) -> list[Branch]:
-    return branches if lora is None else [replace(branch, lora=lora) for branch in branches]
+def _adapted(branches: list[Branch], loras: Loras) -> list[Branch]:
+    return [replace(branch, loras=loras) for branch in branches] if loras else branches
 
 
 def _run_by_network(branches: list[list[Branch]], run: RunRows) -> list[list[Tensor]]:
     """With another adapter, it is another network."""
-    by_network: dict[tuple[int, Lora | None], list[Branch]] = {}
+    by_network: dict[tuple[int, Loras], list[Branch]] = {}
     for own in branches:
         for branch in own:
-            by_network.setdefault((branch.network, branch.lora), []).append(branch)
+            by_network.setdefault((branch.network, branch.loras), []).append(branch)
     results = {network: iter(run(rows)) for network, rows in by_network.items()}
-    return [[next(results[branch.network, branch.lora]) for branch in own] for own in branches]
+    return [[next(results[branch.network, branch.loras]) for branch in own] for own in branches]
