@@ -11,17 +11,19 @@ import numpy as np
 from PIL import Image
 
 from impasto.errors import RequestError, nearest
+from impasto.media.input_videos import read_video
 from impasto.media.pictures import read_mask, read_picture
 from impasto.media.sounds import read_voice
 from impasto.request import Noise, Request, merge_settings
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+_MEDIA = ("image", "audio", "video", "mask_image", "control_image")
 
 
 class OmniTextPrompt(TypedDict, total=False):
     prompt: str
     negative_prompt: str | None
-    multi_modal_data: dict[str, Any]  # `image` and `audio` (each one or a list), and `mask_image`
+    multi_modal_data: dict[str, Any]  # `image`, `audio` (each one or a list), `mask_image`, `control_image`, `video`
     modalities: list[str]
 
 
@@ -61,7 +63,12 @@ class OmniDiffusionSamplingParams:
     output_type: str | None = None
     frame_rate: float | None = None
     timesteps: Any = None
+    sample_solver: str | None = None
+    flow_shift: float | None = None
     strength: float | None = None
+    controlnet_conditioning_scale: float | None = None
+    control_guidance_start: float | None = None
+    control_guidance_end: float | None = None
     guidance_rescale: float | None = None
     eta: float | None = None
     layers: int | None = None
@@ -145,8 +152,29 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
     media = dict(parts.get("multi_modal_data") or {})
     audio = media.pop("audio", None)
     voices = [read_voice(each) for each in (audio if isinstance(audio, list) else [audio]) if each is not None]
+    control = _take_one("control_image", media, settings)
+    video = _take_one("video", media, settings)
     inputs = (*_pictures(media, settings), voices)
-    return Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode, *inputs)
+    return Request(
+        parts["prompt"],
+        settings,
+        count,
+        seed,
+        device and str(device),
+        noise,
+        decode,
+        *inputs,
+        control=None if control is None else read_picture(control, "control_image", "control_image"),
+        video=None if video is None else read_video(video, "video", "video"),
+    )
+
+
+def _take_one(name: str, media: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """Removes an input from `multi_modal_data`, or from among the settings."""
+    given = [each for each in (media.pop(name, None), settings.pop(name, None)) if each is not None]
+    if len(given) > 1:
+        raise RequestError(f"{name} is given twice", param=name)
+    return given[0] if given else None
 
 
 def _lora(request: Any, scale: float) -> dict[str, Any] | None:
@@ -176,7 +204,7 @@ def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Ima
                 ]
     if unknown := [name for name, value in media.items() if value is not None]:
         raise RequestError(
-            f"{unknown[0]!r} in multi_modal_data is not supported{nearest(str(unknown[0]), ['image', 'audio'])}",
+            f"{unknown[0]!r} in multi_modal_data is not supported{nearest(str(unknown[0]), _MEDIA)}",
             param=str(unknown[0]),
         )
     return pictures, mask

@@ -20,11 +20,13 @@ def held_bytes(jobs: list[Job]) -> int:
     """What a request's inputs take in this process. Its jobs share their settings."""
     settings = jobs[0].settings
     inputs = settings.inputs
-    pictures = [each.image for each in (*inputs.references, *inputs.vision_inputs, inputs.canvas) if each]
+    scaled = (*inputs.references, *inputs.vision_inputs, inputs.canvas, inputs.control)
+    pictures = [each.image for each in scaled if each]
     return (
         sum(len(prompt.encode()) for prompt in (settings.prompt, settings.negative_prompt or ""))
         + sum(_image_bytes(image) for image in (*pictures, inputs.mask) if image is not None)
         + sum(voice.samples.nbytes for voice in inputs.voices)
+        + (inputs.footage.frames.nbytes if inputs.footage else 0)
         + sum(len(job.noise.state or b"") + getattr(job.noise.latents, "nbytes", 0) for job in jobs)
     )
 

@@ -1,7 +1,6 @@
 """Reads recordings as people have them, into mono at one rate."""
 
 import io
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -11,6 +10,7 @@ import av
 import numpy as np
 
 from impasto.errors import RequestError
+from impasto.media.containers import index_bytes
 from impasto.media.pictures import file_bytes
 from impasto.request import VOICE_RATE, Sound
 
@@ -20,15 +20,14 @@ _RATES = range(4000, 768_001)  # the resampler's filter grows with the rate
 _DECODER_BYTES = 2**27  # ALAC's header can ask for half of this
 # FFmpeg tries a decoder on each stream as it opens a file, also on a cover picture or on a film.
 _LIMITS = {"format_whitelist": _FORMATS, "max_streams": "16", "max_pixels": "1", "max_samples": str(2**21)}
-_PACKET_TABLE = re.compile(rb"(?:stsz\0{4}.{4}|stz2\0{7}.|trun[\0\1]\0[\0-\x0f][\0-\5])(.{4})", re.DOTALL)
 
 # The most that `read_voice` can return, in no memory.
 LONGEST_VOICE = Sound(np.broadcast_to(np.float32(0), (1, _MAX_SECONDS * VOICE_RATE)), VOICE_RATE)
 
 
 def voice_reading_bytes(file: bytes) -> int:
-    """The most memory that `read_voice` takes. An MP4's index takes what its header says, however small the file."""
-    return _DECODER_BYTES + 16 * len(file) + 48 * _listed_packets(file)
+    """The most memory that `read_voice` takes."""
+    return _DECODER_BYTES + index_bytes(file)
 
 
 def read_voice(source: Any, name: str = "audio", param: str | None = None) -> Sound:
@@ -48,11 +47,6 @@ def read_voice(source: Any, name: str = "audio", param: str | None = None) -> So
     except ValueError as error:
         problem = " ".join(str(error).split())[:200]
     raise RequestError(f"{name} is not a recording that can be read: {problem}", param=param)
-
-
-def _listed_packets(file: bytes) -> int:
-    """How many packets an MP4's tables claim. Any other file has no such table."""
-    return sum(int.from_bytes(table[1]) for table in _PACKET_TABLE.finditer(file))
 
 
 def _until_damage(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:

@@ -32,6 +32,7 @@ __all__ = ["SCHEMA_VERSION", "JobStore", "Record"]
 _CURRENT = "model = :model AND (expires_at IS NULL OR expires_at > :now)"
 _LEAST_FREE_BYTES = 4 * 2**20  # with less, the database may still take a write, but hardly any clip fits
 _MOST_EXPIRED = 200  # deleted in one go, so that other work need not wait long
+_SINGLE_INPUTS = ("mask", "control", "video")
 _UNWRITABLE = "the store's folder cannot be written"
 
 
@@ -124,10 +125,8 @@ class JobStore:
             query = "SELECT kind, CAST(data AS BLOB) FROM inputs WHERE job = ? ORDER BY position"
             files = database.execute(query, [job_id]).fetchall()
             expected = _column(database, "inputs_checksum", job_id)
-        pictures, masks, voices = (
-            [data for own, data in files if own == kind] for kind in ("picture", "mask", "voice")
-        )
-        uploads = Uploads(pictures, masks[0] if masks else None, voices)
+        pictures, voices = ([data for own, data in files if own == kind] for kind in ("picture", "voice"))
+        uploads = Uploads(pictures, voices=voices, **{kind: data for kind, data in files if kind in _SINGLE_INPUTS})
         return uploads if expected in (None, _checksum(uploads)) else None
 
     def file(self, job_id: str) -> Path:
@@ -322,8 +321,15 @@ def _write_inputs(database: sqlite3.Connection, job: StoredJob) -> None:
 
 
 def _rows(uploads: Uploads) -> list[tuple[str, int, bytes]]:
-    files = dict(picture=uploads.pictures, mask=[uploads.mask] if uploads.mask else [], voice=uploads.voices)
-    return [(kind, position, data) for kind, own in files.items() for position, data in enumerate(own)]
+    """Each file's kind, position and bytes. Stored checksums depend on this order."""
+    files: dict[str, Sequence[bytes | None]] = dict(
+        picture=uploads.pictures,
+        mask=[uploads.mask],
+        voice=uploads.voices,
+        control=[uploads.control],
+        video=[uploads.video],
+    )
+    return [(kind, position, data) for kind, own in files.items() for position, data in enumerate(own) if data]
 
 
 def _checksum(uploads: Uploads) -> str:

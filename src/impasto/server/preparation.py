@@ -34,7 +34,8 @@ async def forecast(
         return Forecast(prepared, reading_bytes + max(scratch, default=0) + 2 * held_bytes(prepared.jobs))
 
     opening_bytes = await admission.compute(0, uploads.opening_bytes)  # it searches the files
-    admission.workspace.budget.check(opening_bytes, "opening an input image", param="image")
+    kind = "image" if uploads.video is None else "video"
+    admission.workspace.budget.check(opening_bytes, f"opening an input {kind}", param=kind)
     return await admission.compute(opening_bytes + _page_bytes(engine, request, uploads), resolve)
 
 

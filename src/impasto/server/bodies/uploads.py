@@ -1,4 +1,4 @@
-"""The pictures and recordings that a request brings: files, base64, or URLs on hosts that the operator allows."""
+"""A request's pictures, recordings and video: files, base64, or URLs on hosts that the operator allows."""
 
 import asyncio
 import base64
@@ -8,13 +8,15 @@ import ssl
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 
 from impasto.config.ceilings import MAX_PICTURES
 from impasto.errors import RequestError, one_line
+from impasto.media.containers import is_video
 from impasto.media.deferred_pictures import PIXEL_BYTES, SHELF_BYTES, DeferredPicture, Outline, Shelf
+from impasto.media.input_videos import read_video, video_opening_bytes
 from impasto.media.picture_headers import opening_bytes
 from impasto.media.pictures import MAX_INPUT_BYTES, read_header, read_mask, read_picture
 from impasto.media.sounds import LONGEST_VOICE, read_voice, voice_reading_bytes
@@ -25,11 +27,16 @@ _PICTURE_FIELDS = ("image", "images", "url", "input_reference", "input_reference
 _LATER_FIELDS = ("reference_image", "last_image")
 _MASK_FIELDS = ("mask", "mask_image")
 _VOICE_FIELDS = ("audio", "audio_reference")
-UPLOAD_FIELDS = (*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS, *_VOICE_FIELDS)
+_CONTROL_FIELDS = ("control_image",)
+_VIDEO_FIELDS = ("video_reference", "video")
+UPLOAD_FIELDS = (*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS, *_VOICE_FIELDS, *_CONTROL_FIELDS, *_VIDEO_FIELDS)
+_PICTURE_OR_VIDEO = ("input_reference", "input_references")
+_ONLY_ONE = {"mask": "mask", "control": "control_image", "video": "video"}  # with what a refusal calls it
 _FETCH_SECONDS = 30
 _MAX_REDIRECTS = 5
 _PIECE = 2**16  # characters of base64
 
+Item = TypeVar("Item")
 Reserve = Callable[[int], None]  # counts so many more bytes against the request, or raises
 
 
@@ -49,13 +56,15 @@ class Uploads:
     mask: bytes | None = None
     voices: list[bytes] = field(default_factory=list)
     params: dict[tuple[str, int], str] = field(default_factory=dict, compare=False)  # each file's field, if known
+    control: bytes | None = None
+    video: bytes | None = None
 
     @property
     def size(self) -> int:
-        return sum(map(len, [*self.pictures, self.mask or b"", *self.voices]))
+        return sum(map(len, [*self.pictures, self.mask or b"", *self.voices, self.control or b"", self.video or b""]))
 
     def added_to(self, request: Request, shelf: Shelf | None = None) -> Request:
-        """The request with these files in it. Recordings are decoded now, and each picture when it is scaled."""
+        """The request with these files in it. Recordings are decoded now, and the others when they are scaled."""
         shelf = shelf or Shelf()
         pictures = [_deferred_picture(file, shelf) for file in self._files("image")]
         masks = [
@@ -63,36 +72,52 @@ class Uploads:
             for file in self._files("mask")
         ]
         voices = [read_voice(*file) for file in self._files("audio")]
-        return replace(request, pictures=pictures, mask=masks[0] if masks else None, voices=voices)
+        controls = [_deferred_picture(file, shelf) for file in self._files("control")]
+        videos = [replace(read_video(*file), shelf=shelf) for file in self._files("video")]
+        return replace(
+            request, pictures=pictures, mask=_only(masks), voices=voices, control=_only(controls), video=_only(videos)
+        )
 
     def outlined_in(self, request: Request, scratch: list[int]) -> tuple[Request, int]:
         """The request with outlines for its files, and the most memory that it takes to decode them one by one."""
         pictures = [read_header(*file) for file in self._files("image")]
         masks = [read_header(*file) for file in self._files("mask")]
+        controls = [read_header(*file) for file in self._files("control")]
+        videos = [read_video(*file) for file in self._files("video")]
         outlined = replace(
             request,
             pictures=[Outline("RGB", header.size, scratch) for header in pictures],
-            mask=Outline("L", masks[0].size, scratch) if masks else None,
+            mask=_only([Outline("L", header.size, scratch) for header in masks]),
             voices=[LONGEST_VOICE] * len(self.voices),
+            control=_only([Outline("RGB", header.size, scratch) for header in controls]),
+            video=_only([video.outline() for video in videos]),
         )
-        headers = pictures + masks
+        headers = pictures + masks + controls
         costs = [header.reading_bytes for header in headers] + list(map(voice_reading_bytes, self.voices))
+        costs += [video.header.reading_bytes for video in videos]
         shelved = min(SHELF_BYTES, sum(PIXEL_BYTES * header.size[0] * header.size[1] for header in headers))
         return outlined, max(costs, default=0) + shelved + len(self.voices) * LONGEST_VOICE.samples.nbytes
 
     def opening_bytes(self) -> int:
         """The most memory that `outlined_in` takes."""
-        return max((opening_bytes(file.data) for file in self._files("image") + self._files("mask")), default=0)
+        pictures = self._files("image") + self._files("mask") + self._files("control")
+        costs = [opening_bytes(file.data) for file in pictures]
+        return max(costs + [video_opening_bytes(*file) for file in self._files("video")], default=0)
 
     def _files(self, kind: str) -> list[_File]:
-        if kind == "mask":
-            named = [] if self.mask is None else [(self.mask, "mask")]
+        if kind in _ONLY_ONE:
+            data = getattr(self, kind)
+            named = [] if data is None else [(data, _ONLY_ONE[kind])]
         elif kind == "audio":
             named = [(data, f"audio reference {n}") for n, data in enumerate(self.voices, 1)]
         else:
             several = len(self.pictures) > 1
             named = [(data, f"image {n}" if several else "image") for n, data in enumerate(self.pictures, 1)]
         return [_File(data, name, self.params.get((kind, index), kind)) for index, (data, name) in enumerate(named)]
+
+
+def _only(items: list[Item]) -> Item | None:
+    return items[0] if items else None
 
 
 def _deferred_picture(file: _File, shelf: Shelf) -> DeferredPicture:
@@ -115,19 +140,30 @@ async def take_uploads(
         "image": _pop_sources(fields, (*_PICTURE_FIELDS, *_LATER_FIELDS)),
         "mask": _pop_sources(fields, _MASK_FIELDS),
         "audio": _pop_sources(fields, _VOICE_FIELDS),
+        "control": _pop_sources(fields, _CONTROL_FIELDS),
+        "video": _pop_sources(fields, _VIDEO_FIELDS),
     }
+    _check_counts(sources, most)
+    files: dict[str, list[tuple[str, bytes]]] = {kind: [] for kind in sources}
     for kind, own in sources.items():
+        for name, source in own:
+            data = await _bytes_of(name, source, allowed_hosts, reserve)
+            files["video" if name in _PICTURE_OR_VIDEO and is_video(data) else kind].append((name, data))
+    _check_counts(files, most)
+    params = {(kind, index): name for kind, own in files.items() for index, (name, _) in enumerate(own)}
+    pictures, masks, voices, controls, videos = ([data for _, data in own] for own in files.values())
+    return Uploads(pictures, _only(masks), voices, params, _only(controls), _only(videos))
+
+
+def _check_counts(files: dict[str, list[tuple[str, Any]]], most: int) -> None:
+    for kind, own in files.items():
+        if kind in ("control", "video") and len(own) > 1:
+            raise RequestError(f"a request may have one {_ONLY_ONE[kind]} (got {len(own)})", param=own[-1][0])
         if len(own) > (1 if kind == "mask" else most):
             raise RequestError(
                 f"a request may have at most {most} input images or recordings, and one mask (--max-input-images)",
                 param=own[-1][0],
             )
-    files = {
-        kind: [await _bytes_of(name, source, allowed_hosts, reserve) for name, source in own]
-        for kind, own in sources.items()
-    }
-    params = {(kind, index): name for kind, own in sources.items() for index, (name, _) in enumerate(own)}
-    return Uploads(files["image"], files["mask"][0] if files["mask"] else None, files["audio"], params)
 
 
 def _pop_sources(fields: dict[str, Any], names: tuple[str, ...]) -> list[tuple[str, Any]]:
@@ -146,14 +182,16 @@ async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str], rese
     while isinstance(source, dict):
         if source.get("file_id"):
             raise _refusal(name, "has a file_id, and this server stores no files; send the file itself")
-        source = source.get("image_url") or source.get("audio_url") or source.get("url")
+        source = source.get("image_url") or source.get("audio_url") or source.get("video_url") or source.get("url")
     if isinstance(source, str):
         if source[:8].lower().startswith(("http://", "https://")):
             return await _fetch(name, source, allowed_hosts, reserve)
         reserve(min(len(source) * 3 // 4, MAX_INPUT_BYTES))
         source = await _from_base64(name, source)
     if not isinstance(source, bytes):
-        raise _refusal(name, "must be a file, a data URL, base64, or an object with an image_url or audio_url")
+        raise _refusal(
+            name, "must be a file, a data URL, base64, or an object with an image_url, audio_url or video_url"
+        )
     _check_size(name, len(source))
     return source
 

@@ -17,7 +17,7 @@ _VERSION_1 = (
     )""",
     """CREATE TABLE inputs (
         job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
-        kind TEXT NOT NULL,  -- picture, mask or voice
+        kind TEXT NOT NULL,  -- picture, mask, voice, control or video
         position INTEGER NOT NULL,
         data BLOB NOT NULL,
         PRIMARY KEY (job, kind, position)
