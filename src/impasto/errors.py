@@ -1,8 +1,11 @@
 """Errors whose message is one line that a user can act on."""
 
-import difflib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+SECRETS = ("hf_token",)  # settings whose value no message quotes
+_UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")
 
 
 class ImpastoError(Exception):
@@ -92,9 +95,29 @@ def as_failure(error: Exception) -> ImpastoError:
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A clause to append to a message about an unknown name."""
-    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
-    return f" (did you mean {matches[0]!r}?)" if matches else ""
+    """A clause to append to a message about an unknown name, if that is a slip of the hand for a known one."""
+    meant = next((each for each in known if each != name and _is_typo(name, each)), None)
+    return f" (did you mean {meant!r}?)" if meant else ""
+
+
+def _is_typo(typed: str, known: str) -> bool:
+    """Whether one letter is missing, added, wrong or swapped with the next. Case and separators do not count.
+
+    Any more, or another number, makes another name: `max_loras` is not `max_frames`, nor `prompt_3` `prompt_2`.
+    """
+    first, second = (re.sub(r"[-_]", "", each[:200].lower()) for each in (typed, known))
+    if len(second) < 4 or re.findall(r"\d", first) != re.findall(r"\d", second):
+        return first == second
+    while first and second and first[0] == second[0]:
+        first, second = first[1:], second[1:]
+    is_swap = first[:2] == second[1::-1] and first[2:] == second[2:]
+    return is_swap or first[1:] in (second, second[1:]) or first == second[1:]
+
+
+def supported(known: Iterable[str]) -> str:
+    """A clause that ends a message about unknown settings."""
+    names = sorted(known)
+    return f"; the supported settings are {', '.join(names)}" if names else ""
 
 
 def invalid_field(problems: Iterable[Mapping[str, Any]]) -> str | None:
@@ -104,16 +127,20 @@ def invalid_field(problems: Iterable[Mapping[str, Any]]) -> str | None:
 
 
 def describe_invalid(problems: Iterable[Mapping[str, Any]], known: Iterable[str] = ()) -> str:
-    """Pydantic's list of problems as one line."""
+    """Pydantic's list of problems as one line. After an unknown setting, it lists the `known` ones."""
     known = list(known)
 
     def describe(problem: Mapping[str, Any]) -> str:
         name = ".".join(map(str, problem["loc"]))
-        if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        if problem["type"] in _UNKNOWN:
             return f"{name!r:.80} is not a supported setting{nearest(name, known)}"
         if problem["type"] == "missing":
             return f"{name} is required"
         message = problem["msg"].removeprefix("Value error, ")
+        if name in SECRETS:
+            return f"{name}: {message}"
         return f"{name}: {message} (got {problem['input']!r:.60})" if name else message
 
-    return "; ".join(map(describe, list(problems)[:5]))
+    shown = list(problems)[:5]
+    has_unknown = any(problem["type"] in _UNKNOWN for problem in shown)
+    return "; ".join(map(describe, shown)) + (supported(known) if has_unknown else "")

@@ -58,8 +58,16 @@ def validated(model: Model, kind: type[Kind], values: dict[str, Any]) -> Kind:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        problem = describe_invalid(error.errors(), kind.model_fields)
+        problem = describe_invalid(error.errors(), _setting_names(model, kind))
         raise RequestError(f"{model.family.name}: {problem}", param=_blamed_field(error, kind, values)) from None
+
+
+def _setting_names(model: Model, kind: type[BaseModel]) -> list[str]:
+    """What a refusal lists. A model's settings stand beside those that every request may have."""
+    names = [name for name in kind.model_fields if name != "prompt"]
+    if kind is not model.family.settings:
+        return names
+    return [*names, "lora", "seed", "generator_device", "num_outputs_per_prompt", "priority", "slo_ms"]
 
 
 def _blamed_field(error: ValidationError, kind: type[BaseModel], values: dict[str, Any]) -> str | None:

@@ -17,6 +17,8 @@ _SHORT_FLAGS = {
     "ring_degree": ["--ring"],
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
+    "enable_expert_parallel": ["-ep"],
+    "api_server_count": ["-asc"],
     "quantization": ["-q"],
 }
 _SECTIONS: dict[str, dict[str, FieldInfo]] = {
@@ -36,12 +38,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         action = "store_true" if name.startswith("no_") else argparse.BooleanOptionalAction
         parser.add_argument(_flag(name), action=action, help=argparse.SUPPRESS)
     for name in _OTHER_FLAGS:
-        parser.add_argument(_flag(name), type=as_given, help=argparse.SUPPRESS)
+        parser.add_argument(_flag(name), *_SHORT_FLAGS.get(name, []), type=as_given, help=argparse.SUPPRESS)
     for title, settings in _SECTIONS.items():
         section = parser.add_argument_group(title)
         for name, info in settings.items():
             options: dict[str, Any] = {"dest": name, "help": info.description or argparse.SUPPRESS}
-            if info.annotation is bool:
+            is_switch = info.annotation in (bool, bool | None)
+            if is_switch:
                 options["action"] = argparse.BooleanOptionalAction
             elif get_origin(info.annotation) is Literal:
                 options["metavar"] = "|".join(get_args(info.annotation))
@@ -49,8 +52,10 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
                 options["metavar"] = "JSON"
             else:
                 options["metavar"] = name.rpartition("_")[2].upper()
-            if info.annotation is not bool:
+            if not is_switch:
                 options["type"] = as_given
+            if name == "hf_token":  # alone, it asks for the stored one
+                options |= {"nargs": "?", "const": True}
             if get_origin(info.annotation) is tuple:
                 options |= {"action": "extend", "nargs": "+"}
             if info.description and info.default and name != "profiler_config":

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from impasto.config.upstream import BY_COMPONENT, advice_for, paths_by_component
+from impasto.config.refused import advice_for, turns_off
+from impasto.config.upstream import BY_COMPONENT, paths_by_component
 from impasto.config.yaml_file import fault, placed, read_yaml
 from impasto.errors import ConfigError, nearest
 
@@ -24,9 +25,9 @@ def apply_flag_file(command: argparse.ArgumentParser, args: argparse.Namespace, 
         if name in ("stages", "stage-args"):
             raise fault(key, "this is a stage file; give it with --deploy-config")
         if (action := actions.get(name)) is None:
-            advice = advice_for(name.replace("-", "_"))
-            hint = f"; {advice}" if advice else nearest(name, actions)
-            raise fault(key, f"{key!r:.80} is not a supported flag{hint}")
+            if value is not None and turns_off(name, value):
+                continue
+            raise fault(key, f"{key!r:.80} is not a supported flag{hint_for(command, name, actions)}")
         if action.dest in seen:
             raise fault(key, f"{key!r} is given twice, in two spellings")
         seen.add(action.dest)
@@ -34,6 +35,15 @@ def apply_flag_file(command: argparse.ArgumentParser, args: argparse.Namespace, 
             setattr(args, action.dest, _read(action, key, value))
         elif action.dest in BY_COMPONENT:  # a flag beats the file only for the component that it names
             setattr(args, action.dest, value | paths_by_component(action.dest, getattr(args, action.dest)))
+
+
+def hint_for(command: argparse.ArgumentParser, flag: str, known: Collection[str]) -> str:
+    """The end of the message about a flag that the command lacks."""
+    is_vllms_command = command.prog.endswith("serve")
+    has_engine_flags = "--enforce-eager" in command._option_string_actions
+    if (advice := advice_for(flag)) and (is_vllms_command or (has_engine_flags and flag.startswith("--"))):
+        return f"; {advice}"
+    return nearest(flag, known) or f"; `{command.prog} --help` lists those that are"
 
 
 def _undotted(stored: dict[str, Any]) -> dict[str, Any]:

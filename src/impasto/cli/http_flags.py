@@ -17,7 +17,7 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
     for name, info in HttpOptions.model_fields.items():
         kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper(), "type": as_given}
         if info.annotation is bool:
-            kind = {"action": "store_true"}
+            kind = {"action": argparse.BooleanOptionalAction}
         elif isinstance(info.default, tuple):
             kind |= {"action": "extend", "nargs": "+"}
         section.add_argument("--" + name.replace("_", "-"), help=_help(info), **kind)

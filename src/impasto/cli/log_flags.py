@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 def add_log_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("logs and traces").add_argument
+    switch = argparse.BooleanOptionalAction
     add("--log-level", type=str.lower, choices=logs.LEVELS, help=f"(default: {logs.LEVEL_VARIABLE}, or info)")
     add("--log-format", type=str.lower, choices=logs.FORMATS, help=f"(default: {logs.FORMAT_VARIABLE}, or text)")
     add("--log-file", type=Path, metavar="FILE", help="also append the log to this file")
@@ -22,9 +23,10 @@ def add_log_flags(parser: argparse.ArgumentParser) -> None:
         choices=("trace", *logs.LEVELS),
         help="of the HTTP server; info has a line for each answer (default: warning)",
     )
-    add("--disable-uvicorn-access-log", action="store_true", help="leave those lines out at any level")
-    add("--disable-log-stats", action="store_true", help="leave vLLM-Omni's statistics out of /metrics")
-    add("--enable-request-id-headers", action="store_true", help=argparse.SUPPRESS)  # which is always so
+    add("--disable-uvicorn-access-log", action=switch, help="leave those lines out at any level")
+    add("--disable-access-log-for-endpoints", metavar="PATHS", help="or only for these, such as /health,/metrics")
+    add("--disable-log-stats", action=switch, help="leave vLLM-Omni's statistics out of /metrics")
+    add("--enable-request-id-headers", action=switch, help=argparse.SUPPRESS)  # which is always so
     add("--otlp-traces-endpoint", metavar="URL", help="send OpenTelemetry spans to this collector")
 
 

@@ -22,7 +22,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     from importlib.metadata import version
 
     from impasto.cli import bench, check, generate, models, plan, serve, sweep
-    from impasto.cli.words import complete_serve, normalise, refuse_unknown
+    from impasto.cli.words import complete_serve, normalise, refuse_abbreviations, refuse_unknown
 
     parser = argparse.ArgumentParser(prog="impasto", description="Serve and run diffusion image and video models.")
     parser.add_argument("--version", action="version", version=version("impasto"))
@@ -37,6 +37,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     words = normalise(words)
     if words[:2] == ["bench", "sweep"]:
         words[:2] = ["bench sweep"]
+    if words and words[0] in commands.choices:
+        refuse_abbreviations(commands.choices[words[0]], words[1:])
     args, unknown = parser.parse_known_args(words)
     command = commands.choices[args.command]
     refuse_unknown(command, unknown)

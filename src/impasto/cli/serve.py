@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
     add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
+    add("--seed", type=int, help="makes the seeds that are drawn for requests the same in every run")
     add("--num-gpus", metavar="N", help="with no layout, the planner chooses one for this many devices")
     add("--gpu", metavar="NAME", help="the card that the planner assumes, such as h100 (default: this machine's)")
     add_log_flags(parser)
@@ -92,11 +93,13 @@ def _serve(args: argparse.Namespace) -> None:
         http=http_options(args),
         uvicorn_log_level=args.uvicorn_log_level,
         has_access_log=not args.disable_uvicorn_access_log,
+        unlogged_paths=(args.disable_access_log_for_endpoints or "").replace(",", " ").split(),
         has_stats=not args.disable_log_stats,
         traces_endpoint=args.otlp_traces_endpoint,
         began=began,
     )
-    config = planned_config(args.num_gpus, args.gpu, model=args.model or args.model_flag, **engine_settings(args))
+    settings = engine_settings(args) | {"model": args.model or args.model_flag, "seed": args.seed}
+    config = planned_config(args.num_gpus, args.gpu, **settings)
     serve(with_worker_logging(config, args), options)
 
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from impasto.cli.flag_file import apply_flag_file
-from impasto.config.upstream import advice_for
-from impasto.errors import ConfigError, nearest
+from impasto.cli.flag_file import apply_flag_file, hint_for
+from impasto.config.refused import turns_off
+from impasto.errors import ConfigError
 
 
 def normalise(words: list[str]) -> list[str]:
@@ -30,7 +30,7 @@ def normalise(words: list[str]) -> list[str]:
         value = match[3]  # with its equals sign
         if keys:
             _put(objects.setdefault(flag, {}), keys, value[1:] if value else next(rest, None), word)
-        else:
+        elif value or not turns_off(flag):
             plain.append(flag + (value or ""))
     if both := objects.keys() & {word.partition("=")[0] for word in plain}:
         raise ConfigError(f"{min(both)} is given both whole and by dotted keys")
@@ -52,9 +52,16 @@ def _put(target: Any, keys: list[str], value: Any, word: str) -> None:
 
 def refuse_unknown(command: argparse.ArgumentParser, leftovers: list[str]) -> None:
     for flag in (word.partition("=")[0] for word in leftovers if word.startswith("-")):
-        advice = advice_for(flag.lstrip("-").replace("-", "_"))
-        hint = f"; {advice}" if advice else nearest(flag, command._option_string_actions)
-        raise ConfigError(f"{flag} is not a supported flag{hint}")
+        raise ConfigError(f"{flag} is not a supported flag{hint_for(command, flag, command._option_string_actions)}")
+
+
+def refuse_abbreviations(command: argparse.ArgumentParser, words: list[str]) -> None:
+    """argparse completes a flag with one dash even where it is told not to, so `-p 8000` would be `-pp 8000`."""
+    known = command._option_string_actions
+    for word in takewhile(lambda word: word != "--", words):
+        flag = word.partition("=")[0]
+        if re.fullmatch(r"-[A-Za-z]+", flag) and flag not in known and any(each.startswith(flag) for each in known):
+            refuse_unknown(command, [flag])
 
 
 def complete_serve(command: argparse.ArgumentParser, args: argparse.Namespace, words: list[str]) -> argparse.Namespace:

@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    SecretStr,
     field_validator,
     model_validator,
 )
@@ -56,6 +57,12 @@ class EngineConfig(BaseModel):
 
     model: str = Field(default="demo", min_length=1)
     revision: str | None = Field(default=None, description="branch, tag or commit of a hub model")
+    download_dir: LocalPath | None = Field(
+        default=None, description="the cache for hub models; by default the hub client's own"
+    )
+    hf_token: SecretStr | None = Field(
+        default=None, description="for gated and private hub models; by default HF_TOKEN, or that of `hf auth login`"
+    )
     transformer_weights_path: LocalOrHubPath | None = Field(
         default=None, description="the transformer as one .safetensors or .gguf file: local, REPO/FILE or REPO:Q4_K_M"
     )
@@ -72,8 +79,8 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         default="auto", description="auto is bfloat16 on a GPU that has it, and otherwise mostly float32"
     )
-    diffusion_load_format: Literal["default", "dummy"] = Field(
-        default="default", description="dummy draws random weights, for benchmarks"
+    diffusion_load_format: Literal["default", "diffusers", "dummy"] = Field(
+        default="default", description="diffusers runs the stock pipeline; dummy draws random weights, for benchmarks"
     )
     num_weight_load_threads: PositiveInt = Field(default=4, description="threads in which each worker reads weights")
     disable_multithread_weight_load: bool = Field(default=False, description="read weights in one thread")
@@ -186,6 +193,11 @@ class EngineConfig(BaseModel):
     default_sampling_params: dict[str, Any] = Field(
         default={}, description="JSON object of defaults for omitted settings"
     )
+    omni: bool = Field(default=False, description="set aside, and name, the settings that vLLM-Omni would drop")
+    strict_settings: bool | None = Field(
+        default=None, description="refuse those settings; by default, unless --omni is given"
+    )
+    seed: int | None = None  # of the seeds that requests without one get; only `serve` has it as a flag
     env: dict[str, str] = {}
     stored_formats: dict[str, str] = {}  # by component, how vLLM-Omni's quantization setting says that it is stored
     parallel_config: DiffusionParallelConfig = DiffusionParallelConfig()
@@ -194,6 +206,17 @@ class EngineConfig(BaseModel):
     @classmethod
     def _path_as_text(cls, model: Any) -> Any:
         return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+    @field_validator("hf_token", mode="before")
+    @classmethod
+    def _token_text(cls, token: Any) -> str | None:
+        """True asks for the stored token, as in vLLM. What a header cannot hold would be quoted by the client."""
+        text = token.get_secret_value() if isinstance(token, SecretStr) else token
+        if text is None or str(text).lower() == "true":
+            return None
+        if not isinstance(text, str) or not re.fullmatch(r"[!-.0-~]+", text.strip()):
+            raise ValueError("must be a token, of printable ASCII with no space or slash; put the model first")
+        return str(text.strip())
 
     @field_validator("lora_path", "lora_scale", mode="before")
     @classmethod
@@ -328,6 +351,11 @@ class EngineConfig(BaseModel):
         if own and other and own != other:
             raise ValueError(f"the weights of the transformer are given twice, as {own!r} and as {other!r}")
         return self
+
+    @property
+    def sets_aside(self) -> bool:
+        """Whether every setting that vLLM-Omni would drop is set aside, and not refused."""
+        return self.omni if self.strict_settings is None else not self.strict_settings
 
     @property
     def weights_paths(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ _FOREIGN = {
     "wait_iterations": ("0", "use delay_iterations"),
     "warmup_iterations": ("0", "use delay_iterations"),
     "capture_torch_profiler": ("false", "start a profile before the first request"),
+    "torch_profiler_activities": ("none", "the CPU is recorded, and the GPU where there is one"),
     "detailed_trace_annotation": ("false", "use torch_profiler_record_shapes"),
 }
 # These change nothing: the front process is never profiled, and vLLM counts active iterations only after a wait.

@@ -6,11 +6,15 @@ from dataclasses import asdict
 from typing import Any
 
 from impasto.config.parallel import DiffusionParallelConfig
+from impasto.config.refused import advice_for, turns_off
 from impasto.config.yaml_file import Text, fault, placed
-from impasto.errors import nearest
+from impasto.errors import SECRETS, nearest, supported
 
 RENAMED = {
     "deploy_config": "stage_configs_path",
+    "device_ids": "devices",
+    "device_memory_utilization": "gpu_memory_utilization",
+    "max_num_queued_reqs": "max_queued_requests",
     "max_batch_size": "max_num_seqs",
     "omni_dp_size_local": "num_replicas",
     "stage_init_timeout": "startup_timeout",
@@ -19,33 +23,20 @@ RENAMED = {
 }
 # These ask for what is always so, or tune a mechanism that is not here. None of them changes a result.
 IDLE_SWITCHES = (
-    *("omni", "step_execution", "trust_remote_code", "vae_use_slicing", "no_guardrails", "async_chunk"),
+    *("step_execution", "trust_remote_code", "vae_use_slicing", "no_guardrails", "async_chunk"),
     *("enable_diffusion_pipeline_profiler", "enable_broadcast_weight_load"),
     *("diffusion_compile_dynamic", "log_stats", "enable_cache_dit_summary"),
+    *("collect_stage_metrics", "enable_per_request_metrics", "enable_log_requests", "log_error_stack"),
+    *("aggregate_engine_logging", "use_tqdm_on_load", "enable_offline_docs", "enable_fault_tolerance"),
+    *("async_scheduling", "disable_custom_all_reduce", "enable_cuda_graph_decode"),
 )
 IDLE_VALUES = (
     *("mode", "init_sleep_seconds", "shm_threshold_bytes", "batch_timeout", "request_batch_max_wait_ms"),
-    "vae_fast_path",
+    *("vae_fast_path", "vae_encode_fast_path", "hsdp_weight_load_strategy", "max_log_len"),
 )
 # A setting of which only upstream's default is possible.
 FIXED = {"api_server_count": "1", "diffusion_compile_granularity": "regional"}
 
-_ADVICE = {
-    "for several machines, use --distributed-executor-backend ray": (
-        *("stage_id", "headless", "omni_master_", "omni_replica_address", "strategy_config"),
-    ),
-    "use --watchdog-timeout": ("omni_heartbeat_timeout",),
-    "use --enable-layerwise-offload": ("enable_distributed_layerwise_offload", "dlo_", "host_weight_runtime_"),
-    "--diffusion-attention-backend chooses the kernel": (
-        *("diffusion_attention_config", "dac", "fa_deterministic", "fastvideo_vsa_topk", "diffusion_kv_cache_"),
-    ),
-    "use --quantization fp8": ("force_cutlass_fp8",),
-    "the checkpoint's own configs say what is loaded": (
-        *("task_type", "custom_pipeline_args", "diffusers_load_kwargs", "auxiliary_text_encoder"),
-    ),
-    "ask for stream in the request": ("diffusion_streaming_output",),
-    "videos are MP4 files, kept in --video-store": ("video_output_transport",),
-}
 # Methods that only say how a checkpoint is stored, which its own files say too; and the options that go with them.
 STORED_FORMATS = (
     *("gguf", "int8_convrot", "bitsandbytes", "torchao", "torchao_float8_weight_only"),
@@ -54,12 +45,6 @@ STORED_FORMATS = (
 _STORED_OPTIONS = ("quant_type", "quant_algo")
 BY_COMPONENT = ("component_paths", "component_weights_paths", "model_paths")  # mappings to paths
 _OFFLOAD_MODES = {"module": "enable_cpu_offload", "layer": "enable_layerwise_offload"}
-
-
-def advice_for(name: str) -> str | None:
-    """What to do in place of a vLLM-Omni setting that is refused."""
-    name = {"oma": "omni_master_", "omp": "omni_master_", "ora": "omni_replica_address"}.get(name, name)
-    return next((advice for advice, starts in _ADVICE.items() if name.startswith(starts)), None)
 
 
 def as_mapping(name: str, value: Any) -> dict[str, Any]:
@@ -154,6 +139,14 @@ def _gguf_model(name: str, value: Any) -> dict[str, Any]:
     return _quantization_of("transformer", name, {"method": "gguf", "gguf_model": value})
 
 
+def _load_format(name: str, value: Any) -> dict[str, Any]:
+    if value == "dummy":
+        return {"diffusion_load_format": value}
+    if value not in ("auto", "hf", "safetensors", "gguf"):  # which the files themselves say
+        raise fault(name, f"{name} cannot be {value!r:.60}: safetensors and GGUF files are read as they are; use auto")
+    return {}
+
+
 def _offload(name: str, value: Any) -> dict[str, Any]:
     options = as_mapping(name, value)
     mode = str(options.pop("mode", None))
@@ -179,6 +172,7 @@ TRANSLATED: dict[str, Callable[[str, Any], dict[str, Any]]] = {
     "quantization_config": _quantization,
     "diffusion_quantization_config": _quantization,
     "diffusion_offload_config": _offload,
+    "load_format": _load_format,
 }
 _NESTED = ("parallel_config", "stage_overrides")  # mappings of further settings
 OTHER_NAMES = (*RENAMED, *TRANSLATED, *FIXED, *IDLE_VALUES, "stage_overrides", "init_timeout")
@@ -224,7 +218,8 @@ def _take_nested(given: dict[str, Any], name: str, known: Collection[str]) -> di
 
 def _refuse_two_values(name: str, first: Any, second: Any) -> None:
     if not isinstance(second, dict) and str(first) != str(second):
-        raise fault(name, f"{name} is given twice, as {first!r:.60} and as {second!r:.60}")
+        values = "" if name in SECRETS else f", as {first!r:.60} and as {second!r:.60}"
+        raise fault(name, f"{name} is given twice{values}")
     if name in BY_COMPONENT:
         for component in first.keys() & second.keys():
             _refuse_two_values(placed(f"{name}.{component}", name), first[component], second[component])
@@ -254,11 +249,10 @@ def _pairs(given: Mapping[str, Any], known: Collection[str]) -> Iterator[tuple[s
 
 def _refuse(key: str, value: Any, known: Collection[str]) -> None:
     """Raises for an unknown setting, unless it asks for nothing."""
-    advice = advice_for(key.replace("-", "_"))
+    advice = advice_for(key)
     # Scripts pass many a None. In a file, an unknown key with no value is a slip.
     is_omitted = value is None and not isinstance(key, Text)
-    is_turned_off = advice and str(value).lower() in ("none", "false")
-    if is_omitted or is_turned_off:
+    if is_omitted or turns_off(key, value) or (advice and str(value).lower() == "none"):
         return
     hint = f"; {advice}" if advice else nearest(key, [*known, *OTHER_NAMES, *IDLE_SWITCHES, *_NESTED])
-    raise fault(key, f"{key!r:.80} is not a supported setting{hint}")
+    raise fault(key, f"{key!r:.80} is not a supported setting{hint or supported(known)}")

@@ -1,13 +1,19 @@
 """Turns a request into jobs: one for each output, with the resolved settings, its noise and its urgency."""
 
 import logging
+import random
 import secrets
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from pydantic import BaseModel, Field
 
+from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
 from impasto.catalog.resolve import present, resolve_defaults, resolve_settings, validated
+from impasto.catalog.set_aside import check_values, dropped_settings, lacks_its_input
 from impasto.config.ceilings import MAX_OUTPUTS
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError, RequestError
@@ -25,8 +31,8 @@ class _Draw(BaseModel):
     seed: int | None = Field(default=None, ge=-(2**63), le=2**64 - MAX_OUTPUTS)  # what a torch generator takes
     generator_device: str = Field(default="cpu", pattern=r"^(cpu|cuda|xpu|mps)(:\d+)?$")
 
-    def noise(self) -> list[Noise]:
-        seed = secrets.randbits(31) if self.seed is None else self.seed
+    def noise(self, random_bits: Callable[[int], int]) -> list[Noise]:
+        seed = random_bits(31) if self.seed is None else self.seed
         on_device = not self.generator_device.startswith("cpu")
         return [Noise(seed + index, on_device) for index in range(self.num_outputs_per_prompt)]
 
@@ -38,6 +44,10 @@ class _Urgency(BaseModel):
     slo_ms: float | None = Field(default=None, gt=0, allow_inf_nan=False)
 
 
+def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
 class Intake:
     """The way in to one model's engine, with the operator's defaults and limits."""
 
@@ -46,11 +56,14 @@ class Intake:
         self._lora_dir = config.lora_dir
         self._keeps_order = config.scheduling_policy == "fifo"
         self._max_pixels = config.max_generated_image_size
+        self._sets_aside = config.sets_aside
+        self._mode_is_open = config.strict_settings is None  # so a request's own form may decide
+        self._random_bits = secrets.randbits if config.seed is None else random.Random(config.seed).getrandbits
         try:
             operator = present(config.default_sampling_params)
             self._draw_defaults = {key: operator.pop(key) for key in _Draw.model_fields if key in operator}
             validated(model, _Draw, self._draw_defaults)
-            self.defaults = resolve_defaults(model, operator)
+            self.defaults = resolve_defaults(model, self._applicable_defaults(operator))
         except RequestError as error:
             raise ConfigError(f"default_sampling_params: {error}") from None
         for warning in self.defaults.warnings:
@@ -58,6 +71,54 @@ class Intake:
 
     def jobs(self, request_id: str, request: Request) -> list[Job]:
         """The jobs of a request. Slow for one with large pictures, which it scales."""
+        droppable = self._droppable(request)
+        set_aside = self._dropped(request).intersection(droppable) if droppable else set()
+        try:
+            jobs = self._jobs(request_id, replace(request, settings=_without(request.settings, set_aside)))
+        except RequestError as error:
+            self._mention_the_choice(error, request)
+            raise
+        return [replace(job, set_aside=tuple(sorted(set_aside))) for job in jobs] if set_aside else jobs
+
+    def _droppable(self, request: Request) -> Collection[str]:
+        """The settings of the request that are set aside if vLLM-Omni would drop them."""
+        if self._sets_aside:
+            return request.settings.keys()
+        return request.droppable if self._mode_is_open else ()
+
+    def _dropped(self, request: Request) -> set[str]:
+        """The settings of the request that cannot apply, and that vLLM-Omni would drop."""
+        asked = present(request.settings)
+        own = _without(asked, _Urgency.model_fields)
+        given = replace(self._given(own), pictures=request.pictures, control=request.control, video=request.video)
+        dropped = lacks_its_input(self._model, own, given)
+        if self._keeps_order and validated(self._model, _Urgency, asked) != _Urgency():
+            dropped |= asked.keys() & _Urgency.model_fields.keys()
+        check_values(self._model, asked, dropped)
+        return dropped | dropped_settings(self._model, self.defaults, _without(own, dropped), given)
+
+    def _applicable_defaults(self, operator: dict[str, Any]) -> dict[str, Any]:
+        if not self._sets_aside:
+            return operator
+        dropped = dropped_settings(self._model, resolve_defaults(self._model, {}), operator, self._given(operator))
+        for name in sorted(dropped):
+            logger.warning("default_sampling_params: setting aside %.80r, which has no effect on this model", name)
+        return _without(operator, dropped)
+
+    def _given(self, asked: Mapping[str, Any]) -> Given:
+        aliases = self._model.family.settings.aliases
+        names = frozenset(aliases.get(name, name) for name in asked)
+        return Given(self._model.checkpoint, self._model.token_side, names)
+
+    def _mention_the_choice(self, error: RequestError, request: Request) -> None:
+        """Adds to a refusal that the other mode would have taken the setting, if the operator has chosen neither."""
+        if self._sets_aside or not self._mode_is_open:
+            return
+        with suppress(RequestError):  # a bad value, which either mode refuses
+            if error.param in self._dropped(request):
+                error.args = (f"{error}. With --omni, or Omni(omni=True), it would be set aside",)
+
+    def _jobs(self, request_id: str, request: Request) -> list[Job]:
         urgency = validated(self._model, _Urgency, present(request.settings))
         if self._keeps_order and urgency != _Urgency():
             raise RequestError(
@@ -69,7 +130,8 @@ class Intake:
             self._model, self.defaults, replace(request, settings=own), self._lora_dir, self._max_pixels
         )
         draw = dict(num_outputs_per_prompt=request.count, seed=request.seed, generator_device=request.generator_device)
-        noises = request.noise or validated(self._model, _Draw, self._draw_defaults | present(draw)).noise()
+        draw = self._draw_defaults | present(draw)
+        noises = request.noise or validated(self._model, _Draw, draw).noise(self._random_bits)
         tokens = settings.tokens(self._model.token_side)
         previews = request.previews if self._model.has_family else 0
         return [

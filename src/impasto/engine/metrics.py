@@ -1,7 +1,7 @@
 """The engine's Prometheus metrics, and what it tells each request's trace."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -12,6 +12,7 @@ from impasto.catalog.settings import ClipSettings
 from impasto.engine.group_state import GroupState
 from impasto.engine.ledger import Ticket
 from impasto.engine.pending import Pending
+from impasto.engine.set_aside_tally import SetAsideTally
 from impasto.engine.status import Status
 from impasto.errors import RequestError, one_line
 from impasto.messages import Job, Step
@@ -61,9 +62,10 @@ class _StatusCollector:
 
 
 class Metrics:
-    def __init__(self, status: Callable[[], Status]) -> None:
+    def __init__(self, status: Callable[[], Status], setting_names: Iterable[str] = ()) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_StatusCollector(status))
+        self.set_aside = SetAsideTally(registry, setting_names)
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
             return Histogram(name, meaning, ["replica"], buckets=buckets, registry=registry)
@@ -102,6 +104,7 @@ class Metrics:
         """Follows a request from now until its ticket is settled."""
         work = _work_of(jobs)
         ticket.trace.enter_engine(work)
+        self.set_aside.note(jobs[0].set_aside)
         accepted = time.monotonic()
         ticket.add_done_callback(lambda _: self._request_done(ticket, work, time.monotonic() - accepted))
 

@@ -1,10 +1,13 @@
 """The settings of the HTTP face: what a request may ask for, picture URLs, CORS and TLS. Each is also a flag."""
 
 import json
+import os
+import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, FilePath, model_validator
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, DirectoryPath, Field, FilePath, model_validator
 
 from impasto.config.ceilings import MAX_FRAMES, MAX_OUTPUTS, MAX_PICTURES, MAX_PROMPT_CHARACTERS, MAX_STEPS
 
@@ -13,6 +16,22 @@ def _listed(words: Iterable[str]) -> list[str]:
     """The items in a flag's words. vLLM takes a JSON list here, and people write commas."""
     lists = (json.loads(word) if word.lstrip().startswith("[") else word.replace(",", " ").split() for word in words)
     return [item for items in lists for item in items]
+
+
+def _folder(path: object) -> Path | None:
+    """An empty path is vLLM's word for none. It must never mean the working folder."""
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise ValueError("must be a path")
+    return Path(os.path.expanduser(path)).absolute() if path else None  # noqa: PTH111
+
+
+def _url_prefix(path: object) -> str:
+    if not isinstance(path, str) or not re.fullmatch(r"[\w.~/-]*", path, re.ASCII):
+        raise ValueError("must be the start of a URL's path, such as /images")
+    prefix = f"/{path.strip('/')}".rstrip("/")
+    if prefix == "/v1":
+        raise ValueError("cannot be /v1, with which the routes themselves begin")
+    return prefix
 
 
 Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -46,6 +65,15 @@ class HttpOptions(BaseModel):
         pattern=r"^https?://[^\s/?#]+[^\s?#]*$",
         description="where clients reach this server, for picture URLs; by default the request's Host",
     )
+    allowed_local_media_path: Annotated[DirectoryPath | None, BeforeValidator(_folder)] = Field(
+        default=None, description="the folder into which an input's file: URL may point; by default none"
+    )
+
+    root_path: Annotated[str, BeforeValidator(_url_prefix)] = Field(
+        default="", description="the path under which a proxy offers this server, such as /images"
+    )
+    middleware: Words = Field(default=(), description="ASGI classes or async functions, as package.module.name")
+    disable_fastapi_docs: bool = Field(default=False, description="serve neither /docs nor /openapi.json")
 
     allowed_origins: Words = Field(default=(), description="sites whose pages may call the server (CORS), or *")
     allowed_methods: Words = Field(default=("*",), description="for those pages")
@@ -56,12 +84,14 @@ class HttpOptions(BaseModel):
     ssl_keyfile: FilePath | None = Field(default=None, description="its key, unless that is in the same file")
     ssl_ca_certs: FilePath | None = Field(default=None, description="authorities that sign clients' certificates")
     ssl_cert_reqs: int = Field(default=0, ge=0, le=2, description="a client's certificate is 1: optional, 2: required")
+    ssl_ciphers: str | None = Field(default=None, description="for TLS 1.2, as a list in OpenSSL's format")
 
     @model_validator(mode="after")
     def _refuse_what_would_not_apply(self) -> "HttpOptions":
         needs = {
             "ssl_keyfile": "ssl_certfile",
             "ssl_ca_certs": "ssl_certfile",
+            "ssl_ciphers": "ssl_certfile",
             "ssl_cert_reqs": "ssl_ca_certs",
             "allow_credentials": "allowed_origins",
         }

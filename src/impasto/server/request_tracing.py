@@ -3,6 +3,8 @@
 import logging
 import re
 import uuid
+from collections.abc import Collection, Sequence
+from urllib.parse import quote
 
 from prometheus_client import CollectorRegistry, Counter
 from starlette.datastructures import MutableHeaders
@@ -13,6 +15,9 @@ from impasto.tracing.caller import read_caller
 from impasto.tracing.summary import Http
 from impasto.tracing.trace import Trace, current_trace
 
+SET_ASIDE_HEADER = "X-Settings-Set-Aside"
+_MOST_NAMES = 20  # in that header, which so stays within what proxies allow for all headers together
+_LONGEST_NAME = 64
 _PROBES = ("/health", "/health/live", "/health/ready", "/metrics")
 _PICTURE_NAME = re.compile(rf"(?<={PICTURES_PATH})[\w.%-]+")
 _QUERY = re.compile(r"\?\S+")
@@ -72,8 +77,18 @@ class RequestTracing:
             trace.fail(f"the answer has the status {status}")  # where Starlette made it, as for a CORS preflight
             if http.method == "POST" and trace.awaits_work:
                 self._refused.labels(status).inc()
-        elif warnings := state.get("warnings"):
+            return
+        if warnings := state.get("warnings"):
             headers["X-Warning"] = "; ".join(warnings)
+        if names := state.get("set_aside"):
+            headers[SET_ASIDE_HEADER] = _header_list(names)
+
+
+def _header_list(names: Sequence[str]) -> str:
+    """Names that a client chose, percent-encoded and cut short. A last item such as `+3` counts those left out."""
+    items = [quote(name, safe="", errors="replace")[:_LONGEST_NAME] or '""' for name in names[:_MOST_NAMES]]
+    left_out = len(names) - len(items)
+    return ", ".join([*items, f"+{left_out}"] if left_out else items)
 
 
 def note_error(message: str, param: str | None) -> None:
@@ -85,6 +100,12 @@ def note_error(message: str, param: str | None) -> None:
 def without_picture_name(text: str) -> str:
     """The text without the name in a picture's URL, which is that picture's key."""
     return _PICTURE_NAME.sub("...", text)
+
+
+def is_logged(unlogged_paths: Collection[str], record: logging.LogRecord) -> bool:
+    """A filter for uvicorn's access lines, whose third argument is the URL."""
+    arguments = record.args if isinstance(record.args, tuple) else ()
+    return len(arguments) < 3 or str(arguments[2]).partition("?")[0] not in unlogged_paths
 
 
 def hide_secrets(record: logging.LogRecord) -> bool:

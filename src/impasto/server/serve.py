@@ -8,6 +8,7 @@ import socket
 import ssl
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -29,7 +30,8 @@ from impasto.server.guards.connection import Connection
 from impasto.server.guards.limits import check_defaults
 from impasto.server.job_store import JobStore
 from impasto.server.options import HttpOptions
-from impasto.server.request_tracing import hide_secrets
+from impasto.server.outer_layers import Layer, OuterLayers, import_middleware
+from impasto.server.request_tracing import hide_secrets, is_logged
 from impasto.server.service import Service
 from impasto.server.video_jobs import VideoJobs
 from impasto.tracing.summary import describe_times
@@ -58,6 +60,7 @@ class ServerOptions:
     has_stats: bool = True
     traces_endpoint: str | None = field(default=None, repr=False)
     began: float = field(default_factory=time.monotonic)  # when the command started
+    unlogged_paths: Sequence[str] = ()  # in uvicorn's access log
 
 
 class _Server(uvicorn.Server):
@@ -66,11 +69,13 @@ class _Server(uvicorn.Server):
     SIGTERM lets accepted work finish, and the port answers meanwhile. Ctrl-C is the same with no time allowed.
     """
 
-    def __init__(self, service: Service, options: ServerOptions, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, service: Service, options: ServerOptions, tls: ssl.SSLContext | None, middleware: Sequence[Layer] = ()
+    ) -> None:
         app = build_app(service, options.api_keys, options.client_timeout, options.has_stats)
         connection: Any = partial(Connection, client_timeout=options.client_timeout)
         config = uvicorn.Config(
-            app,
+            OuterLayers(app, middleware, options.http.root_path),
             http=connection,
             ws="none",
             timeout_keep_alive=75,
@@ -79,6 +84,7 @@ class _Server(uvicorn.Server):
             access_log=options.has_access_log,
         )
         super().__init__(config)
+        logging.getLogger("uvicorn.access").addFilter(partial(is_logged, options.unlogged_paths))
         for name in ("uvicorn.access", "uvicorn.asgi"):
             logging.getLogger(name).addFilter(hide_secrets)
         self.config.load()
@@ -127,6 +133,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
     host = options.host
     names = options.names or [config.model]
     tls = _tls(options.http)
+    middleware = [import_middleware(path) for path in options.http.middleware]
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(host, options.port))
         if options.traces_endpoint is not None:
@@ -150,7 +157,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         service = Service(
             engine, admission, names, frozenset(each.lower() for each in options.allowed_hosts), jobs, options.http
         )
-        server = _Server(service, options, tls)
+        server = _Server(service, options, tls, middleware)
         defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True)
         pools = [spec.name for spec in config.groups if not spec.is_replica]
         layout = ", and ".join([config.parallel_config.describe(), *pools])
@@ -186,6 +193,11 @@ def _tls(options: HttpOptions) -> ssl.SSLContext | None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.VerifyMode(options.ssl_cert_reqs)
+    try:
+        if options.ssl_ciphers:
+            context.set_ciphers(options.ssl_ciphers)
+    except ssl.SSLError:
+        raise ConfigError(f"ssl_ciphers selects no cipher (got {options.ssl_ciphers!r:.60})") from None
     try:
         context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")  # never a prompt
         if options.ssl_ca_certs:

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ConfigDict, Field
 
 from impasto.catalog.inputs import Inputs
+from impasto.catalog.settings import Scale
 from impasto.engine.admission import held_bytes
 from impasto.engine.engine import Engine, Prepared
 from impasto.engine.ledger import Ticket
@@ -30,8 +31,6 @@ from impasto.server.picture_urls import PictureUrls
 from impasto.server.preparation import decode, forecast
 from impasto.server.video_jobs import VideoJobs
 
-Guidance = Annotated[float, Field(ge=0, le=20)]
-
 
 class Sampling(BaseModel):
     """The fields that every route takes. Any other goes to the model, which applies it or refuses it by name."""
@@ -41,8 +40,8 @@ class Sampling(BaseModel):
     size: str | None = None
     negative_prompt: str | None = None
     num_inference_steps: Annotated[int, Field(ge=1)] | None = None
-    guidance_scale: Guidance | None = None
-    true_cfg_scale: Guidance | None = None
+    guidance_scale: Scale | None = None
+    true_cfg_scale: Scale | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     generator_device: str | None = None
     n: Annotated[int, Field(ge=1)] | None = None
@@ -171,7 +170,15 @@ class Service:
             raise RequestError(f"{self.names[0]!r} makes video; use /v1/videos")
 
     async def take_uploads(self, fields: dict[str, Any]) -> Uploads:
-        return await take_uploads(fields, self.allowed_hosts, self.options.max_input_images, self.admission.reserve)
+        most = self.options.max_input_images
+        folder = self.options.allowed_local_media_path
+        return await take_uploads(fields, self.allowed_hosts, most, self.admission.reserve, folder)
+
+    def set_aside_or_raise(self, request: SentRequest, name: str, value: Any, refusal: RequestError) -> SentRequest:
+        """For a route's own field that cannot apply: the request with it among the settings, which set it aside."""
+        if not self.engine.config.sets_aside:
+            raise refusal
+        return replace(request, settings=request.settings | {name: value})
 
     async def prepare(self, request: Request, uploads: Uploads, kind: ImageFormat = "png") -> Prepared:
         """The request, resolved and ready to submit. `kind` is the format of its pictures.
@@ -211,6 +218,7 @@ class Service:
             reservation.size = max(0, reservation.size - held_bytes(prepared.jobs))
         http.state.request_id = ticket.id
         http.state.warnings = prepared.jobs[0].warnings
+        http.state.set_aside = prepared.jobs[0].set_aside
         reservation.task.add_done_callback(lambda _: ticket.cancel())
         return ticket
 
