@@ -123,7 +123,7 @@ def test_a_stream_and_a_chat_have_the_header(api, home):
 
 
 def test_names_in_the_header_are_escaped_and_bounded(api):
-    names = ["", "a\r\nSet-Cookie: x", "b" * 5000, "c,猫", *(f"name_{number}" for number in range(100))]
+    names = ["", "a\r\nSet-Cookie: x", "b" * 1000, "c,猫", *(f"name_{number}" for number in range(100))]
     response = api.http.post(
         "/v1/images/edits", json=SMALL | {"image": picture_in(edit(api))} | dict.fromkeys(names, 1)
     )

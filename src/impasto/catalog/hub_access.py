@@ -4,12 +4,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 from impasto.config.engine import EngineConfig
 
-Arguments = ParamSpec("Arguments")
-Opened = TypeVar("Opened")
+Opener = TypeVar("Opener", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,11 @@ def current_access() -> HubAccess:
     return _ACCESS.get() or HubAccess()
 
 
-def with_configured_hub(
-    opener: Callable[Concatenate[EngineConfig, Arguments], Opened],
-) -> Callable[Concatenate[EngineConfig, Arguments], Opened]:
+def with_configured_hub(opener: Opener) -> Opener:
     """Makes every download within the function use its settings' `hf_token` and `download_dir`."""
 
     @wraps(opener)
-    def open_with_access(config: EngineConfig, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Opened:
+    def open_with_access(config: EngineConfig, *arguments: Any, **keywords: Any) -> Any:
         token = config.hf_token.get_secret_value() if config.hf_token else None
         before = _ACCESS.set(HubAccess(token, config.download_dir))
         try:
@@ -42,4 +39,4 @@ def with_configured_hub(
         finally:
             _ACCESS.reset(before)
 
-    return open_with_access
+    return cast(Opener, open_with_access)

@@ -25,7 +25,7 @@ def import_middleware(path: str) -> Layer:
         raise ConfigError(f"the middleware {path!r:.80} cannot be imported: {one_line(error)}") from None
     if inspect.iscoroutinefunction(found):
         return partial(BaseHTTPMiddleware, dispatch=found)
-    if not inspect.isclass(found):
+    if not isinstance(found, type):
         raise ConfigError(f"the middleware {path!r:.80} must be an ASGI class or an async function")
 
     def build(app: ASGIApp) -> ASGIApp:
