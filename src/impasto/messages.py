@@ -71,6 +71,7 @@ class Job:
     slo_seconds: float | None = None
     resume: Snapshot | None = None
     warnings: tuple[str, ...] = ()  # for the caller: what was asked for, and can have no effect
+    set_aside: tuple[str, ...] = ()  # for the caller: the names of settings that were not applied
 
     @property
     def estimate(self) -> Course:

@@ -63,6 +63,7 @@ class Request:
     previews: int = 0  # of each output, spread over its steps; there are fewer where the steps are too few
     control: Image.Image | None = None  # for a ControlNet
     video: InputVideo | None = None  # to start from, in place of noise
+    droppable: frozenset[str] = frozenset()  # settings in vLLM-Omni's own form, which may be set aside by default
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Result:
     replica: int
     stage_durations: dict[str, float]  # seconds
     peak_memory_mb: float
+    set_aside: tuple[str, ...] = ()  # the names of settings that were not applied
 
 
 def parse_size(size: str | None) -> dict[str, int]:

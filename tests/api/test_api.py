@@ -110,7 +110,7 @@ def test_latents_in_and_out_and_arrays(omni, stock):
     ("prompt", "options", "message"),
     [
         ("a cat", dict(hieght=32), "did you mean 'height'"),
-        ("a cat", dict(sampling_params_list=OmniDiffusionSamplingParams(eta=0.5)), "'eta' is not a supported setting"),
+        ("a cat", dict(eta=0.5), "'eta' is not a supported setting"),
         ("a cat", dict(sampling_params_list=[SLOW, SLOW]), "one per stage"),
         ("a cat", dict(sampling_params_list=SLOW, width=32), "given twice"),
         ("a cat", dict(SMALL, latents=torch.zeros(1, 5, 64)), r"latents must have shape \(1, 12, 64\)"),

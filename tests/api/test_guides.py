@@ -40,7 +40,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 )
 def test_a_guides_command_and_snippet_ask_for_a_layout_that_the_matrix_runs(family, flags, layout, checkpoint):
     config = configured(checkpoint(family), "--omni", "--port", 8091, *flags.split())
-    assert config == build_config(model=checkpoint(family), parallel_config=DiffusionParallelConfig(**layout))
+    assert config == build_config(
+        model=checkpoint(family), omni=True, parallel_config=DiffusionParallelConfig(**layout)
+    )
     assert open_model(config).has_family
     assert family in MATRIX
     assert layout in LAYOUTS

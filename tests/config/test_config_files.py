@@ -44,7 +44,7 @@ def saved(tmp_path):
             "--flow-shift 5 --default-sampling-params.0.num_inference_steps=3",
             dict(default_sampling_params=dict(flow_shift="5", num_inference_steps=3)),
         ),
-        ("--omni --vae-use-slicing --init-sleep-seconds 20 --no-guardrails --api-server-count 1", {}),
+        ("--vae-use-slicing --init-sleep-seconds 20 --no-guardrails --api-server-count 1", {}),
     ],
 )
 def test_upstreams_flags_become_our_settings(line, settings):

@@ -165,7 +165,7 @@ def test_at_its_own_working_size_an_editor_equals_untouched_stock(family, checkp
         (None, {}, "image is required"),
         (None, dict(images=[{"file_id": "file-1"}]), "stores no files"),
         (None, dict(image=__file__), "neither a data URL"),
-        (None, dict(image=f"file://{__file__}"), "neither a data URL"),
+        (None, dict(image=f"file://{__file__}"), "reads no local files"),
         (None, dict(image=7), "must be a file"),
     ],
 )

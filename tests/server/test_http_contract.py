@@ -181,7 +181,7 @@ def test_a_limit_holds_on_every_route_before_the_queue(path, fields, cause, api)
         (lambda: [("image", b"x")] * 1001, {}, "files"),
         (lambda: [("image", IMAGE)], {f"field{number}": "1" for number in range(1001)}, "fields"),
         (lambda: [("image", IMAGE)], {"sigmas": str([1] * 8193)}, "at most 8192 values"),
-        (lambda: [("image", IMAGE)], {"guidance_scale": "21"}, "less than or equal to 20"),
+        (lambda: [("image", IMAGE)], {"guidance_scale": "1001"}, "less than or equal to 1000"),
     ],
     ids=["a file's size", "files", "fields", "values", "guidance"],
 )
@@ -307,7 +307,7 @@ def test_the_schema_has_this_servers_limits_settings_and_forms(api):
     fields = edits["requestBody"]["content"]["multipart/form-data"]["schema"]["properties"]
     steps = fields["num_inference_steps"]
     assert (steps["maximum"], steps["default"], fields["n"]["maximum"], fields["image"]["maxItems"]) == (20, 2, 3, 2)
-    assert (fields["prompt"]["maxLength"], fields["guidance_scale"]["maximum"]) == (200, 20)
+    assert (fields["prompt"]["maxLength"], fields["guidance_scale"]["maximum"]) == (200, 1000)
     assert "text_encoder_out_layers" in fields and "true_cfg_scale" not in fields
     assert "422" not in edits["responses"] and edits["security"] and "security" not in paths["/health"]["get"]
 

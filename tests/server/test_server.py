@@ -22,7 +22,7 @@ SMALL = dict(prompt="a cat", size="32x32", num_inference_steps=2)
 @pytest.fixture(scope="module")
 def server(checkpoint):
     """As a user starts it: with the default flags, so it compiles, and with a worker that is not forked."""
-    flags = ["--omni", "--dtype", "float32", "--served-model-name", "tiny"]
+    flags = ["--omni", "--strict-settings", "--dtype", "float32", "--served-model-name", "tiny"]
     with Server(checkpoint("qwen-image"), *flags, env={"OMP_DISPLAY_ENV": "verbose"}, cold=True) as running:
         yield running
 

@@ -19,7 +19,7 @@ CLIP = dict(prompt="a cat", seed=3, height=32, width=48, num_frames=9, num_infer
 def wan(checkpoint, tmp_path_factory):
     (stages := tmp_path_factory.mktemp("wan") / "stages.yaml").write_text(FOUR_PAIRS)
     flags = ["--num-replicas=2", "--devices=0,1,2,3", "--dtype=float32", "--enforce-eager", "--served-model-name=wan"]
-    with Server(checkpoint("wan22"), "--omni", "--stage-configs-path", stages, *flags) as running:
+    with Server(checkpoint("wan22"), "--omni", "--strict-settings", "--stage-configs-path", stages, *flags) as running:
         yield running
 
 

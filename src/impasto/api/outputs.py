@@ -32,6 +32,8 @@ class OmniRequestOutput:
     multimodal_output: dict[str, Any] = field(default_factory=dict)
     custom_output: dict[str, Any] = field(default_factory=dict)
 
+    set_aside: tuple[str, ...] = ()  # the names of settings that were not applied
+
     @property
     def num_images(self) -> int:
         return len(self.images)
@@ -66,6 +68,7 @@ def build_output(request_id: str, prompt: Any, result: Result, output_type: str 
     output = OmniRequestOutput(
         request_id, prompt, [], seeds, result.replica, result.stage_durations, result.peak_memory_mb
     )
+    output.set_aside = result.set_aside
     if output_type == "latent":
         output.latents = _tensor(np.concatenate(arrays))
         output.final_output_type = "latents"

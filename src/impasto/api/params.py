@@ -40,7 +40,7 @@ def stable_lora_int_id(lora_path: str | os.PathLike[str]) -> int:
 
 @dataclass(kw_only=True)
 class OmniDiffusionSamplingParams:
-    """A field that is left alone takes the model's default. One that the model lacks is refused by name."""
+    """A field that is left alone takes the model's default. One that it lacks is set aside, or refused by name."""
 
     height: int | None = None
     width: int | None = None
@@ -87,6 +87,12 @@ class OmniDiffusionSamplingParams:
         return replace(self, extra_args=copy.deepcopy(self.extra_args))
 
 
+class _Options(dict[str, Any]):
+    """What was set for a call. Its plain keywords are not vLLM-Omni's form, so there an unknown one is a mistake."""
+
+    keywords: frozenset[str] = frozenset()
+
+
 def gather_options(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """What was set, from a params object (or a list with one for each stage) and from plain keywords."""
     if isinstance(params, list | tuple):
@@ -115,7 +121,9 @@ def gather_options(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
             f"output_type must be one of {', '.join(OUTPUT_TYPES)} (got {options['output_type']!r})",
             param="output_type",
         )
-    return options
+    gathered = _Options(options)
+    gathered.keywords = frozenset(keywords)
+    return gathered
 
 
 def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
@@ -146,7 +154,8 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
     audio = media.pop("audio", None)
     voices = [read_voice(each) for each in (audio if isinstance(audio, list) else [audio]) if each is not None]
     inputs = (*_pictures(media, settings), voices)
-    return Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode, *inputs)
+    request = Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode, *inputs)
+    return replace(request, droppable=frozenset(settings).difference(getattr(options, "keywords", options)))
 
 
 def _lora(request: Any, scale: float) -> dict[str, Any] | None:

@@ -74,6 +74,19 @@ def _choices(text: str) -> list[_Choice]:
         ) from None
 
 
+def _refuse_broken_array(path: Path, text: str, is_json: bool) -> None:
+    """Blames the line of the fault. In a text file, only a lone bracket opens an array, since a prompt may have one."""
+    if not re.match(r"\s*\[" if is_json else r"\s*\[\s*[\r\n]", text):
+        return
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        before = text[: error.pos].rstrip()
+        if before.endswith(",") and text[error.pos :].startswith(("]", "}")):
+            raise ConfigError(f"{path}, line {len(before.splitlines())}: JSON allows no trailing comma") from None
+        raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+
+
 def _read(path: Path) -> list[Sample]:
     try:
         content = path.read_bytes()
@@ -88,6 +101,7 @@ def _read(path: Path) -> list[Sample]:
         if (line := raw.strip())
     }
     is_json = path.suffix.lower() in (".json", ".jsonl")
+    _refuse_broken_array(path, text, is_json)
     with suppress(ValueError):
         if isinstance(items := json.loads(text), list):
             objects = [item if isinstance(item, dict) else {"prompt": item} for item in items]

@@ -12,6 +12,7 @@ from impasto.catalog.component_folders import component_in, refuse_wrong_folders
 from impasto.catalog.components import with_needed_components
 from impasto.catalog.families import DEMO, FamilySpec
 from impasto.catalog.headers import is_gguf, refuse_unreadable_format
+from impasto.catalog.hub_access import with_configured_hub
 from impasto.catalog.lora import Lora, startup_loras
 from impasto.catalog.other_models import warn_of_other_models
 from impasto.catalog.pipeline import LACKS, card_of, describe_pipeline, settings_of
@@ -54,6 +55,7 @@ class Model:
         return bool(self.family.implementation)
 
 
+@with_configured_hub
 def open_model(config: EngineConfig, weights: bool = True) -> Model:
     """The model that the settings name, checked and downloaded.
 
@@ -66,7 +68,7 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
     pipeline = checkpoint.pipeline
     if config.model_class_name not in (None, pipeline):
         raise ConfigError(f"model_class_name is {config.model_class_name!r}, but the checkpoint is a {pipeline!r:.80}")
-    family = installed().families.get(pipeline)
+    family = None if config.diffusion_load_format == "diffusers" else installed().families.get(pipeline)
     model = _open_family(config, checkpoint, family) if family else _open_pipeline(config, checkpoint, pipeline)
     if (config.lora_path or config.lora_dir) and not (model.has_family and checkpoint.has_index):
         reason = "is not in the diffusers layout" if model.has_family else "runs as its stock pipeline"
@@ -207,7 +209,10 @@ def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) 
             f" Use num_replicas={layout.world_size * config.num_replicas} instead"
         )
     for name in _FOR_FAMILIES:
-        if (value := getattr(config, name)) != EngineConfig.model_fields[name].default and str(value) != "1":
+        if (value := getattr(config, name)) != EngineConfig.model_fields[name].default and str(value) not in (
+            "1",
+            "diffusers",
+        ):
             raise ConfigError(f"{pipeline!r:.80} runs as its stock pipeline, so {name} cannot apply")
     call = describe_pipeline(config.model, pipeline)
     logger.warning("%s runs as its stock pipeline, one request at a time: without %s", pipeline, LACKS)

@@ -24,7 +24,7 @@ from impasto.catalog.pipeline_arguments import (
 )
 from impasto.catalog.settings import ClipSettings, Extent, Prompt, Settings, is_neutral, too_many_pixels
 from impasto.config.ceilings import MAX_FRAMES, MAX_PICTURES
-from impasto.errors import CheckpointError, RequestError, describe_invalid, nearest
+from impasto.errors import CheckpointError, RequestError, describe_invalid, nearest, supported
 
 LACKS = "batching, compilation and parallelism within a replica"
 _SCALARS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "str": Prompt}
@@ -128,7 +128,8 @@ class PipelineSettings(Settings):
         arguments = {}
         for name, value in self._for_the_call(given).items():
             if name not in usable:
-                raise RequestError(f"{name!r:.80} is not a setting of this pipeline{nearest(name, usable)}", param=name)
+                hint = nearest(name, usable) + supported(usable)
+                raise RequestError(f"{name!r:.80} is not a setting of this pipeline{hint}", param=name)
             arguments[name] = _typed(name, value, call[name]["type"])
         if arguments.get("true_cfg_scale", 1) > 1 and "negative_prompt" in usable:
             arguments.setdefault("negative_prompt", " ")  # or these pipelines do not guide

@@ -84,6 +84,7 @@ class Settings(BaseModel):
     voice_counts: ClassVar[range] = range(1)
     cfg_scale_name: ClassVar[str] = "guidance_scale"  # the setting that turns the negative branch on
     takes_mask: ClassVar[bool] = False
+    read_by_vllm_omni: ClassVar[frozenset[str]] = frozenset()  # it lacks them, and they are never set aside
     transparent: ClassVar[bool] = False  # its pictures have an alpha channel
     text_in_sequence: ClassVar[bool] = True  # its text passes through the blocks; not so for cross-attention
 
@@ -222,6 +223,10 @@ class Settings(BaseModel):
         pixels = self.height * self.width * self.latent_frames
         pixels += sum(picture.image.width * picture.image.height for picture in self.inputs.references)
         return pixels // side**2 * self.rows
+
+    def idle_settings(self, given: Given) -> set[str]:
+        """Those of its fields that `check` would refuse and vLLM-Omni would drop, which may be set aside."""
+        return set()
 
     # The hooks of a family, in the order in which `resolve_settings` calls them.
 

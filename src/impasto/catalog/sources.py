@@ -1,5 +1,6 @@
 """A file or a folder as a user names it: on this machine, or in a repository on the hub."""
 
+import difflib
 import glob
 import json
 import os
@@ -12,7 +13,7 @@ from urllib.parse import quote, unquote
 
 from impasto.catalog import hub
 from impasto.catalog.weight_names import choose_weights
-from impasto.errors import CheckpointError, nearest
+from impasto.errors import CheckpointError
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -148,7 +149,9 @@ def _on_hub(given: str, repo: str, revision: str | None, name: str) -> Source:
     known = _all_files(source)
     if source.name and not any(f"{file}/".startswith(f"{source.name}/") for file in known):
         place = repo if source.listing else f"the hub cannot be reached, and the cache of {repo}"
-        raise CheckpointError(f"{place} has no {source.name!r:.200}{nearest(source.name, known)}")
+        alike = difflib.get_close_matches(source.name, known, n=1, cutoff=0.75)
+        hint = f" (did you mean {alike[0]!r}?)" if alike else ""
+        raise CheckpointError(f"{place} has no {source.name!r:.200}{hint}")
     return source
 
 

@@ -240,7 +240,8 @@ class Dispatcher:
         entry.outputs[task.id] = output
         if len(entry.outputs) == len(entry.jobs):
             outputs = [entry.outputs[job.id] for job in entry.jobs]
-            self._settle(entry, Result(outputs, task.replica, entry.stopwatch.durations, entry.peak_memory_mb))
+            result = Result(outputs, task.replica, entry.stopwatch.durations, entry.peak_memory_mb, task.job.set_aside)
+            self._settle(entry, result)
 
     def _take_failures(self, tasks: list[Task], failures: dict[str, ImpastoError], group: GroupState) -> None:
         """Ends or retries the requests whose jobs raised in workers that go on."""

@@ -52,7 +52,7 @@ class Engine:
         self._admission = Admission(config, self._dispatcher.seconds_to_next_finish)
         self._backend = group_maker(config, self.model)
         self._driver = Driver(self._dispatcher, self._backend)
-        self.metrics = Metrics(self.status)
+        self.metrics = Metrics(self.status, self.model.family.settings.model_fields)
         self._dispatcher.on_command_done = self.metrics.command_done
         self.ledger = self._dispatcher.ledger
         self._dispatcher.costs.use_configs(self.model, config)

@@ -16,7 +16,7 @@ from impasto.server.errors import handle_errors
 from impasto.server.guards.admission_middleware import AdmissionMiddleware
 from impasto.server.guards.keys import KeyCheck
 from impasto.server.playground import routes as playground
-from impasto.server.request_tracing import RequestTracing
+from impasto.server.request_tracing import SET_ASIDE_HEADER, RequestTracing
 from impasto.server.routes import admin, chat, docs_page, health, images, metrics, profile, sleep, videos
 from impasto.server.routes.openapi import describe_api
 from impasto.server.service import Service
@@ -39,7 +39,9 @@ def build_app(
         if upkeep:
             upkeep.cancel()
 
-    app = _TracedApp(title="Impasto", version=version("impasto"), lifespan=lifespan, docs_url=None, redoc_url=None)
+    has_docs = not service.options.disable_fastapi_docs
+    pages: dict[str, Any] = dict(docs_url=None, redoc_url=None, openapi_url="/openapi.json" if has_docs else None)
+    app = _TracedApp(title="Impasto", version=version("impasto"), lifespan=lifespan, **pages)
     app.openapi = cache(partial(describe_api, app, service, keyed=bool(api_keys)))  # type: ignore[method-assign]
     app.state.service = service
     app.state.has_stats = has_stats
@@ -56,10 +58,18 @@ def build_app(
             allow_methods=options.allowed_methods,
             allow_headers=options.allowed_headers,
             allow_credentials=options.allow_credentials,
-            expose_headers=["X-Request-Id", "X-Seed", "X-Warning", "Retry-After", "Content-Disposition"],
+            expose_headers=[
+                "X-Request-Id",
+                "X-Seed",
+                "X-Warning",
+                "Retry-After",
+                "Content-Disposition",
+                SET_ASIDE_HEADER,
+            ],
         )
     for routes in (health, metrics, docs_page, images, chat, videos, sleep, admin, playground):
-        app.include_router(routes.router)
+        if has_docs or routes is not docs_page:
+            app.include_router(routes.router)
     if service.engine.config.profiler_config.profiler:
         app.include_router(profile.router)
     created = int(time.time())

@@ -88,13 +88,16 @@ class VideoJobs:
 
     async def create(self, job: Job, request: Request, uploads: Uploads) -> Record:
         record = new_record(job, request.prompt, self._model_name)
-        asked = dict(prompt=request.prompt, settings=request.settings, generator_device=request.generator_device)
+        # Without what was set aside, which a strict server would refuse after a restart.
+        applied = {name: value for name, value in request.settings.items() if name not in job.set_aside}
+        asked = dict(prompt=request.prompt, settings=applied, generator_device=request.generator_device)
         stored = StoredJob(dict(record), asked, uploads, current_caller())
         try:
             await self._thread.call_unless_hung(self._keeper.add, stored)
         except (asyncio.CancelledError, StorageError):  # it may yet be added, and the client will never learn its id
             self._thread.submit(self._keeper.withdraw, stored.id)
             raise
+        self._engine.metrics.set_aside.note(job.set_aside)
         self._runner_of(stored)
         self._changed.set()
         return record

@@ -18,6 +18,7 @@ class Flux2Settings(CfgSettings):
     rounds_size_down = True
     takes_mask = True
     max_aspect_ratio = 8
+    read_by_vllm_omni = frozenset({"caption_upsample_temperature"})
 
     guidance_scale: Scale = 4.0
     max_sequence_length: int = Field(default=512, ge=1, le=1024)
@@ -90,7 +91,12 @@ def _within_a_megapixel(picture: Image.Image) -> Size:
 
 
 class Flux2KleinSettings(Flux2Settings):
+    read_by_vllm_omni = frozenset({"padding_mask_crop"})
+
     text_encoder_out_layers: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (9, 18, 27)
+
+    def idle_settings(self, given: Given) -> set[str]:
+        return {"negative_prompt"} if self.is_distilled(given.checkpoint) else set()
 
     @classmethod
     def is_distilled(cls, checkpoint: Checkpoint) -> bool:

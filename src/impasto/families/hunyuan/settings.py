@@ -49,6 +49,7 @@ class HunyuanSettings(Settings):
         max_completion_tokens="max_new_tokens",
     )
     text_in_sequence = False  # it is a prefix, whose keys and values are cached
+    read_by_vllm_omni = frozenset({"guidance_rescale"})
 
     guidance_scale: Scale = 5.0
     flow_shift: Shift = 3.0
@@ -126,6 +127,9 @@ class HunyuanSettings(Settings):
         drops_thoughts = self.drop_think and self.bot_task == "think_recaption"
         drawing = checkpoint.system_prompt("en_recaption") if drops_thoughts and writing else writing
         return self.derive(_system_texts=(writing, drawing))
+
+    def idle_settings(self, given: Given) -> set[str]:
+        return {"negative_prompt"} if self._preset(given) == "custom" else {"negative_prompt", "system_prompt"}
 
     def _preset(self, given: Given) -> str:
         """The name of the system prompt that applies."""

@@ -17,10 +17,18 @@ from impasto.catalog.settings import (
 from impasto.config.ceilings import MAX_FRAMES
 from impasto.errors import RequestError
 
+_GUIDANCE_KEYS = ("cfg_scale", "cfg_guidance_scale", "stg_scale", "stg_guidance_scale", "rescale_scale", "stg_blocks")
+_READ_BY_VLLM_OMNI = frozenset(
+    {f"{modality}_{key}" for modality in ("video", "audio") for key in _GUIDANCE_KEYS}
+    | {"video_modality_scale", "a2v_guidance_scale", "v2a_guidance_scale", "stage_1_sigmas", "stage_2_sigmas"}
+    | {"image_crf", "audio_latents", "decode_timestep", "decode_noise_scale"}
+)
+
 
 class LtxSettings(ClipSettings, FlowSettings):
     aliases: ClassVar = {"frame_rate": "fps"}
     frames_per_latent = 8
+    read_by_vllm_omni = _READ_BY_VLLM_OMNI
     text_in_sequence = False
     min_tokens_across = 2  # its VAE pads by reflection
 

@@ -51,6 +51,13 @@ class WanSettings(ClipSettings):
         if "guidance_scale" in given.names and self.guided and ratio == 1:
             yield "guidance_scale only turns guidance on: at boundary_ratio=1 the steps take guidance_scale_2"
 
+    def idle_settings(self, given: Given) -> set[str]:
+        """With one transformer, vLLM-Omni's text-to-video pipeline still changes to the second scale half-way."""
+        changes_scale = self.guidance_scale_2 not in (None, self.guidance_scale)
+        if given.checkpoint.has_two_stages or (changes_scale and given.checkpoint.pipeline == "WanPipeline"):
+            return set()
+        return {"guidance_scale_2", "boundary_ratio"}
+
     @property
     def latent_frames(self) -> int:
         """The latent frames. As in the pipeline, a multiple of four is rounded up."""

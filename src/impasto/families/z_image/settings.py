@@ -8,6 +8,8 @@ from impasto.catalog.settings import FlowSettings, Scale, Shift
 
 
 class ZImageSettings(FlowSettings):
+    read_by_vllm_omni = frozenset({"cfg_normalize"})  # which is cfg_normalization here
+
     guidance_scale: Scale = 5.0
     cfg_normalization: Scale = 0.0
     cfg_truncation: Scale = 1.0

@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
@@ -19,6 +20,7 @@ from impasto.media.picture_headers import opening_bytes
 from impasto.media.pictures import MAX_INPUT_BYTES, read_header, read_mask, read_picture
 from impasto.media.sounds import LONGEST_VOICE, read_voice, voice_reading_bytes
 from impasto.request import Request
+from impasto.server.bodies.local_files import is_file_url, read_local_file
 
 # The names that OpenAI's and vLLM-Omni's clients use, in the order that the pictures are taken.
 _PICTURE_FIELDS = ("image", "images", "url", "input_reference", "input_references", "image_reference")
@@ -107,6 +109,7 @@ async def take_uploads(
     allowed_hosts: Collection[str],
     most: int = MAX_PICTURES,
     reserve: Reserve = lambda more: None,
+    folder: Path | None = None,
 ) -> Uploads:
     """Removes the files from a request's fields. `reserve` hears of each byte that the body did not hold as it is."""
     if fields.get("last_image") and not any(map(fields.get, _PICTURE_FIELDS)):
@@ -123,7 +126,7 @@ async def take_uploads(
                 param=own[-1][0],
             )
     files = {
-        kind: [await _bytes_of(name, source, allowed_hosts, reserve) for name, source in own]
+        kind: [await _bytes_of(name, source, allowed_hosts, reserve, folder) for name, source in own]
         for kind, own in sources.items()
     }
     params = {(kind, index): name for kind, own in sources.items() for index, (name, _) in enumerate(own)}
@@ -142,7 +145,9 @@ def _pop_sources(fields: dict[str, Any], names: tuple[str, ...]) -> list[tuple[s
     return sources
 
 
-async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str], reserve: Reserve) -> bytes:
+async def _bytes_of(
+    name: str, source: Any, allowed_hosts: Collection[str], reserve: Reserve, folder: Path | None = None
+) -> bytes:
     while isinstance(source, dict):
         if source.get("file_id"):
             raise _refusal(name, "has a file_id, and this server stores no files; send the file itself")
@@ -150,6 +155,8 @@ async def _bytes_of(name: str, source: Any, allowed_hosts: Collection[str], rese
     if isinstance(source, str):
         if source[:8].lower().startswith(("http://", "https://")):
             return await _fetch(name, source, allowed_hosts, reserve)
+        if is_file_url(source):
+            return await read_local_file(name, source, folder, partial(_check_size, name), reserve)
         reserve(min(len(source) * 3 // 4, MAX_INPUT_BYTES))
         source = await _from_base64(name, source)
     if not isinstance(source, bytes):

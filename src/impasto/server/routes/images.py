@@ -60,11 +60,12 @@ async def _answer(
     body.check_stream()
     service.check_name(body.model)
     can_be_transparent = service.engine.intake.defaults.transparent and body.kind != "jpeg"
+    request = replace(build_request(body.prompt, body.settings), previews=body.partial_images or 0)
     if body.background == "transparent" and not can_be_transparent:
-        raise RequestError(
+        refusal = RequestError(
             "background=transparent needs a model that makes layers, and png or webp", param="background"
         )
-    request = replace(build_request(body.prompt, body.settings), previews=body.partial_images or 0)
+        request = service.set_aside_or_raise(request, "background", body.background, refusal)
     if body.stream:
         return ImageEvents(topic, body, await service.prepare(request, uploads, body.kind), http, service).response()
     request_id, result = await service.run(request, uploads, http, body.kind)

@@ -36,6 +36,7 @@ async def create_video(http: HttpRequest, service: Served) -> Response:
     request, uploads = await _read(http, service)
     (job,) = (await service.prepare(request, uploads)).jobs
     http.state.warnings = job.warnings
+    http.state.set_aside = job.set_aside
     return JSONResponse(await service.video_jobs().create(job, request, uploads))
 
 
@@ -122,7 +123,8 @@ async def _read(http: HttpRequest, service: Service) -> tuple[Request, Uploads]:
     count_field = "n" if "n" in fields else "num_outputs_per_prompt"
     request = build_request(prompt, fields)
     if (request.count or 1) > 1:
-        raise RequestError(
+        refusal = RequestError(
             "num_outputs_per_prompt must be 1 on the video routes, which give one file", param=count_field
         )
+        request = service.set_aside_or_raise(request, "num_outputs_per_prompt", request.count, refusal)
     return replace(request, count=1), uploads
