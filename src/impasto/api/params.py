@@ -42,7 +42,7 @@ def stable_lora_int_id(lora_path: str | os.PathLike[str]) -> int:
 
 @dataclass(kw_only=True)
 class OmniDiffusionSamplingParams:
-    """A field that is left alone takes the model's default. One that the model lacks is refused by name."""
+    """A field that is left alone takes the model's default. One that it lacks is set aside, or refused by name."""
 
     height: int | None = None
     width: int | None = None
@@ -94,6 +94,12 @@ class OmniDiffusionSamplingParams:
         return replace(self, extra_args=copy.deepcopy(self.extra_args))
 
 
+class _Options(dict[str, Any]):
+    """What was set for a call. Its plain keywords are not vLLM-Omni's form, so there an unknown one is a mistake."""
+
+    keywords: frozenset[str] = frozenset()
+
+
 def gather_options(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """What was set, from a params object (or a list with one for each stage) and from plain keywords."""
     if isinstance(params, list | tuple):
@@ -122,7 +128,9 @@ def gather_options(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
             f"output_type must be one of {', '.join(OUTPUT_TYPES)} (got {options['output_type']!r})",
             param="output_type",
         )
-    return options
+    gathered = _Options(options)
+    gathered.keywords = frozenset(keywords)
+    return gathered
 
 
 def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
@@ -166,6 +174,7 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
         *inputs,
         control=None if control is None else read_picture(control, "control_image", "control_image"),
         video=None if video is None else read_video(video, "video", "video"),
+        droppable=frozenset(settings).difference(getattr(options, "keywords", options)),
     )
 
 
