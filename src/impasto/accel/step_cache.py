@@ -58,15 +58,20 @@ class StepCache:
             self._networks = networks
             self._samples = []
         self._next_run = step + 1
+        sample = _Sample(step, self.timesteps[step], predictions)
+        if self._samples and self._samples[-1].time == sample.time:
+            # Heun predicts twice at each time. Two such predictions nearly agree, which says nothing of the next time.
+            self._samples[-1] = sample
+            return
         if len(self._samples) == 2 and step + 1 >= self.config.max_warmup_steps:
             pairs = zip(self._extrapolate(step), predictions, strict=True)
             errors = torch.stack([(guess - true).abs().mean() / true.abs().mean() for guess, true in pairs])
             self._next_run += self._skips(step, float(agree(errors.max().float())))
-        self._samples = [*self._samples[-1:], _Sample(step, self.timesteps[step], predictions)]
+        self._samples = [*self._samples[-1:], sample]
 
     def _extrapolate(self, step: int) -> list[Tensor]:
         older, newer = self._samples
-        stride = (self.timesteps[step] - older.time) / (newer.time - older.time) if newer.time != older.time else 1.0
+        stride = (self.timesteps[step] - older.time) / (newer.time - older.time)
         pairs = zip(older.predictions, newer.predictions, strict=True)
         return [torch.lerp(first, second, stride) for first, second in pairs]
 
@@ -76,10 +81,17 @@ class StepCache:
         A line through two points errs in proportion to the product of the distances from them.
         """
         older, newer = self._samples
-        gap = step - newer.step
-        curvature = error / (gap * (step - older.step))
-        most = self.config.max_continuous_cached_steps
+        gap = self._times_between(newer.step, step)
+        curvature = error / (gap * self._times_between(older.step, step))
+        most = min(self.config.max_continuous_cached_steps, len(self.timesteps) - 1 - step)
         skips = 0
-        while skips < most and curvature * (skips + 1) * (skips + 1 + gap) < self.config.threshold:
+        while skips < most:
+            ahead = max(1, self._times_between(step, step + skips + 1))
+            if not curvature * ahead * (ahead + gap) < self.config.threshold:
+                break
             skips += 1
         return skips
+
+    def _times_between(self, earlier: int, later: int) -> int:
+        """The distance between two steps: how often the time changes."""
+        return len(set(self.timesteps[earlier : later + 1])) - 1

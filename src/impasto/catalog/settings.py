@@ -11,6 +11,15 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
 from impasto.catalog.lora import Loras
+from impasto.catalog.samplers import (
+    FULL_NOISE,
+    SamplerName,
+    Sigmas,
+    Timesteps,
+    check_gaps,
+    predictions_for,
+    sampler_of,
+)
 from impasto.config.ceilings import MAX_FRAMES, MAX_PROMPT_CHARACTERS, MAX_STEPS
 from impasto.errors import RequestError
 from impasto.request import merge_settings
@@ -28,6 +37,7 @@ Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), AfterValidator(
 Scale = Annotated[float, Field(ge=0, le=1000)]  # far beyond this, guidance overflows
 Share = Annotated[float, Field(ge=0, le=1)]
 Shift = Annotated[float, Field(ge=0.01, le=100)]  # far beyond these, a schedule's steps round to one another
+FrameRate = Annotated[float, Field(ge=1, le=240)]
 Side = Annotated[int, Field(ge=1, le=16383)]  # the most that every output format can hold
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 _BYTES_PER_TOKEN = 4  # of UTF-8, which is about right for English and for Chinese
@@ -93,6 +103,10 @@ class Settings(BaseModel):
     width: Side = 1024
     num_frames: int = Field(default=1, ge=1, le=1)
     num_inference_steps: Steps = 50
+    sample_solver: SamplerName | None = None  # None is the checkpoint's scheduler
+    sigmas: Sigmas | None = None  # which the model's shift then moves
+    timesteps: Timesteps | None = None  # which only `flow_shift` moves
+    flow_shift: Shift | None = None  # in place of the model's shift
 
     # What is derived is private, so that no request can name it.
     _inputs: Inputs = PrivateAttr(Inputs())
@@ -164,6 +178,21 @@ class Settings(BaseModel):
         return [self.prompt, self.negative_prompt or ""] if self.guided else [self.prompt]
 
     @property
+    def levels_name(self) -> str | None:
+        """The setting that spells out the noise levels, if one does."""
+        return next((name for name in ("sigmas", "timesteps") if getattr(self, name)), None)
+
+    @property
+    def asked_sigmas(self) -> list[float] | None:
+        """The noise levels that are spelled out, from 1 downwards."""
+        return [timestep / FULL_NOISE for timestep in self.timesteps] if self.timesteps else self.sigmas
+
+    @property
+    def expected_steps(self) -> int:
+        """The steps that the engine will count: one for each time that the network predicts."""
+        return predictions_for(self.num_inference_steps, self.sample_solver)
+
+    @property
     def latent_frames(self) -> int:
         return 1
 
@@ -230,9 +259,26 @@ class Settings(BaseModel):
         """How many input pictures a request may have."""
         return range(1)
 
+    def check_sampling(self, given: Given) -> None:
+        """Raises `RequestError` for noise levels that contradict another setting, or that the sampler cannot follow."""
+        name = self.levels_name
+        sigmas = self.asked_sigmas
+        if name is None or sigmas is None:
+            return
+        if self.sigmas and self.timesteps:
+            raise RequestError("sigmas and timesteps both set the noise levels; give one of them", param="timesteps")
+        if "num_inference_steps" in self.model_fields_set and self.num_inference_steps != len(sigmas):
+            raise RequestError(
+                f"num_inference_steps is {self.num_inference_steps}, but the {name} make it {len(sigmas)};"
+                " leave one of them out",
+                param=name,
+            )
+        check_gaps(sigmas, self.sample_solver or sampler_of(given.checkpoint.config("scheduler")), name)
+
     def implied_values(self) -> dict[str, Any]:
         """The settings that follow from others."""
-        return {}
+        sigmas = self.asked_sigmas
+        return {"num_inference_steps": len(sigmas)} if sigmas else {}
 
     def size_from_pictures(self, given: Given) -> Size | None:
         """The output's size for a request with pictures. None keeps the default."""
@@ -289,24 +335,26 @@ class Settings(BaseModel):
         return lower
 
 
-class FlowSettings(Settings):
-    """The settings of a model whose schedule the caller may spell out."""
-
-    sigmas: list[Annotated[float, Field(gt=0, le=1)]] | None = Field(default=None, min_length=1, max_length=MAX_STEPS)
-
-    def implied_values(self) -> dict[str, Any]:
-        steps = {"num_inference_steps": len(self.sigmas)} if self.sigmas else {}
-        return super().implied_values() | steps
-
-
 class ClipSettings(Settings):
     """The settings of a model that makes video."""
 
+    aliases: ClassVar[dict[str, str]] = {"frame_rate": "fps"}
     frames_per_latent: ClassVar[int] = 1  # after the first, which has one frame
+    reads_frame_rate: ClassVar[bool] = False  # its network is told the rate
 
     num_frames: int = Field(default=81, ge=1, le=MAX_FRAMES)
-    fps: float = Field(default=16.0, ge=1, le=240)
+    fps: FrameRate = 16.0
+    model_fps: FrameRate | None = None  # the rate that the network is told, where that is not the file's
     seconds: float | None = Field(default=None, gt=0)  # sets the frames, unless they are given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _two_rates(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """As in vLLM-Omni, where both are given `frame_rate` is the model's rate and `fps` the file's."""
+        if cls.model_config.get("extra") == "allow" or given.get("fps") is None or "frame_rate" not in given:
+            return given
+        others = {name: value for name, value in given.items() if name != "frame_rate"}
+        return merge_settings(others, {"model_fps": given["frame_rate"]})
 
     @model_validator(mode="after")
     def _not_too_long(self) -> Self:
@@ -325,9 +373,18 @@ class ClipSettings(Settings):
         later_latents = max(0, round((frames - 1) / self.frames_per_latent))
         return super().implied_values() | {"num_frames": 1 + later_latents * self.frames_per_latent}
 
+    def guidance_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().guidance_warnings(given)
+        if self.network_fps != self.fps and not self.reads_frame_rate:
+            yield "frame_rate has no effect beside fps, since this model is not told its rate"
+
     @property
     def frame_rate(self) -> float:
         return self.fps
+
+    @property
+    def network_fps(self) -> float:
+        return self.model_fps or self.fps
 
     @property
     def latent_frames(self) -> int:
@@ -338,7 +395,7 @@ class ClipSettings(Settings):
         return (self.latent_frames - 1) * self.frames_per_latent + 1
 
 
-class TrueCfgSettings(FlowSettings):
+class TrueCfgSettings(Settings):
     """The settings of a model whose pipeline guides only with a negative prompt. Here, a scale is enough."""
 
     rounds_size_down = True
@@ -356,7 +413,7 @@ class TrueCfgSettings(FlowSettings):
         return self
 
 
-class CfgSettings(FlowSettings):
+class CfgSettings(Settings):
     """The settings of a model with classifier-free guidance, which a scale above 1 turns on."""
 
     guidance_scale: Scale

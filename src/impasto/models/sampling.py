@@ -1,6 +1,6 @@
 """Sampling, for every family: the starting noise, the schedule, the sampler's step and the mask.
 
-The checkpoint's own diffusers scheduler does the arithmetic, and is called as the stock pipelines call it.
+A diffusers scheduler does the arithmetic, and is called as the stock pipelines call it.
 """
 
 import inspect
@@ -16,7 +16,8 @@ from PIL import Image
 from torch import Tensor
 
 from impasto.accel.no_waiting import NoWaiting
-from impasto.errors import RequestError, one_line
+from impasto.catalog.samplers import Sampler
+from impasto.errors import RequestError
 from impasto.models.canvas import Mask
 from impasto.request import Noise
 from impasto.tensors import to_device
@@ -70,28 +71,24 @@ def initial_latents(
 
 @dataclass(frozen=True)
 class Schedule:
-    """What a family asks of the checkpoint's scheduler: the arguments that its stock pipeline passes."""
+    """What a family asks of the checkpoint's scheduler: the arguments that its stock pipeline passes.
+
+    A request's `sample_solver`, `sigmas`, `timesteps` and `flow_shift` are laid over it, in `schedulers`.
+    """
 
     steps: int
     sigmas: Any = None  # before any shift, as a list or an array; None leaves the spacing to the scheduler
     mu: float | None = None  # for a scheduler that shifts by the picture's size
     shift: float | None = None  # in place of the scheduler's own
-    timesteps: Tensor | None = None  # for a network that counts time otherwise than the scheduler
+    timesteps: Tensor | None = None  # in place of those that the scheduler derives from the sigmas
     needs_begin_index: bool = True  # the stock pipeline fails with a scheduler that cannot be told where to begin
+    yields_spacing: bool = False  # the stock pipeline withholds its sigmas from a scheduler with `use_flow_sigmas`
+    sampler: Sampler | None = None  # in place of the checkpoint's scheduler
+    shift_only: bool = False  # nothing in the scheduler's config may stretch or respace the sigmas
 
 
-def even_sigmas(steps: int, asked: list[float] | None = None) -> np.ndarray:
-    """The request's sigmas, or else evenly spaced ones."""
-    return np.array(asked) if asked else np.linspace(1.0, 1 / steps, steps)
-
-
-def sigmas_unless_self_spaced(config: Mapping[str, Any], steps: int, asked: list[float] | None) -> np.ndarray | None:
-    """`even_sigmas`, for the pipelines that leave the spacing to a scheduler whose config has `use_flow_sigmas`."""
-    if not config.get("use_flow_sigmas"):
-        return even_sigmas(steps, asked)
-    if asked:
-        raise RequestError("sigmas cannot apply, since this checkpoint's scheduler has use_flow_sigmas", param="sigmas")
-    return None
+def even_sigmas(steps: int) -> np.ndarray:
+    return np.linspace(1.0, 1 / steps, steps)
 
 
 def size_shift(config: Mapping[str, Any], image_tokens: int, **defaults: float) -> float:
@@ -99,44 +96,6 @@ def size_shift(config: Mapping[str, Any], image_tokens: int, **defaults: float) 
     line = {key: config.get(key, default) for key, default in (_SIZE_SHIFT_DEFAULTS | defaults).items()}
     slope = (line["max_shift"] - line["base_shift"]) / (line["max_image_seq_len"] - line["base_image_seq_len"])
     return line["base_shift"] + slope * (image_tokens - line["base_image_seq_len"])
-
-
-def new_scheduler(pattern: Any, schedule: Schedule) -> Any:
-    """A scheduler like `pattern`, set to the schedule, on the host."""
-    scheduler = type(pattern).from_config(pattern.config, **_config_changes(pattern, schedule))
-    arguments: dict[str, Any] = {} if schedule.mu is None else {"mu": schedule.mu}
-    try:
-        if schedule.sigmas is None:
-            scheduler.set_timesteps(schedule.steps, **arguments)
-        else:
-            scheduler.set_timesteps(sigmas=schedule.sigmas, **arguments)
-        if schedule.needs_begin_index or hasattr(scheduler, "set_begin_index"):
-            scheduler.set_begin_index(0)  # or else it searches its timesteps, which waits for the device
-    except Exception as error:  # each scheduler refuses in its own way
-        reason = one_line(error) or type(error).__name__
-        raise RequestError(
-            f"the {type(pattern).__name__} cannot follow this schedule: {reason}",
-            param="num_inference_steps" if schedule.sigmas is None else "sigmas",
-        ) from None
-    if schedule.timesteps is not None:
-        scheduler.timesteps = schedule.timesteps
-    return scheduler
-
-
-def _config_changes(pattern: Any, schedule: Schedule) -> dict[str, Any]:
-    config = pattern.config
-    changes: dict[str, Any] = {}
-    if schedule.shift is not None:
-        if not config.get("use_flow_sigmas") and "shift" not in config:
-            raise RequestError(
-                f"flow_shift cannot apply, since the {type(pattern).__name__} has no shift", param="flow_shift"
-            )
-        changes["shift" if "shift" in config else "flow_shift"] = schedule.shift
-        changes["use_dynamic_shifting"] = False
-    ends_as_noise = schedule.steps == 1 if schedule.sigmas is None else schedule.sigmas[-1] > 0.999
-    if ends_as_noise and config.get("shift_terminal"):  # as a lone step does; stretching it divides zero by zero
-        changes["shift_terminal"] = 0.0
-    return {key: value for key, value in changes.items() if key in config}
 
 
 @dataclass(frozen=True)
@@ -225,10 +184,3 @@ def _sigmas_of(scheduler: Any) -> list[float]:
     if sigmas is None or len(sigmas) < steps:
         sigmas = scheduler.timesteps / scheduler.config.get("num_train_timesteps", 1000)
     return [*sigmas[:steps].tolist(), 0.0]
-
-
-def rehearse(pattern: Any, schedule: Schedule) -> None:
-    """Takes all of a schedule's steps on a few numbers, and raises if the scheduler cannot."""
-    trajectory = Trajectory.start(new_scheduler(pattern, schedule), torch.ones(1, 2, 2, 2), Noise(seed=0))
-    for _ in trajectory.timesteps:
-        trajectory.take_step(trajectory.latents / 2)

@@ -1,21 +1,22 @@
 """The settings and rules of DreamID-Omni."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from PIL import Image
 from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, opaque
-from impasto.catalog.settings import ClipSettings, Prompt, Scale, Shift, Side
+from impasto.catalog.settings import ClipSettings, Prompt, Scale, Side
 from impasto.errors import RequestError
 from impasto.request import Sound
 
 
 class DreamIdSettings(ClipSettings):
-    aliases: ClassVar = dict(
+    aliases: ClassVar = ClipSettings.aliases | dict(
         video_cfg_scale="guidance_scale",
         video_negative_prompt="negative_prompt",
+        solver_name="sample_solver",
         shift="flow_shift",
         sample_steps="num_inference_steps",
     )
@@ -33,8 +34,6 @@ class DreamIdSettings(ClipSettings):
     video_ref_cfg_scale: Scale = 1.5
     audio_cfg_scale: Scale = 4.0
     audio_ref_cfg_scale: Scale = 2.0
-    flow_shift: Shift = 5.0
-    solver_name: Literal["unipc"] = "unipc"
     generate_sound: bool = True
 
     @property

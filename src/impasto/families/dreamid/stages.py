@@ -77,7 +77,7 @@ class DreamIdDenoiser(Denoiser[DreamIdSettings]):
 
     def schedule(self, settings: DreamIdSettings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
-        return Schedule(steps, np.linspace(0.999, 0, steps + 1)[:-1], shift=settings.flow_shift)
+        return Schedule(steps, np.linspace(0.999, 0, steps + 1)[:-1], shift=5.0)
 
     def prepare(self, settings: DreamIdSettings, encoded: Encoded, noise: Noise) -> State[DreamIdSettings]:
         if noise.latents is not None:

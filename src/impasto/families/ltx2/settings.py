@@ -1,14 +1,14 @@
 """The settings and rules of LTX-2."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.inputs import Given
 from impasto.catalog.settings import (
     ClipSettings,
-    FlowSettings,
+    FrameRate,
     Scale,
     Share,
     Side,
@@ -18,8 +18,8 @@ from impasto.config.ceilings import MAX_FRAMES
 from impasto.errors import RequestError
 
 
-class LtxSettings(ClipSettings, FlowSettings):
-    aliases: ClassVar = {"frame_rate": "fps"}
+class LtxSettings(ClipSettings):
+    reads_frame_rate = True
     frames_per_latent = 8
     text_in_sequence = False
     min_tokens_across = 2  # its VAE pads by reflection
@@ -27,7 +27,7 @@ class LtxSettings(ClipSettings, FlowSettings):
     height: Side = 512
     width: Side = 768
     num_frames: int = Field(default=121, ge=1, le=MAX_FRAMES)
-    fps: float = Field(default=24.0, ge=1, le=240)
+    fps: FrameRate = 24.0
     num_inference_steps: Steps = 30
     max_sequence_length: int = Field(default=1024, ge=128, le=1024, multiple_of=128)
     guidance_scale: Scale = 3.0
@@ -80,7 +80,7 @@ class LtxSettings(ClipSettings, FlowSettings):
                 f"spatio_temporal_guidance_blocks must be below {blocks}, the number of blocks",
                 param="spatio_temporal_guidance_blocks",
             )
-        if self.num_frames / self.fps < 0.04:
+        if self.num_frames / self.network_fps < 0.04:
             raise RequestError(
                 "num_frames / fps must be at least 0.04 s, the length of one sound token", param="num_frames"
             )

@@ -92,20 +92,20 @@ class Ltx2Denoiser(Denoiser[LtxSettings]):
     def schedule(self, settings: LtxSettings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
         mu = size_shift(self.scheduler.config, image_tokens, base_image_seq_len=1024, base_shift=0.95, max_shift=2.05)
-        return Schedule(steps, even_sigmas(steps, settings.sigmas), mu)
+        return Schedule(steps, even_sigmas(steps), mu)
 
     def prepare(self, settings: LtxSettings, encoded: Encoded, noise: Noise) -> State[LtxSettings]:
         if noise.latents is not None:
             raise RequestError("LTX-2 takes a seed or a generator, not latents", param="latents")
         sides = self._sides(settings)
-        length = round(settings.num_frames / settings.fps * self.sound_latents_per_second)
+        length = round(settings.num_frames / settings.network_fps * self.sound_latents_per_second)
         shapes = [(1, self.channels, *sides), (1, self.sound_channels, length, self.mel_bins)]
         video, sound = draw(noise, shapes, torch.float32, self.device)
         parts = [video.flatten(2).transpose(1, 2), sound.transpose(1, 2).flatten(2)]
         width = max(part.shape[2] for part in parts)
         latents = torch.cat([F.pad(part, (0, width - part.shape[2])) for part in parts], dim=1)
 
-        fps = settings.fps / settings.motion_speed
+        fps = settings.network_fps / settings.motion_speed
         video_coordinates = self.video_ropes[0].prepare_video_coords(1, *sides, self.device, fps=fps)
         sound_coordinates = self.sound_ropes[0].prepare_audio_coords(1, length, self.device)
         video_tables = self._rope_tables(self.video_ropes, video_coordinates)
