@@ -145,6 +145,10 @@ def test_frame_rate_is_fps_unless_both_are_given(job):
     assert both.warnings == ("frame_rate has no effect beside fps, since this model is not told its rate",)
 
 
+def test_a_mu_that_is_overruled_is_named(job):
+    assert job("sd3-medium", mu=1, timesteps=[900]).warnings == ("mu has no effect beside flow_shift or timesteps",)
+
+
 def test_dreamid_keeps_upstreams_names(job):
     settings = job("dreamid", solver_name="euler", shift=3, frame_rate=24).settings
     assert (settings.sample_solver, settings.flow_shift, settings.fps) == ("euler", 3, 24)

@@ -29,5 +29,6 @@ class NoWaiting(TorchFunctionMode):
         if func is torch.linalg.solve:
             return torch.linalg.solve_ex(*args, **kwargs).result
         if func is torch.Tensor.to and args[0].is_cpu and len(args) == 2:
-            return func(_pinned_if_large(*args), args[1], **kwargs | {"non_blocking": True})
+            args = (_pinned_if_large(*args), args[1])
+            kwargs = kwargs | {"non_blocking": True}
         return func(*args, **kwargs)
