@@ -191,7 +191,6 @@ def test_seconds_beat_a_default_number_of_frames(settings):
         ("ltx2", dict(width=32), "width must be at least 64"),
         ("ltx2", dict(stg_scale=-1), "stg_scale"),
         ("ltx2", dict(spatio_temporal_guidance_blocks=[2]), "below 2"),
-        ("ltx2", dict(fps=12, frame_rate=24), "given twice"),
         ("ltx2", dict(max_sequence_length=100), "max_sequence_length"),
     ],
 )

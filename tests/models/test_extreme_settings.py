@@ -28,7 +28,9 @@ def test_the_most_extreme_number_that_is_accepted_gives_a_finite_picture(family,
     for values in EXTREMES:
         extreme = request
         for name in sorted(set(names) - {"seconds"}):  # which is a size, and so has the server's limits
-            candidates = (extreme | {name: [value] * 2 if name == "sigmas" else value} for value in values)
+            candidates = (
+                extreme | {name: [value] * 2 if name in ("sigmas", "timesteps") else value} for value in values
+            )
             extreme = next((each for each in candidates if accepts(rank, each)), extreme)
         tried.append(extreme)
         assert rank.one(**extreme) is not None  # the rank asserts that nothing failed

@@ -59,13 +59,13 @@ def test_requests_give_the_stock_pixels(family, rank, stock):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("qwen-image", dict(sigmas=[1.0, 0.7, 0.2])),
+        ("qwen-image", dict(sigmas=[1.0, 0.7, 0.2], num_inference_steps=3)),
         ("qwen-image", dict(max_sequence_length=5)),
         ("qwen-image", dict(height=50, width=70)),
         ("qwen-image", dict(negative_prompt="")),
         ("qwen-image", dict(prompt="")),
         slow("qwen-image", dict(prompt="{braces} " * 200)),
-        ("z-image", dict(sigmas=[1.0, 0.7, 0.2])),
+        ("z-image", dict(sigmas=[1.0, 0.7, 0.2], num_inference_steps=3)),
         ("z-image", dict(max_sequence_length=9)),
         ("z-image", dict(cfg_truncation=0.2)),
         ("z-image", dict(cfg_normalization=True)),
@@ -97,7 +97,7 @@ def test_requests_give_the_stock_pixels(family, rank, stock):
         slow("flux2-klein", dict(sigmas=[1.0, 0.7, 0.5, 0.2])),
         ("sd3-medium", dict(prompt_2="a dog", prompt_3="a bird", negative_prompt_3="grey")),
         slow("sd3-medium", dict(clip_skip=1)),
-        slow("sd3-medium", dict(sigmas=[1.0, 0.7, 0.2])),
+        slow("sd3-medium", dict(sigmas=[1.0, 0.7, 0.2], num_inference_steps=3)),
         slow(
             "sd3-medium", dict(skip_guidance_layers=[0, 3], skip_layer_guidance_stop=1.0, skip_layer_guidance_scale=1.5)
         ),

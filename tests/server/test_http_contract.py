@@ -157,6 +157,8 @@ def test_a_prompt_in_any_script_is_the_same_by_every_way(prompt, api, stock):
         ({"num_inference_steps": 21}, "--max-steps"),
         ({"num_inference_steps": 10**30}, "--max-steps"),
         ({"sigmas": [0.5] * 21}, "--max-steps"),
+        ({"timesteps": [500] * 21}, "--max-steps"),
+        ({"num_inference_steps": 11, "sample_solver": "Heun"}, "count as 21"),
         ({"prompt": "猫" * 201}, "--max-prompt-length"),
         ({"negative_prompt": "x" * 201}, "--max-prompt-length"),
         ({"image": ["AAAA"] * 3}, "--max-input-images"),

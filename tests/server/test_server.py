@@ -166,7 +166,7 @@ def test_another_models_guidance_name_is_harmless_beside_this_models(server):
         ({"generator_device": "cuda"}, "this model runs on a CPU"),
         ({"negative_promt": "x"}, "'negative_promt' is not a supported setting (did you mean 'negative_prompt'?)"),
         ({"lora": {"name": "a", "path": "b"}}, "lora needs an engine that was started with --lora-dir"),
-        ({"flow_shift": 3}, "'flow_shift' is not a supported setting"),
+        ({"boundary_ratio": 0.5}, "'boundary_ratio' is not a supported setting"),
         ({"num_frames": 9}, "num_frames"),
         ({"response_format": "link"}, "response_format"),
         ({"output_format": "gif"}, "output_format"),

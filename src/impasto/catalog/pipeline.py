@@ -5,10 +5,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from math import ceil
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from PIL import Image
-from pydantic import ConfigDict, PrivateAttr, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, PrivateAttr, TypeAdapter, ValidationError
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque, sides_for
@@ -22,6 +22,7 @@ from impasto.catalog.pipeline_arguments import (
     name_in,
     steps_of,
 )
+from impasto.catalog.samplers import as_list
 from impasto.catalog.settings import ClipSettings, Extent, Prompt, Settings, is_neutral, too_many_pixels
 from impasto.config.ceilings import MAX_FRAMES, MAX_PICTURES
 from impasto.errors import CheckpointError, RequestError, describe_invalid, nearest
@@ -66,12 +67,22 @@ class PipelineSettings(Settings):
     takes_mask = True
     text_in_sequence = False
 
+    # The call gives these their meaning, if it takes them at all: its sigmas need not be a flow's.
+    sample_solver: Any = None
+    sigmas: Annotated[Any, BeforeValidator(as_list)] = None
+    timesteps: Annotated[Any, BeforeValidator(as_list)] = None
+    flow_shift: Any = None
+
     _arguments: dict[str, Any] = PrivateAttr(default_factory=dict)
     _sides: dict[str, int] = PrivateAttr(default_factory=dict)  # of the output, as far as they are known beforehand
 
     @property
     def guided(self) -> bool:
         return False
+
+    @property
+    def asked_sigmas(self) -> None:
+        return None
 
     def guidance_warnings(self, given: Given) -> Iterator[str]:
         call = given.checkpoint.call

@@ -13,8 +13,14 @@ from impasto.catalog.settings import Settings
 from impasto.errors import RequestError, describe_invalid
 from impasto.request import Request
 
-# A request that gives one of these sets aside a default for the other, which would beat it.
-_SPELLED_OUT = {"num_inference_steps": "sigmas", "seconds": "num_frames"}
+# A request that gives one of these sets aside the defaults for the others, which would beat it or contradict it.
+_SPELLED_OUT = {
+    "num_inference_steps": ("sigmas", "timesteps"),
+    "sigmas": ("num_inference_steps", "timesteps"),
+    "timesteps": ("num_inference_steps", "sigmas", "flow_shift"),
+    "seconds": ("num_frames",),
+    "fps": ("model_fps",),
+}
 
 Kind = TypeVar("Kind", bound=BaseModel)
 
@@ -68,6 +74,8 @@ def _blamed_field(error: ValidationError, kind: type[BaseModel], values: dict[st
     cause = problem.get("ctx", {}).get("error")  # a rule over several fields has no place, and may name one itself
     field = str(problem["loc"][0]) if problem["loc"] else getattr(cause, "param", None)
     aliases = getattr(kind, "aliases", {})
+    if "fps" in values:
+        aliases = aliases | {"frame_rate": "model_fps"}
     return next((name for name in values if aliases.get(name) == field), field) if field else None
 
 
@@ -121,13 +129,14 @@ def _merged(model: Model, defaults: dict[str, Any], asked: dict[str, Any]) -> Se
     kind = model.family.settings
     # Alone first: a default must not make a setting that the model lacks look deliberate.
     own = validated(model, kind, asked).model_dump(exclude_unset=True)
-    set_aside = {_SPELLED_OUT[name] for name in own.keys() & _SPELLED_OUT}
+    set_aside = {other for name in own for other in _SPELLED_OUT.get(name, ())}
     kept = {name: value for name, value in present(defaults).items() if name not in set_aside}
     return validated(model, kind, kept | own)
 
 
 def _fitted(settings: Settings, given: Given) -> Settings:
     """The settings after the family's rules, which may depend on the checkpoint and on the pictures."""
+    settings.check_sampling(given)
     settings = settings.derive(**settings.implied_values())
     if given.pictures and (size := settings.size_from_pictures(given)):
         chosen = settings.chosen_sides(given)

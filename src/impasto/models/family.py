@@ -27,7 +27,8 @@ from impasto.errors import CheckpointError, one_line
 from impasto.models.config_keys import config_path
 from impasto.models.loader import Loader, ModelLoad, NamesOnlyLoader
 from impasto.models.modulation import STEPS_AT_ONCE, Modulation, StepModulation
-from impasto.models.sampling import Schedule, Trajectory, new_scheduler, rehearse
+from impasto.models.sampling import Schedule, Trajectory
+from impasto.models.schedulers import rehearse, requested_scheduler
 from impasto.models.vae import Vae
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.mesh import Mesh
@@ -188,7 +189,7 @@ class Denoiser(_StageModule, Generic[S]):
 
     @abstractmethod
     def schedule(self, settings: S, image_tokens: int) -> Schedule:
-        """What the request asks of the scheduler."""
+        """The default schedule for these steps and this size. The request's own wishes are laid over it."""
 
     @abstractmethod
     def prepare(self, settings: S, encoded: Encoded, noise: Noise) -> State[S]:
@@ -260,7 +261,7 @@ class Denoiser(_StageModule, Generic[S]):
         self, settings: S, noise: Noise, latents: Tensor, conditions: list[Condition], image_tokens: int
     ) -> State[S]:
         """A state at the start of the request's schedule."""
-        scheduler = new_scheduler(self.scheduler, self.schedule(settings, image_tokens))
+        scheduler = requested_scheduler(self.scheduler, self.schedule(settings, image_tokens), settings)
         return State.start(scheduler, latents, noise, settings=settings, conditions=conditions)
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:

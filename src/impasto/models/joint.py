@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from impasto.catalog.inputs import Picture
-from impasto.catalog.settings import FlowSettings, Settings
+from impasto.catalog.settings import Settings
 from impasto.models.canvas import Mask
 from impasto.models.config_keys import OneOf
 from impasto.models.family import Branch, Condition, Decoder, Denoised, Denoiser, Encoded, Encoder, State, guide
@@ -18,7 +18,7 @@ from impasto.models.sampling import Schedule, even_sigmas, initial_latents, pixe
 from impasto.models.vae import Autoencoder, ImageVae, latent_channels
 from impasto.request import Noise
 
-S = TypeVar("S", bound=FlowSettings)
+S = TypeVar("S", bound=Settings)
 Grid = tuple[int, int]  # rows and columns of tokens
 
 
@@ -71,7 +71,7 @@ class JointDenoiser(Denoiser[S]):
 
     def schedule(self, settings: S, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
-        return Schedule(steps, even_sigmas(steps, settings.sigmas), size_shift(self.scheduler.config, image_tokens))
+        return Schedule(steps, even_sigmas(steps), size_shift(self.scheduler.config, image_tokens))
 
     def prepare(self, settings: S, encoded: Encoded, noise: Noise) -> State[S]:
         rows, columns = self.grid(settings)

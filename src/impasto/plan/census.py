@@ -51,7 +51,7 @@ class Workload:
             settings.width,
             settings.height,
             settings.num_frames,
-            settings.num_inference_steps,
+            settings.expected_steps,
             settings.rows,
             tokens=settings.picture_tokens(model.token_side) // settings.rows,
             text_tokens=settings.text_tokens if settings.text_in_sequence else 0,

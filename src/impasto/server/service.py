@@ -63,7 +63,7 @@ _STILL: dict[str, tuple[Any, ...]] = {"svg": (False, "false", "False", {}), "fra
 # Some clients cannot name any other model than OpenAI's, and vLLM-Omni's benchmark says "default".
 _ANY_MODEL = re.compile(r"(gpt-image|chatgpt-image|dall-e|sora)-[\w.-]+|default|")
 # Where the client gave the first, it is to blame for a fault in the second.
-_DERIVED = {"sigmas": "num_inference_steps", "seconds": "num_frames"}
+_DERIVED = {"sigmas": "num_inference_steps", "timesteps": "num_inference_steps", "seconds": "num_frames"}
 _MAX_SETTINGS = 2**13  # with the items of their lists; validation makes an error of a kilobyte for each that is wrong
 
 

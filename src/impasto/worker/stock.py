@@ -14,8 +14,8 @@ import torch
 from impasto.errors import ConfigError, GenerationError, ImpastoError, one_line
 from impasto.messages import StockRun
 
-_STOCK_NAMES = {"fps": "frame_rate"}
-_NO_EFFECT_ON_PIXELS = {"fps", "seconds"}
+_STOCK_NAMES = {"fps": "frame_rate", "model_fps": "frame_rate"}
+_NO_EFFECT_ON_PIXELS = {"fps", "frame_rate", "seconds"}
 
 
 def _load(order: StockRun) -> Any:

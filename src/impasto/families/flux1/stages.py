@@ -12,7 +12,7 @@ from impasto.models.joint import Grid, JointDenoiser, PackedImageDecoder, stock_
 from impasto.models.joint_blocks import JointTransformer
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
-from impasto.models.sampling import Schedule, sigmas_unless_self_spaced, size_shift
+from impasto.models.sampling import Schedule, even_sigmas, size_shift
 
 
 class Flux1Encoder(Encoder[Flux1Settings]):
@@ -56,8 +56,7 @@ class Flux1Denoiser(JointDenoiser[Flux1Settings]):
 
     def schedule(self, settings: Flux1Settings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
-        sigmas = sigmas_unless_self_spaced(self.scheduler.config, steps, settings.sigmas)
-        return Schedule(steps, sigmas, size_shift(self.scheduler.config, image_tokens))
+        return Schedule(steps, even_sigmas(steps), size_shift(self.scheduler.config, image_tokens), yields_spacing=True)
 
     def conditions(self, settings: Flux1Settings, encoded: Encoded, grids: list[Grid]) -> list[Condition]:
         image_rope = rope_table(grid(range(1), *map(range, grids[0]), device=self.device), self.rope_widths)

@@ -16,7 +16,7 @@ from impasto.models.joint_blocks import DoubleBlock, JointTransformer, SingleBlo
 from impasto.models.layers import swiglu
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
-from impasto.models.sampling import Schedule, initial_latents, sigmas_unless_self_spaced
+from impasto.models.sampling import Schedule, even_sigmas, initial_latents
 from impasto.models.vae import Flux2Vae
 from impasto.parallel.tensor import TensorSplit, unfuse
 from impasto.request import Noise
@@ -94,8 +94,7 @@ class Flux2Denoiser(JointDenoiser[Flux2Settings]):
 
     def schedule(self, settings: Flux2Settings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
-        sigmas = sigmas_unless_self_spaced(self.scheduler.config, steps, settings.sigmas)
-        return Schedule(steps, sigmas, compute_empirical_mu(image_tokens, steps))
+        return Schedule(steps, even_sigmas(steps), compute_empirical_mu(image_tokens, steps), yields_spacing=True)
 
     def conditions(self, settings: Flux2Settings, encoded: Encoded, grids: list[Grid]) -> list[Condition]:
         starts = range(0, REFERENCE_SPACING * len(grids), REFERENCE_SPACING)

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import Prompt, Scale, Settings, Shift
+from impasto.catalog.settings import Prompt, Scale, Settings
 from impasto.errors import RequestError
 from impasto.families.hunyuan.checkpoint import HunyuanCheckpoint
 
@@ -51,7 +51,6 @@ class HunyuanSettings(Settings):
     text_in_sequence = False  # it is a prefix, whose keys and values are cached
 
     guidance_scale: Scale = 5.0
-    flow_shift: Shift = 3.0
     bot_task: Literal["image", "recaption", "think", "think_recaption"] = "image"
     use_system_prompt: Literal[
         "None", "custom", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified"

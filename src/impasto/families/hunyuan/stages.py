@@ -124,7 +124,7 @@ class HunyuanDenoiser(Denoiser[HunyuanSettings]):
 
     def schedule(self, settings: HunyuanSettings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
-        return Schedule(steps, torch.linspace(1, 0, steps + 1)[:-1].tolist(), shift=settings.flow_shift)
+        return Schedule(steps, torch.linspace(1, 0, steps + 1)[:-1].tolist(), shift=3.0)
 
     def preparation(self, settings: HunyuanSettings, encoded: Encoded, noise: Noise) -> Preparation[HunyuanSettings]:
         if settings.bot_task == "image" and settings.bucket is not None:

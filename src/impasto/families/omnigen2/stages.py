@@ -169,10 +169,11 @@ class OmniGen2Denoiser(Denoiser[OmniGen2Settings]):
 
     def schedule(self, settings: OmniGen2Settings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
-        times = 1 - torch.tensor(even_sigmas(steps, settings.sigmas))  # from noise at 0 to the picture at 1
-        if self.shifts_by_size and settings.sigmas is None:
-            times = times / (times + (1 - times) * sqrt(4 * image_tokens) / 40)
-        return Schedule(steps, (1 - times).tolist(), shift=1.0, timesteps=times.float())
+        sigmas = even_sigmas(steps)
+        if self.shifts_by_size and settings.flow_shift is None:  # here, since upstream shifts no levels that are given
+            shift = sqrt(4 * image_tokens) / 40
+            sigmas = shift * sigmas / (1 - sigmas + shift * sigmas)
+        return Schedule(steps, sigmas, shift=1.0)
 
     def prepare(self, settings: OmniGen2Settings, encoded: Encoded, noise: Noise) -> State[OmniGen2Settings]:
         columns, rows = (side // self.token_side for side in settings.drawn_size)
@@ -193,7 +194,8 @@ class OmniGen2Denoiser(Denoiser[OmniGen2Settings]):
         return self.modulated(state, to_patches(state.latents))
 
     def network_time(self, timestep: Tensor) -> Tensor:
-        return timestep.to(self.dtype).float() * self.config.get("timestep_scale", 1.0)
+        time = 1 - timestep / self.scheduler.config.num_train_timesteps  # from noise at 0 to the picture at 1
+        return time.to(self.dtype).float() * self.config.get("timestep_scale", 1.0)
 
     def velocity(self, state: State[OmniGen2Settings], predictions: list[Tensor]) -> Tensor:
         settings = state.settings

@@ -13,7 +13,7 @@ from impasto.models.joint_blocks import DoubleBlock, JointTransformer, SingleBlo
 from impasto.models.layers import swiglu
 from impasto.models.loader import Loader
 from impasto.models.rope import diagonal, grid, rope_table
-from impasto.models.sampling import Schedule, sigmas_unless_self_spaced, size_shift
+from impasto.models.sampling import Schedule, even_sigmas, size_shift
 from impasto.parallel.tensor import TensorSplit, unfuse
 
 
@@ -67,8 +67,7 @@ class OvisDenoiser(JointDenoiser[OvisSettings]):
 
     def schedule(self, settings: OvisSettings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
-        sigmas = sigmas_unless_self_spaced(self.scheduler.config, steps, settings.sigmas)
-        return Schedule(steps, sigmas, size_shift(self.scheduler.config, image_tokens))
+        return Schedule(steps, even_sigmas(steps), size_shift(self.scheduler.config, image_tokens), yields_spacing=True)
 
     def conditions(self, settings: OvisSettings, encoded: Encoded, grids: list[Grid]) -> list[Condition]:
         image_rope = rope_table(grid(range(1), *map(range, grids[0]), device=self.device), self.rope_widths)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.inputs import Given
-from impasto.catalog.settings import CfgSettings, Prompt, Scale, Share, Shift, Steps
+from impasto.catalog.settings import CfgSettings, Prompt, Scale, Share, Steps
 from impasto.errors import RequestError
 
 _CLIP_TOKENS = 77
@@ -24,7 +24,6 @@ class Sd3Settings(CfgSettings):
     skip_layer_guidance_scale: Scale = 2.8
     skip_layer_guidance_start: Share = 0.01
     skip_layer_guidance_stop: Share = 0.2
-    flow_shift: Shift | None = None
     mu: float | None = Field(default=None, ge=-10, le=10)
 
     @property
@@ -33,6 +32,8 @@ class Sd3Settings(CfgSettings):
 
     def guidance_warnings(self, given: Given) -> Iterator[str]:
         yield from super().guidance_warnings(given)
+        if "mu" in given.names and (self.flow_shift or self.timesteps):
+            yield "mu has no effect beside flow_shift or timesteps"
         if "skip_layer_guidance_scale" in given.names and not self.skip_guidance_layers:
             yield "skip_layer_guidance_scale has no effect without skip_guidance_layers"
         for name in sorted(given.names & {"prompt_3", "negative_prompt_3"}):

@@ -18,7 +18,7 @@ from impasto.models.joint import Grid, ImageDecoder, JointDenoiser, pack
 from impasto.models.joint_blocks import DoubleBlock, JointTransformer, Stream
 from impasto.models.layers import PatchLinear, gelu_mlp
 from impasto.models.loader import Loader
-from impasto.models.sampling import Schedule, even_sigmas, initial_latents, size_shift
+from impasto.models.sampling import Schedule, initial_latents, size_shift
 from impasto.models.tokens import Tokens
 from impasto.parallel.group import SequenceGroup
 from impasto.request import Noise
@@ -144,11 +144,9 @@ class Sd3Denoiser(JointDenoiser[Sd3Settings]):
 
     def schedule(self, settings: Sd3Settings, image_tokens: int) -> Schedule:
         mu = settings.mu
-        if mu is None and self.scheduler.config.get("use_dynamic_shifting") and settings.flow_shift is None:
+        if mu is None and self.scheduler.config.get("use_dynamic_shifting"):
             mu = size_shift(self.scheduler.config, image_tokens, max_shift=1.16)
-        steps = settings.num_inference_steps
-        sigmas = even_sigmas(steps, settings.sigmas) if settings.sigmas else None
-        return Schedule(steps, sigmas, mu, settings.flow_shift, needs_begin_index=False)
+        return Schedule(settings.num_inference_steps, mu=mu, needs_begin_index=False)
 
     def conditions(self, settings: Sd3Settings, encoded: Encoded, grids: list[Grid]) -> list[Condition]:
         rows, columns = grids[0]

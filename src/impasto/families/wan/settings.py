@@ -10,7 +10,6 @@ from impasto.catalog.settings import (
     ClipSettings,
     Scale,
     Share,
-    Shift,
     Side,
 )
 from impasto.errors import RequestError
@@ -25,7 +24,6 @@ class WanSettings(ClipSettings):
     guidance_scale: Scale = 5.0
     guidance_scale_2: Scale | None = None
     boundary_ratio: Share | None = None
-    flow_shift: Shift | None = None
     max_sequence_length: int = Field(default=512, ge=1, le=1024)
 
     @property

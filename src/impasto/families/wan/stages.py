@@ -34,7 +34,7 @@ from impasto.models.family import (
 )
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
-from impasto.models.sampling import Schedule, initial_latents, pixels_of
+from impasto.models.sampling import Schedule, even_sigmas, initial_latents, pixels_of
 from impasto.models.vae import VideoVae, latent_channels
 from impasto.models.wan_blocks import Transformer, WanCondition, from_patches, to_patches
 from impasto.request import Noise
@@ -152,7 +152,10 @@ class WanDenoiser(Denoiser[WanSettings]):
 
     def schedule(self, settings: WanSettings, image_tokens: int) -> Schedule:
         is_text_to_video = not self.has_picture_channels
-        return Schedule(settings.num_inference_steps, shift=settings.flow_shift, needs_begin_index=is_text_to_video)
+        steps = settings.num_inference_steps
+        # As in vLLM-Omni. Left to itself, diffusers' Euler spends its last step on next to no noise.
+        sigmas = even_sigmas(steps) if settings.sample_solver in ("euler", "stochastic") else None
+        return Schedule(steps, sigmas, needs_begin_index=is_text_to_video)
 
     def prepare(self, settings: WanSettings, encoded: Encoded, noise: Noise) -> State[WanSettings]:
         frames = settings.latent_frames

@@ -4,14 +4,13 @@ from math import ceil
 
 from pydantic import Field
 
-from impasto.catalog.settings import FlowSettings, Scale, Shift
+from impasto.catalog.settings import Scale, Settings
 
 
-class ZImageSettings(FlowSettings):
+class ZImageSettings(Settings):
     guidance_scale: Scale = 5.0
     cfg_normalization: Scale = 0.0
     cfg_truncation: Scale = 1.0
-    flow_shift: Shift | None = None
     max_sequence_length: int = Field(default=512, ge=1, le=1024)
 
     @property

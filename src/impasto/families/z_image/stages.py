@@ -118,8 +118,8 @@ class ZImageDenoiser(Denoiser[ZImageSettings]):
 
     def schedule(self, settings: ZImageSettings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
-        sigmas = settings.sigmas or torch.linspace(1.0, 1 / steps, steps).tolist()
-        return Schedule(steps, sigmas, size_shift(self.scheduler.config, image_tokens), settings.flow_shift)
+        sigmas = torch.linspace(1.0, 1 / steps, steps).tolist()
+        return Schedule(steps, sigmas, size_shift(self.scheduler.config, image_tokens))
 
     def prepare(self, settings: ZImageSettings, encoded: Encoded, noise: Noise) -> State[ZImageSettings]:
         rows = settings.height // self.token_side

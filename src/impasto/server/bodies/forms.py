@@ -28,7 +28,7 @@ Parts = list[tuple[str, Any]]  # each with its key; a file or a text
 
 _NOT_JSON = "the body must be a JSON object, sent as application/json"
 _SMALL_BODY = 2**14  # bytes; parsed on the event loop, since a thread would cost more
-_JSON_FIELDS = ("extra_params", "extra_args", "sigmas")
+_JSON_FIELDS = ("extra_params", "extra_args")
 _KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){0,3})")  # as the OpenAI SDK writes objects and lists: a[b][]
 _MAX_KEY_LENGTH = 1024
 _MAY_BE_LONG = (*UPLOAD_FIELDS, "user")  # `user` is never read

@@ -33,7 +33,7 @@ def output_bytes(jobs: list[Job]) -> int:
     else:
         channels = 4 if settings.transparent else 3
         each = _STILL_COPIES * channels * pixels * settings.latent_frames * (1 + jobs[0].previews)
-    return len(jobs) * ceil(each + _EVENT_BYTES * settings.num_inference_steps)
+    return len(jobs) * ceil(each + _EVENT_BYTES * settings.expected_steps)
 
 
 def encoding_bytes(settings: Settings, kind: ImageFormat) -> int:

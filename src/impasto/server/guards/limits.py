@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from impasto.catalog.samplers import predictions_for
 from impasto.errors import ConfigError, RequestError
 from impasto.server.options import HttpOptions
 
@@ -16,6 +17,7 @@ def check_limits(settings: Mapping[str, Any], options: HttpOptions) -> None:
             _check_number(name, value, options)
         elif "prompt" in name and isinstance(value, str):
             _check_prompt(name, value, options)
+    _check_predictions(settings.get("num_inference_steps"), settings.get("sample_solver"), options.max_steps)
 
 
 def check_defaults(defaults: Mapping[str, Any], options: HttpOptions) -> None:
@@ -34,6 +36,12 @@ def _check_number(name: str, value: int, options: HttpOptions) -> None:
     if value > most:
         flag = "--" + LIMIT_OF[name].replace("_", "-")
         raise RequestError(f"{name}: must be at most {most} (got {value!s:.30}; {flag})", param=name)
+
+
+def _check_predictions(steps: Any, sampler: Any, most: int) -> None:
+    if isinstance(steps, int) and (count := predictions_for(steps, sampler)) > most:
+        problem = f"{steps} steps of {sampler} count as {count}, and there may be at most {most} (--max-steps)"
+        raise RequestError(f"num_inference_steps: {problem}", param="num_inference_steps")
 
 
 def _check_prompt(name: str, text: str, options: HttpOptions) -> None:
