@@ -72,10 +72,16 @@ def test_levels_come_in_many_forms_and_set_the_steps(sigmas, job):
     assert job(sigmas=sigmas, num_inference_steps=2).settings.sigmas == [1, 0.5]
 
 
+def test_the_checkpoints_own_sampler_follows_sigmas_that_rise_with_a_warning(job):
+    restarted = job(sigmas=[1, 0.3, 0.6, 0.2])
+    assert restarted.settings.sigmas == [1, 0.3, 0.6, 0.2]
+    assert restarted.warnings == ("sigmas usually descend, but 0.6 comes after 0.3, so that step adds noise",)
+
+
 @pytest.mark.parametrize(
     ("asked", "param", "message"),
     [
-        (dict(sigmas=[0.2, 0.8]), "sigmas", "must descend, and 0.8 comes after 0.2"),
+        (dict(sigmas=[0.2, 0.8], sample_solver="heun"), "sigmas", "must descend, and 0.8 comes after 0.2"),
         (dict(timesteps="100,900"), "timesteps", "must descend"),
         (dict(sigmas=[1, float("nan")]), "sigmas", "only numbers from 1, for pure noise, down to 0"),
         (dict(sigmas="1,inf"), "sigmas", "only numbers from 1"),

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from impasto.catalog.inputs import Given, Inputs, Picture, opaque
 from impasto.catalog.lora import requested_lora
 from impasto.catalog.model import Model
+from impasto.catalog.samplers import first_rise
 from impasto.catalog.settings import Settings
 from impasto.errors import RequestError, describe_invalid
 from impasto.request import Request
@@ -165,6 +166,8 @@ def _scaled_inputs(settings: Settings, given: Given) -> Inputs:
 
 def _with_warnings(settings: Settings, asked: dict[str, Any], given: Given) -> Settings:
     warnings = (*_unused_guidance_name(settings, asked), *settings.guidance_warnings(given))
+    if rise := first_rise(settings.sigmas or ()):
+        warnings += (f"sigmas usually descend, but {rise}, so that step adds noise",)
     return settings.derive(_warnings=warnings)
 
 

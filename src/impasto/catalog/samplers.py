@@ -87,9 +87,6 @@ def _noise_levels(given: Any, most: int) -> list[float]:
         raise ValueError("must hold only numbers") from None
     if not all(0 <= level <= most for level in levels):
         raise ValueError(f"must hold only numbers from {most}, for pure noise, down to 0")
-    for earlier, later in pairwise(levels):
-        if later > earlier:
-            raise ValueError(f"must descend, and {later:g} comes after {earlier:g}")
     if levels and levels[-1] == 0:
         levels.pop()
     if not levels or 0 in levels:
@@ -97,6 +94,12 @@ def _noise_levels(given: Any, most: int) -> list[float]:
     if len(levels) > MAX_STEPS:
         raise ValueError(f"must come to at most {MAX_STEPS} steps, and come to {len(levels)}")
     return [float(level) for level in levels]
+
+
+def first_rise(levels: Sequence[float]) -> str | None:
+    """Where the levels first rise, in words. None if they never do."""
+    rises = (f"{later:g} comes after {earlier:g}" for earlier, later in pairwise(levels) if later > earlier)
+    return next(rises, None)
 
 
 def check_gaps(sigmas: Sequence[float], sampler: Sampler | None, param: str) -> None:

@@ -13,10 +13,12 @@ from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
 from impasto.catalog.lora import Loras
 from impasto.catalog.samplers import (
     FULL_NOISE,
+    MULTISTEP,
     SamplerName,
     Sigmas,
     Timesteps,
     check_gaps,
+    first_rise,
     predictions_for,
     sampler_of,
 )
@@ -278,7 +280,11 @@ class Settings(BaseModel):
                 " leave one of them out",
                 param=name,
             )
-        check_gaps(sigmas, self.sample_solver or sampler_of(given.checkpoint.config("scheduler")), name)
+        sampler = self.sample_solver or sampler_of(given.checkpoint.config("scheduler"))
+        may_rise = name == "sigmas" and self.sample_solver is None and sampler not in MULTISTEP  # as in diffusers
+        if not may_rise and (rise := first_rise(getattr(self, name))):
+            raise RequestError(f"{name} must descend, and {rise}", param=name)
+        check_gaps(sigmas, sampler, name)
 
     def implied_values(self) -> dict[str, Any]:
         """The settings that follow from others."""
