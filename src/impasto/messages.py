@@ -9,8 +9,9 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Final, Literal
 
+from impasto.catalog.lora import Lora
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
@@ -23,8 +24,10 @@ HEADER = struct.Struct("!Q")  # the length of the pickle that follows
 
 # A lane is a worker's thread, with its own stream on the device. It runs one command at a time. A stage that overlaps
 # the others has a lane named after it, and every other command runs on the main one.
-Lane = Stage
+Lane = Stage | Literal["loras"]
 MAIN_LANE = Stage.DENOISE
+LORA_LANE: Final = "loras"  # the exception: its commands run side by side, and are answered in any order
+LANES: tuple[Lane, ...] = (*Stage, LORA_LANE)
 
 
 def frame(message: object) -> bytes:
@@ -249,8 +252,27 @@ class StopProfile:
     ids: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class ReadLora:
+    """Reads an adapter in the background, and keeps it on the device until it is freed."""
+
+    stage: ClassVar = Stage.DENOISE
+    number: int  # which its answer repeats
+    lora: Lora
+    ids: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class FreeLora:
+    """Undoes the ReadLora of this number, finished or not. It is the one command that has no answer."""
+
+    stage: ClassVar = Stage.DENOISE
+    number: int
+    ids: list[str] = field(default_factory=list)
+
+
 JobCommand = Encode | Admit | Step | Decode | Preview | Assist | Save | Drop
-Command = JobCommand | Sleep | Wake | Synchronize | StartProfile | StopProfile
+Command = JobCommand | Sleep | Wake | Synchronize | StartProfile | StopProfile | ReadLora | FreeLora
 
 
 @dataclass(frozen=True)
@@ -270,6 +292,8 @@ class Done:
     fallbacks: dict[str, int] = field(default_factory=dict)
     trace: str | None = None  # of a StopProfile: the file's path
     profile_error: str | None = None  # which continues a sentence that begins with the worker's name
+    read: int | None = None  # of a ReadLora: its number
+    read_error: str | None = None  # which continues a sentence that begins with the adapter's name
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any, Self
 
 from impasto.api.outputs import OmniRequestOutput, build_output
-from impasto.api.params import OmniDiffusionSamplingParams, build_request, gather_options
+from impasto.api.params import LoRARequest, OmniDiffusionSamplingParams, build_request, gather_options, lora_fields
 from impasto.api.progress import StepBar
+from impasto.catalog.lora_choices import lora_choice
 from impasto.engine.engine import Engine, Prepared
 from impasto.engine.ledger import Progress, Ticket
 from impasto.engine.profiles import Traces
@@ -30,7 +31,7 @@ class _Face:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         """Returns when the model is loaded and warm."""
-        self._engine = Engine(planned_config(model=model, **settings))
+        self._engine = Engine(planned_config(model=model, **settings), any_lora_path=True)
         self._close = weakref.finalize(self, self._engine.close)
         self._open: dict[Future[Result], str] = {}  # with the id that the caller knows, which need not be unique
         try:
@@ -70,6 +71,14 @@ class _Face:
             raise UnavailableError(ASLEEP)
         return self._engine.submit(request, on_progress, patient=True)
 
+    def _add_lora(self, lora_request: LoRARequest) -> Future[bool]:
+        choice = lora_choice(lora_fields(lora_request), "lora_request")
+        if choice.int_id is None or choice.int_id < 1:
+            raise RequestError(
+                "add_lora needs a lora_int_id above 0, such as stable_lora_int_id(path)", param="lora_request"
+            )
+        return self._engine.loras.add(choice.int_id, choice)
+
     def _check_health(self) -> None:
         if trouble := self._engine.trouble():
             raise UnavailableError(trouble)
@@ -103,6 +112,22 @@ class Omni(_Face):
 
     def check_health(self) -> None:
         self._check_health()
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Returns once the workers have loaded the adapter, and raises if they cannot. False if its id is taken."""
+        return self._add_lora(lora_request).result()
+
+    def remove_lora(self, adapter_id: int) -> bool:
+        """Frees the adapter once its requests have ended. False if the id is unknown."""
+        return self._engine.loras.remove(adapter_id)
+
+    def list_loras(self) -> list[int]:
+        """The ids of the adapters that have been added or used, and not removed."""
+        return self._engine.loras.ids()
+
+    def pin_lora(self, adapter_id: int) -> bool:
+        """Keeps the adapter on the devices until it is removed. False if the id is unknown."""
+        return self._engine.loras.pin(adapter_id).result()
 
     def sleep(self, stage_ids: list[int] | None = None, level: int = 1) -> None:
         """Moves the weights to the host's memory, at either level."""
@@ -161,9 +186,9 @@ class AsyncOmni(_Face):
         if isinstance(sampling_params, str):  # older scripts put the id second
             request_id, sampling_params = sampling_params, request_id or None
         options = gather_options(sampling_params or sampling_params_list, settings | {"priority": priority or None})
-        if isinstance(prompt, str) and not options.keys() & {"image", "last_image"}:
+        if isinstance(prompt, str) and not options.keys() & {"image", "last_image", "lora", "lora_request"}:
             ticket = self._submit(build_request(prompt, options))
-        else:  # decoding and scaling pictures would hold up the caller's event loop
+        else:  # decoding and scaling pictures, or finding adapters, would hold up the caller's event loop
             ticket = self._submit(await asyncio.to_thread(lambda: self._engine.prepare(build_request(prompt, options))))
         request_id = self._track(ticket, request_id or ticket.id)
         try:
@@ -175,6 +200,18 @@ class AsyncOmni(_Face):
 
     async def abort(self, request_ids: str | Iterable[str]) -> None:
         self._abort(request_ids)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        return await asyncio.wrap_future(await asyncio.to_thread(self._add_lora, lora_request))
+
+    async def remove_lora(self, adapter_id: int) -> bool:
+        return self._engine.loras.remove(adapter_id)
+
+    async def list_loras(self) -> list[int]:
+        return self._engine.loras.ids()
+
+    async def pin_lora(self, adapter_id: int) -> bool:
+        return await asyncio.wrap_future(self._engine.loras.pin(adapter_id))
 
     async def sleep(self, stage_ids: list[int] | None = None, level: int = 1) -> None:
         await asyncio.wrap_future(self._engine.set_asleep(True))

@@ -1,31 +1,31 @@
 """Finds LoRA adapters on disk, and refuses those whose fault shows without reading a weight."""
 
-import json
 import logging
 import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from impasto.catalog.checkpoint import DENOISERS, Checkpoint
+from impasto.catalog.lora_choices import lora_choice
 from impasto.catalog.lora_keys import LoraKey, parse_key
 from impasto.catalog.noise_levels import NoiseLevel, noise_level
 from impasto.config.engine import EngineConfig
-from impasto.errors import ConfigError, RequestError, describe_invalid
+from impasto.errors import ConfigError, RequestError
 
 logger = logging.getLogger(__name__)
 
 _SUFFIX = ".safetensors"
 _TRANSFORMERS: dict[NoiseLevel, str] = {"high": "transformer", "low": "transformer_2"}
 _OTHER_METHODS = {".oft_": "OFT", ".boft_": "BOFT", ".a1.weight": "GLoRA", ".on_input": "IA3", ".ia3_l": "IA3"}
-
-Text = Annotated[str, Field(min_length=1, max_length=1024)]
+_LIBRARY_NAMES = ("adapter_model", "pytorch_lora_weights")  # as peft and diffusers save every adapter
+_OTHER_DOWNS = ("hada_w1_b", "hada_w2_b", "lokr_w1_b", "lokr_w2_b")  # matrices with a row for each rank
 
 
 @dataclass(frozen=True)
@@ -38,31 +38,20 @@ class LoraFile:
     for_second: bool = False  # its `transformer` is the model's `transformer_2`
 
 
+LoraFiles = tuple[LoraFile, ...]  # which tell one adapter's weights from another's
+
+
 @dataclass(frozen=True)
 class Lora:
     """An adapter and its strength. Requests with equal ones may share a forward."""
 
-    files: tuple[LoraFile, ...]
+    files: LoraFiles
     scale: float
     name: str = field(compare=False, repr=False)  # as it was asked for, so that no error shows the server's folders
+    caller_id: int | None = field(default=None, compare=False, repr=False)  # by which a script may pin or remove it
 
 
 Loras = tuple[Lora, ...]  # of one request, in the order in which they apply
-
-
-class LoraChoice(BaseModel):
-    """An adapter in the server's --lora-dir."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    name: Text | None = Field(default=None, validation_alias=AliasChoices("name", "lora_name", "adapter"))
-    path: Text | None = Field(
-        default=None,
-        validation_alias=AliasChoices("path", "local_path", "lora_path", "lora_local_path"),
-        description="A file or folder in --lora-dir; by default the name",
-    )
-    scale: float | None = Field(default=None, ge=-100, le=100, validation_alias=AliasChoices("scale", "lora_scale"))
-    int_id: int | None = Field(default=None, validation_alias=AliasChoices("int_id", "lora_int_id"))
 
 
 def fingerprint_of(path: Path) -> tuple[int, int]:
@@ -120,35 +109,61 @@ def _log_transformers(lora: Lora) -> None:
         logger.info("The LoRA %r goes to %s", str(file.path), " and ".join(targets) or "neither transformer")
 
 
-def requested_lora(given: Any, folder: str | None, checkpoint: Checkpoint) -> Lora:
-    """The adapter in `folder` that a request's `lora` field names."""
-    if folder is None:
-        raise RequestError(
-            "lora needs an engine that was started with --lora-dir, the folder of its adapters", param="lora"
-        )
-    choice = _choice(given)
-    if (name := choice.path or choice.name) is None:
-        raise RequestError("lora needs a name or a path", param="lora")
-    root = Path(folder)
+def requested_lora(given: Any, folder: str, checkpoint: Checkpoint) -> Lora:
+    """The adapter in `folder` that one item of a request's `lora` field names."""
+    choice = lora_choice(given)
+    if (lora := lora_in(Path(folder), choice.asked, checkpoint)) is None:
+        raise RequestError(f"there is no LoRA {choice.asked!r:.200} in --lora-dir", param="lora")
+    return replace(lora, scale=choice.strength)
+
+
+def lora_in(root: Path, name: str, checkpoint: Checkpoint) -> Lora | None:
+    """The adapter of this name in a folder; None if there is none, or if the name leads out of the folder."""
     for candidate in (name, name + _SUFFIX):
         if (path := _inside(root, root / candidate)) is not None:
-            files = _files(path, name, checkpoint, root)
-            return Lora(files, 1.0 if choice.scale is None else choice.scale, name)
-    raise RequestError(f"there is no LoRA {name!r:.200} in --lora-dir", param="lora")
+            return Lora(_files(path, name, checkpoint, root), 1.0, name)
+    return None
 
 
-def _choice(given: Any) -> LoraChoice:
-    if isinstance(given, str):
-        with suppress(ValueError, RecursionError):
-            given = json.loads(given)
-    if not isinstance(given, dict):
-        raise RequestError(
-            f'lora must be an object such as {{"name": "ink", "scale": 0.8}} (got {given!r:.60})', param="lora"
-        )
+def lora_at(path: Path, name: str, checkpoint: Checkpoint) -> Lora:
+    """The adapter at a path that the operator has given, which may be anywhere."""
+    return Lora(_files(path, name, checkpoint), 1.0, name)
+
+
+def names_in(root: Path, checkpoint: Checkpoint) -> list[str]:
+    """A name for each thing in the folder that may be an adapter. Hidden files and linked folders are left out."""
+    names = []
+    for folder, inner, files in os.walk(root):
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        paths = [Path(folder, name) for name in files if name.endswith(_SUFFIX) and not name.startswith(".")]
+        if Path(folder) != root and _is_one_adapter(paths, root, checkpoint):
+            names.append(str(Path(folder).relative_to(root)))
+            continue
+        for path in paths:
+            short = path.with_suffix("")
+            names.append(str((path if os.path.lexists(short) else short).relative_to(root)))
+    return sorted(names)
+
+
+def _is_one_adapter(paths: list[Path], root: Path, checkpoint: Checkpoint) -> bool:
+    """Whether a folder's files are known by its name: one that a library has named, or one for each transformer."""
+    if len(paths) == 2 and checkpoint.has_two_stages:
+        return sorted(_level(path, path.parent, root) for path in paths) == ["high", "low"]
+    return len(paths) == 1 and paths[0].stem in _LIBRARY_NAMES
+
+
+def highest_rank(lora: Lora) -> int:
+    """The highest rank of any of its layers; 0 if none has one."""
+    ranks = [0]
     try:
-        return LoraChoice.model_validate(given)
-    except ValidationError as error:
-        raise RequestError(f"lora: {describe_invalid(error.errors(), LoraChoice.model_fields)}", param="lora") from None
+        for each in lora.files:
+            with safe_open(each.path, "numpy") as file:
+                for key in list(file.keys()):
+                    if (parsed := parse_key(key)) and (parsed.role == "down" or parsed.role in _OTHER_DOWNS):
+                        ranks += file.get_slice(key).get_shape()[:1]
+    except (OSError, SafetensorError):
+        raise _unreadable(lora.name) from None
+    return max(ranks)
 
 
 def _inside(root: Path, path: Path) -> Path | None:
@@ -225,9 +240,14 @@ def _inspected(path: Path, name: str, for_second: bool) -> LoraFile:
         found = LoraFile(path, path.stat().st_mtime_ns, fingerprint_of(path), for_second)
     except OSError:
         raise _unreadable(name) from None
-    if not any(key.role != "alpha" for key in _parsed_keys(path, name)):
-        raise RequestError(f"{name!r:.200} holds no LoRA weights", param="lora")
+    _require_weights(found, name)
     return found
+
+
+@lru_cache(maxsize=4096)  # so that a version's header is parsed once, however often it is asked for or listed
+def _require_weights(file: LoraFile, name: str) -> None:
+    if not any(key.role != "alpha" for key in _parsed_keys(file.path, name)):
+        raise RequestError(f"{name!r:.200} holds no LoRA weights", param="lora")
 
 
 def _parsed_keys(path: Path, name: str) -> Iterator[LoraKey]:

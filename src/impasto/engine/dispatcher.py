@@ -20,6 +20,7 @@ from impasto.engine.elastic import ElasticPlacement
 from impasto.engine.group_state import GroupState
 from impasto.engine.health import why_hopeless, why_not_ready
 from impasto.engine.ledger import Entry, Ledger
+from impasto.engine.lora_loading import LoraLoading
 from impasto.engine.pending import Pending
 from impasto.engine.placement import Placement
 from impasto.engine.pools import Pools
@@ -57,6 +58,7 @@ class Dispatcher:
         self.costs = Costs(parameters)
         self.replicas: dict[int, Replica] = {}
         self.pools = Pools(config, self.costs, self.replicas)
+        self.loras = LoraLoading(config, self.ledger, self.replicas, self.pools, self._settle)
         self.scaler = Scaler(config)
         self.profiles = Profiles(config.profiler_config)
         self.sleep = SleepSwitch()
@@ -77,7 +79,7 @@ class Dispatcher:
     @property
     def deadline(self) -> float:
         deadlines = [group.deadline for group in self.groups.values() if not self._stays_down(group)]
-        return min(self._first_timeout(), self.scaler.deadline, *deadlines)
+        return min(self._first_timeout(), self.scaler.deadline, self.loras.deadline, *deadlines)
 
     @property
     def trouble(self) -> str | None:
@@ -95,6 +97,7 @@ class Dispatcher:
 
     def accept(self, entry: Entry) -> None:
         self.ledger.open(entry, self._clock())
+        self.loras.note_request(entry)
         self._placement.assign(entry)
         self._refuse_if_too_costly(entry)  # it may have been prepared before the workers had reported
 
@@ -115,6 +118,7 @@ class Dispatcher:
         self.fail_all("the engine was closed before the request finished")
         self.profiles.close()
         self.sleep.fail(UnavailableError("the engine was closed"))
+        self.loras.fail_callers(UnavailableError("the engine was closed"))
 
     def started(self, index: int, ready: Ready) -> None:
         group = self.groups[index]
@@ -133,6 +137,9 @@ class Dispatcher:
         """Takes in every rank's answer to one command."""
         group = self.groups[index]
         if group.phase != "ready":
+            return
+        if answers[0].read is not None:
+            self.loras.answered(group, answers)
             return
         now = self._clock()
         was_unresponsive = group.is_unresponsive
@@ -158,7 +165,8 @@ class Dispatcher:
             return
         team = [group, *self._stuck_with(group)]
         for member in team:
-            self._blame_for_loss(member, error, in_a_team=len(team) > 1)
+            self._blame_for_loss(member, error, has_company=len(team) > 1 or bool(member.loras.reading))
+        self.loras.lost(group)
         self._restart(team, error)
 
     def stopped(self, index: int) -> None:
@@ -171,6 +179,8 @@ class Dispatcher:
         self._resize()
         if self.ledger.entries and (reason := self.hopeless):
             self.fail_all(reason)
+        if self.loras.has_callers and (reason := ASLEEP if self.sleep.is_on else self.hopeless):
+            self.loras.fail_callers(UnavailableError(reason))
         groups = self.groups.values()
         for group in groups:
             if group.phase == "down" and group.deadline <= now and not self._stays_down(group):
@@ -184,6 +194,7 @@ class Dispatcher:
                 pending.deadline = now + _SECOND_CHANCE * (pending.deadline - now)
             self.ledger.begin(pending.command, pending.tasks, now)
             self._actions.append(Send(group.index, pending.lane, pending.command))
+        self._actions += self.loras.commands(now, may_sleep)
         for group in groups:
             if probe := group.probe_if_due(now):
                 self._actions.append(Send(group.index, probe.lane, probe.command))
@@ -263,15 +274,18 @@ class Dispatcher:
             ending += [index for index, each in self.replicas.items() if index not in ending and each.waits_for(ended)]
         return [self.replicas[index] for index in ending[1:]]
 
-    def _blame_for_loss(self, group: GroupState, error: ImpastoError, in_a_team: bool) -> None:
-        """Blames the requests in the commands that a lost group will never answer, or its device may not have run."""
+    def _blame_for_loss(self, group: GroupState, error: ImpastoError, has_company: bool) -> None:
+        """Blames the requests in the commands that a lost group will never answer, or its device may not have run.
+
+        With `has_company` the cause may lie elsewhere: in its team, or in an adapter that it was reading.
+        """
         at_work = dict.fromkeys(task for work in group.unfinished for task in work.tasks)
         present = {task.id for task in at_work}
         if isinstance(group, Replica):
             present |= group.scheduler.running.keys()
         for task in at_work:
             if task.id in self.ledger.by_job:
-                self._blame(task, group, error, was_alone=len(present) == 1 and not in_a_team)
+                self._blame(task, group, error, was_alone=len(present) == 1 and not has_company)
 
     def _blame(self, task: Task, group: GroupState, error: ImpastoError, was_alone: bool) -> None:
         """Ends the task's request if that is proven faulty. Any other keeps its finished pictures, and is retried."""
@@ -309,6 +323,7 @@ class Dispatcher:
         while self._first_timeout() <= now:
             error = RequestTimeoutError(f"not finished within {self._config.request_timeout:g} s (request_timeout)")
             self._settle(next(iter(self.ledger.entries.values())), error)
+        self.loras.end_what_is_overdue(now)
         for group in self.groups.values():
             if group.phase == "down" or (due := group.answer_deadline) > now:
                 continue
@@ -360,7 +375,8 @@ class Dispatcher:
         """Keeps the replicas that are serving before those that are not."""
         for _ in range(self.scaler.wanted - len(self.replicas)):
             index = next(index for index in count() if index not in self.replicas)
-            self.replicas[index] = Replica(index, self._config, self.costs, self._placement.new_queue(), self._batches)
+            queue = self._placement.new_queue()
+            self.replicas[index] = Replica(index, self._config, self.costs, queue, self._batches, self.pools.encoders)
         ranked = sorted(self.replicas.values(), key=lambda each: (each.phase != "ready", each.index))
         for position, replica in enumerate(ranked):
             replica.is_leaving = position >= self.scaler.wanted

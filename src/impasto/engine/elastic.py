@@ -129,6 +129,9 @@ class ElasticPlacement(Placement):
 
     def _team_for(self, leader: Replica, command: Command, spare: set[int]) -> range:
         """The block that would do the command soonest. A suspect gets no helpers, which it might take down."""
+        if spare and isinstance(command, Step):  # a helper joins once it has read the adapters
+            stepping = leader.scheduler.tasks_of(command)
+            spare = {index for index in spare if all(map(self._replicas[index].loras.has_all_of, stepping))}
         best, *larger = _blocks(leader.index, spare)
         main_lane_is_taken = MAIN_LANE in leader.pending or leader.team_at_work
         if not larger or main_lane_is_taken or not isinstance(command, Step | Decode):

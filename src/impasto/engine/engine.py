@@ -18,6 +18,7 @@ from impasto.engine.dispatcher import Dispatcher
 from impasto.engine.driver import Driver
 from impasto.engine.intake import Intake
 from impasto.engine.ledger import Entry, OnPreview, Progress, Ticket
+from impasto.engine.lora_manager import LoraManager
 from impasto.engine.metrics import Metrics
 from impasto.engine.profiles import Traces
 from impasto.engine.sleep import ASLEEP, States
@@ -39,19 +40,26 @@ class Prepared(NamedTuple):
 class Engine:
     """Takes requests and answers them. Its own thread runs the driver, which alone changes the queues."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        """Finds and checks the model, then starts the workers without waiting for them: see `started`."""
-        self.config = config
+    def __init__(self, config: EngineConfig, any_lora_path: bool = False) -> None:
+        """Finds and checks the model, then starts the workers without waiting for them: see `started`.
+
+        `any_lora_path` is for a caller who owns the process, and whose requests may name any file as an adapter.
+        """
         self.model = open_model(config)
+        if any_lora_path and config.pool_devices and not self.model.why_no_loras:
+            config = config.model_copy(update={"enable_lora": True})  # or no worker would know all the layers' names
+        self.config = config
         if config.profiler_config.torch_profiler_with_memory and not self.model.has_family:
             raise ConfigError("torch_profiler_with_memory cannot apply to a model that runs as its stock pipeline")
         self.intake = Intake(self.model, config)
+        self.intake.library.any_path = any_lora_path
         self.makes_video = issubclass(self.model.family.settings, ClipSettings)
         self.closed = False
         self._dispatcher = Dispatcher(config, time.monotonic, self.model.parameters, batches=self.model.has_family)
         self._admission = Admission(config, self._dispatcher.seconds_to_next_finish)
         self._backend = group_maker(config, self.model)
         self._driver = Driver(self._dispatcher, self._backend)
+        self.loras = LoraManager(self.intake.library, self.model.loras, self._driver, lambda: self._admission.refusal)
         self.metrics = Metrics(self.status)
         self._dispatcher.on_command_done = self.metrics.command_done
         self.ledger = self._dispatcher.ledger
@@ -98,6 +106,7 @@ class Engine:
                 self._admission.check(size)  # another thread may have taken the last place
             self._admission.take(size)
             entry.ticket.add_done_callback(partial(self._release, prepared.id, size))
+            entry.ticket.add_done_callback(partial(self.loras.note_used, prepared.jobs[0].settings.loras))
             self.metrics.request_accepted(entry.ticket, prepared.jobs)
             self._driver.post(self._dispatcher.accept, entry)
         for warning in prepared.jobs[0].warnings:

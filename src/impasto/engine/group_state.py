@@ -9,6 +9,7 @@ from impasto.config.engine import EngineConfig
 from impasto.config.profiler import ProfilerConfig
 from impasto.config.stages import Stage
 from impasto.engine.costs import Costs
+from impasto.engine.lora_cache import LoraCache
 from impasto.engine.pending import Pending
 from impasto.engine.status import State
 from impasto.engine.task import Task
@@ -48,6 +49,7 @@ class GroupState:
         self.pending: dict[Lane, Pending] = {}
         self.probe: Pending | None = None  # while it is pending nothing else is sent, so its time is the workers' alone
         self.overlapping: frozenset[Stage] = frozenset()  # the stages that have a lane of their own
+        self.loras = LoraCache()
         self.restarts = 0
         self.last_error: str | None = None
         self._config = config
@@ -236,6 +238,7 @@ class GroupState:
                 task.is_pending = False
         self.phase = "stopping"
         self.pending = {}
+        self.loras.clear()
         self.probe = None
         self.is_unresponsive = False
         self.is_asleep = False

@@ -35,8 +35,7 @@ class Placement:
             return
         if entry.blame.failed_on in candidates and len(candidates) > 1:  # a broken device always has the least work
             del candidates[entry.blame.failed_on]
-        busy = [index for index in candidates if self._replicas[index].pending]
-        chosen = self._router.choose(candidates, busy)
+        chosen = self._router.choose(candidates, [index for index in candidates if self._would_wait(entry, index)])
         for task in entry.unfinished:
             task.replica = chosen
             self._rank(task, entry)
@@ -60,6 +59,11 @@ class Placement:
         for replica in self._replicas.values():
             for command in replica.next_commands(now, may_sleep):
                 yield replica, replica.dispatch(command, now)
+
+    def _would_wait(self, entry: Entry, index: int) -> bool:
+        """Whether the replica owes an answer, or would have to read the request's adapters."""
+        replica = self._replicas[index]
+        return bool(replica.pending) or not all(map(replica.loras.has_all_of, entry.unfinished))
 
     def _withdraw(self, task: Task) -> Task:
         if task.replica is not None:

@@ -31,6 +31,7 @@ class Pools:
     def __init__(self, config: EngineConfig, costs: Costs, replicas: dict[int, Replica]) -> None:
         indices = [index for index, spec in enumerate(config.groups) if not spec.is_replica]
         self.workers = {index: PoolWorker(index, config, costs) for index in indices}
+        self.encoders = [worker for worker in self.workers.values() if Stage.ENCODE in worker.spec.stages]
         self._replicas = replicas
 
     def commands(self, now: float, may_sleep: bool) -> Iterator[tuple[GroupState, Pending]]:
@@ -77,7 +78,8 @@ class Pools:
 
     def _may_take(self, worker: PoolWorker, task: Task) -> bool:
         has_earlier_attempt = any(task.id in pending.command.ids for pending in worker.pending.values())
-        return not has_earlier_attempt and not self._avoids(task, worker)
+        has_loras = _needed_stage(task) is Stage.DECODE or worker.loras.has_all_of(task)
+        return has_loras and not has_earlier_attempt and not self._avoids(task, worker)
 
     def _avoids(self, task: Task, worker: PoolWorker) -> bool:
         """Whether the task last failed on this worker, and another could take it."""

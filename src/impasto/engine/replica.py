@@ -1,7 +1,7 @@
 """What the dispatcher knows of one denoising replica: a group of workers with a scheduler."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import inf
 
 from impasto.config.engine import EngineConfig
@@ -21,8 +21,19 @@ _CAUTIOUS_SECONDS = 3600.0  # after running out of memory
 
 
 class Replica(GroupState):
-    def __init__(self, index: int, config: EngineConfig, costs: Costs, queue: Queue, batches: bool) -> None:
-        """Without `batches` it runs one job at a time, from start to end, as a stock pipeline must."""
+    def __init__(
+        self,
+        index: int,
+        config: EngineConfig,
+        costs: Costs,
+        queue: Queue,
+        batches: bool,
+        encoders: Sequence[GroupState] = (),
+    ) -> None:
+        """Without `batches` it runs one job at a time, from start to end, as a stock pipeline must.
+
+        `encoders` are the workers of a pool that encodes for it.
+        """
         super().__init__(index, config, costs)
         self.rendezvous = ""  # where the workers of this life meet others
         self.team_at_work: set[int] = set()  # the members of its team that have yet to answer
@@ -32,6 +43,7 @@ class Replica(GroupState):
         self.may_prefetch = False  # whether waiting jobs may be encoded for it ahead of their turn
         self._queue = queue
         self._batches = batches
+        self._encoders = encoders
         self._token_budget = 0
         self._small_budget = 0
         self._small_budget_until = -inf
@@ -131,6 +143,13 @@ class Replica(GroupState):
         self.queued_with = frozenset()
         self.scheduler = self._new_scheduler()
 
+    def _has_loras(self, task: Task) -> bool:
+        """Whether the job can start without waiting for a read, during which it would keep a place in the batch."""
+        needs_a_pool = self._encoders and task.course.stage is Stage.ENCODE
+        if needs_a_pool and not any(encoder.loras.has_all_of(task) for encoder in self._encoders):
+            return False
+        return self.loras.has_all_of(task)
+
     def _forget_finished_teams(self, answered: Command) -> None:
         if isinstance(answered, Step | Assist):  # answered once it is queued, and all before it is done
             self.queued_with = self._team
@@ -174,6 +193,8 @@ class Replica(GroupState):
             scheduler = DeadlineScheduler(max_jobs, decodes_at_once, self._costs, max_paused)
         scheduler.replica = self.index
         scheduler.waiting = self._queue
+        scheduler.has_loras = self._has_loras
+        scheduler.max_loras = config.max_loras or inf
         if self._batches and config.snapshot_interval:
             scheduler.snapshot_interval = config.snapshot_interval
         return scheduler

@@ -14,7 +14,7 @@ class Router:
         self._dice = random.Random(0)  # so that a history can be replayed
 
     def choose(self, candidates: Mapping[int, Scheduler], busy: Container[int] = ()) -> int:
-        """The index of a candidate. Ties go to one that owes no answer, and then to the next in turn."""
+        """The index of a candidate. Ties go to one that could start at once, and then to the next in turn."""
         in_turn = sorted(candidates, key=lambda index: (index <= self._last, index))
         free_first = sorted(in_turn, key=lambda index: index in busy)
         match self._policy:

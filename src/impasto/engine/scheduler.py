@@ -1,6 +1,6 @@
 """Decides what one replica's jobs need next. Plain queue handling: no tensors, no I/O, and no clock of its own."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from heapq import merge
 from itertools import chain, islice, takewhile
 from math import inf
@@ -28,6 +28,8 @@ class Scheduler:
         self.token_budget = token_budget
         self.decodes_at_once = decodes_at_once
         self.snapshot_interval = inf
+        self.max_loras = inf  # in one step
+        self.has_loras: Callable[[Task], bool] = lambda task: True  # whether the workers hold a job's adapters
         self.replica = 0
         self.waiting = Queue()
         self.prefetched: dict[str, Task] = {}  # still waiting, and encoded ahead of their turn
@@ -43,6 +45,31 @@ class Scheduler:
     @property
     def job_count(self) -> int:
         return len(self.waiting) + len(self.running)
+
+    @property
+    def is_kept_for_a_suspect(self) -> bool:
+        """Whether a suspect runs, or is the next to start."""
+        return any(task.is_suspect for task in chain(self.running.values(), islice(self._available(), 1)))
+
+    def may_have(self, task: Task) -> bool:
+        """Whether a job is this replica's to take. In a shared queue, some are kept for others."""
+        return task.replica in (None, self.replica) and task.avoids != self.replica
+
+    def upcoming(self, at_least: int) -> Iterator[Task]:
+        """The waiting jobs whose adapters are worth holding: as far as a batch that could start.
+
+        Of those that wait for the same adapters it gives one, so that the jobs behind them get their own read.
+        """
+        passed: list[Task] = []
+        places = max(self.max_jobs, at_least)
+        for task in filter(self.may_have, self.waiting.tasks):
+            if task.loras and not self.has_loras(task):
+                if any(task.loras.keys() == other.loras.keys() for other in passed):
+                    continue
+                passed.append(task)
+            yield task
+            if not (places := places - 1):
+                return
 
     def cancel(self, job_id: str) -> None:
         self.waiting.remove(job_id)
@@ -158,6 +185,8 @@ class Scheduler:
     def _fits(self, batch: list[Task], task: Task, tokens: int) -> bool:
         if task.is_suspect or batch[0].is_suspect:
             return False
+        if task.loras and len(set(task.loras).union(*(member.loras for member in batch))) > self.max_loras:
+            return False
         return len(batch) < self.max_jobs and tokens <= self.token_budget
 
     def _admissible(self, vacancies: float) -> Iterator[Task]:
@@ -172,9 +201,9 @@ class Scheduler:
             yield task
 
     def _available(self) -> Iterator[Task]:
-        """The waiting jobs that this replica may have. In a shared queue, some are kept for others."""
+        """The waiting jobs that could start here. One whose adapter is being read is passed, and keeps its place."""
         for task in self.waiting.tasks:
-            if task.replica in (None, self.replica) and task.avoids != self.replica:
+            if self.may_have(task) and (not task.loras or self.has_loras(task)):
                 yield task
 
     def _is_encoding_ahead(self) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf
 
+from impasto.catalog.lora import Lora, LoraFiles
 from impasto.config.stages import Stage
 from impasto.messages import Course, Job
 
@@ -40,6 +41,11 @@ class Task:
     @cached_property  # it is read hundreds of times in a step
     def id(self) -> str:
         return self.job.id
+
+    @cached_property
+    def loras(self) -> dict[LoraFiles, Lora]:
+        """The adapters that its workers must hold."""
+        return {lora.files: lora for lora in self.job.settings.loras}
 
     @property
     def seconds_left(self) -> float:

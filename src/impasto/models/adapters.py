@@ -6,7 +6,6 @@ side path beside each linear layer, and a shift of each other parameter.
 
 import logging
 import weakref
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from impasto.accel.compiler import Compiler
 from impasto.accel.side_path import SidePaths
-from impasto.catalog.lora import Lora, LoraFile, Loras
+from impasto.catalog.lora import Lora, LoraFiles, Loras
 from impasto.catalog.model import Model
 from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, ImpastoError, RequestError, one_line
@@ -30,19 +29,22 @@ from impasto.weights.placeholders import Piece, pieces_of
 
 logger = logging.getLogger(__name__)
 
-_KEPT = 4  # adapters that stay on the device after their requests have ended
+
+def problem_with(error: Exception) -> str:
+    """Why an adapter could not be loaded, as the rest of a sentence that begins with its name."""
+    if isinstance(error, AdapterError):
+        return str(error)
+    if isinstance(error, OSError):  # whose message has the server's path
+        return f"cannot be read ({type(error).__name__})"
+    return f"cannot be loaded for this model: {one_line(error)}"
 
 
 @contextmanager
 def _blaming(lora: Lora, kind: type[ImpastoError]) -> Iterator[None]:
     try:
         yield
-    except AdapterError as error:
-        raise kind(f"the LoRA {lora.name!r:.200} {error}") from None
-    except OSError as error:  # whose message has the server's path
-        raise kind(f"the LoRA {lora.name!r:.200} cannot be read ({type(error).__name__})") from None
     except Exception as error:  # such as a lack of memory, which must not end the replica
-        raise kind(f"the LoRA {lora.name!r:.200} cannot be loaded for this model: {one_line(error)}") from None
+        raise kind(f"the LoRA {lora.name!r:.200} {problem_with(error)}") from None
 
 
 class AdapterTargets:
@@ -66,6 +68,14 @@ class AdapterTargets:
     def read(self, lora: Lora) -> Changes:
         entries, warnings = zip(*(read_adapter(file, self._components) for file in lora.files), strict=True)
         return Changes(list(chain(*entries)), list(chain(*warnings)))
+
+    def placed(self, lora: Lora, warn: bool) -> Changes:
+        """A request's adapter: read, placed on the loaded model and judged. Any thread may ask."""
+        changes = self.read(lora)
+        for component, names in self.names.items():
+            changes.place(component, names)
+        self.judge(lora, changes, warn)
+        return changes
 
     def judge(self, lora: Lora, changes: Changes, warn: bool) -> None:
         """Refuses an adapter that has been placed on every component, if it would change nothing.
@@ -131,13 +141,13 @@ class Adapters:
         self, targets: AdapterTargets, stage: Stage, device: torch.device, ranks: Group, compiler: Compiler
     ) -> None:
         self._compiler = compiler
-        self._targets = targets
+        self.targets = targets
         self._stage = stage
         self._device = device
         self._ranks = ranks
         self._used: list[UsedParameter] = []
-        self._fitted: weakref.WeakValueDictionary[tuple[LoraFile, ...], FittedAdapter] = weakref.WeakValueDictionary()
-        self._recent: deque[FittedAdapter] = deque(maxlen=_KEPT)
+        self.held: dict[LoraFiles, FittedAdapter] = {}  # read in the background, and kept until the engine frees them
+        self._unheld: weakref.WeakValueDictionary[LoraFiles, FittedAdapter] = weakref.WeakValueDictionary()
 
     def note_used(self, module: nn.Module) -> None:
         """Learns the stage's parameters in this module, just before its placeholders are filled."""
@@ -145,6 +155,10 @@ class Adapters:
             for name, parameter in owner.named_parameters(recurse=False):
                 if pieces := pieces_of(parameter):
                     self._used.append(UsedParameter(owner, name, pieces, parameter.dtype))
+
+    def fit(self, changes: Changes) -> FittedAdapter:
+        """The changes to this stage's layers, on the device. Any thread may ask."""
+        return fit_adapter(changes, self._used, self._device)
 
     def admit(self, loras: Loras) -> None:
         """Keeps the adapters loaded while their request lives. If one rank cannot load one, all of them raise."""
@@ -154,7 +168,8 @@ class Adapters:
     def _admit(self, lora: Lora) -> None:
         problem = None
         try:
-            weakref.finalize(lora, lambda _: None, self._load(lora))
+            if lora.files not in self.held:
+                _keep_with(lora, self._load(lora))
         except RequestError as error:
             problem = str(error)
         if not self._all(problem is None, self._ranks):
@@ -185,21 +200,25 @@ class Adapters:
             yield
 
     def clear(self) -> None:
-        self._recent.clear()
+        self.held.clear()
 
     def _all(self, own: bool, ranks: Group) -> bool:
+        if ranks.size == 1:  # the vote would wait for the queued step
+            return own
         failures = torch.tensor([0.0 if own else 1.0], device=self._device)
         return ranks.sum(failures).item() == 0
 
     def _load(self, lora: Lora) -> FittedAdapter:
-        if (fitted := self._fitted.get(lora.files)) is None:
-            with _blaming(lora, RequestError):
-                changes = self._targets.read(lora)
-                for component, names in self._targets.names.items():
-                    changes.place(component, names)
-                self._targets.judge(lora, changes, warn=self._stage is Stage.DENOISE and self._ranks.index == 0)
-                fitted = self._fitted[lora.files] = fit_adapter(changes, self._used, self._device)
-        if fitted in self._recent:
-            self._recent.remove(fitted)
-        self._recent.append(fitted)
+        """The adapter. An engine sends no job before it is held; for a runner that has none, it is read on the spot."""
+        if (fitted := self.held.get(lora.files)) is not None or (fitted := self._unheld.get(lora.files)) is not None:
+            return fitted
+        with _blaming(lora, RequestError):
+            warn = self._stage is Stage.DENOISE and self._ranks.index == 0
+            fitted = self._unheld[lora.files] = self.fit(self.targets.placed(lora, warn))
+        _keep_with(lora, fitted)
         return fitted
+
+
+def _keep_with(lora: Lora, fitted: FittedAdapter) -> None:
+    """Keeps the weights for as long as a request has this very object."""
+    weakref.finalize(lora, lambda _: None, fitted)

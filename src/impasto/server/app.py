@@ -17,7 +17,7 @@ from impasto.server.guards.admission_middleware import AdmissionMiddleware
 from impasto.server.guards.keys import KeyCheck
 from impasto.server.playground import routes as playground
 from impasto.server.request_tracing import RequestTracing
-from impasto.server.routes import admin, chat, docs_page, health, images, metrics, profile, sleep, videos
+from impasto.server.routes import admin, chat, docs_page, health, images, loras, metrics, profile, sleep, videos
 from impasto.server.routes.openapi import describe_api
 from impasto.server.service import Service
 
@@ -58,7 +58,7 @@ def build_app(
             allow_credentials=options.allow_credentials,
             expose_headers=["X-Request-Id", "X-Seed", "X-Warning", "Retry-After", "Content-Disposition"],
         )
-    for routes in (health, metrics, docs_page, images, chat, videos, sleep, admin, playground):
+    for routes in (health, metrics, docs_page, images, chat, videos, loras, sleep, admin, playground):
         app.include_router(routes.router)
     if service.engine.config.profiler_config.profiler:
         app.include_router(profile.router)

@@ -38,6 +38,7 @@ from impasto.worker.decoding import DecoderRunner
 from impasto.worker.denoising import DenoiserRunner
 from impasto.worker.device import peak_memory_mb, return_freed_memory, synchronize
 from impasto.worker.encoding import EncoderRunner
+from impasto.worker.lora_reader import LoraReader
 from impasto.worker.mailbox import Mailbox
 from impasto.worker.profiler import Profiler
 from impasto.worker.team import Membership, Teams
@@ -68,6 +69,7 @@ class Runner:
             self.denoising = DenoiserRunner(family.denoiser, mesh, self.encoded, self.denoised, step_cache)
         if family.decoder is not None:
             self.decoding = DecoderRunner(family.decoder, meshes[Stage.DECODE], ranks, self.denoised)
+        self.loras = LoraReader(family, warns=ranks.index == 0)
         self._profiler = Profiler(family.device, ranks.index, lambda job_id: self.denoising.jobs[job_id].course)
         self._fallbacks: Counter[str] = Counter()
         self._counting = threading.Lock()
@@ -156,6 +158,7 @@ class Runner:
 
     def _sleep(self) -> None:
         synchronize(self.family.device)  # a queued step still needs what is about to be freed
+        self.loras.clear()
         self.family.release()
         if Stage.DENOISE in self.stages and isinstance(self.denoising.forward, Graphs):
             self.denoising.forward.clear()
