@@ -112,6 +112,14 @@ def test_only_the_owner_of_the_process_may_name_any_path(library, root, monkeypa
             own.requested(name)
 
 
+def test_a_script_that_gives_one_adapter_at_the_start_and_in_the_request_gets_it_once(library, root, monkeypatch):
+    monkeypatch.chdir(root / "dir")
+    own = library(lora_path=["../outside.safetensors", "ink.safetensors"])
+    own.any_path = True
+    assert found(own, "../outside.safetensors") == []
+    assert found(own, [{"path": "../outside.safetensors", "scale": 0.25}, "ink"]) == [("outside", -0.75), ("ink", 1)]
+
+
 def test_the_limits_on_rank_and_number(library):
     assert len(library(max_lora_rank=4, max_loras=2).requested(["ink", "oil", "ink"])) == 3
     with pytest.raises(RequestError, match=r"has rank 4, over the limit of 3 \(max_lora_rank\)"):

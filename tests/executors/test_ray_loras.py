@@ -13,5 +13,5 @@ def test_a_held_read_stalls_nobody_across_two_nodes(cluster, checkpoint, stock, 
     save_lora(random_lora(stock("flux2-klein").pipe), tmp_path / "ink.safetensors")
     for _ in range(2):
         cluster.add_node()
-    with serve(cluster, checkpoint("flux2-klein"), "--ulysses-degree", 2, "--lora-dir", tmp_path) as server:
+    with serve(cluster, checkpoint("flux2-klein"), "--ring-degree", 2, "--lora-dir", tmp_path) as server:
         assert_a_held_read_stalls_nobody(server, tmp_path)

@@ -211,7 +211,7 @@ class AsyncOmni(_Face):
         return self._engine.loras.ids()
 
     async def pin_lora(self, adapter_id: int) -> bool:
-        return await asyncio.wrap_future(self._engine.loras.pin(adapter_id))
+        return await asyncio.wrap_future(await asyncio.to_thread(self._engine.loras.pin, adapter_id))
 
     async def sleep(self, stage_ids: list[int] | None = None, level: int = 1) -> None:
         await asyncio.wrap_future(self._engine.set_asleep(True))

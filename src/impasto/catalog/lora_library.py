@@ -1,5 +1,6 @@
 """The adapters that one engine's requests may name: those with a name of their own, and those in its folder."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -51,6 +52,8 @@ class LoraLibrary:
             for choice in choices:
                 self._refuse_two_in_one(choice)
         loras = tuple(map(self.find, choices))
+        if self.any_path and self._config.lora_backend == "peft":
+            loras = self._less_what_is_merged(loras)
         count = len({lora.files for lora in loras})
         if (most := self._config.max_loras) and count > most:
             raise RequestError(f"lora lists {count} adapters, over the limit of {most} (max_loras)", param="lora")
@@ -90,6 +93,23 @@ class LoraLibrary:
             with suppress(RequestError):
                 if lora := lora_in(root, name, self._model.checkpoint):
                     yield name, self._within_rank(lora)
+
+    def _less_what_is_merged(self, loras: Loras) -> Loras:
+        """vLLM-Omni's scripts give one adapter both as `lora_path` and in the request, and mean the request's scale.
+
+        One that is named within `lora_dir` comes on top of the merged ones, as it does over HTTP.
+        """
+        merged: dict[tuple[Path, ...], float] = defaultdict(float)
+        for lora in self._model.loras:
+            merged[_real_paths(lora)] += lora.scale
+        folder = self._config.lora_dir
+        remaining = []
+        for lora in loras:
+            is_in_folder = folder is not None and lora.files[0].path.is_relative_to(folder)
+            already = 0.0 if is_in_folder else merged.pop(_real_paths(lora), 0.0)
+            if not already or already != lora.scale:
+                remaining.append(replace(lora, scale=lora.scale - already))
+        return tuple(remaining)
 
     def _require_a_source(self) -> None:
         if self.any_path and (reason := self._model.why_no_loras):
@@ -145,3 +165,7 @@ class LoraLibrary:
                 " or two; send the list as JSON text",
                 param="lora",
             )
+
+
+def _real_paths(lora: Lora) -> tuple[Path, ...]:
+    return tuple(file.path.resolve() for file in lora.files)

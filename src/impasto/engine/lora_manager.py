@@ -58,19 +58,18 @@ class LoraManager:
 
     def pin(self, number: int) -> Future[bool]:
         """True once the workers hold the adapter for good, or will when they wake; False if the id is unknown."""
+        if (named := self._library.named.get(number)) is None:
+            return _answer(False)
+        lora = self._library.latest(named) if named.origin == "module" else named.lora
 
         def keep() -> bool:
-            if named is None or number not in self._library.named:
-                return False
-            self._library.put(number, replace(named, is_pinned=True))
-            self._update_pins()
-            return True
+            if is_known := number in self._library.named:
+                self._library.put(number, replace(named, lora=lora, is_pinned=True))
+                self._update_pins()
+            return is_known
 
         with self._driver.lock:
-            named = self._library.named.get(number)
-            if named is None or self._driver.dispatcher.sleep.is_on:
-                return _answer(keep())
-        return self._after_loading(named.lora, keep)
+            return _answer(keep()) if self._driver.dispatcher.sleep.is_on else self._after_loading(lora, keep)
 
     def remove(self, number: int) -> bool:
         """Forgets the adapter. The workers free it once its requests have ended."""
