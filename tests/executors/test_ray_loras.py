@@ -14,4 +14,5 @@ def test_a_held_read_stalls_nobody_across_two_nodes(cluster, checkpoint, stock, 
     for _ in range(2):
         cluster.add_node()
     with serve(cluster, checkpoint("flux2-klein"), "--ring-degree", 2, "--lora-dir", tmp_path) as server:
+        server.headers = {"Authorization": server.http.headers["Authorization"]}  # for its raw sockets
         assert_a_held_read_stalls_nobody(server, tmp_path)
