@@ -1,5 +1,6 @@
 """The adapters that one engine's requests may name: those with a name of their own, and those in its folder."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -139,7 +140,7 @@ class LoraLibrary:
 
     def _anywhere(self, name: str) -> Lora:
         try:
-            path = Path(name).expanduser().absolute()
+            path = Path(os.path.normpath(Path(name).expanduser().absolute()))
             path.stat()
         except (OSError, ValueError, RuntimeError):  # missing, not a name that a file can have, or an unknown ~user
             message = f"there is no LoRA {name!r:.200}; it must be a local file or folder"
