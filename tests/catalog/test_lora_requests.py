@@ -67,7 +67,7 @@ def test_every_spelling_names_the_same_adapter(find, shelf):
         ({"name": "ink", "scal": 1}, "did you mean 'scale'"),
         ({"name": "ink", "scale": "nan"}, "scale"),
         ({}, "needs a name or a path"),
-        ([{"name": "ink"}], "must be an object"),
+        ([{"name": "ink"}], "must be a name, or an object"),
     ],
     ids=lambda value: str(value)[:30],
 )

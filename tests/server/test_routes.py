@@ -32,6 +32,7 @@ def call_the_video_routes(call):
 
 
 def call_the_common_routes(call):
+    assert call("GET", "/v1/loras").json() == {"object": "list", "data": []}
     for path in ("/health", "/health/live", "/health/ready", "/metrics", "/v1/models", "/v1/models/default", *PAGES):
         call("GET", path)
     call("GET", "/admin/replicas")

@@ -150,7 +150,7 @@ def test_a_finished_request_has_its_line_and_its_spans(call, collector):
     root, children = call.spans()
     assert (root.name, root.kind, root.status.code) == (f"POST {GENERATE}", Span.SPAN_KIND_SERVER, 0)
     expected = {"gen_ai.request.id": call.id, "impasto.seeds": ["7", "8"], "http.response.status_code": 200}
-    assert attributes(root).items() >= expected.items()
+    assert attributes(root).items() >= (expected | {"impasto.adapters": ["ink.safetensors"]}).items()
     phases = list(dict.fromkeys(child.name for child in children if child.name != "paused"))
     assert phases == ["read", "prepare", "queue", "text_encode", "denoise", "vae_decode", "encode", "send"]
     assert before < root.start_time_unix_nano == children[0].start_time_unix_nano

@@ -27,7 +27,7 @@ class OmniTextPrompt(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """An adapter in the engine's `lora_dir`. Without a path, the name is the path. The id is not used."""
+    """An adapter: a local file or folder, or one in `lora_dir`. Without a path, the name is the path."""
 
     lora_name: str
     lora_int_id: int = 0
@@ -68,8 +68,8 @@ class OmniDiffusionSamplingParams:
     resolution: int | None = None
     cfg_normalize: bool | None = None
     use_en_prompt: bool | None = None
-    lora_request: LoRARequest | None = None
-    lora_scale: float = 1.0
+    lora_request: LoRARequest | list[LoRARequest] | None = None
+    lora_scale: float | list[float] = 1.0  # for all, or one for each
     extra_args: dict[str, Any] = field(default_factory=dict)
 
     # vLLM-Omni's fields for other features, with its defaults.
@@ -149,15 +149,23 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
     return Request(parts["prompt"], settings, count, seed, device and str(device), noise, decode, *inputs)
 
 
-def _lora(request: Any, scale: float) -> dict[str, Any] | None:
+def _lora(given: Any, scale: Any) -> list[dict[str, Any]] | None:
     """As the HTTP routes take it."""
-    if request is None:
-        if scale != 1:
-            raise RequestError("lora_scale needs a lora_request", param="lora_scale")
-        return None
+    requests = given if isinstance(given, list | tuple) else [given]
+    requests = [request for request in requests if request is not None]
+    scales = list(scale) if isinstance(scale, list | tuple) else [scale] * len(requests)
+    if not requests and scale not in (1, [], ()):
+        raise RequestError("lora_scale needs a lora_request", param="lora_scale")
+    if len(scales) != len(requests):
+        raise RequestError(f"lora_scale has {len(scales)} values for {len(requests)} adapters", param="lora_scale")
+    return [lora_fields(request) | {"scale": own} for request, own in zip(requests, scales, strict=True)] or None
+
+
+def lora_fields(request: Any) -> dict[str, Any]:
     if not isinstance(request, LoRARequest):
         raise RequestError(f"lora_request must be a LoRARequest (got {type(request).__name__})", param="lora_request")
-    return {"path": str(request.lora_path or request.lora_name), "scale": scale}
+    name = str(request.lora_name or "") or None
+    return {"name": name, "path": str(request.lora_path or "") or None, "int_id": request.lora_int_id}
 
 
 def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Image.Image], Image.Image | None]:

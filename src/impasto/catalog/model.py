@@ -53,6 +53,14 @@ class Model:
         """Whether one of Impasto's families runs it. If not, its stock pipeline does."""
         return bool(self.family.implementation)
 
+    @property
+    def why_no_loras(self) -> str | None:
+        """Why it can take no adapter, or None if it can."""
+        if self.has_family and self.checkpoint.has_index:
+            return None
+        reason = "is not in the diffusers layout" if self.has_family else "runs as its stock pipeline"
+        return f"{self.family.pipeline!r:.80} {reason}"
+
 
 def open_model(config: EngineConfig, weights: bool = True) -> Model:
     """The model that the settings name, checked and downloaded.
@@ -68,9 +76,9 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
         raise ConfigError(f"model_class_name is {config.model_class_name!r}, but the checkpoint is a {pipeline!r:.80}")
     family = installed().families.get(pipeline)
     model = _open_family(config, checkpoint, family) if family else _open_pipeline(config, checkpoint, pipeline)
-    if (config.lora_path or config.lora_dir) and not (model.has_family and checkpoint.has_index):
-        reason = "is not in the diffusers layout" if model.has_family else "runs as its stock pipeline"
-        raise ConfigError(f"{pipeline!r:.80} {reason}, so lora_{'path' if config.lora_path else 'dir'} cannot apply")
+    for setting in ("lora_path", "lora_dir", "lora_modules", "enable_lora"):
+        if getattr(config, setting) and model.why_no_loras:
+            raise ConfigError(f"{model.why_no_loras}, so {setting} cannot apply")
     model = replace(model, loras=startup_loras(config, model.checkpoint))
     reads_weights = weights and config.diffusion_load_format != "dummy"
     if model.checkpoint.replaced:

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from impasto.catalog.inputs import Given, Inputs, Picture, opaque
-from impasto.catalog.lora import requested_lora
+from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
+from impasto.config.engine import EngineConfig
 from impasto.errors import RequestError, describe_invalid
 from impasto.request import Request
 
@@ -20,7 +21,11 @@ Kind = TypeVar("Kind", bound=BaseModel)
 
 
 def resolve_settings(
-    model: Model, defaults: Settings, request: Request, lora_dir: str | None = None, max_pixels: int | None = None
+    model: Model,
+    defaults: Settings,
+    request: Request,
+    library: LoraLibrary | None = None,
+    max_pixels: int | None = None,
 ) -> Settings:
     """The request's settings, with its inputs, its LoRA and its warnings. Slow for large pictures, which it scales."""
     asked = present(request.settings)
@@ -38,7 +43,7 @@ def resolve_settings(
 
     merged = _merged(model, defaults.model_dump(exclude_unset=True), asked | {"prompt": request.prompt})
     settings = _fitted(merged, given)
-    loras = () if adapter is None else (requested_lora(adapter, lora_dir, model.checkpoint),)
+    loras = () if adapter is None else (library or LoraLibrary(model, EngineConfig())).requested(adapter)
     if max_pixels is not None:
         settings.check_pixels(max_pixels)  # before any picture is enlarged
     settings = settings.derive(_inputs=_scaled_inputs(settings, given), _loras=loras)

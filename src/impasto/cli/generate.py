@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
         configure_logging(level=level_from_environment(logging.WARNING))
         request = replace(read_request(args), count=args.n)
-        engine = Engine(with_default_bands(build_config(model=args.model, **engine_settings(args))))
+        engine = Engine(with_default_bands(build_config(model=args.model, **engine_settings(args))), any_lora_path=True)
     with closing(engine):
         suffixes = _VIDEO_SUFFIXES if engine.makes_video else tuple(_IMAGE_FORMATS)
         target = args.output or Path(f"out{suffixes[0]}")

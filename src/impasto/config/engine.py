@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -18,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from impasto.config.lora_modules import LoraModule, with_distinct_names
 from impasto.config.parallel import DiffusionParallelConfig
 from impasto.config.profiler import ProfilerConfig
 from impasto.config.stages import GroupSpec, Stage
@@ -157,6 +159,15 @@ class EngineConfig(BaseModel):
         default="peft", description="with distill, two paths go to Wan 2.2's two transformers in turn"
     )
     lora_dir: LocalPath | None = Field(default=None, description="the folder of the LoRAs that requests may name")
+    lora_modules: Annotated[tuple[LoraModule, ...], AfterValidator(with_distinct_names)] = Field(
+        default=(), description="further LoRAs that requests may name, each as NAME=PATH or a JSON object"
+    )
+    enable_lora: bool = Field(default=False, description="prepare for requests' LoRAs, as --lora-dir does too")
+    max_loras: PositiveInt | None = Field(default=None, description="most different LoRAs in one step")
+    max_cpu_loras: PositiveInt | None = Field(
+        default=None, description="LoRAs that stay loaded besides the pinned ones; by default 8, or --max-loras if more"
+    )
+    max_lora_rank: PositiveInt | None = Field(default=None, description="highest rank of a request's LoRA")
     enable_cpu_offload: bool = Field(
         default=False, description="keep on the GPU only the component that is running: a text encoder or a denoiser"
     )
@@ -195,7 +206,7 @@ class EngineConfig(BaseModel):
     def _path_as_text(cls, model: Any) -> Any:
         return os.fspath(model) if isinstance(model, os.PathLike) else model
 
-    @field_validator("lora_path", "lora_scale", mode="before")
+    @field_validator("lora_path", "lora_scale", "lora_modules", mode="before")
     @classmethod
     def _one_or_more(cls, given: Any) -> Any:
         return given if isinstance(given, list | tuple) else [given]
@@ -293,6 +304,15 @@ class EngineConfig(BaseModel):
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or self.num_replicas
+
+    @property
+    def expects_loras(self) -> bool:
+        """Whether the workers prepare at their start for requests with adapters."""
+        return bool(self.enable_lora or self.lora_dir or self.lora_modules)
+
+    @property
+    def kept_loras(self) -> int:
+        return self.max_cpu_loras or max(8, self.max_loras or 0)
 
     @model_validator(mode="after")
     def _refuse_pairs(self) -> "EngineConfig":

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pydantic import BaseModel, Field
 
+from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import Model
 from impasto.catalog.resolve import present, resolve_defaults, resolve_settings, validated
 from impasto.config.ceilings import MAX_OUTPUTS
@@ -43,7 +44,7 @@ class Intake:
 
     def __init__(self, model: Model, config: EngineConfig) -> None:
         self._model = model
-        self._lora_dir = config.lora_dir
+        self.library = LoraLibrary(model, config)
         self._keeps_order = config.scheduling_policy == "fifo"
         self._max_pixels = config.max_generated_image_size
         try:
@@ -66,7 +67,7 @@ class Intake:
             )
         own = {name: value for name, value in request.settings.items() if name not in _Urgency.model_fields}
         settings = resolve_settings(
-            self._model, self.defaults, replace(request, settings=own), self._lora_dir, self._max_pixels
+            self._model, self.defaults, replace(request, settings=own), self.library, self._max_pixels
         )
         draw = dict(num_outputs_per_prompt=request.count, seed=request.seed, generator_device=request.generator_device)
         noises = request.noise or validated(self._model, _Draw, self._draw_defaults | present(draw)).noise()

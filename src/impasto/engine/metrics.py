@@ -140,4 +140,6 @@ def _work_of(jobs: list[Job]) -> Work:
         seeds=[job.noise.seed for job in jobs if job.noise.seed is not None],
         adapter=settings.loras[0].name if settings.loras else None,
         adapter_scale=settings.loras[0].scale if settings.loras else None,
+        adapters=[lora.name for lora in settings.loras] or None,
+        adapter_scales=[lora.scale for lora in settings.loras] or None,
     )

@@ -38,11 +38,11 @@ def merged_done(answers: list[Done]) -> Done:
 class Answers:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._by_lane: dict[Lane, dict[int, Done | Ready]] = defaultdict(dict)
+        self._by_lane: dict[tuple[Lane, int | None], dict[int, Done | Ready]] = defaultdict(dict)
 
     def add(self, rank: int, answer: Done | Ready) -> list[Any] | None:
         """All ranks' answers to a command, in their order, if this one is the last."""
-        lane = answer.lane if isinstance(answer, Done) else MAIN_LANE
+        lane = (answer.lane, answer.read) if isinstance(answer, Done) else (MAIN_LANE, None)
         self._by_lane[lane][rank] = answer
         if len(self._by_lane[lane]) < self._ranks:
             return None

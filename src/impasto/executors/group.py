@@ -29,7 +29,7 @@ class WorkerGroup(Protocol):
         """Returns when every rank is warm. It may wait for room, and may be cancelled. `samples` go in the launch."""
 
     def send(self, lane: Lane, command: Command) -> None:
-        """Sends a command to every rank. Each lane has at most one pending."""
+        """Sends a command to every rank. Each lane but the adapters' has at most one pending."""
 
     async def receive(self) -> list[Done]:
         """Every rank's answer to whichever command ends next. An idle engine waits here too, to hear of a loss."""

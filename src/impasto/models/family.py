@@ -369,7 +369,7 @@ def load_family(
         if stage in meshes:
             loaded[stage] = build(Loader(load, stage, meshes[stage], compiler))
             _check_stage(loaded[stage], stage, model)
-        elif config.lora_path or config.lora_dir:  # an adapter is judged against the whole model
+        elif config.lora_path or config.expects_loras:  # an adapter is judged against the whole model
             build(NamesOnlyLoader(load, stage))
     load.startup_adapters.finish()
     family = Family(loaded, load, compiler)

@@ -30,8 +30,10 @@ class Work:
     steps: int
     outputs: int
     seeds: list[int]  # none for a caller who brought a generator
-    adapter: str | None
+    adapter: str | None  # the first
     adapter_scale: float | None
+    adapters: list[str] | None = None
+    adapter_scales: list[float] | None = None
 
     def describe(self) -> str:
         frames = f", {self.frames} frames" if self.frames else ""
@@ -39,7 +41,8 @@ class Work:
 
     def describe_draw(self) -> str:
         seeds = " ".join(map(str, self.seeds)) or "none"
-        adapter = f"{self.adapter!r:.200} at {self.adapter_scale:g}" if self.adapter else "none"
+        pairs = zip(self.adapters or (), self.adapter_scales or (), strict=True)
+        adapter = " and ".join(f"{name!r:.200} at {scale:g}" for name, scale in pairs) or "none"
         return f"seed {seeds}, adapter {adapter}"
 
 

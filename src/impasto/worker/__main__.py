@@ -12,7 +12,7 @@ from pathlib import Path
 
 from impasto import logs
 from impasto.errors import ConfigError, ImpastoError, as_failure
-from impasto.messages import MAIN_LANE, Command, Done, Fatal, Lane
+from impasto.messages import LORA_LANE, MAIN_LANE, Command, Done, Fatal, Lane
 from impasto.tracing.tags import CURRENT_TAGS, tag_of_job
 from impasto.worker.channel import Channel
 from impasto.worker.environment import set_environment
@@ -66,6 +66,8 @@ def main() -> None:
         runner, lanes, ready = start(launch)
         for stage in lanes.stages:
             lanes.start(stage, partial(_serve, channel, stage, runner.execute))
+        if runner.loras is not None:
+            runner.loras.start(partial(channel.receive, LORA_LANE), channel.send)
         channel.send(ready)
         _serve(channel, MAIN_LANE, runner.execute)
     channel.wait_for_end()  # leaving now would fail the other ranks too, and hide the cause among their errors

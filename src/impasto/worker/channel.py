@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from queue import SimpleQueue
 
-from impasto.messages import HEADER, Command, Lane, Launch, frame
+from impasto.messages import HEADER, LANES, Command, Lane, Launch, frame
 
 
 class Channel:
@@ -22,7 +22,7 @@ class Channel:
         self._socket = socket.socket(fileno=descriptor)
         self._sending = threading.Lock()
         self._launch: SimpleQueue[Launch] = SimpleQueue()
-        self._commands: dict[Lane, SimpleQueue[Command]] = {lane: SimpleQueue() for lane in Lane}
+        self._commands: dict[Lane, SimpleQueue[Command]] = {lane: SimpleQueue() for lane in LANES}
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 

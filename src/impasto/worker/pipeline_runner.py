@@ -90,6 +90,8 @@ class _Call:
 
 
 class PipelineRunner:
+    loras = None  # it takes no adapters
+
     def __init__(
         self, model: Model, device: torch.device, dtype: torch.dtype, use_tiles: bool, max_pixels: int | None = None
     ) -> None:

@@ -13,6 +13,7 @@ from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ValidationError
 from starlette.datastructures import UploadFile
 
+from impasto.catalog.lora_choices import form_path
 from impasto.config.ceilings import MAX_PROMPT_CHARACTERS
 from impasto.errors import RequestError, describe_invalid
 from impasto.media.pictures import MAX_INPUT_BYTES
@@ -207,7 +208,7 @@ def _form_fields(parts: Parts, options: HttpOptions) -> dict[str, Any]:
                 param=name,
             )
         elif name != "user":
-            _put(fields, [name, *path], value)
+            _put(fields, [name, *(form_path(path) if name == "lora" else path)], value)
     return fields
 
 

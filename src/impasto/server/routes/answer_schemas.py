@@ -38,6 +38,7 @@ _PART = _object(type="string", image_url=_object(url="string"), seed="integer")
 _CHOICE = _object(index="integer", finish_reason="string", message=_object(role="string", content=_list(_PART)))
 _COMPLETION = _object(id="string", model="string", choices=_list(_CHOICE), usage="object")
 _MODEL = _object(id="string", object="string", created="integer", owned_by="string", root="string")
+_LORA = _object(id="string", object="string", source="string", loaded="boolean", pinned="boolean", scale="number null")
 _JOB = _object(
     **dict.fromkeys(("id", "object", "model", "prompt", "size", "seconds"), "string"),
     **dict.fromkeys(("progress", "created_at", "seed", "num_frames"), "integer"),
@@ -53,6 +54,7 @@ _SUCCESS = {
     "post /v1/chat/completions": _json(_COMPLETION) | _files(EVENT_STREAM),
     "get /v1/models": _json(_object(object="string", data=_list(_MODEL))),
     "get /v1/models/{name}": _json(_MODEL),
+    "get /v1/loras": _json(_object(object="string", data=_list(_LORA))),
     "post /v1/videos": _json(_JOB),
     "post /v1/videos/sync": _files("video/mp4"),
     "get /v1/videos": _json(

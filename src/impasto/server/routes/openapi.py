@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
-from impasto.catalog.lora import LoraChoice
+from impasto.catalog.lora_choices import lora_schema
 from impasto.server.guards.keys import is_open
 from impasto.server.guards.limits import LIMIT_OF
 from impasto.server.routes import answer_schemas
@@ -129,8 +129,8 @@ def _settings(service: Service) -> Schema:
             schema["default"] = defaults[name]
     pixels = service.engine.config.max_generated_image_size
     fields["size"]["description"] = f"WIDTHxHEIGHT or auto; at most {pixels} pixels"
-    if service.engine.config.lora_dir is not None:
-        fields["lora"] = {"type": ["object", "null"], "properties": _properties(LoraChoice)}
+    if service.engine.config.lora_dir or service.engine.config.lora_modules:
+        fields["lora"] = lora_schema()
     fields["extra_params"] = {"type": ["object", "null"], "description": "Another place for the model's settings"}
     return fields
 
