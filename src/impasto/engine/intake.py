@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from impasto.catalog.inputs import Given
+from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import Model
 from impasto.catalog.resolve import present, resolve_defaults, resolve_settings, validated
 from impasto.catalog.set_aside import check_values, dropped_settings, lacks_its_input
@@ -53,7 +54,7 @@ class Intake:
 
     def __init__(self, model: Model, config: EngineConfig) -> None:
         self._model = model
-        self._lora_dir = config.lora_dir
+        self.library = LoraLibrary(model, config)
         self._keeps_order = config.scheduling_policy == "fifo"
         self._max_pixels = config.max_generated_image_size
         self._sets_aside = config.sets_aside
@@ -127,7 +128,7 @@ class Intake:
             )
         own = {name: value for name, value in request.settings.items() if name not in _Urgency.model_fields}
         settings = resolve_settings(
-            self._model, self.defaults, replace(request, settings=own), self._lora_dir, self._max_pixels
+            self._model, self.defaults, replace(request, settings=own), self.library, self._max_pixels
         )
         draw = dict(num_outputs_per_prompt=request.count, seed=request.seed, generator_device=request.generator_device)
         draw = self._draw_defaults | present(draw)

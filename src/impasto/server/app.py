@@ -17,7 +17,7 @@ from impasto.server.guards.admission_middleware import AdmissionMiddleware
 from impasto.server.guards.keys import KeyCheck
 from impasto.server.playground import routes as playground
 from impasto.server.request_tracing import SET_ASIDE_HEADER, RequestTracing
-from impasto.server.routes import admin, chat, docs_page, health, images, metrics, profile, sleep, videos
+from impasto.server.routes import admin, chat, docs_page, health, images, loras, metrics, profile, sleep, videos
 from impasto.server.routes.openapi import describe_api
 from impasto.server.service import Service
 
@@ -67,7 +67,7 @@ def build_app(
                 SET_ASIDE_HEADER,
             ],
         )
-    for routes in (health, metrics, docs_page, images, chat, videos, sleep, admin, playground):
+    for routes in (health, metrics, docs_page, images, chat, videos, loras, sleep, admin, playground):
         if has_docs or routes is not docs_page:
             app.include_router(routes.router)
     if service.engine.config.profiler_config.profiler:
