@@ -24,7 +24,6 @@ from impasto.server.outer_layers import import_middleware
 from impasto.server.serve import _tls
 
 VLLM_FLAGS = Path(__file__).with_name("vllm_flags.txt").read_text().split()
-LORA_FLAGS = {"--enable-lora", "--max-loras", "--max-cpu-loras", "--max-lora-rank", "--lora-modules"}
 
 
 def configured(*words):
@@ -41,7 +40,7 @@ def own_flags():
 
 def test_every_flag_is_taken_or_has_advice_and_never_both(own_flags):
     wrong = [flag for flag in VLLM_FLAGS if (flag in own_flags) == bool(advice_for(flag))]
-    assert set(wrong) - LORA_FLAGS == set()
+    assert wrong == []
     assert [flag for flag in own_flags if advice_for(flag)] == []
 
 
