@@ -3,17 +3,33 @@
 import re
 from pathlib import Path
 
-from impasto.catalog.settings import ClipSettings
+from impasto.catalog.settings import CanvasSettings, ClipSettings
 from impasto.families import FAMILIES
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
-_COLUMNS = ("Family", "Known ids", "Input images", "Mask", "Its own settings")
+_COLUMNS = ("Family", "Known ids", "Reference images", "Starts from", "Mask", "Its own settings")
+
+
+def _starts_from(family):
+    if not issubclass(family.settings, CanvasSettings):
+        return "noise only"
+    if family.settings.starts_from_pictures:
+        return "an image"
+    return "noise only" if family.needs_pictures else "a video"
 
 
 def _row(family):
-    own = [name for name in family.settings.model_fields if name not in ClipSettings.model_fields]
+    shared = ClipSettings.model_fields | CanvasSettings.model_fields
+    own = [name for name in family.settings.model_fields if name not in shared]
     ids, settings = ", ".join(f"`{name}`" for name in family.cards), ", ".join(f"`{name}`" for name in own)
-    return family.name, ids, family.inputs, "yes" if family.settings.takes_mask else "no", settings
+    return (
+        family.name,
+        ids,
+        family.inputs,
+        _starts_from(family),
+        "yes" if family.settings.takes_mask else "no",
+        settings,
+    )
 
 
 def with_current_table(page):

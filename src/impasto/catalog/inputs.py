@@ -21,12 +21,13 @@ class Given:
     checkpoint: Checkpoint
     token_side: int
     names: frozenset[str] = frozenset()  # of the settings that the request itself gave
-    pictures: Sequence[Image.Image] = ()  # RGB or RGBA
+    pictures: Sequence[Image.Image] = ()  # that the model reads as references: RGB or RGBA
     mask: Image.Image | None = None  # white where the first picture may change
     voices: Sequence[Sound] = ()
     max_pixels: int | None = None  # the operator's limit for one picture
     control: Image.Image | None = None
     video: InputVideo | None = None
+    canvas: Image.Image | None = None  # that the sample starts from. For an editor it is the first picture too
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,13 @@ class Footage:
     frames: np.ndarray = field(repr=False, compare=False)  # uint8 (frames, height, width, 3)
     digest: str
 
+    @classmethod
+    def of(cls, frames: np.ndarray) -> "Footage":
+        digest = hashlib.sha256()
+        for frame in frames:  # one at a time, since an outline's frames hold no memory until they are copied
+            digest.update(np.ascontiguousarray(frame).data)
+        return cls(frames, f"{frames.shape}{digest.hexdigest()}")
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -56,7 +64,7 @@ class Inputs:
 
     references: tuple[Picture, ...] = ()  # for the VAE
     vision_inputs: tuple[Picture, ...] = ()  # for a vision encoder
-    canvas: Picture | None = None  # at the output's size; it is kept outside the mask
+    canvas: Picture | None = None  # that the sample starts from, and keeps outside the mask; at the size that is drawn
     mask: Image.Image | None = None
     voices: tuple[Sound, ...] = ()
     control: Picture | None = None  # at the output's size

@@ -6,29 +6,33 @@ what passes between them is plain data, which its reader never changes in place.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from impasto.accel.compiler import Compiler
 from impasto.accel.offload import Offload
 from impasto.accel.prompt_cache import DEFAULT_BYTES, PromptCache
 from impasto.accel.step_cache import StepCache
+from impasto.catalog.inputs import Footage, Picture
 from impasto.catalog.lora import Loras
 from impasto.catalog.model import Model
-from impasto.catalog.settings import Settings
+from impasto.catalog.settings import CanvasSettings, Settings
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
-from impasto.errors import CheckpointError, one_line
+from impasto.errors import CheckpointError, RequestError, one_line
+from impasto.models.canvas import Mask, clip_pixels, noised, white_pixels
 from impasto.models.config_keys import config_path
 from impasto.models.loader import Loader, ModelLoad, NamesOnlyLoader
 from impasto.models.modulation import STEPS_AT_ONCE, Modulation, StepModulation
-from impasto.models.sampling import Schedule, Trajectory, new_scheduler, rehearse
-from impasto.models.vae import Vae
+from impasto.models.sampling import Schedule, Trajectory, generator_of, new_scheduler, pixels_of, rehearse
+from impasto.models.vae import Autoencoder, Vae
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.mesh import Mesh
 from impasto.request import Noise, Sound
@@ -46,9 +50,10 @@ class Encoded:
     sound_texts: tuple[Tensor, ...] = ()  # for each prompt, where the sound has features of its own
     references: tuple[Tensor, ...] = ()  # the latents of the input pictures
     vision_features: tuple[Tensor, ...] = ()  # the input pictures through a vision encoder
-    canvas: Tensor | None = None  # the latents of the picture under a mask
+    canvas: Tensor | None = None  # the latents of the picture or the clip that the sample starts from
     voices: tuple[Tensor, ...] = ()  # the latents of the input voices
     revised_prompt: str | None = None
+    canvas_deviation: Tensor | None = None  # around `canvas`, for a denoiser that draws a sample with its seed
 
     def __post_init__(self) -> None:
         if isinstance(self.texts, Tensor):
@@ -140,6 +145,7 @@ class Encoder(_StageModule, Generic[S]):
     """The first stage: text encoders, vision encoders, the VAE's encoder and prompt rewriting."""
 
     tokenizer: Any
+    vae: Autoencoder  # where the checkpoint reads pictures, or can start from a canvas
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
@@ -155,10 +161,25 @@ class Encoder(_StageModule, Generic[S]):
 
     @torch.no_grad()
     def run(self, settings: S) -> Encoded:
-        """`encode`, under the request's adapter."""
+        """`encode`, under the request's adapter, with the latents of any canvas."""
         self.adapters.admit(settings.loras)
         with self.adapters.applied(settings.loras), self.cached.under(settings.loras):
-            return self.encode(settings)
+            encoded = self.encode(settings)
+            if settings.inputs.canvas is None and settings.inputs.footage is None:
+                return encoded
+            if not isinstance(getattr(self, "vae", None), Autoencoder):
+                raise _cannot_start()
+            mean, deviation = self.encode_canvas(settings)
+            return replace(encoded, canvas=mean, canvas_deviation=deviation)
+
+    def encode_canvas(self, settings: S) -> tuple[Tensor, Tensor]:
+        """The mean and the standard deviation of the canvas's latents. No seed enters, so they can be cached."""
+        return self.cached(self.distribution_of, settings.inputs.canvas or settings.inputs.footage)
+
+    def distribution_of(self, source: Picture | Footage) -> tuple[Tensor, Tensor]:
+        if isinstance(source, Footage):
+            return self.vae.distribution_of(clip_pixels(source.frames, self.device))
+        return self.vae.distribution_of(pixels_of(source.image, self.device))
 
     def tokenize(self, text: str, limit: int, tokenizer: Any = None, **options: Any) -> dict[str, Tensor]:
         """The text as a batch of one. Prompts are encoded one at a time, so none depends on another."""
@@ -179,6 +200,7 @@ class Denoiser(_StageModule, Generic[S]):
 
     networks: nn.ModuleList  # of which a branch runs one
     can_replay = True  # which kernels a forward launches depends on no tensor's values
+    samples_canvas = False  # its stock pipeline starts from a sample of the canvas's latents, and not from their mean
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
@@ -229,11 +251,12 @@ class Denoiser(_StageModule, Generic[S]):
         if key not in state.tables:
             modulation: Any = self.networks[0].modulation
             steps = slice(first_step, first_step + STEPS_AT_ONCE)
+            timesteps = state.scheduler.timesteps[state.steps_left_out :]
             loras = state.settings.loras
 
             def compute(_timesteps: list[float]) -> Tensor:
                 with self.adapters.applied(loras):
-                    return modulation(self.network_time(state.scheduler.timesteps[steps]), bias)
+                    return modulation(self.network_time(timesteps[steps]), bias)
 
             with modulation.cached.under(loras):
                 table = modulation.cached(compute, state.timesteps[steps])
@@ -251,10 +274,37 @@ class Denoiser(_StageModule, Generic[S]):
         """
         yield from ()
         self.adapters.admit(settings.loras)
+        if self.samples_canvas:
+            encoded, noise = _with_sampled_canvas(encoded, noise)
         with self.adapters.applied(settings.loras):
             state = self.prepare(settings, encoded, noise)
+        self.start_from_canvas(state, encoded)
         state.revised_prompt = encoded.revised_prompt
         return state
+
+    def start_from_canvas(self, state: State[S], encoded: Encoded) -> None:
+        """Moves a new state, whose latents are noise, to the step that its strength asks for. It needs a canvas."""
+        if encoded.canvas is None:
+            return
+        settings = state.settings
+        noise = state.latents
+        canvas = self.packed(encoded.canvas).type_as(noise)
+        if canvas.shape != noise.shape:
+            raise _cannot_start()
+        state.leave_out(settings.num_inference_steps - settings.steps_run)
+        state.latents = noised(canvas, noise, state.sigma)
+        if settings.inputs.mask is not None:
+            rows, columns = encoded.canvas.shape[-2:]
+            may_change = self.scale_mask(white_pixels(settings.inputs.mask, self.device), rows, columns)
+            state.mask = Mask(canvas, noise, self.packed(may_change.expand_as(encoded.canvas)))
+
+    def packed(self, latents: Tensor) -> Tensor:
+        """The VAE's latents as a state holds them: the reverse of `denoised`."""
+        return latents
+
+    def scale_mask(self, mask: Tensor, rows: int, columns: int) -> Tensor:
+        """A mask of pixels as one of latents. In most stock pipelines a latent follows its top left pixel."""
+        return F.interpolate(mask, (rows, columns), mode="nearest")
 
     def new_state(
         self, settings: S, noise: Noise, latents: Tensor, conditions: list[Condition], image_tokens: int
@@ -280,8 +330,26 @@ class Denoiser(_StageModule, Generic[S]):
         return len(conditions), sum(condition.token_count for condition in conditions)
 
 
+def _with_sampled_canvas(encoded: Encoded, noise: Noise) -> tuple[Encoded, Noise]:
+    """A sample in place of the canvas's mean, and the generator after that draw, which stock makes before the noise."""
+    mean = encoded.canvas
+    if mean is None or encoded.canvas_deviation is None:
+        return encoded, noise
+    generator = generator_of(noise, mean.device)
+    drawn = torch.randn(mean.shape, generator=generator, dtype=mean.dtype, device=generator.device)
+    sample = mean + encoded.canvas_deviation * to_device(drawn, mean.device)
+    return replace(encoded, canvas=sample), replace(noise, state=generator.get_state().numpy().tobytes())
+
+
+def _cannot_start() -> RequestError:
+    """For a family of another package, whose settings allow what its own VAE or its own packing does not."""
+    return RequestError("this model cannot start from an input image", param="image")
+
+
 class Decoder(_StageModule, Generic[S]):
     """The last stage: the VAE's decoder, and for sound its decoder and a vocoder."""
+
+    autoencoder: ClassVar[Callable[[Loader], Autoencoder] | None] = None  # its VAE, whose other half encodes a canvas
 
     def __init__(self, loader: Loader, vae: Vae) -> None:
         super().__init__(loader)
@@ -361,7 +429,9 @@ def load_family(
     """The stages that `meshes` names, each loaded for its own mesh."""
     stages = stages_of(model)
     # The denoiser comes first: a checkpoint or an adapter for another model nearly always shows there.
-    builders = {Stage.DENOISE: stages.denoiser, Stage.ENCODE: stages.encoder, Stage.DECODE: stages.decoder}
+    encoder = partial(_build_encoder, stages, model)
+    builders: dict[Stage, Callable[[Loader], Any]]
+    builders = {Stage.DENOISE: stages.denoiser, Stage.ENCODE: encoder, Stage.DECODE: stages.decoder}
     is_first_rank = all(mesh.world.index == 0 for mesh in meshes.values())
     load = ModelLoad(model, config, device, dtype, keep_16_bits, is_first_rank, shared_folder)
     loaded: dict[Stage, Any] = {}
@@ -376,6 +446,15 @@ def load_family(
     if family.denoiser is not None:
         _check_scheduler(family.denoiser, model)
     return family
+
+
+def _build_encoder(stages: Stages, model: Model, loader: Loader) -> Encoder[Any]:
+    """The family's encoder. One that has no VAE gets the other half of the decoder's, if requests may have a canvas."""
+    encoder = stages.encoder(loader)
+    autoencoder = getattr(stages.decoder, "autoencoder", None)
+    if autoencoder and issubclass(model.family.settings, CanvasSettings) and not hasattr(encoder, "vae"):
+        encoder.vae = autoencoder(loader)
+    return encoder
 
 
 def _check_stage(built: object, stage: Stage, model: Model) -> None:

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from impasto.catalog.inputs import Picture
 from impasto.catalog.settings import FlowSettings, Settings
-from impasto.models.canvas import Mask
 from impasto.models.config_keys import OneOf
 from impasto.models.family import Branch, Condition, Decoder, Denoised, Denoiser, Encoded, Encoder, State, guide
 from impasto.models.loader import Loader
-from impasto.models.sampling import Schedule, even_sigmas, initial_latents, pixels_of, size_shift
-from impasto.models.vae import Autoencoder, ImageVae, latent_channels
+from impasto.models.sampling import Schedule, even_sigmas, initial_latents, size_shift
+from impasto.models.vae import ImageVae, latent_channels
 from impasto.request import Noise
 
 S = TypeVar("S", bound=FlowSettings)
@@ -42,20 +41,16 @@ def stock_transformer(loader: Loader, kind: Any, vae_kind: Any = None) -> Any:
 class JointEncoder(Encoder[S]):
     """An encoder that adds the latents of any input pictures to a family's prompts."""
 
-    vae: Autoencoder  # only where the checkpoint takes pictures
-
     @abstractmethod
     def encode_prompts(self, settings: S) -> Encoded: ...
 
     def encode(self, settings: S) -> Encoded:
-        inputs = settings.inputs
         encoded = self.encode_prompts(settings)
-        references = tuple(self.cached(self.encode_picture, picture) for picture in inputs.references)
-        canvas = self.cached(self.encode_picture, inputs.canvas) if inputs.canvas else None
-        return replace(encoded, references=references, canvas=canvas)
+        return replace(encoded, references=tuple(map(self.encode_picture, settings.inputs.references)))
 
     def encode_picture(self, picture: Picture) -> Tensor:
-        return self.vae.latents_of(pixels_of(picture.image, self.device))
+        """The mean of its latents. A canvas of the same size then comes from the cache."""
+        return self.cached(self.distribution_of, picture)[0]
 
 
 class JointDenoiser(Denoiser[S]):
@@ -81,11 +76,6 @@ class JointDenoiser(Denoiser[S]):
         state = self.new_state(settings, noise, latents, conditions, rows * columns)
         if encoded.references:
             state.references = torch.cat([pack(each)[0] for each in encoded.references])
-        if encoded.canvas is not None and settings.inputs.mask is not None:
-            # A latent may change if most of any one of its pixels may.
-            may_change = F.max_pool2d(pixels_of(settings.inputs.mask, self.device), self.token_side // 2)
-            may_change = pack(may_change.expand(-1, self.channels, -1, -1)) > 0
-            state.mask = Mask(pack(encoded.canvas), latents, may_change)
         return state
 
     def branches(self, state: State[S]) -> list[Branch]:
@@ -98,6 +88,9 @@ class JointDenoiser(Denoiser[S]):
 
     def denoised(self, state: State[S]) -> Denoised:
         return Denoised(unpack(state.latents, self.grid(state.settings)), state.revised_prompt)
+
+    def packed(self, latents: Tensor) -> Tensor:
+        return pack(latents)
 
     def grid(self, settings: S) -> Grid:
         return settings.height // self.token_side, settings.width // self.token_side
@@ -121,6 +114,8 @@ class JointDenoiser(Denoiser[S]):
 
 class ImageDecoder(Decoder[Settings]):
     """The decoder of the families with the plain KL autoencoder."""
+
+    autoencoder = ImageVae
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader, ImageVae(loader))

@@ -1,6 +1,7 @@
 """The autoencoders, each run whole, in tiles or in bands. Latents here are as the denoiser sees them.
 
-A stage loads only its own half of one: the encoder can call `latents_of`, and the decoder `decode`.
+A stage loads only its own half of one: the encoder can call `latents_of` and `distribution_of`,
+and the decoder `decode`.
 """
 
 from abc import ABC, abstractmethod
@@ -130,6 +131,18 @@ class Autoencoder(Vae):
             latents = latents + (log_variance.clamp(-30, 20) / 2).exp() * noise
         return self._to_others.from_first(self._normalise(latents).contiguous())
 
+    def distribution_of(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean of these pixels' latents, which `latents_of` gives, and their standard deviation."""
+        if self._in_group:
+            mean, log_variance = self.encode(pixels).chunk(2, dim=1)
+            deviation = (log_variance.float().clamp(-30, 20) / 2).exp()
+            deviation = self._normalise(deviation) - self._normalise(torch.zeros_like(deviation))  # scaled, not shifted
+            both = torch.stack([self._normalise(mean), deviation.to(mean.dtype)]).contiguous()
+        else:
+            both = pixels.new_empty(2, *self._latent_shape(pixels), dtype=self.dtype)
+        mean, deviation = self._to_others.from_first(both)
+        return mean, deviation
+
     def _latent_shape(self, pixels: Tensor) -> tuple[int, ...]:
         frames = ((count - 1) // self.frames_per_latent + 1 for count in pixels.shape[2:-2])
         return 1, self.channels, *frames, *(side // self.zoom for side in pixels.shape[-2:])
@@ -215,6 +228,11 @@ class FrameVae(_CausalVae):
         self.pixel_channels = self.stock.config.input_channels
         if loader.stage is Stage.DECODE:
             self._replace_decoder(frame_decoder(self.stock, loader.compiler))
+
+    def distribution_of(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for a picture, and so with no axis of frames."""
+        mean, deviation = super().distribution_of(pixels.unsqueeze(2))
+        return mean.squeeze(2), deviation.squeeze(2)
 
     def _decode(self, latents: Tensor) -> Tensor:
         return self.stock.decoder(self.stock.post_quant_conv(latents))

@@ -9,6 +9,8 @@ from impasto.catalog.settings import Prompt, Scale, Steps, TrueCfgSettings
 
 
 class Flux1Settings(TrueCfgSettings):
+    masked_strength = 0.6
+
     num_inference_steps: Steps = 28
     guidance_scale: Scale = 3.5  # an input of the network, where it has one
     true_cfg_scale: Scale = 1.0

@@ -44,6 +44,8 @@ class Flux1Encoder(Encoder[Flux1Settings]):
 class Flux1Denoiser(JointDenoiser[Flux1Settings]):
     """FLUX.1's transformer, with optional true CFG beside its distilled guidance."""
 
+    samples_canvas = True
+
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         stock = stock_transformer(loader, diffusers.FluxTransformer2DModel)

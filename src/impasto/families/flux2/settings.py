@@ -16,7 +16,6 @@ from impasto.errors import RequestError
 
 class Flux2Settings(CfgSettings):
     rounds_size_down = True
-    takes_mask = True
     max_aspect_ratio = 8
 
     guidance_scale: Scale = 4.0
@@ -71,17 +70,27 @@ class Flux2Settings(CfgSettings):
 
     def scale_inputs(self, given: Given) -> Inputs:
         references = []
-        for picture in given.pictures:
+        for index, picture in enumerate(given.pictures):
             if min(picture.size) < 64:
                 raise RequestError(
                     f"an input image must be at least 64x64 (got {picture.width}x{picture.height})", param="image"
                 )
             scaled = opaque(picture).resize(_within_a_megapixel(picture), Image.Resampling.LANCZOS)
             width, height = (side // given.token_side * given.token_side for side in scaled.size)
+            if index == 0 and given.canvas is not None:  # scaled and not cut, so that it lies where the canvas does
+                references.append(Picture.of(scaled, (width, height)))
+                continue
             left = (scaled.width - width) // 2
             top = (scaled.height - height) // 2
             references.append(Picture.of(scaled.crop((left, top, left + width, top + height))))
         return Inputs(tuple(references))
+
+    def scale_canvas(self, picture: Image.Image) -> Picture:
+        """In two passes, as in stock, unless the output has room for more than the first would leave."""
+        width, height = _within_a_megapixel(picture)
+        if self.width <= width and self.height <= height:
+            picture = opaque(picture).resize((width, height), Image.Resampling.LANCZOS)
+        return super().scale_canvas(picture)
 
 
 def _within_a_megapixel(picture: Image.Image) -> Size:
@@ -90,6 +99,8 @@ def _within_a_megapixel(picture: Image.Image) -> Size:
 
 
 class Flux2KleinSettings(Flux2Settings):
+    masked_strength = 0.8
+
     text_encoder_out_layers: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (9, 18, 27)
 
     @classmethod

@@ -118,6 +118,11 @@ class Flux2Denoiser(JointDenoiser[Flux2Settings]):
         patches = initial_latents(noise, (1, 4 * channels, height // 2, width // 2), self.dtype, self.device)
         return pack(F.pixel_shuffle(patches, 2))
 
+    def scale_mask(self, mask: Tensor, rows: int, columns: int) -> Tensor:
+        """One share for each token, from the pixels at its middle."""
+        shares = F.interpolate(mask, (rows // 2, columns // 2), mode="bilinear")
+        return super().scale_mask(shares, rows, columns)
+
     def _rope(self, positions: Tensor) -> Tensor:
         return rope_table(positions, self.config.axes_dims_rope, self.config.rope_theta)
 

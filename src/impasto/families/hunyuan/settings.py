@@ -8,7 +8,7 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import Prompt, Scale, Settings, Shift
+from impasto.catalog.settings import CanvasSettings, Prompt, Scale, Shift
 from impasto.errors import RequestError
 from impasto.families.hunyuan.checkpoint import HunyuanCheckpoint
 
@@ -40,7 +40,7 @@ class Buckets:
         return distances.index(min(distances))
 
 
-class HunyuanSettings(Settings):
+class HunyuanSettings(CanvasSettings):
     aliases: ClassVar = dict(
         sys_type="use_system_prompt",
         diff_infer_steps="num_inference_steps",

@@ -77,9 +77,9 @@ class HunyuanEncoder(Encoder[HunyuanSettings]):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
+        self.vae = HunyuanVae(loader)
         if loader.takes_pictures:
             self.vision_tower = VisionTower(loader)
-            self.vae = HunyuanVae(loader)
 
     def encode(self, settings: HunyuanSettings) -> HunyuanEncoded:
         seen = [self.cached(self.vision_tower.forward, picture) for picture in settings.inputs.vision_inputs]
@@ -155,11 +155,12 @@ class HunyuanDenoiser(Denoiser[HunyuanSettings]):
         columns, rows = (side // self.token_side for side in conversation.buckets.sizes[bucket])
         latents = initial_latents(noise, (1, self.channels, rows, columns), torch.bfloat16, self.device).float()
         state = self.new_state(settings, noise, latents, [], rows * columns)
+        self.start_from_canvas(state, encoded)
         state.revised_prompt = sections.get(settings.bot_task.rpartition("_")[2]) or None
 
         pictures = self._pictures(settings, encoded)
         steps = len(state.timesteps)
-        times = Span(self.time_token(state.scheduler.timesteps), sees="itself")
+        times = Span(self.time_token(state.scheduler.timesteps[state.steps_left_out :]), sees="itself")
         for blank in (False, True) if settings.guided else (False,):
             question = conversation.question(settings.system_texts[1], pictures, settings.prompt, blank)
             spans = [*question, conversation.answer(sections, bucket, blank)]

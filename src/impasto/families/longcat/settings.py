@@ -27,8 +27,6 @@ class LongCatSettings(LongCatBaseSettings):
 
 
 class LongCatEditSettings(LongCatBaseSettings):
-    takes_mask = True
-
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         return range(1, 2)

@@ -79,6 +79,9 @@ class OmniGen2Settings(CfgSettings):
     def scale_inputs(self, given: Given) -> Inputs:
         return Inputs(tuple(Picture.of(opaque(each), self._input_size(each, given)) for each in given.pictures))
 
+    def scale_canvas(self, picture: Image.Image) -> Picture:
+        return Picture.of(opaque(picture), self.drawn_size)
+
     def _input_size(self, picture: Image.Image, given: Given) -> Size:
         return self._shrunk(picture.size, self.max_input_image_side_length / max(picture.size), "image", given)
 

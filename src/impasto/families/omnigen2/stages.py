@@ -186,7 +186,8 @@ class OmniGen2Denoiser(Denoiser[OmniGen2Settings]):
 
     def active_conditions(self, state: State[OmniGen2Settings]) -> list[Condition]:
         start, stop = state.settings.cfg_range
-        is_guided = start <= state.step / len(state.timesteps) <= stop
+        progress = (state.steps_left_out + state.step) / (state.steps_left_out + len(state.timesteps))
+        is_guided = start <= progress <= stop
         return state.conditions if is_guided else state.conditions[:1]
 
     def branches(self, state: State[OmniGen2Settings]) -> list[Branch]:

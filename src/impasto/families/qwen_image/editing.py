@@ -4,16 +4,18 @@ from dataclasses import replace
 
 import diffusers
 import torch
+from PIL import Image
 from torch import Tensor
 
 from impasto.catalog.inputs import Picture
 from impasto.families.qwen_image.settings import QwenEditSettings, QwenLayeredSettings, QwenSettings
 from impasto.families.qwen_image.stages import QwenDecoder, QwenDenoiser, QwenEncoder
-from impasto.models.family import Denoised, Encoded, Stages, guide
+from impasto.models.family import Denoised, Encoded, Stages, State, guide
 from impasto.models.joint import Grid
 from impasto.models.loader import Loader
 from impasto.models.qwen_vl import PICTURE
 from impasto.models.sampling import Schedule
+from impasto.request import Noise
 
 
 class QwenEditEncoder(QwenEncoder[QwenEditSettings]):
@@ -63,11 +65,37 @@ class QwenLayeredEncoder(QwenEncoder[QwenLayeredSettings]):
         encoded = super().encode(settings.derive(prompt=caption))
         return replace(encoded, revised_prompt=caption)
 
+    def encode_canvas(self, settings: QwenLayeredSettings) -> tuple[Tensor, Tensor]:
+        """The picture as the whole and as the first layer, under transparent ones. Together they show it unchanged."""
+        picture = super().encode_canvas(settings)
+        clear = self.cached(self.distribution_of_clear, settings.width, settings.height)
+        means, deviations = zip(picture, picture, *[clear] * (settings.layers - 1), strict=True)
+        return torch.cat(means), torch.cat(deviations)
+
+    def distribution_of_clear(self, width: int, height: int) -> tuple[Tensor, Tensor]:
+        return self.distribution_of(Picture.of(Image.new("RGBA", (width, height))))
+
+
+class QwenEditDenoiser(QwenDenoiser[QwenEditSettings]):
+    """A denoiser that reads the canvas's sample as its reference too, as the stock pipeline for inpainting does."""
+
+    def prepare(self, settings: QwenEditSettings, encoded: Encoded, noise: Noise) -> State[QwenEditSettings]:
+        if encoded.canvas is not None and settings.inputs.references == (settings.inputs.canvas,):
+            encoded = replace(encoded, references=(encoded.canvas,))
+        return super().prepare(settings, encoded, noise)
+
+
+class QwenEditPlusDenoiser(QwenDenoiser[QwenEditSettings]):
+    """A denoiser that starts from the canvas's mean, as it reads its references."""
+
+    samples_canvas = False
+
 
 class QwenLayeredDenoiser(QwenDenoiser[QwenLayeredSettings]):
     """A denoiser whose frames are the whole picture and then its layers, all RGBA."""
 
     has_layers = True
+    samples_canvas = False
 
     def __init__(self, loader: Loader) -> None:
         loader.require("transformer", zero_cond_t=False)  # stock would take all the layers for clean
@@ -92,6 +120,6 @@ class QwenLayeredDecoder(QwenDecoder):
         return torch.cat([self.vae.decode(layer[None, :, None])[0] for layer in denoised.latents[1:]], dim=1)
 
 
-QwenEdit = Stages(QwenEditEncoder, QwenDenoiser, QwenDecoder)
-QwenEditPlus = Stages(QwenEditPlusEncoder, QwenDenoiser, QwenDecoder)
+QwenEdit = Stages(QwenEditEncoder, QwenEditDenoiser, QwenDecoder)
+QwenEditPlus = Stages(QwenEditPlusEncoder, QwenEditPlusDenoiser, QwenDecoder)
 QwenLayered = Stages(QwenLayeredEncoder, QwenLayeredDenoiser, QwenLayeredDecoder)

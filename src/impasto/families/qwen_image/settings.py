@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from PIL import Image
 from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
@@ -15,6 +16,7 @@ Resolution = Annotated[int, Field(ge=32, le=2048)]  # the side of a square with 
 
 class QwenSettings(TrueCfgSettings):
     blank_prompt = " "  # as on its model cards
+    masked_strength = 0.6
 
     true_cfg_scale: Scale = 4.0
     max_sequence_length: int = Field(default=512, ge=1, le=1024)
@@ -26,8 +28,6 @@ class QwenSettings(TrueCfgSettings):
 
 
 class QwenEditSettings(QwenSettings):
-    takes_mask = True
-
     max_sequence_length: int = Field(default=1024, ge=1, le=1024)
     input_resolution: Resolution = 1024
 
@@ -36,7 +36,7 @@ class QwenEditSettings(QwenSettings):
         return range(1, 2)
 
     def size_from_pictures(self, given: Given) -> Size:
-        return nearest_size(given.pictures[0 if given.mask else -1], self.input_resolution**2)
+        return nearest_size(given.pictures[-1 if given.canvas is None else 0], self.input_resolution**2)
 
     def scale_inputs(self, given: Given) -> Inputs:
         references = self._at_resolution(given, self.input_resolution)
@@ -47,6 +47,8 @@ class QwenEditSettings(QwenSettings):
 
 
 class QwenEditPlusSettings(QwenEditSettings):
+    masked_strength = 1.0
+
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         return range(1, MAX_PICTURES + 1)
@@ -58,6 +60,7 @@ class QwenEditPlusSettings(QwenEditSettings):
 
 class QwenLayeredSettings(QwenSettings):
     transparent = True
+    masked_strength = 1.0
 
     layers: int = Field(default=4, ge=1, le=10)
     resolution: Resolution = 640
@@ -83,5 +86,8 @@ class QwenLayeredSettings(QwenSettings):
         return nearest_size(given.pictures[0], self.resolution**2)
 
     def scale_inputs(self, given: Given) -> Inputs:
-        references = (Picture.of(given.pictures[0].convert("RGBA"), (self.width, self.height)),)
+        references = (self.scale_canvas(given.pictures[0]),)
         return Inputs(references, vision_inputs=references)
+
+    def scale_canvas(self, picture: Image.Image) -> Picture:
+        return Picture.of(picture.convert("RGBA"), (self.width, self.height))

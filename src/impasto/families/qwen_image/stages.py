@@ -6,7 +6,6 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from impasto.catalog.inputs import Picture
 from impasto.families.qwen_image.settings import QwenSettings
 from impasto.models.family import Condition, Decoder, Denoised, Encoded, Stages, guide
 from impasto.models.joint import Grid, JointDenoiser, JointEncoder, pack
@@ -15,7 +14,6 @@ from impasto.models.layers import gelu_mlp
 from impasto.models.loader import Loader
 from impasto.models.qwen_vl import QwenVl
 from impasto.models.rope import grid, rope_table
-from impasto.models.sampling import pixels_of
 from impasto.models.vae import FrameVae
 
 S = TypeVar("S", bound=QwenSettings)
@@ -35,14 +33,13 @@ def _block(loader: Loader, stock: Any, last: bool) -> DoubleBlock:
 
 
 class QwenEncoder(JointEncoder[S]):
-    """Qwen2.5-VL, and the VAE's encoder where the checkpoint takes pictures."""
+    """Qwen2.5-VL, and the VAE's encoder."""
 
     def __init__(self, loader: Loader, sees: bool = False, writes: bool = False) -> None:
         super().__init__(loader)
         self.tokenizer = loader.tokenizer("tokenizer")
         self.text_encoder = QwenVl(loader, "processor", sees, writes)
-        if loader.takes_pictures:
-            self.vae = FrameVae(loader)
+        self.vae = FrameVae(loader)
 
     def encode_prompts(self, settings: S) -> Encoded:
         limit = settings.max_sequence_length
@@ -52,14 +49,12 @@ class QwenEncoder(JointEncoder[S]):
         options = dict(max_length=TEMPLATE_TOKENS + max_tokens, truncation=True, return_tensors="pt")
         return self.text_encoder(self.tokenizer(TEMPLATE.format(prompt), **options))[TEMPLATE_TOKENS:]
 
-    def encode_picture(self, picture: Picture) -> Tensor:
-        return self.vae.latents_of(pixels_of(picture.image, self.device).unsqueeze(2)).squeeze(2)
-
 
 class QwenDenoiser(JointDenoiser[S]):
     """Qwen-Image's transformer. Its guidance keeps each token's norm."""
 
     has_layers = False
+    samples_canvas = True
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader, diffusers.AutoencoderKLQwenImage)

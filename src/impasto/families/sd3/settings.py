@@ -12,6 +12,8 @@ _CLIP_TOKENS = 77
 
 
 class Sd3Settings(CfgSettings):
+    masked_strength = 0.6
+
     num_inference_steps: Steps = 28
     guidance_scale: Scale = 7.0
     prompt_2: Prompt | None = None
@@ -39,9 +41,13 @@ class Sd3Settings(CfgSettings):
             if "text_encoder_3" not in given.checkpoint.components():
                 yield f"{name} has no effect, since this checkpoint has no third text encoder"
 
+    def longest_side(self, given: Given) -> int:
+        """As far as its table of positions reaches."""
+        return given.checkpoint.config("transformer")["pos_embed_max_size"] * given.token_side
+
     def check(self, given: Given) -> None:
         config = given.checkpoint.config("transformer")
-        if max(self.height, self.width) > (most := config["pos_embed_max_size"] * given.token_side):
+        if max(self.height, self.width) > (most := self.longest_side(given)):
             raise RequestError(
                 f"this model has positions for at most {most}x{most} (got {self.width}x{self.height})", param="size"
             )

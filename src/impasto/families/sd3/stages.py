@@ -127,6 +127,8 @@ def _for_each_encoder(prompt: str, second: str | None, third: str | None) -> tup
 class Sd3Denoiser(JointDenoiser[Sd3Settings]):
     """The denoiser, with a third branch in the steps that have skip-layer guidance."""
 
+    samples_canvas = True
+
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         kind = diffusers.SD3Transformer2DModel
@@ -164,7 +166,7 @@ class Sd3Denoiser(JointDenoiser[Sd3Settings]):
             return state.conditions
         start = settings.num_inference_steps * settings.skip_layer_guidance_start
         stop = settings.num_inference_steps * settings.skip_layer_guidance_stop
-        if not start < state.step < stop:
+        if not start < state.steps_left_out + state.step < stop:
             return state.conditions
         skipping = SkipLayerCondition(**vars(state.conditions[0]), blocks=frozenset(settings.skip_guidance_layers))
         return [*state.conditions, skipping]

@@ -1,12 +1,14 @@
 """The settings and rules of Wan."""
 
 from collections.abc import Iterator
+from typing import Self
 
 from pydantic import Field
 
 from impasto.catalog.checkpoint import INDEX, Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
 from impasto.catalog.settings import (
+    CanvasSettings,
     ClipSettings,
     Scale,
     Share,
@@ -16,9 +18,12 @@ from impasto.catalog.settings import (
 from impasto.errors import RequestError
 
 
-class WanSettings(ClipSettings):
+class WanSettings(ClipSettings, CanvasSettings):
     frames_per_latent = 4
     text_in_sequence = False
+    takes_mask = False
+    starts_from_pictures = False
+    default_strength = 0.8
 
     height: Side = 480
     width: Side = 832
@@ -56,6 +61,16 @@ class WanSettings(ClipSettings):
         """The latent frames. As in the pipeline, a multiple of four is rounded up."""
         return self.num_frames // 4 + 1
 
+    @property
+    def steps_run(self) -> int:
+        """The last `strength` of the steps, which its stock pipeline rounds down."""
+        return int(self.num_inference_steps * (self.strength or 1))
+
+    @classmethod
+    def takes_video(cls, checkpoint: Checkpoint) -> bool:
+        """Only a checkpoint that can do without a picture."""
+        return 0 in cls.picture_counts(checkpoint)
+
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         """How many pictures it takes: the first frame, then the last."""
@@ -72,6 +87,13 @@ class WanSettings(ClipSettings):
 
     def size_from_pictures(self, given: Given) -> Size:
         return nearest_size(given.pictures[0], self.height * self.width, given.token_side)
+
+    def fit_size(self, given: Given) -> Self:
+        """As in stock, a side must be a multiple of 16, which TI2V-5B then rounds down to its tokens of 32."""
+        side = given.token_side
+        lengths = dict(width=self.width, height=self.height)
+        rounded = {name: each // side * side for name, each in lengths.items() if each % 16 == 0 and each > side}
+        return super(WanSettings, self.derive(**rounded)).fit_size(given)
 
     def check(self, given: Given) -> None:
         for name in ("guidance_scale_2", "boundary_ratio"):

@@ -1,4 +1,4 @@
-"""Wan 2.1 and 2.2, from text or from pictures. Wan 2.2's larger models change network part of the way.
+"""Wan 2.1 and 2.2, from text, pictures or a video. Wan 2.2's larger models change network part of the way.
 
 An input picture becomes more channels; or, in TI2V-5B, the first frame itself.
 """
@@ -212,6 +212,8 @@ class WanDenoiser(Denoiser[WanSettings]):
 
 class WanDecoder(Decoder[S]):
     """The video VAE's decoder."""
+
+    autoencoder = VideoVae
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader, VideoVae(loader))

@@ -4,10 +4,10 @@ from math import ceil
 
 from pydantic import Field
 
-from impasto.catalog.settings import FlowSettings, Scale, Shift
+from impasto.catalog.settings import CanvasSettings, FlowSettings, Scale, Shift
 
 
-class ZImageSettings(FlowSettings):
+class ZImageSettings(FlowSettings, CanvasSettings):
     guidance_scale: Scale = 5.0
     cfg_normalization: Scale = 0.0
     cfg_truncation: Scale = 1.0

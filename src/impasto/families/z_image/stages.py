@@ -106,6 +106,8 @@ class ZImageEncoder(Encoder[ZImageSettings]):
 class ZImageDenoiser(Denoiser[ZImageSettings]):
     """The denoiser, whose guidance may stop part of the way."""
 
+    samples_canvas = True
+
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         kind = diffusers.ZImageTransformer2DModel
