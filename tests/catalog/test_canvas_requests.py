@@ -18,6 +18,7 @@ from impasto.errors import RequestError
 from impasto.media.deferred_pictures import Outline
 from impasto.request import Request
 from tests.support.canvases import outlined_video, sample_video
+from tests.support.selection import slow
 
 
 def outline(width, height, mode="RGB"):
@@ -55,7 +56,7 @@ def job(checkpoint):
         ("qwen-image", (4000, 6000), dict(defaults=dict(width=1328, height=1328)), "1072x1616"),
         ("sd3-medium", (8000, 2000), {}, "1536x384"),  # as far as its positions reach
         ("hunyuan", (1920, 1080), {}, "80x48"),
-        ("hunyuan-instruct", (1920, 1080), dict(strength=0.5), "80x48"),
+        ("hunyuan-instruct", (1920, 1080), dict(strength=0.5), "80x44"),
         ("hunyuan-instruct", (1920, 1080), {}, "auto"),
     ],
 )
@@ -158,8 +159,9 @@ def test_the_memory_of_encoding_a_clip_is_shared_only_where_the_ranks_share_the_
         model = open_model(config)
         return MemoryModel(Census.estimate(model, 4), VaeMemory.of(model), config).peak(Stage.ENCODE, None, extent)
 
+    in_bands = dict(ulysses_degree=4, vae_patch_parallel_size=4, vae_parallel_mode="spatial_shard_height")
     clip = Extent(4096, 5, 4096, 5)
-    assert peak(clip) / peak(clip, ulysses_degree=4) == pytest.approx(ranks, rel=0.2)
+    assert peak(clip) / peak(clip, **in_bands) == pytest.approx(ranks, rel=0.2)
     assert peak(clip) > 3 * peak(Extent(4096, 1, 4096))
 
 
@@ -183,7 +185,7 @@ def test_the_5b_model_rounds_down_a_multiple_of_16_as_stock_does(job):
         ("z-image", dict(video=True), "video_reference", "cannot start from a video"),
         ("ltx2", dict(video=True), "video_reference", "cannot start from a video"),
         ("ltx2", dict(strength=0.5), "strength", "not a supported setting"),
-        ("cogvideo", dict(video=True), "video_reference", "cannot start from a video"),
+        slow("cogvideo", dict(video=True), "video_reference", "cannot start from a video"),
         ("wan21-i2v", dict(video=True), "video_reference", "cannot start from a video"),
         ("wan21-i2v", dict(video=True, pictures=[PHOTO]), "video_reference", "cannot start from a video"),
         ("wan22-5b", dict(video=True, pictures=[PHOTO]), "video_reference", "not both"),

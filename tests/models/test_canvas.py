@@ -14,7 +14,7 @@ from PIL import Image
 from impasto.messages import Decode, Step
 from impasto.models.joint import pack
 from impasto.request import Noise
-from tests.support.canvases import StockVariant, canvas_request, sample_mask
+from tests.support.canvases import StockVariant, canvas_request, normalised_mean, pixels_at, sample_mask, steered
 from tests.support.rank import Rank
 from tests.support.requests import sample_picture
 from tests.support.selection import slow, slow_except
@@ -141,46 +141,6 @@ def test_wans_default_strength_and_its_rounding_of_frames_are_stocks(rank, stock
 
 
 # Where diffusers has no such pipeline, its ordinary one runs, with the latents set by hand after each step.
-
-
-def normalised_mean(vae, pixels):
-    """The latents of pixels, from a stock VAE."""
-    with torch.no_grad():
-        mean = vae.encode(pixels).latent_dist.mode()
-    if hasattr(vae, "bn"):
-        norm = vae.bn
-        patches = F.batch_norm(F.pixel_unshuffle(mean, 2), norm.running_mean, norm.running_var, eps=norm.eps)
-        return F.pixel_shuffle(patches, 2)
-    if "latents_mean" in vae.config and vae.config.latents_mean:
-        centre, spread = torch.tensor([vae.config.latents_mean, vae.config.latents_std]).view(2, 1, -1, 1, 1, 1)
-        return (mean - centre) / spread
-    return (mean - vae.config.shift_factor) * vae.config.scaling_factor
-
-
-def pixels_at(picture, size):
-    levels = np.array(picture.resize(size, Image.Resampling.LANCZOS))
-    return torch.tensor(levels).permute(2, 0, 1)[None] / 127.5 - 1
-
-
-@contextmanager
-def steered(scheduler, canvas, first_step, may_change=None):
-    """Makes a stock pipeline pass over its first steps, go on from the noised canvas, and keep it outside the mask."""
-    step = scheduler.step
-    seen = []
-
-    def steered_step(velocity, timestep, latents, **options):
-        seen.append(latents)
-        done = len(seen)
-        sigma = scheduler.sigmas[done] if done < len(scheduler.timesteps) else 0
-        kept = sigma * seen[0] + (1 - sigma) * canvas
-        if done <= first_step:
-            scheduler.set_begin_index(done)
-            return (kept,)
-        (moved,) = step(velocity, timestep, latents, **options)
-        return (moved if may_change is None else may_change * moved + (1 - may_change) * kept,)
-
-    with patch.object(scheduler, "step", steered_step):
-        yield
 
 
 def stock_canvas(family, vae, picture, size):

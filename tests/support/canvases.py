@@ -1,10 +1,14 @@
 """Requests that start from a picture or a video, and the stock pipelines that do the same."""
 
 import inspect
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import diffusers
 import numpy as np
+import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw
 
 from tests.support.requests import plain_request, sample_picture
@@ -74,3 +78,43 @@ class StockVariant(Stock):
         if video is not None:
             settings["video"] = [Image.fromarray(frame) for frame in video.array[: settings.pop("num_frames")]]
         return super().call(prompt, seed, output_type, **settings)
+
+
+def normalised_mean(vae, pixels):
+    """The latents of pixels, from a stock VAE."""
+    with torch.no_grad():
+        mean = vae.encode(pixels).latent_dist.mode()
+    if hasattr(vae, "bn"):
+        norm = vae.bn
+        patches = F.batch_norm(F.pixel_unshuffle(mean, 2), norm.running_mean, norm.running_var, eps=norm.eps)
+        return F.pixel_shuffle(patches, 2)
+    if "latents_mean" in vae.config and vae.config.latents_mean:
+        centre, spread = torch.tensor([vae.config.latents_mean, vae.config.latents_std]).view(2, 1, -1, 1, 1, 1)
+        return (mean - centre) / spread
+    return (mean - vae.config.shift_factor) * vae.config.scaling_factor
+
+
+def pixels_at(picture, size):
+    levels = np.array(picture.resize(size, Image.Resampling.LANCZOS))
+    return torch.tensor(levels).permute(2, 0, 1)[None] / 127.5 - 1
+
+
+@contextmanager
+def steered(scheduler, canvas, first_step, may_change=None):
+    """Makes a stock pipeline pass over its first steps, go on from the noised canvas, and keep it outside the mask."""
+    step = scheduler.step
+    seen = []
+
+    def steered_step(velocity, timestep, latents, **options):
+        seen.append(latents)
+        done = len(seen)
+        sigma = scheduler.sigmas[done] if done < len(scheduler.timesteps) else 0
+        kept = sigma * seen[0] + (1 - sigma) * canvas
+        if done <= first_step:
+            scheduler.set_begin_index(done)
+            return (kept,)
+        (moved,) = step(velocity, timestep, latents, **options)
+        return (moved if may_change is None else may_change * moved + (1 - may_change) * kept,)
+
+    with patch.object(scheduler, "step", steered_step):
+        yield

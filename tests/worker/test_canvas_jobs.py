@@ -23,6 +23,7 @@ from tests.support.stages import generate, load_stages, pickled
 from tests.support.stock import assert_same_picture, decode_picture, levels_apart
 
 FAMILIES = ["z-image", "qwen-image", "qwen-edit", "flux1", "flux2-klein", "sd3-medium", "omnigen2", "hunyuan", "wan22"]
+IN_BANDS = dict(vae_patch_parallel_size=2, vae_parallel_mode="spatial_shard_height")
 
 
 @pytest.fixture(scope="module")
@@ -142,14 +143,14 @@ def run_on_ranks(folder, layout, requests):
 @pytest.mark.parametrize(
     ("family", "size", "layout", "has_a_lane"),
     [
-        ("z-image", 2, dict(ulysses_degree=2), True),
+        ("z-image", 2, dict(ulysses_degree=2, **IN_BANDS), True),
         slow("flux1", 2, dict(tensor_parallel_size=2), False),
         slow("qwen-image", 3, dict(tensor_parallel_size=3, vae_patch_parallel_size=2), False),
-        slow("qwen-edit", 2, dict(ring_degree=2), False),
+        slow("qwen-edit", 2, dict(ring_degree=2, **IN_BANDS), False),
         slow("sd3-medium", 2, dict(use_hsdp=True, hsdp_shard_size=2), False),
         slow("hunyuan", 2, dict(ulysses_degree=2), True),
-        slow("wan22", 2, dict(cfg_parallel_size=2), True),
-        slow("wan21", 2, dict(tensor_parallel_size=2), False),
+        slow("wan22", 2, dict(cfg_parallel_size=2, **IN_BANDS), True),
+        slow("wan21", 2, dict(tensor_parallel_size=2, **IN_BANDS), False),
     ],
 )
 def test_every_layout_gives_one_ranks_result(family, size, layout, has_a_lane, rank, checkpoint, world):
