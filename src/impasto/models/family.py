@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -349,7 +349,7 @@ def _cannot_start() -> RequestError:
 class Decoder(_StageModule, Generic[S]):
     """The last stage: the VAE's decoder, and for sound its decoder and a vocoder."""
 
-    autoencoder: ClassVar[Callable[[Loader], Autoencoder] | None] = None  # its VAE, whose other half encodes a canvas
+    autoencoder: Callable[[Loader], Autoencoder] | None = None  # its VAE, whose other half encodes a canvas
 
     def __init__(self, loader: Loader, vae: Vae) -> None:
         super().__init__(loader)
