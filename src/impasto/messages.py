@@ -75,7 +75,7 @@ class Job:
     @property
     def estimate(self) -> Course:
         """The course that serves until the denoiser has reported the real one."""
-        return Course(Stage.ENCODE, 0, self.settings.num_inference_steps, self.rows, self.tokens)
+        return Course(Stage.ENCODE, 0, self.settings.steps_run, self.rows, self.tokens)
 
 
 @dataclass(frozen=True)

@@ -179,7 +179,7 @@ def test_seconds_beat_a_default_number_of_frames(settings):
         ),
         ("hunyuan", dict(use_system_prompt="custom"), "needs a system_prompt"),
         ("hunyuan", dict(bot_task="think", drop_think=True), "drop_think needs"),
-        ("hunyuan", dict(pictures=[PHOTO]), "takes no input image"),
+        ("hunyuan", dict(pictures=[PHOTO] * 2), "takes 0 to 1 input image"),
         ("hunyuan", dict(negative_prompt="blurry"), "takes no negative_prompt"),
         ("hunyuan", dict(bot_task="dance"), "bot_task"),
         ("hunyuan", dict(system_prompt="x", sys_type="en_vanilla"), "needs use_system_prompt to be 'custom'"),

@@ -121,7 +121,7 @@ def test_a_mask_comes_under_either_name(editor, checkpoint):
     assert levels_apart(edit(editor, image=as_file(FIRST))[0], masked) > 20
 
 
-@pytest.mark.parametrize("family", ["qwen-edit", "flux2-klein", "longcat-edit"])
+@pytest.mark.parametrize("family", ["qwen-edit-2509", "flux2-klein", "longcat-edit"])
 def test_outside_the_mask_the_latents_are_the_pictures_own(family, checkpoint, stock):
     mask = Image.new("L", FIRST.size)
     mask.paste(255, (0, 0, 64, 96))
@@ -130,7 +130,7 @@ def test_outside_the_mask_the_latents_are_the_pictures_own(family, checkpoint, s
     pipe, columns = stock(family).pipe, 128 // rank.model.token_side
     pixels = pipe.image_processor.preprocess(FIRST)
     with torch.no_grad():
-        own = pipe._encode_vae_image(pixels[:, :, None] if family == "qwen-edit" else pixels, None).squeeze(2)
+        own = pipe._encode_vae_image(pixels[:, :, None] if family.startswith("qwen") else pixels, None).squeeze(2)
     own = own if family.startswith("flux2") else torch.pixel_unshuffle(own, 2)
     error = np.abs(rank.latents[0].reshape(-1, columns, own.shape[1]) - own[0].permute(1, 2, 0).numpy()).max(-1)
     assert error[:, columns // 2 :].max() < 1e-4
@@ -179,12 +179,12 @@ def test_a_prompt_cannot_claim_to_hold_a_picture(editor):
 
 
 def test_pictures_and_masks_are_refused_where_the_model_cannot_use_them(editor, server, checkpoint):
-    with pytest.raises(openai.BadRequestError, match="takes no input image"):
-        server.openai.images.edit(prompt="a cat", image=as_file(FIRST))
+    with pytest.raises(openai.BadRequestError, match="takes 0 to 1 input image"):
+        server.openai.images.edit(prompt="a cat", image=[as_file(FIRST), as_file(SECOND)])
     with pytest.raises(openai.BadRequestError, match="takes 1 to 10 input images"):
         editor.openai.images.generate(prompt="a cat")
     with pytest.raises(RequestError, match="cannot use a mask"):
-        Rank(checkpoint("qwen-layered")).one("a cat", 0, pictures=[FIRST], mask=FIRST.convert("L"))
+        Rank(checkpoint("wan22-5b")).one("a cat", 0, pictures=[FIRST], mask=FIRST.convert("L"))
 
 
 @pytest.fixture

@@ -114,8 +114,8 @@ class TestImageModel:
         expect(page.locator("main")).to_be_hidden()
 
     def test_a_picture_comes_with_progress_and_previews_and_can_be_made_again(self, page, demo):
-        expect(page.locator("[name=width]")).to_have_value("128")
-        expect(page.locator("#uploads")).to_be_hidden()
+        expect(page.locator("[name=width]")).to_have_attribute("placeholder", "128")
+        expect(page.locator("#uploads")).to_be_visible()  # for a picture to start from
         page.evaluate("""() => {
             window.seen = [];
             new MutationObserver((changes) => {
@@ -216,9 +216,9 @@ def test_a_video_plays_and_a_cancelled_job_is_deleted(page, checkpoint, tmp_path
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("flux1", {"guidance_scale", "true_cfg_scale", "negative_prompt"}),
-        ("flux2-distilled", {"guidance_scale"}),
-        ("hunyuan", {"guidance_scale"}),
+        ("flux1", {"strength", "guidance_scale", "true_cfg_scale", "negative_prompt"}),
+        ("flux2-distilled", {"strength", "guidance_scale"}),
+        ("hunyuan", {"strength", "guidance_scale"}),
         ("sdxl", {"guidance_scale", "negative_prompt"}),
     ],
 )

@@ -1,5 +1,6 @@
 """One rank's runner, driven directly with the engine's own intake."""
 
+from dataclasses import replace
 from functools import lru_cache
 from itertools import count
 
@@ -47,6 +48,7 @@ class Rank:
 
     def job(self, name, prompt, seed, decode=True, pictures=(), mask=None, voices=(), **settings):
         request = Request(prompt, settings, seed=seed, decode=decode, pictures=pictures, mask=mask, voices=voices)
+        request = replace(request, video=settings.pop("video", None))
         (job,) = Intake(self.model, self.config).jobs(name, request)
         return job
 

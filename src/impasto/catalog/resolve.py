@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from impasto.catalog.inputs import Given, Inputs, Picture, opaque
+from impasto.catalog.canvas import accepted_pictures, check_steps, check_video, with_canvas, with_scaled_canvas
+from impasto.catalog.inputs import Given, Inputs
 from impasto.catalog.lora import requested_lora
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Settings
@@ -37,7 +38,9 @@ def resolve_settings(
     _check_inputs(model.family.settings, given)
 
     merged = _merged(model, defaults.model_dump(exclude_unset=True), asked | {"prompt": request.prompt})
+    merged, given = with_canvas(merged, given)
     settings = _fitted(merged, given)
+    check_steps(settings)
     loras = () if adapter is None else (requested_lora(adapter, lora_dir, model.checkpoint),)
     if max_pixels is not None:
         settings.check_pixels(max_pixels)  # before any picture is enlarged
@@ -82,7 +85,8 @@ def _given(model: Model, asked: dict[str, Any]) -> Given:
 
 
 def _check_inputs(kind: type[Settings], given: Given) -> None:
-    _check_count("input image", "image", len(given.pictures), kind.picture_counts(given.checkpoint))
+    check_video(kind, given)
+    _check_count("input image", "image", len(given.pictures), accepted_pictures(kind, given.checkpoint))
     _check_count("audio reference", "audio", len(given.voices), kind.voice_counts)
     for picture in given.pictures:
         if max(picture.size) > kind.max_aspect_ratio * min(picture.size):
@@ -140,14 +144,11 @@ def _fitted(settings: Settings, given: Given) -> Settings:
 
 def _scaled_inputs(settings: Settings, given: Given) -> Inputs:
     inputs = settings.scale_inputs(given) if given.pictures or given.voices else Inputs()
-    if given.mask is None:
-        return inputs
-    canvas = Picture.of(opaque(given.pictures[0]), (settings.width, settings.height))
-    return replace(inputs, canvas=canvas, mask=given.mask.resize(canvas.image.size))
+    return with_scaled_canvas(inputs, settings, given)
 
 
 def _with_warnings(settings: Settings, asked: dict[str, Any], given: Given) -> Settings:
-    warnings = (*_unused_guidance_name(settings, asked), *settings.guidance_warnings(given))
+    warnings = (*settings.warnings, *_unused_guidance_name(settings, asked), *settings.guidance_warnings(given))
     return settings.derive(_warnings=warnings)
 
 

@@ -6,6 +6,7 @@ from itertools import permutations
 from math import ceil
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
+from PIL import Image
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 from impasto.catalog.checkpoint import Checkpoint
@@ -70,6 +71,7 @@ class Extent(NamedTuple):
     pixels: int  # of one frame
     frames: int = 1  # or layers
     input_pixels: int = 0  # of the largest picture that the VAE encodes
+    input_frames: int = 1  # of an input video
 
 
 class Settings(BaseModel):
@@ -173,7 +175,14 @@ class Settings(BaseModel):
         return 1
 
     @property
+    def steps_run(self) -> int:
+        """How many of the schedule's steps are taken."""
+        return self.num_inference_steps
+
+    @property
     def extent(self) -> Extent:
+        if self.inputs.footage is not None:
+            return Extent(self.width * self.height, self.frames_made, self.width * self.height, self.frames_made)
         pictures = [picture.image for picture in (*self.inputs.references, self.inputs.canvas) if picture]
         largest = max((picture.width * picture.height for picture in pictures), default=0)
         return Extent(self.width * self.height, self.frames_made, largest)
@@ -227,8 +236,13 @@ class Settings(BaseModel):
 
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
-        """How many input pictures a request may have."""
+        """How many input pictures the model reads as references."""
         return range(1)
+
+    @classmethod
+    def takes_video(cls, checkpoint: Checkpoint) -> bool:
+        """Whether a request may start from a video."""
+        return False
 
     def implied_values(self) -> dict[str, Any]:
         """The settings that follow from others."""
@@ -338,7 +352,32 @@ class ClipSettings(Settings):
         return (self.latent_frames - 1) * self.frames_per_latent + 1
 
 
-class TrueCfgSettings(FlowSettings):
+class CanvasSettings(Settings):
+    """The settings of a model that can start part of the way, from a picture or a video. See `catalog.canvas`."""
+
+    takes_mask = True
+    starts_from_pictures: ClassVar[bool] = True
+    default_strength: ClassVar[float] = 0.6
+    masked_strength: ClassVar[float] = 1.0  # the default with a mask
+
+    strength: float | None = Field(default=None, gt=0, le=1)  # once resolved, None means that there is no canvas
+
+    @property
+    def steps_run(self) -> int:
+        """The last `strength` of the steps, rounded up in the arithmetic of the stock pipelines for pictures."""
+        steps = self.num_inference_steps
+        return steps - int(steps - steps * (self.strength or 1))
+
+    def longest_side(self, given: Given) -> int:
+        """The most that a side may be which follows from the canvas."""
+        return 16383
+
+    def scale_canvas(self, picture: Image.Image) -> Picture:
+        """The picture at the size that is drawn."""
+        return Picture.of(opaque(picture), (self.width, self.height))
+
+
+class TrueCfgSettings(FlowSettings, CanvasSettings):
     """The settings of a model whose pipeline guides only with a negative prompt. Here, a scale is enough."""
 
     rounds_size_down = True
@@ -356,7 +395,7 @@ class TrueCfgSettings(FlowSettings):
         return self
 
 
-class CfgSettings(FlowSettings):
+class CfgSettings(FlowSettings, CanvasSettings):
     """The settings of a model with classifier-free guidance, which a scale above 1 turns on."""
 
     guidance_scale: Scale

@@ -34,7 +34,7 @@ class MemoryModel:
 
     def encode(self, extent: Extent) -> float:
         """The VAE's pass over the largest input picture. A prompt is cut to a length at which it takes little."""
-        frames = extent.frames if self.vae.encodes_clips else 1
+        frames = extent.frames if self.vae.encodes_clips else extent.input_frames
         at_once = self._pixels_at_once(extent.input_pixels, Stage.ENCODE)
         values = at_once * self.vae.encoder.values(frames) + _CHANNELS * extent.input_pixels * frames
         return values * self._value_bytes * self._excess(frames)
@@ -75,6 +75,8 @@ class MemoryModel:
         return _CPU_CLIP_EXCESS if self.on_cpu and frames > 1 else 1
 
     def _vae_ranks(self, stage: Stage) -> int:
+        if stage is Stage.ENCODE and not self.vae.shares_encoding:
+            return 1
         has_pool = self.config.encoder_devices if stage is Stage.ENCODE else self.config.decoder_devices
         return 1 if has_pool else self.config.parallel_config.vae_patch_parallel_size
 

@@ -39,9 +39,15 @@ class VaeMemory:
     tile_side: int = 256  # in pixels
     is_float32: bool = False  # whatever the model computes in
     encodes_clips: bool = False  # an input picture is padded to the clip's length first
+    shares_encoding: bool = True  # among a replica's ranks. Where only a canvas is encoded, each rank does all of it
 
     @classmethod
     def of(cls, model: Model) -> Self:
+        reads_pictures = max(model.family.settings.picture_counts(model.checkpoint)) > 0
+        return replace(cls._of_config(model), shares_encoding=reads_pictures)
+
+    @classmethod
+    def _of_config(cls, model: Model) -> Self:
         checkpoint = model.checkpoint
         if "vae" not in checkpoint.components():
             return cls()

@@ -162,6 +162,7 @@ class Trajectory:
     step: int = 0  # how many are done
     previous: LastStep | None = None
     mask: Mask | None = None
+    steps_left_out: int = 0  # of the scheduler's, before the first of `timesteps`
 
     @classmethod
     def start(cls, scheduler: Any, latents: Tensor, noise: Noise, **fields: Any) -> Self:
@@ -175,12 +176,20 @@ class Trajectory:
     @property
     def timestep(self) -> Tensor:
         """The next step's timestep, on the device."""
-        return self.scheduler.timesteps[self.step]
+        return self.scheduler.timesteps[self.steps_left_out + self.step]
 
     @property
     def sigma(self) -> float:
         """The share of noise in the latents."""
         return self.sigmas[self.step]
+
+    def leave_out(self, steps: int) -> None:
+        """Starts after so many of the steps that were asked for, each of which the scheduler may split in several."""
+        self.steps_left_out = steps * self.scheduler.order
+        self.timesteps = self.timesteps[self.steps_left_out :]
+        self.sigmas = self.sigmas[self.steps_left_out :]
+        if hasattr(self.scheduler, "set_begin_index"):
+            self.scheduler.set_begin_index(self.steps_left_out)
 
     def take_step(self, velocity: Tensor) -> None:
         """Moves the latents one timestep along this velocity."""

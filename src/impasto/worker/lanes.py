@@ -18,6 +18,7 @@ def stage_meshes(model: Model, stages: frozenset[Stage], mesh: Mesh) -> dict[Sta
     """Each stage's mesh. A stage whose work the ranks do not share gets none of the denoiser's groups."""
     meshes = dict.fromkeys(stages, mesh)
     shares_vae = mesh.vae is None or mesh.vae.size > 1
+    # A model that only starts from pictures encodes each on every rank alone, so that its encoder keeps its lane.
     encodes_pictures = max(model.family.settings.picture_counts(model.checkpoint)) > 0
     shares_encoder = mesh.text.size > 1 or (shares_vae and encodes_pictures)
     if Stage.ENCODE in stages and not shares_encoder:

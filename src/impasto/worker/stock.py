@@ -41,6 +41,8 @@ def _arguments(order: StockRun, pipeline: Any) -> dict[str, Any]:
     settings = order.settings.model_dump(exclude_none=True)
     asked = {name for name, value in order.request.settings.items() if value is not None}
     asked |= {"mask"} if order.request.mask else set()
+    asked |= {"image"} if order.request.pictures else set()
+    asked |= {"video"} if order.request.video else set()
     if foreign := sorted(asked - taken.keys() - _NO_EFFECT_ON_PIXELS):
         raise ConfigError(f"the stock pipeline has no argument for {foreign[0]}; leave it out")
     arguments = {own: value for name, value in settings.items() if (own := _STOCK_NAMES.get(name, name)) in taken}

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from impasto.catalog.canvas import accepted_pictures
 from impasto.catalog.model import DEMO_FOLDER, Model
 from impasto.catalog.resolve import resolve_defaults
-from impasto.catalog.settings import ClipSettings, Settings
+from impasto.catalog.settings import CanvasSettings, ClipSettings, Settings
 from impasto.errors import RequestError
 
 _NUMBERS = ("width", "height", "num_inference_steps", "guidance_scale", "true_cfg_scale")
@@ -15,7 +16,7 @@ _DEMO_HINT = (
 
 
 def describe_form(model: Model, defaults: Settings) -> dict[str, Any]:
-    counts = defaults.picture_counts(model.checkpoint)
+    counts = accepted_pictures(type(defaults), model.checkpoint)
     is_demo = model.checkpoint.folder == DEMO_FOLDER.absolute()
     return {
         "defaults": _defaults(model, defaults),
@@ -38,6 +39,8 @@ def _defaults(model: Model, defaults: Settings) -> dict[str, Any]:
     else:
         known = {name: argument["default"] for name, argument in model.checkpoint.call.items()}
         known |= defaults.model_dump(exclude_unset=True)
+    if isinstance(defaults, CanvasSettings) and defaults.starts_from_pictures:
+        names.append("strength")
     if _takes_negative_prompt(model, defaults):
         names.append("negative_prompt")
     return {name: known[name] for name in names if name in known}

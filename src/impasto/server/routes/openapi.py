@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
+from impasto.catalog.canvas import accepted_pictures
 from impasto.catalog.lora import LoraChoice
 from impasto.server.guards.keys import is_open
 from impasto.server.guards.limits import LIMIT_OF
@@ -99,7 +100,7 @@ def _in_form(schema: Schema, example: str) -> Schema:
 def _pictures(service: Service, name: str, one: Schema) -> Schema:
     model = service.engine.model
     kind = model.family.settings
-    most = min(kind.picture_counts(model.checkpoint)[-1], service.options.max_input_images)
+    most = min(accepted_pictures(kind, model.checkpoint)[-1], service.options.max_input_images)
     fields = {name: one if most == 1 else {"type": "array", "items": one, "maxItems": most}}
     if kind.takes_mask:
         fields["mask"] = one
