@@ -4,10 +4,10 @@ from math import ceil
 
 from pydantic import Field
 
-from impasto.catalog.settings import Scale, Settings
+from impasto.catalog.settings import CanvasSettings, Scale
 
 
-class ZImageSettings(Settings):
+class ZImageSettings(CanvasSettings):
     read_by_vllm_omni = frozenset({"cfg_normalize"})  # which is cfg_normalization here
 
     guidance_scale: Scale = 5.0
