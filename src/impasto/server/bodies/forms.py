@@ -31,6 +31,8 @@ _SMALL_BODY = 2**14  # bytes; parsed on the event loop, since a thread would cos
 _JSON_FIELDS = ("extra_params", "extra_args", "sigmas")
 _KEY = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){0,3})")  # as the OpenAI SDK writes objects and lists: a[b][]
 _MAX_KEY_LENGTH = 1024
+# As `negative_prompt_2` is, and as `num_outputs_per_prompt` and `use_en_prompt` are not.
+_PROMPT_NAME = re.compile(r"(?!use_|enable_|num_)(\w+_)?prompt(_\d)?")
 _MAY_BE_LONG = (*UPLOAD_FIELDS, "user")  # `user` is never read
 _MULTIPART_COPIES = 6  # a part's bytes, and its text as that widens to four bytes a character
 
@@ -108,6 +110,7 @@ async def _multipart(http: HttpRequest) -> tuple[Parts, int]:
         parts: Parts = [
             (key, await part.read(MAX_INPUT_BYTES + 1) if isinstance(part, UploadFile) else part)
             for key, part in form.multi_items()
+            if isinstance(part, str) or part.filename or part.size  # a browser sends neither, where no file was chosen
         ]
         admission.grow(reservation, sum(parsed_bytes([key, part]) for key, part in parts), "the parsed body takes")
     return parts, sum(len(part) for _, part in parts if isinstance(part, str))
@@ -186,7 +189,7 @@ def _form_fields(parts: Parts, options: HttpOptions) -> dict[str, Any]:
     for key, part in parts:
         if key[:_MAX_KEY_LENGTH].lstrip().startswith("{"):  # curl -d calls its JSON a form
             raise RequestError("the body is JSON sent as a form; add the header 'Content-Type: application/json'")
-        if part == "" and "prompt" not in key:  # as a browser sends a field that was left blank
+        if _is_blank(key, part):
             continue
         if len(key) > _MAX_KEY_LENGTH or not (match := _KEY.fullmatch(key)):
             raise RequestError(f"{key[:80]!r:.80} is not a supported setting", param=key[:80])
@@ -211,9 +214,17 @@ def _form_fields(parts: Parts, options: HttpOptions) -> dict[str, Any]:
     return fields
 
 
+def _is_blank(key: str, part: Any) -> bool:
+    """Whether a field was left blank, and so counts as omitted. A blank prompt is a value."""
+    if not isinstance(part, str) or (part and not part.isspace()):
+        return False
+    own_name = key[-_MAX_KEY_LENGTH:].removesuffix("]").rpartition("[")[2]
+    return not _PROMPT_NAME.fullmatch(own_name)
+
+
 def _parsed(name: str, own_name: str, text: str, options: HttpOptions) -> Any:
     """A form field's value. A form has only text, so a list or an object comes as JSON."""
-    is_free_text = "prompt" in own_name or own_name == "user"
+    is_free_text = _PROMPT_NAME.fullmatch(own_name) or own_name == "user"
     looks_like_json = own_name in _JSON_FIELDS or text.startswith(("[", "{"))
     if is_free_text or not looks_like_json:
         return text

@@ -30,12 +30,20 @@ _ERROR = _object(error=_object(message="string", type="string", param="string nu
 _STILLS = _files("image/png", "image/jpeg", "image/webp")
 _PICTURE = _object(b64_json="string null", url="string null", revised_prompt="string null", seed="integer")
 _METRICS = _object(stage_durations="object", peak_memory_mb="number")
+_USAGE = _object(
+    **dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), "integer"),
+    input_tokens_details=_object(text_tokens="integer", image_tokens="integer"),
+)
 _IMAGES = _json(
-    _object(created="integer", data=_list(_PICTURE), output_format="string", size="string", metrics=_METRICS)
+    _object(
+        created="integer", data=_list(_PICTURE), output_format="string", size="string", usage=_USAGE, metrics=_METRICS
+    )
 )
 _IMAGES |= _STILLS | _files("application/zip", EVENT_STREAM)
 _PART = _object(type="string", image_url=_object(url="string"), seed="integer")
-_CHOICE = _object(index="integer", finish_reason="string", message=_object(role="string", content=_list(_PART)))
+_MESSAGE = _object(role="string", content=_list(_PART) | {"type": ["array", "string"]})
+_MESSAGE["properties"]["images"] = _list(_PART)  # only with chat_format=images
+_CHOICE = _object(index="integer", finish_reason="string", message=_MESSAGE)
 _COMPLETION = _object(id="string", model="string", choices=_list(_CHOICE), usage="object")
 _MODEL = _object(id="string", object="string", created="integer", owned_by="string", root="string")
 _JOB = _object(

@@ -14,6 +14,7 @@ from impasto.request import Output
 from impasto.server.events import EVENT_STREAM, KEEP_ALIVE, error_event, event
 from impasto.server.json_files import Base64
 from impasto.server.routes.image_fields import ImageFields, size_of
+from impasto.server.routes.image_usage import Usage
 from impasto.server.service import Service
 
 _QUIET_SECONDS = 15  # proxies end a connection that says nothing for long
@@ -34,7 +35,7 @@ class ImageEvents:
         self._body = body
         self._http = http
         self._service = service
-        self._settings = prepared.jobs[0].settings
+        self._usage = Usage.of(prepared.jobs[0].settings, service.engine.model.token_side)
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -68,7 +69,8 @@ class ImageEvents:
             yield error_event(error)
             return
         for index, output in enumerate(self._result.result().outputs):
-            details = dict(image_index=index, revised_prompt=output.revised_prompt, usage=self._usage(output))
+            usage = self._usage.with_outputs(output.stills[:1])  # each layer has an event of its own
+            details = dict(image_index=index, revised_prompt=output.revised_prompt, usage=usage)
             yield await self._pictures("completed", output, **details)
 
     async def _next_update(self) -> Update:
@@ -94,16 +96,3 @@ class ImageEvents:
             for file, fields in zip(files, own, strict=True)
         )
         return await self._service.admission.compute(0, partial(b"".join, events), self._http.state.reservation)
-
-    def _usage(self, output: Output) -> dict[str, Any]:
-        """The token counts that OpenAI's event requires. The tokenizer is in the workers, so words stand for tokens."""
-        area = self._service.engine.model.token_side**2
-        words = len(self._settings.prompt.split())
-        read = sum(each.image.width * each.image.height for each in self._settings.inputs.references) // area
-        made = output.stills[0][..., 0].size // area
-        return {
-            "input_tokens": words + read,
-            "input_tokens_details": {"text_tokens": words, "image_tokens": read},
-            "output_tokens": made,
-            "total_tokens": words + read + made,
-        }

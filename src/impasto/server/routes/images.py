@@ -1,5 +1,6 @@
 """`POST /v1/images/generations` and `/v1/images/edits`, and the pictures behind the URLs that they give."""
 
+import asyncio
 import io
 import time
 import zipfile
@@ -20,6 +21,7 @@ from impasto.server.json_files import Base64, to_json
 from impasto.server.picture_urls import PICTURES_PATH
 from impasto.server.routes.image_events import ImageEvents
 from impasto.server.routes.image_fields import ImageFields, size_of
+from impasto.server.routes.image_usage import Usage
 from impasto.server.service import Served, Service, build_request, metrics
 
 router = APIRouter()
@@ -67,19 +69,22 @@ async def _answer(
     request = replace(build_request(body.prompt, body.settings), previews=body.partial_images or 0)
     if body.stream:
         return ImageEvents(topic, body, await service.prepare(request, uploads, body.kind), http, service).response()
-    request_id, result = await service.run(request, uploads, http, body.kind)
+    prepared = await service.prepare(request, uploads, body.kind)
+    usage = Usage.of(prepared.jobs[0].settings, service.engine.model.token_side)
+    ticket = service.submit(prepared, http)
+    result = await asyncio.wrap_future(ticket)
     files = await service.encode_stills(result.outputs, body.kind, body.encode, http)
     if body.response_format == "file":
         response = await service.admission.compute(0, partial(_attachment, files, body.kind))
         response.headers["X-Seed"] = str(result.outputs[0].seed)
     else:
         urls = service.publish(files, body.kind, http) if body.response_format == "url" else None
-        response = await service.admission.compute(0, partial(_listing, files, urls, body.kind, result))
-    response.headers["X-Request-Id"] = request_id
+        response = await service.admission.compute(0, partial(_listing, files, urls, body.kind, result, usage))
+    response.headers["X-Request-Id"] = ticket.id
     return response
 
 
-def _listing(files: list[bytes], urls: list[str] | None, kind: ImageFormat, result: Result) -> Response:
+def _listing(files: list[bytes], urls: list[str] | None, kind: ImageFormat, result: Result, usage: Usage) -> Response:
     outputs = [output for output in result.outputs for _ in output.stills]
     data = [
         {
@@ -95,6 +100,7 @@ def _listing(files: list[bytes], urls: list[str] | None, kind: ImageFormat, resu
         "data": data,
         "output_format": kind,
         "size": size_of(outputs[0].stills[0]),
+        "usage": usage.with_outputs(pixels for output in result.outputs for pixels in output.stills),
         "cot_output": None,
         "metrics": metrics(result),
     }
