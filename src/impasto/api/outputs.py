@@ -48,10 +48,19 @@ class OmniRequestOutput:
         return 1
 
     def __getitem__(self, key: int | str) -> Any:
-        return self.to_dict()[key] if isinstance(key, str) else [self][key]
+        return self.to_dict()[key] if isinstance(key, str) else [_OutputAndDict(self)][key]
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"num_images": self.num_images}
+
+
+class _OutputAndDict(dict[str, Any], OmniRequestOutput):  # type: ignore[misc]
+    """An output as `request_output[0]` gives it. The oldest scripts check that it is a dict, and later ones that it is
+    an output."""
+
+    def __init__(self, output: OmniRequestOutput) -> None:
+        super().__init__(output.to_dict())
+        self.__dict__ = vars(output)
 
 
 def extract_images_from_outputs(outputs: Iterable[OmniRequestOutput]) -> list[Any]:
