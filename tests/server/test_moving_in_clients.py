@@ -11,7 +11,6 @@ import torch
 
 import impasto
 from impasto import Omni, OmniDiffusionSamplingParams
-from impasto.media.videos import encode_video
 from tests.support.loras import random_lora, save_lora, stock_with
 from tests.support.requests import as_file, sample_picture
 from tests.support.server import Server, wait_until
@@ -48,6 +47,17 @@ def chat_picture(server, content, **settings):
 def first_picture(response):
     assert response.status_code == 200, response.text
     return decode_picture(response.json()["data"][0]["b64_json"])
+
+
+def as_opencv_writes(pictures):
+    """An MP4 in MPEG-4 Part 2, which the benchmark sends where there is no ffmpeg command."""
+    with av.open(buffer := io.BytesIO(), "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", rate=16)
+        stream.width, stream.height = pictures[0].size
+        for picture in pictures:
+            container.mux(stream.encode(av.VideoFrame.from_image(picture)))
+        container.mux(stream.encode())
+    return buffer.getvalue()
 
 
 def clip_of(server, files=None, **fields):
@@ -100,8 +110,7 @@ def test_the_text_to_video_script_and_the_benchmarks_video_tasks(checkpoint):
     with Server(checkpoint("wan22"), *FLAGS, "--boundary-ratio", "0.875", "--flow-shift", "5.0") as up:
         assert clip_of(up, **fields, **scales, seconds=2, size="48x32", negative_prompt="过曝").shape == (33, 32, 48, 3)
         assert len(clip_of(up, **fields, width=48, height=32, num_frames=1)) == 1  # the benchmark's warm-up
-        source = encode_video(np.stack([np.asarray(PICTURE)] * 9), 16)
-        files = {"input_reference": ("in.mp4", source, "video/mp4")}
+        files = {"input_reference": ("in.mp4", as_opencv_writes([PICTURE] * 9), "video/mp4")}
         plain, from_video = (clip_of(up, each, **fields, width=96, height=64, num_frames=9) for each in (None, files))
     assert from_video.shape == plain.shape == (9, 64, 96, 3)
     assert levels_apart(plain, from_video) > 5
