@@ -87,6 +87,14 @@ def test_the_edit_clients_and_the_benchmark_get_stocks_picture(checkpoint, stock
         assert_same_picture(first_picture(edit), expected)
 
 
+def test_a_model_that_only_draws_starts_from_the_last_turns_picture(server):
+    settings = dict(SMALL, seed=0, strength=0.5)
+    content = [{"type": "text", "text": "blue"}, {"type": "image_url", "image_url": {"url": DATA_URL}}]
+    edit = server.http.post("/v1/images/edits", json=dict(settings, prompt="blue", image=DATA_URL))
+    assert_same_picture(chat_picture(server, content, **settings), first_picture(edit))
+    assert edit.json()["usage"]["input_tokens_details"]["image_tokens"] == 16
+
+
 @pytest.fixture(scope="module")
 def adapter(stock, tmp_path_factory):
     weights = random_lora(stock("qwen-image").pipe)
