@@ -92,8 +92,9 @@ def test_chat_takes_settings_wherever_clients_put_them(server, stock):
     expected = stock("qwen-image").pixels("a cat in a hat", **settings)
     messages = [
         {"role": "system", "content": "not part of the prompt"},
-        {"role": "user", "content": "a cat"},
+        {"role": "user", "content": "a dog"},
         {"role": "assistant", "content": None},
+        {"role": "user", "content": "a cat"},
         {"role": "user", "content": [{"type": "text", "text": "in a"}, {"text": "hat"}]},
     ]
     renamed = {"negative_prompt": "blurry", "cfg_scale": 3, "size": "64X48", "extra_args": {"num_inference_steps": "3"}}

@@ -164,7 +164,7 @@ def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Ima
     """From `multi_modal_data`; or, in the older form of the call, from among the settings."""
     pictures: list[Image.Image] = []
     mask = None
-    for name in ("image", "reference_image", "last_image", "mask_image", "mask"):
+    for name in ("image", "pil_image", "reference_image", "last_image", "mask_image", "mask"):
         for given in (media.pop(name, None), settings.pop(name, None)):
             if given is not None and name.startswith("mask"):
                 mask = read_mask(given, name)

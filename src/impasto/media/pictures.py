@@ -1,6 +1,5 @@
 """Reads pictures as people have them, into what they show: upright, sRGB, 8 bits, and RGB or RGBA."""
 
-import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from impasto.catalog.inputs import Size
 from impasto.errors import RequestError, one_line
+from impasto.media.colour_profiles import in_srgb
 from impasto.media.picture_headers import FORMATS, decoding_bytes, open_picture, opening_bytes
 
 MAX_INPUT_PIXELS = 2**26  # a 64-megapixel camera's
@@ -139,10 +139,7 @@ def _plain(image: Image.Image) -> Image.Image:
     if image.mode not in ("L", "CMYK", "RGB"):
         image = image.convert("RGBA").convert("L" if image.mode in ("1", "LA") else "RGB")
     if profile:
-        with suppress(ImageCms.PyCMSError, OSError):  # viewers also ignore a profile that is broken or does not fit
-            own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "sRGB" not in ImageCms.getProfileDescription(own):
-                image = ImageCms.profileToProfile(image, own, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+        image = in_srgb(image, profile)
     if image.mode != "RGB":
         image = image.convert("RGB")
     image.info.clear()

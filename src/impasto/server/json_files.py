@@ -12,10 +12,19 @@ _PIECE = 3 * 2**16  # a multiple of 3, so that only the last is padded
 
 @dataclass(frozen=True)
 class Base64:
-    """A file that stands in JSON as a string, after a prefix that needs no escaping."""
+    """A file that stands in JSON as a string, between a prefix and a suffix that need no escaping."""
 
     file: bytes
     prefix: bytes = b""
+    suffix: bytes = b""
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Files that stand in JSON as one string."""
+
+    files: list[Base64]
+    separator: str
 
 
 def to_json(value: Any, before: bytes = b"", after: bytes = b"") -> bytes:
@@ -26,8 +35,10 @@ def to_json(value: Any, before: bytes = b"", after: bytes = b"") -> bytes:
     files: list[Base64] = []
     stand_in = uuid.uuid4().hex  # which no text in the value can foresee
 
-    def set_aside(file: Base64) -> str:
-        files.append(file)
+    def set_aside(item: Base64 | Joined) -> str:
+        if isinstance(item, Joined):
+            return item.separator.join(map(set_aside, item.files))
+        files.append(item)
         return stand_in
 
     text = json.dumps(value, default=set_aside, allow_nan=False, separators=(",", ":"))
@@ -38,6 +49,6 @@ def to_json(value: Any, before: bytes = b"", after: bytes = b"") -> bytes:
         joined.write(file.prefix)
         for start in range(0, len(file.file), _PIECE):
             joined.write(base64.b64encode(file.file[start : start + _PIECE]))
-        joined.write(following)
+        joined.write(file.suffix + following)
     joined.write(after)
     return joined.getvalue()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, FilePath, model_validator
 
@@ -16,6 +16,7 @@ def _listed(words: Iterable[str]) -> list[str]:
 
 
 Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+ChatFormat = Literal["parts", "images", "markdown"]
 
 
 class HttpOptions(BaseModel):
@@ -45,6 +46,9 @@ class HttpOptions(BaseModel):
         default=None,
         pattern=r"^https?://[^\s/?#]+[^\s?#]*$",
         description="where clients reach this server, for picture URLs; by default the request's Host",
+    )
+    chat_format: ChatFormat = Field(
+        default="parts", description="a chat's pictures come as vLLM-Omni's parts, in images, or as markdown"
     )
 
     allowed_origins: Words = Field(default=(), description="sites whose pages may call the server (CORS), or *")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from impasto.catalog.inputs import Picture
 from impasto.errors import RequestError
 from impasto.families.dreamid.blocks import DreamIdCondition, StoredNetwork, Transformer, side_by_side
+from impasto.families.dreamid.captions import plain_caption
 from impasto.families.dreamid.mmaudio import LATENTS_PER_SECOND, SoundDecoder, SoundEncoder
 from impasto.families.dreamid.settings import DreamIdSettings
 from impasto.families.wan.stages import Umt5Encoder, WanDecoder
@@ -40,7 +41,7 @@ class DreamIdEncoder(Umt5Encoder[DreamIdSettings]):
         self.sound_encoder = SoundEncoder(loader)
 
     def encode(self, settings: DreamIdSettings) -> Encoded:
-        texts = sound_texts = [self._text(settings.prompt)]
+        texts = sound_texts = [self._text(plain_caption(settings.prompt))]
         if settings.guided:
             texts = [*texts, self._text(settings.prompts[1])]
             sound_texts = [*sound_texts, self._text(settings.audio_negative_prompt)]

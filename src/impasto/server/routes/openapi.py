@@ -12,7 +12,8 @@ from impasto.server.guards.limits import LIMIT_OF
 from impasto.server.routes import answer_schemas
 from impasto.server.routes.admin import Resizing
 from impasto.server.routes.answer_schemas import Schema
-from impasto.server.routes.chat import ChatCompletion, Message, TextFormat
+from impasto.server.routes.chat import ChatCompletion, TextFormat
+from impasto.server.routes.conversation import Message
 from impasto.server.routes.image_fields import ImageFields
 from impasto.server.routes.profile import ProfiledStages
 from impasto.server.routes.sleep import Rest, Stages
