@@ -109,7 +109,7 @@ def test_outputs_of_one_generator_share_its_sample_of_the_picture_as_in_stock(ra
     variant = StockVariant(stock("flux1"), "FluxImg2ImgPipeline")
     expected = variant.run(**request, output_type="pil", num_images_per_prompt=2)[1]
     state = torch.Generator().manual_seed(request["seed"]).get_state().numpy().tobytes()
-    with patch("impasto.engine.intake._Draw.noise", lambda _: [Noise(state=state, skip=1)]):
+    with patch("impasto.engine.intake._Draw.noise", lambda *_: [Noise(state=state, skip=1)]):
         assert_same_picture(rank("flux1").one(**request), expected)
 
 

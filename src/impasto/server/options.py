@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, DirectoryPath, Field, FilePath, model_validator
 
@@ -35,6 +35,7 @@ def _url_prefix(path: object) -> str:
 
 
 Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+ChatFormat = Literal["parts", "images", "markdown"]
 
 
 class HttpOptions(BaseModel):
@@ -64,6 +65,9 @@ class HttpOptions(BaseModel):
         default=None,
         pattern=r"^https?://[^\s/?#]+[^\s?#]*$",
         description="where clients reach this server, for picture URLs; by default the request's Host",
+    )
+    chat_format: ChatFormat = Field(
+        default="parts", description="a chat's pictures come as vLLM-Omni's parts, in images, or as markdown"
     )
     allowed_local_media_path: Annotated[DirectoryPath | None, BeforeValidator(_folder)] = Field(
         default=None, description="the folder into which an input's file: URL may point; by default none"
