@@ -36,6 +36,8 @@ IDLE_VALUES = (
 )
 # A setting of which only upstream's default is possible.
 FIXED = {"api_server_count": "1", "diffusion_compile_granularity": "regional"}
+# What the video scripts always pass to `Omni`, for a kind of offload that they leave off.
+_SCRIPT_DEFAULTS = (("dlo_use_allgather", True), ("dlo_resident_layers", 0))
 
 # Methods that only say how a checkpoint is stored, which its own files say too; and the options that go with them.
 STORED_FORMATS = (
@@ -252,7 +254,8 @@ def _refuse(key: str, value: Any, known: Collection[str]) -> None:
     advice = advice_for(key)
     # Scripts pass many a None. In a file, an unknown key with no value is a slip.
     is_omitted = value is None and not isinstance(key, Text)
-    if is_omitted or turns_off(key, value) or (advice and str(value).lower() == "none"):
+    is_scripts_default = not isinstance(key, Text) and (key, value) in _SCRIPT_DEFAULTS
+    if is_omitted or is_scripts_default or turns_off(key, value) or (advice and str(value).lower() == "none"):
         return
     hint = f"; {advice}" if advice else nearest(key, [*known, *OTHER_NAMES, *IDLE_SWITCHES, *_NESTED])
     raise fault(key, f"{key!r:.80} is not a supported setting{hint or supported(known)}")

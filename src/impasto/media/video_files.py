@@ -1,6 +1,7 @@
 """Reads a video's file through FFmpeg, into the frames that a player shows: upright, in sRGB, with 8 bits."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ _MAX_PACKETS = 2**19  # hours of picture and sound
 # Other formats, such as playlists, may open files and URLs. No decoder may run as the file opens, before any check.
 _OPTIONS = {"format_whitelist": "mp4,webm,avi,gif", "codec_whitelist": "none", "max_streams": "16"}
 _CODED_MARGIN = 128  # a decoder rounds a frame's sides up to whole blocks
+_SCRATCH_ROWS = 280  # of MPEG-4's decoder, which holds them to the limit on a frame too
+_MP4V_SIZE = re.compile(rb"stsd.{12}mp4v.{24}(..)(..)", re.DOTALL)
 _REFERENCE_FRAMES = 20  # that a decoder may hold
 _COPIES_BYTES = 40  # for each pixel: the deepest frame, and the copies that converting, turning and scaling make
 _DECODER_BYTES = 2**25
@@ -98,7 +101,7 @@ def _opened(file: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         raise _too_long()
     try:
         with av.open(io.BytesIO(file), "r", options=_OPTIONS, metadata_errors="replace") as container:
-            stream = _video_track(container)
+            stream = _video_track(container, file)
             stream.codec_context.options = {"max_pixels": str(_coded_pixels(stream))}
             stream.codec_context.thread_count = 1  # each further thread holds frames of its own
             yield container, stream
@@ -106,13 +109,16 @@ def _opened(file: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         raise VideoProblem(f"is not a video in one of the formats {_FORMATS}, or is truncated or damaged") from None
 
 
-def _video_track(container: InputContainer) -> av.VideoStream:
+def _video_track(container: InputContainer, file: bytes) -> av.VideoStream:
     tracks = [each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic]
     if not tracks:
         raise VideoProblem("has no video track")
     track = tracks[0]
     if track.codec_context is None:
         raise VideoProblem("is in a codec that cannot be decoded here; H.264, H.265, VP9 and AV1 can")
+    # OpenCV's codec. FFmpeg leaves its size to the decoder, which has not run yet.
+    if not track.codec_context.width and (size := _MP4V_SIZE.search(file)):
+        track.codec_context.width, track.codec_context.height = map(int.from_bytes, size.groups())
     width = track.codec_context.width
     height = track.codec_context.height
     if width * height > MAX_FRAME_PIXELS:
@@ -121,7 +127,8 @@ def _video_track(container: InputContainer) -> av.VideoStream:
 
 
 def _coded_pixels(stream: av.VideoStream) -> int:
-    return (stream.codec_context.width + _CODED_MARGIN) * (stream.codec_context.height + _CODED_MARGIN)
+    width = stream.codec_context.width + _CODED_MARGIN
+    return max(width * (stream.codec_context.height + _CODED_MARGIN), (width + _CODED_MARGIN) * _SCRATCH_ROWS)
 
 
 def _too_long() -> VideoProblem:
