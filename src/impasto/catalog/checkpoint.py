@@ -15,6 +15,7 @@ from impasto.catalog.weight_names import variant_of
 from impasto.errors import CheckpointError
 
 INDEX = "model_index.json"
+CONTROLNET = "controlnet"
 DENOISERS = ("transformer", "transformer_2")
 _WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
 
@@ -52,6 +53,7 @@ class Replacement:
     weights: Source | None = None  # a file or a folder
     keys: frozenset[str] | None = field(default=None, repr=False)  # its share of an all-in-one file
     borrowed: tuple[Path, ...] = ()  # the base model's files that hold the rest of `keys`
+    config: Mapping[str, Any] | None = field(default=None, repr=False)  # as read from its weights, where it has no file
 
     def __str__(self) -> str:
         return str(self.weights or self.folder)
@@ -124,11 +126,16 @@ class Checkpoint:
     def _own_folder(self, component: str) -> Source | None:
         return self.replaced[component].folder if component in self.replaced else None
 
+    def _own_config(self, component: str) -> Mapping[str, Any] | None:
+        return self.replaced[component].config if component in self.replaced else None
+
     def _own_weights(self, component: str) -> Source | None:
         return self.replaced[component].weights if component in self.replaced else None
 
     def class_name(self, component: str) -> str:
         """The class that loads the component, by its replacement's config or else by the index."""
+        if config := self._own_config(component):
+            return str(config["_class_name"])
         if own := self._own_folder(component):
             is_tokenizer = component.startswith("tokenizer")
             name = "tokenizer_config.json" if is_tokenizer else "config.json"
@@ -146,6 +153,8 @@ class Checkpoint:
         """The component's config, as a copy that the caller may change."""
         if component == "transformer":
             component = self.denoiser
+        if own := self._own_config(component):
+            return deepcopy(dict(own))
         config = self.read(str(self.path(component) / config_name(component)))
         if weights := self._own_weights(component):  # only a config beside the weights says how they are stored
             beside = weights.path / "config.json"
@@ -157,7 +166,7 @@ class Checkpoint:
     def components(self) -> list[str]:
         """The parts that the index names, less those that are absent, and with those that are given in their place."""
         named = (name for name, entry in self.read(INDEX).items() if _names_a_class(entry) or name in self.replaced)
-        return [name for name in named if name not in self.left_out]
+        return [name for name in dict.fromkeys([*named, *self.replaced]) if name not in self.left_out]
 
     @property
     def denoiser(self) -> str:

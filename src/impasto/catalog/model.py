@@ -7,9 +7,10 @@ from typing import Any
 
 from impasto.catalog import hub
 from impasto.catalog.cards import NO_CARD, choose_card
-from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint
+from impasto.catalog.checkpoint import CONTROLNET, DENOISERS, INDEX, Checkpoint
 from impasto.catalog.component_folders import component_in, refuse_wrong_folders
 from impasto.catalog.components import with_needed_components
+from impasto.catalog.controlnet import NONE, family_of, with_controlnet
 from impasto.catalog.families import DEMO, FamilySpec
 from impasto.catalog.headers import is_gguf, refuse_unreadable_format
 from impasto.catalog.lora import Lora, startup_loras
@@ -31,7 +32,7 @@ _FOR_FAMILIES = (
     *("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format", "cache_backend", "quantization"),
     *("enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode", "elastic"),
     *PATH_SETTINGS,
-    *("stored_formats", "model_card", "encoder_devices", "decoder_devices"),
+    *("stored_formats", "model_card", "controlnet", "encoder_devices", "decoder_devices"),
 )
 
 
@@ -53,6 +54,11 @@ class Model:
         """Whether one of Impasto's families runs it. If not, its stock pipeline does."""
         return bool(self.family.implementation)
 
+    @property
+    def has_controlnet(self) -> bool:
+        """Whether its family runs it with a ControlNet."""
+        return CONTROLNET in self.checkpoint.replaced
+
 
 def open_model(config: EngineConfig, weights: bool = True) -> Model:
     """The model that the settings name, checked and downloaded.
@@ -66,7 +72,7 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
     pipeline = checkpoint.pipeline
     if config.model_class_name not in (None, pipeline):
         raise ConfigError(f"model_class_name is {config.model_class_name!r}, but the checkpoint is a {pipeline!r:.80}")
-    family = installed().families.get(pipeline)
+    family = family_of(checkpoint, config)
     model = _open_family(config, checkpoint, family) if family else _open_pipeline(config, checkpoint, pipeline)
     if (config.lora_path or config.lora_dir) and not (model.has_family and checkpoint.has_index):
         reason = "is not in the diffusers layout" if model.has_family else "runs as its stock pipeline"
@@ -77,7 +83,8 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
         model = replace(model, checkpoint=with_files_examined(model.checkpoint, model.family, download=reads_weights))
         warn_of_other_models(model.checkpoint, model.family)
     if model.has_family:
-        model = _with_card(model, config)
+        checkpoint, family = with_controlnet(model.checkpoint, model.family, config)
+        model = _with_card(replace(model, checkpoint=checkpoint, family=family), config)
     return _with_weights(model, config) if reads_weights else model
 
 
@@ -86,6 +93,8 @@ def reopen_model(model: Model, config: EngineConfig) -> Model:
     checkpoint = model.checkpoint
     folders = {name: each.folder.pinned for name, each in checkpoint.replaced.items() if each.folder}
     weights = {name: each.weights.pinned for name, each in checkpoint.replaced.items() if each.weights}
+    folders.pop(CONTROLNET, None)
+    controlnet = weights.pop(CONTROLNET, NONE)
     absent = {name: path for name, path in config.component_paths.items() if name in checkpoint.left_out}
     pinned = dict(
         model=checkpoint.repo or (DEMO if config.model == DEMO else str(checkpoint.folder)),
@@ -94,6 +103,7 @@ def reopen_model(model: Model, config: EngineConfig) -> Model:
         transformer_weights_path=None,
         component_paths=folders | absent,
         component_weights_paths=weights,
+        controlnet=controlnet if model.has_family else None,
     )
     reopened = open_model(config.model_copy(update=pinned))
     return replace(reopened, checkpoint=replace(reopened.checkpoint, distilled=checkpoint.distilled))

@@ -1,11 +1,11 @@
 """The counts of a model that its costs follow from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any, Self
 
-from impasto.catalog.checkpoint import DENOISERS
+from impasto.catalog.checkpoint import CONTROLNET, DENOISERS
 from impasto.catalog.model import Model
 
 # A usual transformer, which supplies what a checkpoint's files do not say.
@@ -43,6 +43,7 @@ class Census:
     vae_weights: int
     modulation_bytes: int = 0  # the part of the denoiser that runs once for many steps
     shares_modulation: bool = False  # requests share its results, so on a GPU it waits in the host's memory
+    control_residuals: int = 0  # tensors of (tokens, width) that a ControlNet holds during a step
 
     @classmethod
     def estimate(cls, model: Model, item_bytes: int) -> Self:
@@ -54,13 +55,17 @@ class Census:
         blocks = sum(_number(sizes, key) for key in _DEPTH_KEYS)
         if not width or not blocks:
             return cls.guess(model.parameters, item_bytes)
+        residuals = control_residuals(model)
         if not model.parameters:  # the weights are random, and there may be no files
-            return cls._of_usual_blocks(item_bytes, heads, width, blocks)
+            return replace(cls._of_usual_blocks(item_bytes, heads, width, blocks), control_residuals=residuals)
         stored = {name: checkpoint.count_parameters(name) for name in checkpoint.weighted_components()}
         denoisers = [weights for name, weights in stored.items() if name in DENOISERS]
         vae = sum(weights for name, weights in stored.items() if name in _DECODERS)
-        text = model.parameters - sum(denoisers) - vae
-        return cls._of_usual_blocks(item_bytes, heads, width, blocks, denoisers, text, vae)
+        controlnet = stored.get(CONTROLNET, 0)
+        text = model.parameters - sum(denoisers) - controlnet - vae
+        census = cls._of_usual_blocks(item_bytes, heads, width, blocks, denoisers, text, vae)
+        denoiser_bytes = census.denoiser_bytes + controlnet * item_bytes
+        return replace(census, denoiser_bytes=denoiser_bytes, control_residuals=residuals)
 
     @classmethod
     def guess(cls, parameters: int, item_bytes: int) -> Self:
@@ -106,6 +111,12 @@ class Census:
             vae_bytes=vae * item_bytes,
             vae_weights=vae,
         )
+
+
+def control_residuals(model: Model) -> int:
+    """How many residuals the model's ControlNet makes in a step; none if it has no ControlNet."""
+    spec = model.family.controlnet
+    return spec.residuals(model.checkpoint.config(CONTROLNET)) if spec and model.has_controlnet else 0
 
 
 def _width(sizes: dict[str, Any], heads: int) -> int:

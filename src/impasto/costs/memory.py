@@ -45,6 +45,7 @@ class MemoryModel:
         own_tokens = load.tokens / (layout.world_size // tensor)
         tensors = _STEP_TENSORS * (1 + self.census.expert_choices / 4)
         tensors *= (1 + 1 / tensor) / 2  # every tensor rank has half of them whole
+        tensors += self.census.control_residuals
         return tensors * own_tokens * self.census.width * self.census.item_bytes + _JOB_BYTES * load.tokens / load.rows
 
     def decode(self, extent: Extent) -> float:

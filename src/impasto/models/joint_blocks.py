@@ -10,6 +10,7 @@ from impasto.models.family import Branch
 from impasto.models.layers import AttentionInputs, GeluLinear, gelu_mlp, layer_norm, modulate
 from impasto.models.loader import Loader
 from impasto.models.modulation import Modulation, TimeEmbedding
+from impasto.models.residuals import NO_RESIDUALS, Steer
 from impasto.models.tokens import Tokens
 from impasto.parallel.attention import QueryKeyValue, Source
 from impasto.parallel.group import SequenceGroup
@@ -142,6 +143,15 @@ class SingleBlock(nn.Module):
         return tokens.holding(values)
 
 
+def modulation_of(
+    loader: Loader, timing: Any, blocks: list[nn.Module], last: list[nn.Module], by_time_alone: bool
+) -> Modulation:
+    """Takes over the blocks' modulation layers. `timing` is the stock module that embeds the time."""
+    layers = [layer for block in blocks for layer in vars(block).pop("modulations")]
+    embed_time = TimeEmbedding(timing.time_proj, timing.timestep_embedder, loader.dtype)
+    return Modulation(embed_time, nn.SiLU(), [*layers, *last], by_time_alone)
+
+
 class JointTransformer(nn.Module):
     """A transformer of double blocks, then any single ones. `timing` is the stock module that embeds the time."""
 
@@ -157,14 +167,15 @@ class JointTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.time_features = timing.time_proj
-        layers = [layer for block in (*blocks, *single_blocks) for layer in vars(block).pop("modulations")]
-        embed_time = TimeEmbedding(timing.time_proj, timing.timestep_embedder, loader.dtype)
-        self.modulation = Modulation(embed_time, nn.SiLU(), [*layers, stock.norm_out.linear], by_time_alone)
+        self.modulation = modulation_of(
+            loader, timing, [*blocks, *single_blocks], [stock.norm_out.linear], by_time_alone
+        )
         self.embed_image = embed_image
         self.blocks = nn.ModuleList(blocks)
         self.single_blocks = nn.ModuleList(single_blocks)
         self.final_eps = stock.norm_out.norm.eps
         self.project = stock.proj_out
+        self.steer: Steer | None = None  # a ControlNet
 
     @classmethod
     def like_flux(cls, loader: Loader, stock: Any, timing: Any) -> "JointTransformer":
@@ -185,11 +196,13 @@ class JointTransformer(nn.Module):
         return image.holding(self.embed_image(image.values))
 
     def through_blocks(self, image: Tokens, text: Tokens, tables: Iterator[Tensor], branches: list[Branch]) -> Tensor:
-        for block in self.blocks:
+        residuals = self.steer(branches, image) if self.steer else NO_RESIDUALS
+        for index, block in enumerate(self.blocks):
             image, text = block(image, text, next(tables), next(tables))
+            image = residuals.added_to(image, index)
         if not self.single_blocks:
             return image.values
         both = image + text
-        for block in self.single_blocks:
-            both = block(both, next(tables))
+        for index, block in enumerate(self.single_blocks, start=len(self.blocks)):
+            both = residuals.added_to(block(both, next(tables)), index)
         return both.values[: len(image.values)]

@@ -95,6 +95,7 @@ class Loader:
     def __init__(self, load: ModelLoad, stage: Stage, mesh: Mesh, compiler: Compiler | None = None) -> None:
         self.checkpoint = load.model.checkpoint
         self.token_side = load.model.token_side
+        self.controlnet = load.model.family.controlnet
         self.config = load.config
         self.device = load.device
         self.dtype = load.dtype
@@ -106,26 +107,39 @@ class Loader:
         self.attention = Attention(Regions(self.compiler))
         self.adapters = Adapters(load.targets, stage, load.device, mesh.world, self.compiler)
         self._load = load
+        self._parked: dict[nn.Module, list[Parked]] = {}  # by network, its offloaded layers
 
     @property
     def takes_pictures(self) -> bool:
         """Whether a request to this checkpoint may have input pictures."""
         return max(self._load.model.family.settings.picture_counts(self.checkpoint)) > 0
 
-    def diffusers_model(self, component: str, kind: Any, dtype: torch.dtype | None = None) -> Any:
+    def diffusers_model(
+        self, component: str, kind: Any, dtype: torch.dtype | None = None, unneeded: Sequence[str] = ()
+    ) -> Any:
         """The component as a diffusers model of class `kind`, with placeholders for weights."""
-        return self.model(component, lambda: build_model(self.checkpoint, component, kind), dtype)
+        return self.model(component, lambda: build_model(self.checkpoint, component, kind), dtype, unneeded)
 
     def require(self, component: str, kind: Any = None, /, **supported: Any) -> None:
         """Refuses other values of these config keys. A key that is left out has its default in `kind`, if given."""
         config = self.checkpoint.config(component)
         require(config_path(self.checkpoint, component), with_defaults(config, kind) if kind else config, **supported)
 
-    def model(self, component: str, build: Callable[[], nn.Module], dtype: torch.dtype | None = None) -> Any:
-        """The model that `build` makes, with placeholders for the component's weights."""
+    def model(
+        self,
+        component: str,
+        build: Callable[[], nn.Module],
+        dtype: torch.dtype | None = None,
+        unneeded: Sequence[str] = (),
+    ) -> Any:
+        """The model that `build` makes, with placeholders for the component's weights.
+
+        `unneeded` are patterns for the keys of stored tensors that it does without.
+        """
         with _without_weights():
             model = build()
-        return self._attach(component, model, dtype or self.dtype, getattr(model, "_keep_in_fp32_modules", None))
+        in_float32 = getattr(model, "_keep_in_fp32_modules", None)
+        return self._attach(component, model, dtype or self.dtype, in_float32, unneeded=unneeded)
 
     def text_encoder(
         self,
@@ -166,10 +180,13 @@ class Loader:
 
     def load_text_side(self, module: nn.Module) -> Any:
         """Loads what runs once per prompt, on every rank alike."""
-        return self._load_layers(TensorSplit(self.mesh.text).gathered(module), self.load_whole)
+        return self._load_layers(TensorSplit(self.mesh.text).gathered(module), self.load_whole, [])
 
-    def load_transformer(self, network: Module) -> Module:
-        """Loads what runs in every step. Its blocks are in lists among its children."""
+    def load_transformer(self, network: Module, runs_with: nn.Module | None = None) -> Module:
+        """Loads what runs in every step. Its blocks are in lists among its children.
+
+        With offloading, it comes to the device together with the network that it `runs_with`.
+        """
         modulation = getattr(network, "modulation", None)
         if isinstance(modulation, Modulation):  # which runs apart from the steps, and so is loaded apart
             del network.modulation
@@ -178,7 +195,8 @@ class Loader:
             if isinstance(layer, nn.Linear):
                 self.attention.regions.make_room_for(_unsplit_width(layer))
         if self.mesh.hsdp is None:
-            self._load_layers(network, self._load_block)
+            parked = self._parked.setdefault(network if runs_with is None else runs_with, [])
+            self._load_layers(network, self._load_block, parked)
         else:
             load_sharded(network, self._load_block, self.mesh.hsdp)
         if isinstance(modulation, Modulation):
@@ -198,9 +216,8 @@ class Loader:
                 modulation.offload.add(layer, parked)
         self.load_whole(modulation)
 
-    def _load_layers(self, module: Module, load: Callable[[nn.Module], object]) -> Module:
+    def _load_layers(self, module: Module, load: Callable[[nn.Module], object], parked: list[Parked]) -> Module:
         """Loads one layer at a time, so that the device never holds more than it will keep and one layer."""
-        parked: list[Parked] = []
         for layer in _layers_of(module):
             load(layer)
             if self.offload is not None:

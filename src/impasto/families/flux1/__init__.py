@@ -4,6 +4,7 @@ from impasto.catalog.architectures import Architecture
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.releases import Release
 from impasto.families.flux1 import original_names
+from impasto.families.flux1.control_settings import CONTROLNET_SPEC
 from impasto.families.flux1.settings import Flux1Settings
 
 _ARCHITECTURE = Architecture(
@@ -21,6 +22,7 @@ FAMILIES = [
         pipeline="FluxPipeline",
         implementation="impasto.families.flux1.stages:Flux1",
         settings=Flux1Settings,
+        controlnet=CONTROLNET_SPEC,
         parts=("text_encoder_2", "tokenizer_2"),
         comfy_encoders=dict(clip_l="text_encoder", t5xxl="text_encoder_2"),
         architecture=_ARCHITECTURE,

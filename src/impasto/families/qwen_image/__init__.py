@@ -9,6 +9,7 @@ from impasto.catalog.checkpoint import Checkpoint, Facts
 from impasto.catalog.families import DEMO, FamilySpec
 from impasto.catalog.original_names import Shapes
 from impasto.catalog.releases import Release
+from impasto.families.qwen_image.control_settings import CONTROLNET_SPEC
 from impasto.families.qwen_image.settings import (
     QwenEditPlusSettings,
     QwenEditSettings,
@@ -45,6 +46,7 @@ _IMAGE = FamilySpec(
     pipeline="QwenImagePipeline",
     implementation="impasto.families.qwen_image.stages:QwenImage",
     settings=QwenSettings,
+    controlnet=CONTROLNET_SPEC,
     token_side=_token_side,
     architecture=_QwenArchitecture(
         name="Qwen-Image",

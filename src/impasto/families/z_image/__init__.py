@@ -4,6 +4,7 @@ from impasto.catalog.architectures import Architecture
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.releases import UNDISTILLED, Release
 from impasto.families.z_image import original_names
+from impasto.families.z_image.control_settings import CONTROLNET_SPEC
 from impasto.families.z_image.settings import ZImageSettings
 
 _DATE = r"2[5-9](0\d|1[0-2])"  # of a later release, such as 2601
@@ -14,6 +15,7 @@ FAMILIES = [
         pipeline="ZImagePipeline",
         implementation="impasto.families.z_image.stages:ZImage",
         settings=ZImageSettings,
+        controlnet=CONTROLNET_SPEC,
         heads_key="n_heads",
         chat_tokenizer="tokenizer",
         architecture=Architecture(
