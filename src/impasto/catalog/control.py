@@ -13,6 +13,7 @@ from impasto.catalog.architectures import keys_like
 from impasto.catalog.checkpoint import CONTROLNET, Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, sides_for
 from impasto.catalog.original_names import Shapes
+from impasto.catalog.pipeline import size_within
 from impasto.catalog.settings import Extent, Settings, Share
 from impasto.errors import RequestError
 
@@ -169,15 +170,17 @@ def heads_of(width: int, transformer: Config) -> int:
 
 def check_control(kind: type[Settings], given: Given) -> None:
     """Refuses a control picture that nothing would read, and settings for one that the request lacks."""
-    call = given.checkpoint.call
+    call = given.checkpoint.call  # of a stock pipeline
+    has_controlnet = CONTROLNET in given.checkpoint.replaced
     if given.control is None:
-        if not call and (asked := [name for name in SETTINGS if name in given.names]):
-            advice = "" if issubclass(kind, ControlSettings) else ", and a server that was started with --controlnet"
+        is_its_image = call and PARAM not in call  # Stable Diffusion's pipelines take their control picture as `image`
+        if not is_its_image and (asked := [name for name in SETTINGS if name in given.names]):
+            advice = "" if call or has_controlnet else ", and a ControlNet (see --controlnet)"
             raise RequestError(f"{asked[0]} needs a {PARAM}{advice}", param=asked[0])
         return
     if call and PARAM not in call:
         raise RequestError(f"this pipeline takes no {PARAM}", param=PARAM)
-    if not call and CONTROLNET not in given.checkpoint.replaced:
+    if not call and not has_controlnet:
         raise RequestError(f"{PARAM} needs a ControlNet, and this model has none (see --controlnet)", param=PARAM)
     if max(given.control.size) > kind.max_aspect_ratio * min(given.control.size):
         raise RequestError(
@@ -188,8 +191,11 @@ def check_control(kind: type[Settings], given: Given) -> None:
 
 
 def with_control(inputs: Inputs, settings: Settings, given: Given) -> Inputs:
-    """The inputs with any control picture, at the output's size."""
+    """The inputs with any control picture, at the output's size. A stock pipeline scales its own."""
     if given.control is None:
         return inputs
+    size = settings.width, settings.height
+    if given.checkpoint.call:
+        size = size_within(given.control, given.max_pixels)
     picture = given.control if given.control.mode == "RGB" else given.control.convert("RGB")
-    return replace(inputs, control=Picture.of(picture, (settings.width, settings.height)))
+    return replace(inputs, control=Picture.of(picture, size))

@@ -60,8 +60,11 @@ def _own_controlnet(checkpoint: Checkpoint, family: FamilySpec) -> Replacement |
     entry = checkpoint.read(INDEX).get(CONTROLNET)
     if not isinstance(entry, list) or not all(entry):
         return None
+    source = Source(checkpoint.folder, CONTROLNET, checkpoint.repo, checkpoint.listing)
     try:
-        return _examined(Source(checkpoint.folder, CONTROLNET, checkpoint.repo, checkpoint.listing), checkpoint, family)
+        if checkpoint.weight_names(checkpoint.denoiser) and not checkpoint.weight_names(CONTROLNET):
+            raise CheckpointError(f"{source} holds no weights")
+        return _examined(source, checkpoint, family)
     except CheckpointError as error:
         logger.warning("Impasto's own %s cannot use the ControlNet that %s names: %s", family.name, INDEX, error)
         return None
