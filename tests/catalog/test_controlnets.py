@@ -40,6 +40,7 @@ from tests.support.controlnets import (
 from tests.support.mock_hub import MockHub
 from tests.support.published import published
 from tests.support.requests import sample_picture
+from tests.support.selection import slow
 from tests.support.stock import assert_same_picture
 
 PICTURE = sample_picture(size=(300, 200))
@@ -91,7 +92,7 @@ def test_a_bad_request_is_refused_by_name(name, asked, param, words, resolve):
     assert refusal.value.param == param
 
 
-@pytest.mark.parametrize("family", ["z-image", "qwen-edit", "wan21", pytest.param("sdxl", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["z-image", "qwen-edit", "wan21", slow("sdxl")])
 def test_a_model_without_a_controlnet_refuses_a_control_picture_and_its_settings(family, checkpoint):
     config = build_config(model=checkpoint(family))
     intake = Intake(open_model(config), config)
@@ -201,6 +202,10 @@ def test_every_stored_tensor_and_config_key_is_applied_or_named(config, run_fold
     folder = shutil.copytree(controlnet_folder("qwen", run_folder), tmp_path / "own")
     edit_json(folder / "config.json", global_pool=True)
     assert "'global_pool': True" in ignored_keys(open_model(config("qwen", controlnet=folder)).checkpoint)[0]
+    edit_json(folder / "config.json", num_layers="2")
+    with pytest.raises(CheckpointError, match="its num_layers is '2'"):
+        open_model(config("qwen", controlnet=folder))
+    edit_json(folder / "config.json", num_layers=2)
     weights = load_file(controlnet_folder("qwen", run_folder) / WEIGHTS)
     save_file(weights | {"task_embedder.weight": torch.ones(2)}, folder / WEIGHTS)
     with pytest.raises(CheckpointError, match=r"controlnet would not use, such as 'task_embedder\.weight'"):
@@ -280,6 +285,7 @@ assert "torch" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_a_controlnet_comes_from_the_hub_as_a_folder_or_a_file(run_folder, tmp_path):
     (files := tmp_path / "files").mkdir()
     lone_file("flux-union", files / "union.safetensors")
@@ -300,7 +306,7 @@ def test_a_stage_file_names_a_controlnet(tmp_path):
     assert build_config(stage_configs_path=file).controlnet == "acme/union"
 
 
-@pytest.mark.parametrize(("name", "residuals"), [("z-2.1", 2), ("qwen", 2), ("flux-union", 4)])
+@pytest.mark.parametrize(("name", "residuals"), [slow("z-2.1", 2), ("qwen", 2), slow("flux-union", 4)])
 def test_both_censuses_and_the_planners_request_count_the_controlnet(name, residuals, config):
     configs = config(name, controlnet="none"), config(name)
     models = list(map(open_model, configs))

@@ -78,7 +78,7 @@ def test_flux_with_a_control_picture_has_its_controlnet_pipelines_default_guidan
     assert ranks("flux-union").job("plain", **without_control(request)).settings.guidance_scale == 3.5
 
 
-@pytest.mark.parametrize("name", slow_except(CASES, "z-2.0", "qwen", "flux-union"))
+@pytest.mark.parametrize("name", slow_except(CASES, "z-2.0", "flux-union"))
 def test_a_lone_file_gives_its_folders_picture(name, ranks, run_folder, tmp_path):
     rank = ControlRank.of(name, run_folder, controlnet=lone_file(name, tmp_path / "union.safetensors"))
     request = controlled_request(name)
@@ -149,7 +149,7 @@ def test_a_control_picture_is_encoded_once_for_all_seeds_and_passes_as_plain_dat
     assert len(passes) == 1
 
 
-@pytest.mark.parametrize("variant", ["Img2Img", "Inpaint"])
+@pytest.mark.parametrize("variant", slow_except(["Img2Img", "Inpaint"], "Inpaint"))
 def test_a_control_picture_combines_with_strength_and_a_mask_as_in_stock(variant, ranks, run_folder):
     request = controlled_request("flux-union", pictures=[sample_picture(5, (112, 80))], num_inference_steps=6)
     request |= dict(strength=0.7, control_guidance_end=0.6)
@@ -163,7 +163,7 @@ def test_a_control_picture_combines_with_strength_and_a_mask_as_in_stock(variant
     assert_same_picture(ranks("flux-union").one(**request, mask=mask), expected)
 
 
-@pytest.mark.parametrize("name", slow_except(ONE_OF_EACH, "z-2.1", "qwen"))
+@pytest.mark.parametrize("name", slow_except(ONE_OF_EACH, "z-2.1"))
 def test_a_lora_changes_the_transformer_and_leaves_the_controlnets_layers_of_the_same_names(name, run_folder, tmp_path):
     stock = controlled_stock(name, run_folder)
     path = save_lora(random_lora(stock.pipe), tmp_path / "style.safetensors")
@@ -180,7 +180,7 @@ def test_a_lora_changes_the_transformer_and_leaves_the_controlnets_layers_of_the
     assert_same_picture(beside, unadapted)
 
 
-@pytest.mark.parametrize("name", ["z-1.0", "z-2.0", "z-2.1"])
+@pytest.mark.parametrize("name", slow_except(["z-1.0", "z-2.0", "z-2.1"], "z-2.1"))
 def test_what_z_images_controlnet_shares_with_the_transformer_is_held_once(name, ranks, run_folder):
     own = sum(weight.nbytes for weight in new_controlnet(name).parameters())
     assert ranks(name).runner.weight_bytes() == Rank(base_folder(name, run_folder)).runner.weight_bytes() + own
@@ -251,7 +251,8 @@ def test_with_cpu_offload_the_controlnet_and_the_transformer_do_not_push_each_ot
     assert set(resident) == {len(denoiser.networks[0].blocks) + len(denoiser.controlnet.blocks)}
 
 
-@pytest.mark.parametrize("name", slow_except(ONE_OF_EACH, "qwen"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 @pytest.mark.parametrize(
     "lossy", [dict(quantization="int8"), dict(quantization="fp8"), dict(dtype="bfloat16")], ids=str
 )

@@ -37,7 +37,7 @@ LAYOUTS = [
     dict(tensor_parallel_size=3),
     dict(ring_degree=3),
 ]
-QUICK = [("z-2.1", 1), ("qwen", 2), ("flux-union", 0)]
+QUICK = [("z-2.1", 1), ("flux-union", 0)]  # between them, every method
 
 
 def generate(name, root, layout):

@@ -118,6 +118,7 @@ class ControlNetSpec(ABC):
     settings: type[ControlSettings]
     signs: tuple[str, ...]  # for `keys_like`: a key matches each of these, and no other kind has them all
     shared_keys: tuple[str, ...]  # of its config, which must be as in the transformer's
+    depth_keys: tuple[str, ...]  # of its config, which count blocks
     unsupported: Mapping[str, str] = field(default_factory=dict)  # config keys that must be off, and what each means
 
     def matches(self, shapes: Shapes) -> bool:
@@ -135,6 +136,9 @@ class ControlNetSpec(ABC):
         for key, meaning in self.unsupported.items():
             if config.get(key):
                 return f"it has {key}={config[key]!r:.40}: it is {meaning}, which is not supported"
+        for key in self.depth_keys:
+            if key in config and not (type(config[key]) is int and config[key] >= 0):
+                return f"its {key} is {config[key]!r:.40}, which is no number of blocks"
         transformer = checkpoint.config("transformer")
         for key in self.shared_keys:
             if key in config and key in transformer and config[key] != transformer[key]:

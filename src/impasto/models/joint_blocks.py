@@ -155,6 +155,8 @@ def modulation_of(
 class JointTransformer(nn.Module):
     """A transformer of double blocks, then any single ones. `timing` is the stock module that embeds the time."""
 
+    steer: Steer | None = None  # a ControlNet
+
     def __init__(
         self,
         loader: Loader,
@@ -175,7 +177,6 @@ class JointTransformer(nn.Module):
         self.single_blocks = nn.ModuleList(single_blocks)
         self.final_eps = stock.norm_out.norm.eps
         self.project = stock.proj_out
-        self.steer: Steer | None = None  # a ControlNet
 
     @classmethod
     def like_flux(cls, loader: Loader, stock: Any, timing: Any) -> "JointTransformer":

@@ -83,8 +83,9 @@ CONTROLNET_SPEC = _Spec(
     signs=("controlnet_x_embedder|input_hint_block", r"vector_in|time_text_embed\.text_embedder"),
     shared_keys=(
         *("num_attention_heads", "attention_head_dim", "joint_attention_dim", "pooled_projection_dim"),
-        *("axes_dims_rope", "in_channels", "patch_size"),
+        *("axes_dims_rope", "in_channels"),
     ),
+    depth_keys=("num_layers", "num_single_layers"),
     unsupported={
         "conditioning_embedding_channels": "one of XLabs' kind, with a picture encoder of its own",
         "extra_condition_channels": "an inpainting ControlNet",

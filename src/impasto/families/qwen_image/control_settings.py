@@ -39,9 +39,7 @@ CONTROLNET_SPEC = _Spec(
     implementation="impasto.families.qwen_image.control:QwenImageControl",
     settings=QwenControlSettings,
     signs=("controlnet_x_embedder", r"transformer_blocks\.0\.img_mod"),
-    shared_keys=(
-        *("num_attention_heads", "attention_head_dim", "joint_attention_dim", "axes_dims_rope"),
-        *("in_channels", "out_channels", "patch_size"),
-    ),
+    shared_keys=("num_attention_heads", "attention_head_dim", "joint_attention_dim", "axes_dims_rope", "in_channels"),
+    depth_keys=("num_layers",),
     unsupported={"extra_condition_channels": "an inpainting ControlNet"},
 )

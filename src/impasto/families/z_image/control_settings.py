@@ -98,4 +98,5 @@ CONTROLNET_SPEC = _Spec(
     settings=ZImageControlSettings,
     signs=("control_all_x_embedder", r"control_layers\.0\.after_proj"),
     shared_keys=("dim", "n_heads", "n_kv_heads", "all_patch_size", "all_f_patch_size"),
+    depth_keys=("n_refiner_layers",),
 )
