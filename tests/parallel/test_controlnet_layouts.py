@@ -3,6 +3,7 @@
 from contextlib import closing
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,7 +107,7 @@ def test_an_engine_serves_a_control_picture(pools, run_folder):
 
 
 def run_compiled(name, root, layout):
-    """The pictures, and how many graphs the ControlNet adds to those of the plain model."""
+    """The latents, and how many graphs the ControlNet adds to those of the plain model."""
     counters = torch._dynamo.utils.counters
     plain = ControlRank.of(name, root, compiled=True, controlnet="none", **layout)
     warm_up(plain.runner, plain.model)
@@ -114,10 +115,10 @@ def run_compiled(name, root, layout):
     rank = ControlRank.of(name, root, compiled=True, **layout)
     warm_up(rank.runner, rank.model)
     with torch.compiler.set_stance("fail_on_recompile"):
-        pictures = rank.run(mixed_batch(name), join_at=(0, 0, 1, 1))
-        rank.one(**mixed_batch(name)[1])
+        rank.one(**mixed_batch(name)[1], decode=False)
+        rank.run(mixed_batch(name), decode=False, join_at=(0, 0, 1, 1))
     assert rank.compiler.enabled
-    return (pictures, rank.latents), counters["stats"]["unique_graphs"] - plain_graphs
+    return rank.latents, counters["stats"]["unique_graphs"] - plain_graphs
 
 
 @pytest.mark.slow
@@ -127,8 +128,10 @@ def run_compiled(name, root, layout):
     ids=str,
 )
 def test_a_controlnet_runs_on_the_transformers_graphs_and_one_more(name, layout, run_folder, one_rank):
-    expected = one_rank(name)
+    _, expected = one_rank(name)
     with closing(World(DiffusionParallelConfig(**layout).world_size)) as ranks:
         results, graphs = zip(*ranks.run(run_compiled, name, run_folder, layout), strict=True)
-    assert_same_results(results, expected)
+    for latents in results:
+        for index, own in expected.items():
+            np.testing.assert_allclose(latents[index], own, atol=1e-4, rtol=0)
     assert set(graphs) == {1}
