@@ -128,8 +128,8 @@ class ControlDenoiser(Denoiser[Any]):
             return branches
         inputs = state.control
         control = Control(inputs.picture, state.control_scale, self._modulation(state), inputs.text, inputs.text_rope)
-        network = dict(network=self._controlled_network)
-        return [ControlledBranch(**vars(branch) | network, control=control) for branch in branches]
+        branches = [replace(branch, network=self._controlled_network) for branch in branches]
+        return [ControlledBranch(**vars(branch), control=control) for branch in branches]
 
     def advance(self, state: State[Any], predictions: list[Tensor]) -> None:
         super().advance(state, predictions)

@@ -15,7 +15,7 @@ BY_MAIN_BLOCKS = "control_layers"  # 2.0
 BY_REFINER = "control_noise_refiner"  # 2.1
 
 _PATCH_LATENTS = 4
-_DEFAULTS = dict(n_layers=30, n_refiner_layers=2, in_channels=16)  # of diffusers' classes
+_DEFAULTS: dict[str, Any] = dict(n_layers=30, n_refiner_layers=2, in_channels=16)  # of diffusers' classes
 
 
 class ZImageControlSettings(ControlSettings, ZImageSettings):
@@ -64,7 +64,7 @@ class _Spec(ControlNetSpec):
             return fault
         own = _DEFAULTS | dict(config)
         transformer = _DEFAULTS | checkpoint.config("transformer")
-        places = own.get("control_layers_places")
+        places: Any = own.get("control_layers_places")
         if not _are_places(places, transformer["n_layers"]) or places[:1] != [0]:
             return (
                 f"its control_layers_places are {places!r:.120}, and must rise from 0 through the transformer's"
@@ -76,7 +76,7 @@ class _Spec(ControlNetSpec):
         design = own.get("add_control_noise_refiner")
         if design not in (None, BY_MAIN_BLOCKS, BY_REFINER):
             return f"its add_control_noise_refiner is {design!r:.40}, and must be {BY_MAIN_BLOCKS} or {BY_REFINER}"
-        early = own.get("control_refiner_layers_places")
+        early: Any = own.get("control_refiner_layers_places")
         sources = len(places) if design == BY_MAIN_BLOCKS else own["n_refiner_layers"]
         if design and not (_are_places(early, transformer["n_refiner_layers"]) and len(early) <= sources):
             return f"its control_refiner_layers_places are {early!r:.120}, which do not fit the transformer's refiner"
