@@ -39,6 +39,10 @@ class StepCache:
     def last_run(self) -> int:
         return self._samples[-1].step
 
+    def start_afresh(self) -> None:
+        """Stops trusting the past predictions, as when a ControlNet begins or ceases to act."""
+        self._networks = []
+
     def guess(self, step: int, networks: list[int]) -> list[Tensor] | None:
         """Each branch's extrapolated prediction, or None if the network must run, as it does in the last step."""
         is_due = step >= min(self._next_run, len(self.timesteps) - 1)

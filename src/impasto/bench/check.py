@@ -48,6 +48,8 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
         raise ConfigError("check compares the checkpoint's own weights on this machine: no LoRA, dummy weights or Ray")
     if config.weights_paths or set(config.component_paths.values()) - {"none"} or names_a_file(config.model):
         raise ConfigError("check gives stock diffusers the model's own folder, so no file may replace a component")
+    if request.control is not None:
+        raise ConfigError("check runs the model's plain stock pipeline, so it takes no control picture")
     seed = request.seed or 0
     with closing(Engine(config.model_copy(update={"enable_prompt_embed_cache": False}))) as engine:
         if not (engine.model.has_family and engine.model.family.has_stock_pipeline):

@@ -6,6 +6,7 @@ from typing import Any
 
 from impasto.catalog.architectures import Architecture
 from impasto.catalog.checkpoint import Checkpoint
+from impasto.catalog.control import ControlNetSpec
 from impasto.catalog.releases import Releases
 from impasto.catalog.settings import Settings
 
@@ -31,6 +32,7 @@ class FamilySpec:
     has_stock_pipeline: bool = True  # in diffusers, for `impasto check` to compare with
     inputs: str = "none"  # the pictures that it takes, for the docs
     warm_up: dict[str, Any] = field(default_factory=dict)  # settings that keep the warm-up short
+    controlnet: ControlNetSpec | None = None  # the kind that it takes
 
     # Its components.
     text: tuple[str, ...] = ("text_encoder", "tokenizer")  # those that read a prompt

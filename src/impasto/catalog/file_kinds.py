@@ -7,6 +7,7 @@ from impasto.catalog.registry import installed
 
 LORA = "a LoRA"
 VAE = "a VAE"
+CONTROLNET = "a ControlNet"
 TEXT_ENCODER = "a text encoder"
 _ADAPTER = r"lora[_.](?:[AB]|down|up)|lokr_w1(?:_a)?|hada_w1_a|diff(?:_b|_m)?"
 _OTHER_KINDS = {
@@ -23,6 +24,8 @@ def recognise(shapes: Shapes, expected: Architecture | None = None) -> Architect
     """
     if 2 * len(keys_like(_ADAPTER, shapes)) > len(shapes):
         return LORA
+    if any(family.controlnet and family.controlnet.matches(shapes) for family in installed().families.values()):
+        return CONTROLNET
     architectures = installed().architectures
     for architecture in (expected, *architectures):
         if architecture and architecture.matches(shapes):

@@ -185,7 +185,7 @@ class PipelineSettings(Settings):
     def scale_inputs(self, given: Given) -> Inputs:
         """The pictures within the operator's limit; or, where the output's size follows theirs, at the size for it."""
         if "width" in given.checkpoint.call:
-            sizes = [_size_within(picture, given.max_pixels) for picture in given.pictures]
+            sizes = [size_within(picture, given.max_pixels) for picture in given.pictures]
         else:
             zoom = UPSCALERS.get(given.checkpoint.pipeline, 1)
             sizes = [(max(1, self.width // zoom), max(1, self.height // zoom))] * len(given.pictures)
@@ -228,7 +228,7 @@ def card_of(call: Call) -> dict[str, Any]:
     return {name: default for name, default in defaults.items() if default}
 
 
-def _size_within(picture: Image.Image, max_pixels: int | None) -> Size:
+def size_within(picture: Image.Image, max_pixels: int | None) -> Size:
     if max_pixels is None or picture.width * picture.height <= max_pixels:
         return picture.size
     width, height = sides_for(picture, max_pixels)

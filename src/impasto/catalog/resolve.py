@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from impasto.catalog.control import check_control, with_control
 from impasto.catalog.inputs import Given, Inputs, Picture, opaque
 from impasto.catalog.lora import requested_lora
 from impasto.catalog.model import Model
@@ -35,6 +36,7 @@ def resolve_settings(
         max_pixels=max_pixels,
     )
     _check_inputs(model.family.settings, given)
+    check_control(model.family.settings, given)
 
     merged = _merged(model, defaults.model_dump(exclude_unset=True), asked | {"prompt": request.prompt})
     settings = _fitted(merged, given)
@@ -42,6 +44,7 @@ def resolve_settings(
     if max_pixels is not None:
         settings.check_pixels(max_pixels)  # before any picture is enlarged
     settings = settings.derive(_inputs=_scaled_inputs(settings, given), _loras=loras)
+    settings = settings.derive(_inputs=with_control(settings.inputs, settings, given))
     return _with_warnings(settings, asked, given)
 
 

@@ -22,6 +22,7 @@ _ENGINE = (
     "dtype",
     "gpu_memory_utilization",
     "model_card",
+    "controlnet",
     *PATH_SETTINGS,
     "transformer_path",
     "vae_path",

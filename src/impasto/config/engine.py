@@ -65,6 +65,9 @@ class EngineConfig(BaseModel):
     component_weights_paths: dict[str, LocalOrHubPath] = Field(
         default={}, description="as --component-weights-paths.NAME PATH: other weights, under the same config"
     )
+    controlnet: LocalOrHubPath | None = Field(
+        default=None, description="a ControlNet to load: a diffusers folder, a hub id or one .safetensors file; or none"
+    )
     model_card: str | None = Field(
         default=None, description="the id whose defaults apply (see `impasto models`), or none; by default inferred"
     )

@@ -43,6 +43,9 @@ class OneOf:
 
 
 def config_path(checkpoint: Checkpoint, component: str) -> Path:
+    """The file that the component's config comes from, which for a lone ControlNet is that of its weights."""
+    if (own := checkpoint.replaced.get(component)) and own.config and own.weights:
+        return own.weights.path
     return checkpoint.path(component) / config_name(component)
 
 

@@ -24,6 +24,7 @@ class TokenLayout:
     group: SequenceGroup
     rows: tuple[int, ...]  # the row that owns each segment
     counts: tuple[tuple[int, ...], ...]  # [rank][segment]
+    batch_rows: tuple[int, ...] | None = None  # each segment's row of the batch, where it attends apart from that row
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod

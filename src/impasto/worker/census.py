@@ -12,7 +12,9 @@ from impasto.accel.compiler import Compiler
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
+from impasto.costs.census import control_residuals
 from impasto.models.family import load_family
+from impasto.models.modulation import Modulation
 from impasto.parallel.experts import Experts
 from impasto.parallel.group import Group
 from impasto.parallel.mesh import Mesh
@@ -55,7 +57,8 @@ def count(model: Model, dtype: str) -> dict[str, Any]:
         denoiser_bytes=denoiser_bytes,
         denoiser_unsplit_bytes=max(0, 2 * _bytes(half.denoiser) - denoiser_bytes),
         expert_bytes=sum(_bytes(block.experts) for block in routed),
-        modulation_bytes=0 if modulation is None else _bytes(modulation.layers),
+        modulation_bytes=sum(_bytes(each.layers) for each in whole.denoiser.modules() if isinstance(each, Modulation)),
+        control_residuals=control_residuals(model),
         shares_modulation=modulation is not None and modulation.by_time_alone,
         block_bytes=max(map(_bytes, blocks)),
         text_bytes=text_bytes,

@@ -184,6 +184,8 @@ class PipelineRunner:
             arguments["image"] = pictures if len(pictures) > 1 else pictures[0]
         if settings.inputs.mask is not None:
             arguments["mask_image"] = settings.inputs.mask
+        if settings.inputs.control is not None:
+            arguments["control_image"] = settings.inputs.control.image
         output = self._reader.read(self._pipeline(**arguments), job)
         if job.decode:
             height, width = output.data.shape[-3:-1]

@@ -13,6 +13,7 @@ from impasto.models.joint import ImageDecoder
 from impasto.models.loader import Loader
 from impasto.models.lumina_blocks import Block, Layers, ScalesAndGates, from_patches, to_patches
 from impasto.models.modulation import Modulation
+from impasto.models.residuals import NO_RESIDUALS, Steer
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import Schedule, initial_latents, size_shift
 from impasto.models.tokens import Tokens
@@ -71,16 +72,20 @@ class Transformer(nn.Module):
             nn.Sequential(each.adaLN_modulation, ScalesAndGates()) for each in (*stock.noise_refiner, *stock.layers)
         ]
         self.modulation = Modulation(stock.t_embedder, nn.Identity(), [*tables, final.adaLN_modulation])
+        self.steer: Steer | None = None  # a ControlNet
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         tables = self.modulation.tables([branch.modulation for branch in branches])
         embedded = [_filled(self.embed_image(branch.tokens), self.filler) for branch in branches]
         image = Tokens.of(embedded, [branch.condition.image_rope for branch in branches], group)
+        unrefined = image
         for block in self.refiner:
             image = block(image, next(tables))
-        both = image + Tokens.of_texts(branches, group)
-        for block in self.blocks:
-            both = block(both, next(tables))
+        text = Tokens.of_texts(branches, group)
+        residuals = self.steer(branches, unrefined, image, text) if self.steer else NO_RESIDUALS
+        both = image + text
+        for index, block in enumerate(self.blocks):
+            both = residuals.added_to(block(both, next(tables)), index)
         scale = 1 + next(tables)[image.rows]
         outputs = image.layout.gather(self.project(self.final_norm(both.values[: len(scale)]) * scale))
         return [output[: len(branch.tokens)] for output, branch in zip(outputs, branches, strict=True)]
