@@ -7,9 +7,10 @@ from typing import Any
 
 from impasto.catalog import hub
 from impasto.catalog.cards import NO_CARD, choose_card
-from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint
+from impasto.catalog.checkpoint import CONTROLNET, DENOISERS, INDEX, Checkpoint
 from impasto.catalog.component_folders import component_in, refuse_wrong_folders
 from impasto.catalog.components import with_needed_components
+from impasto.catalog.controlnet import NONE, family_of, with_controlnet
 from impasto.catalog.families import DEMO, FamilySpec
 from impasto.catalog.headers import is_gguf, refuse_unreadable_format
 from impasto.catalog.hub_access import with_configured_hub
@@ -32,7 +33,7 @@ _FOR_FAMILIES = (
     *("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format", "cache_backend", "quantization"),
     *("enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode", "elastic"),
     *PATH_SETTINGS,
-    *("stored_formats", "model_card", "encoder_devices", "decoder_devices"),
+    *("stored_formats", "model_card", "controlnet", "encoder_devices", "decoder_devices"),
 )
 
 
@@ -53,6 +54,11 @@ class Model:
     def has_family(self) -> bool:
         """Whether one of Impasto's families runs it. If not, its stock pipeline does."""
         return bool(self.family.implementation)
+
+    @property
+    def has_controlnet(self) -> bool:
+        """Whether its family runs it with a ControlNet."""
+        return CONTROLNET in self.checkpoint.replaced
 
     @property
     def why_no_loras(self) -> str | None:
@@ -76,7 +82,7 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
     pipeline = checkpoint.pipeline
     if config.model_class_name not in (None, pipeline):
         raise ConfigError(f"model_class_name is {config.model_class_name!r}, but the checkpoint is a {pipeline!r:.80}")
-    family = None if config.diffusion_load_format == "diffusers" else installed().families.get(pipeline)
+    family = None if config.diffusion_load_format == "diffusers" else family_of(checkpoint, config)
     model = _open_family(config, checkpoint, family) if family else _open_pipeline(config, checkpoint, pipeline)
     for setting in ("lora_path", "lora_dir", "lora_modules", "enable_lora"):
         if getattr(config, setting) and model.why_no_loras:
@@ -87,7 +93,8 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
         model = replace(model, checkpoint=with_files_examined(model.checkpoint, model.family, download=reads_weights))
         warn_of_other_models(model.checkpoint, model.family)
     if model.has_family:
-        model = _with_card(model, config)
+        checkpoint, family = with_controlnet(model.checkpoint, model.family, config)
+        model = _with_card(replace(model, checkpoint=checkpoint, family=family), config)
     return _with_weights(model, config) if reads_weights else model
 
 
@@ -96,6 +103,8 @@ def reopen_model(model: Model, config: EngineConfig) -> Model:
     checkpoint = model.checkpoint
     folders = {name: each.folder.pinned for name, each in checkpoint.replaced.items() if each.folder}
     weights = {name: each.weights.pinned for name, each in checkpoint.replaced.items() if each.weights}
+    folders.pop(CONTROLNET, None)
+    controlnet = weights.pop(CONTROLNET, NONE)
     absent = {name: path for name, path in config.component_paths.items() if name in checkpoint.left_out}
     pinned = dict(
         model=checkpoint.repo or (DEMO if config.model == DEMO else str(checkpoint.folder)),
@@ -104,6 +113,7 @@ def reopen_model(model: Model, config: EngineConfig) -> Model:
         transformer_weights_path=None,
         component_paths=folders | absent,
         component_weights_paths=weights,
+        controlnet=controlnet if model.has_family else None,
     )
     reopened = open_model(config.model_copy(update=pinned))
     return replace(reopened, checkpoint=replace(reopened.checkpoint, distilled=checkpoint.distilled))

@@ -23,6 +23,7 @@ class SetAsideTally:
         self._counter = Counter(
             "impasto:settings_set_aside", "Accepted, and not applied", ["setting"], registry=registry
         )
+        self._counter.labels("other")  # so that the metric exists from the start
         self._logged: set[str] = set()
         self._lock = threading.Lock()
 
