@@ -71,7 +71,7 @@ def _bodies(service: Service) -> dict[str, Schema]:
         _QUERY: _body(video, prompt, form=True),
     }
     return {
-        "/v1/images/generations": {_JSON: _body(image, prompt)},
+        "/v1/images/generations": {_JSON: _body(image | _control(service, _INLINE), prompt)},
         "/v1/images/edits": {
             _FORM: _body(image | _pictures(service, "image", _FILE), prompt, "image", form=True),
             _JSON: _body(image | _pictures(service, "image", _INLINE), prompt, "image"),
@@ -107,9 +107,15 @@ def _pictures(service: Service, name: str, one: Schema) -> Schema:
         fields["mask"] = one
     if kind.takes_video(model.checkpoint):
         fields["video_reference"] = one
+    fields |= _control(service, one)
     if voices := kind.voice_counts[-1]:
         fields["audio"] = {"type": "array", "items": one, "maxItems": voices}
     return fields
+
+
+def _control(service: Service, one: Schema) -> Schema:
+    model = service.engine.model
+    return {"control_image": one} if model.has_controlnet or "control_image" in model.checkpoint.call else {}
 
 
 def _settings(service: Service) -> Schema:
