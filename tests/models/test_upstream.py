@@ -9,8 +9,9 @@ import torch
 from impasto.models import lumina_blocks, wan_blocks
 from impasto.parallel.group import SequenceGroup
 from tests.support.rank import Rank
+from tests.support.routing import without_near_ties
 from tests.support.stock import assert_same_picture
-from tests.support.upstream import CASES, results
+from tests.support.upstream import CASES, as_scripted, results
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,8 @@ def rank(checkpoint):
 @pytest.mark.parametrize(("family", "name"), CASES)
 def test_the_first_forward_is_upstreams(family, name, rank):
     ours, expected = rank(family).family.denoiser, results(family, name)
-    state = rank(family).state(**CASES[family, name])
+    with as_scripted(rank(family), family, name):
+        state = rank(family).state(**CASES[family, name])
     with torch.no_grad():
         positive, *_ = ours(ours.branches(state), SequenceGroup())
     if family == "omnigen2":
@@ -37,7 +39,9 @@ def test_the_first_forward_is_upstreams(family, name, rank):
 
 @pytest.mark.parametrize(("family", "name"), CASES)
 def test_a_whole_request_is_upstreams(family, name, rank):
-    (output,), expected = rank(family).outputs([CASES[family, name]]), results(family, name)
+    with as_scripted(rank(family), family, name), without_near_ties(rank(family)):
+        (output,) = rank(family).outputs([CASES[family, name]])
+    expected = results(family, name)
     assert output.revised_prompt == (str(expected["text"]) if "text" in expected else None)
     if family == "dreamid":
         assert (len(output.data), output.sound.samples.shape, output.sound.rate) == (121, (1, 80384), 16000)

@@ -1,10 +1,14 @@
 """Requests that each upstream repository has answered, in float32, on the checkpoints of `native`."""
 
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+import torch
 
+from impasto.families.hunyuan import conversation
 from tests.support.requests import LONG_PROMPT, sample_picture, sample_voice
 
 FOLDER = Path(__file__).parents[1] / "upstream"
@@ -18,7 +22,7 @@ _HUNYUAN = dict(_BASE, height=48, width=80)
 _WRITING = dict(_HUNYUAN, temperature=0, max_new_tokens=12)
 _DREAMID = dict(_BASE, height=32, width=64)
 
-# By family and name.
+# By family and name. Some have their own seed, since with the usual one two experts nearly tie.
 CASES = {
     ("omnigen2", "text"): _OMNIGEN2,
     ("omnigen2", "edit"): dict(
@@ -33,10 +37,28 @@ CASES = {
         _HUNYUAN, bot_task="image", pictures=[_PICTURES[2], sample_picture(5, (20, 50))]
     ),
     ("hunyuan-instruct", "think"): dict(_WRITING, bot_task="think", pictures=[sample_picture(6, (60, 20))]),
-    ("hunyuan-instruct", "recaption"): dict(_WRITING, bot_task="recaption"),
+    ("hunyuan-instruct", "recaption"): dict(_WRITING, bot_task="recaption", seed=5),
+    ("hunyuan-instruct", "edit"): dict(_BASE, bot_task="image", pictures=_PICTURES[:1]),
+    ("hunyuan-instruct", "three"): dict(_BASE, bot_task="image", height=80, width=44, pictures=_PICTURES[:3]),
+    ("hunyuan-instruct", "both"): dict(_BASE, max_new_tokens=40, pictures=_PICTURES[1:2]),
+    ("hunyuan-instruct", "dropped"): dict(_HUNYUAN, max_new_tokens=40, drop_think=True, seed=4),
+    ("hunyuan-instruct", "cut-off"): dict(_WRITING, use_system_prompt="dynamic", seed=4),
+    ("hunyuan-instruct", "dropped-cut-off"): dict(_WRITING, drop_think=True),
+    ("hunyuan-instruct", "only-thoughts"): dict(_WRITING, drop_think=True),
     ("dreamid", "one"): dict(_DREAMID, pictures=_PICTURES[:1], voices=_VOICES[:1]),
     ("dreamid", "two"): dict(_DREAMID, pictures=_PICTURES[:2], voices=_VOICES, audio_cfg_scale=2.0, flow_shift=3.0),
 }
+# A model of random weights never ends a part of its text, so in these cases both sides were made to write this.
+_SCRIPT = "why</think>a red cat on a mat, in the sun, by a wall</recaption>"
+SCRIPTS = {("hunyuan-instruct", name): _SCRIPT for name in ("both", "dropped", "cut-off", "dropped-cut-off")}
+
+
+def as_scripted(rank, family, name):
+    """Makes the model write the case's script, if it has one."""
+    if (family, name) not in SCRIPTS:
+        return nullcontext()
+    ids = iter(rank.family.denoiser.conversation.tokenizer.encode(SCRIPTS[family, name], add_special_tokens=False))
+    return patch.object(conversation, "_sample", lambda *_: torch.tensor(next(ids)))
 
 
 @cache

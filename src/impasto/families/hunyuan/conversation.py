@@ -1,6 +1,6 @@
 """What the model reads and writes before it draws: the prompt's template, input pictures, and its own text."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,14 @@ from impasto.tensors import to_device
 _TOKENS_PER_PAUSE = 16
 _TAGS = ("<boi>", "<eoi>", "<cfg>", "<joint_img_sep>", "<answer>", "<think>", "</think>", "<recaption>", "</recaption>")
 
-Sections = dict[str, str]  # what the model wrote, by its tag: "think", "recaption" or both
+
+@dataclass(frozen=True)
+class Section:
+    """One part of what the model wrote."""
+
+    tag: str  # "think" or "recaption"
+    text: str
+    is_closed: bool  # False if `max_new_tokens` cut it off
 
 
 @dataclass(frozen=True)
@@ -97,11 +104,17 @@ class Conversation(nn.Module):
             ids = [self.tags["<eoi>"]]
         return [*spans, Span(self.embed([*ids, *self._ids(prompt, blank), *self._ids(gap), *self._ids(assistant)]))]
 
-    def answer(self, sections: Sections, bucket: int, blank: bool) -> Span:
+    def answer(self, sections: Sequence[Section], bucket: int, blank: bool) -> Span:
         """The answer, up to the drawn picture's time token."""
         ids = []
-        for tag, text in sections.items():
-            ids += [self.tags[f"<{tag}>"], *self._ids(text, blank), self.tags[f"</{tag}>"]]
+        for section in sections:
+            start, end = f"<{section.tag}>", f"</{section.tag}>"
+            if section.is_closed:
+                ids += [self.tags[start], *self._ids(section.text, blank), self.tags[end]]
+            elif self.is_instruct and len(sections) == 1:  # upstream finds no section, and takes it for a plain answer
+                ids += self._ids(f"<answer>{start}{section.text}</answer>", blank)
+            else:
+                ids += self._ids(start + section.text, blank)
         return Span(self.embed([*ids, *self.answer_start, self.ratios[bucket]]))
 
     def check_length(self, spans: list[Span], more: int) -> int:
@@ -117,7 +130,7 @@ class Conversation(nn.Module):
 
     def write(
         self, transformer: Transformer, question: list[Span], settings: HunyuanSettings, generator: torch.Generator
-    ) -> Generator[None, None, tuple[Sections, int]]:
+    ) -> Generator[None, None, tuple[list[Section], int]]:
         """The text that the task calls for, and the shape: the request's, or else the model's choice."""
         tags = [] if settings.bot_task == "image" else settings.bot_task.split("_")
         budget = settings.max_new_tokens if tags else 0
@@ -125,7 +138,7 @@ class Conversation(nn.Module):
         capacity += budget + 2 * len(tags) + len(self.answer_start)
         prefix = Prefix(transformer, capacity, question[0].tokens)
         unread = list(question)
-        sections = {}
+        sections: list[Section] = []
         pending: list[int] = []
 
         def logits() -> Tensor:
@@ -135,20 +148,26 @@ class Conversation(nn.Module):
             return self.head(hidden).float()
 
         for tag in tags:
+            if sections:
+                if budget == 0:
+                    break
+                budget -= 1  # upstream counts the tag that opens the second part
             pending.append(self.tags[f"<{tag}>"])
             written = []
             end = self.tags[f"</{tag}>"]
+            is_closed = False
             while budget > 0:
                 budget -= 1
                 token = self._first_ranks(_sample(logits(), settings, generator))
                 if token in (end, self.tokenizer.eos_token_id):
+                    is_closed = True
                     break
                 written.append(token)
                 pending.append(token)
                 if budget % _TOKENS_PER_PAUSE == 0:
                     yield
             pending.append(end)
-            sections[tag] = self.tokenizer.decode(written, clean_up_tokenization_spaces=False)
+            sections.append(Section(tag, self.tokenizer.decode(written, clean_up_tokenization_spaces=False), is_closed))
         if settings.bucket is not None:
             return sections, settings.bucket
         pending += self.answer_start

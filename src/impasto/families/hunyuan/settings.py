@@ -12,7 +12,7 @@ from impasto.catalog.settings import CanvasSettings, Prompt, Scale
 from impasto.errors import RequestError
 from impasto.families.hunyuan.checkpoint import HunyuanCheckpoint
 
-_BY_TASK = dict(image="en_vanilla", recaption="en_recaption")
+_BY_TASK = dict(image="en_vanilla", recaption="en_recaption", think="en_think_recaption")
 _INSTRUCT_SIZES = ((768, 1024), (720, 1280), (1024, 768), (1280, 720))  # at a base of 1024
 
 
@@ -81,7 +81,7 @@ class HunyuanSettings(CanvasSettings):
 
     @property
     def system_texts(self) -> tuple[str, str]:
-        """The system prompt while it writes, and while it draws."""
+        """The system prompt while it writes, and while it draws from a rewritten prompt."""
         return self._system_texts
 
     @classmethod
@@ -135,7 +135,7 @@ class HunyuanSettings(CanvasSettings):
         if self.system_prompt is not None and "use_system_prompt" not in given.names:
             return "custom"
         if self.use_system_prompt == "dynamic":
-            return _BY_TASK.get(self.bot_task, "en_think_recaption")
+            return _BY_TASK.get(self.bot_task, "custom")  # upstream has none for think_recaption
         return self.use_system_prompt
 
     def scale_inputs(self, given: Given) -> Inputs:

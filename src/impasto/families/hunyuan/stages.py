@@ -1,5 +1,6 @@
 """HunyuanImage-3.0: a request's prefix is read once, and each step runs only the picture's tokens against it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -7,10 +8,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from impasto.catalog.inputs import Picture
 from impasto.families.hunyuan.blocks import Layers, Transformer
 from impasto.families.hunyuan.checkpoint import HunyuanCheckpoint
-from impasto.families.hunyuan.conversation import Conversation, InputPicture, Sections, VisionTower
+from impasto.families.hunyuan.conversation import Conversation, InputPicture, Section, VisionTower
 from impasto.families.hunyuan.prefix import Prefix, Span, picture_positions
 from impasto.families.hunyuan.settings import HunyuanSettings
 from impasto.families.hunyuan.stored import StoredNetwork
@@ -29,12 +29,13 @@ from impasto.models.family import (
     guide,
 )
 from impasto.models.loader import Loader
-from impasto.models.sampling import Schedule, generator_of, initial_latents, pixels_of
+from impasto.models.sampling import Schedule, generator_of, initial_latents
 from impasto.models.tokens import Tokens
 from impasto.parallel.attention import Keys, Source
 from impasto.parallel.bands import run_banded
 from impasto.parallel.group import Group, SequenceGroup
 from impasto.request import Noise
+from impasto.tensors import to_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +55,9 @@ class HunyuanCondition(Condition):
 
 @dataclass(frozen=True)
 class HunyuanEncoded(Encoded):
-    """What the encoder makes of the input pictures."""
+    """What the encoder makes of the input pictures. `references` are the means of their latents, so no seed enters."""
 
+    deviations: tuple[Tensor, ...] = ()  # around each of `references`
     vision_grids: tuple[tuple[int, int], ...] = ()  # the rows and columns of each picture's vision features
 
 
@@ -83,15 +85,13 @@ class HunyuanEncoder(Encoder[HunyuanSettings]):
 
     def encode(self, settings: HunyuanSettings) -> HunyuanEncoded:
         seen = [self.cached(self.vision_tower.forward, picture) for picture in settings.inputs.vision_inputs]
+        distributions = [self.cached(self.distribution_of, picture) for picture in settings.inputs.references]
         return HunyuanEncoded(
-            references=self.cached(self.encode_pictures, settings.inputs.references),
+            references=tuple(mean for mean, _ in distributions),
+            deviations=tuple(deviation for _, deviation in distributions),
             vision_features=tuple(features for features, _ in seen),
             vision_grids=tuple(sides for _, sides in seen),
         )
-
-    def encode_pictures(self, pictures: tuple[Picture, ...]) -> tuple[Tensor, ...]:
-        generator = torch.Generator().manual_seed(0)  # upstream samples these from no seed
-        return tuple(self.vae.latents_of(pixels_of(each.image, self.device), generator) for each in pictures)
 
 
 class HunyuanDenoiser(Denoiser[HunyuanSettings]):
@@ -129,14 +129,10 @@ class HunyuanDenoiser(Denoiser[HunyuanSettings]):
     def preparation(self, settings: HunyuanSettings, encoded: Encoded, noise: Noise) -> Preparation[HunyuanSettings]:
         if settings.bot_task == "image" and settings.bucket is not None:
             return self.prepare(settings, encoded, noise)
-        pictures = self._pictures(settings, encoded)
+        pictures, _ = self._pictures(settings, encoded, noise)
         question = self.conversation.question(settings.system_texts[0], pictures, settings.prompt)
         generator = generator_of(noise, self.device)
         sections, bucket = yield from self.conversation.write(self.transformer, question, settings, generator)
-        if not sections.get("recaption"):  # the budget ran out in its thoughts, which are then all that there is
-            sections.pop("recaption", None)
-        elif settings.drop_think:
-            sections.pop("think", None)
         return self.prepare(settings, encoded, noise, sections, bucket)
 
     def prepare(
@@ -144,25 +140,28 @@ class HunyuanDenoiser(Denoiser[HunyuanSettings]):
         settings: HunyuanSettings,
         encoded: Encoded,
         noise: Noise,
-        sections: Sections | None = None,
+        sections: Sequence[Section] = (),
         bucket: int | None = None,
     ) -> State[HunyuanSettings]:
         """The state after the model has written any `sections`, and chosen any `bucket`."""
         conversation = self.conversation
-        sections = sections or {}
         if bucket is None:
             bucket = conversation.buckets.nearest((settings.width, settings.height))
         columns, rows = (side // self.token_side for side in conversation.buckets.sizes[bucket])
-        latents = initial_latents(noise, (1, self.channels, rows, columns), torch.bfloat16, self.device).float()
+        pictures, later_noise = self._pictures(settings, encoded, noise)
+        latents = initial_latents(later_noise, (1, self.channels, rows, columns), torch.bfloat16, self.device).float()
         state = self.new_state(settings, noise, latents, [], rows * columns)
         self.start_from_canvas(state, encoded)
-        state.revised_prompt = sections.get(settings.bot_task.rpartition("_")[2]) or None
+        texts = {section.tag: section.text for section in sections}
+        state.revised_prompt = texts.get(settings.bot_task.rpartition("_")[2]) or None
 
-        pictures = self._pictures(settings, encoded)
+        system = settings.system_texts[1 if "recaption" in texts else 0]
+        if settings.drop_think and settings.bot_task != "recaption":
+            sections = _without_thoughts(sections)
         steps = len(state.timesteps)
         times = Span(self.time_token(state.scheduler.timesteps[state.steps_left_out :]), sees="itself")
         for blank in (False, True) if settings.guided else (False,):
-            question = conversation.question(settings.system_texts[1], pictures, settings.prompt, blank)
+            question = conversation.question(system, pictures, settings.prompt, blank)
             spans = [*question, conversation.answer(sections, bucket, blank)]
             length = conversation.check_length(spans, rows * columns)
             prefix = Prefix(self.transformer, length + steps, times.tokens)
@@ -203,14 +202,18 @@ class HunyuanDenoiser(Denoiser[HunyuanSettings]):
             prediction = guide(prediction, predictions[1].float(), state.settings.guidance_scale)
         return prediction.T.reshape(state.latents.shape)
 
-    def _pictures(self, settings: HunyuanSettings, encoded: Encoded) -> list[InputPicture]:
-        """The input pictures as the transformer reads them. Each is clean, so its time is zero."""
+    def _pictures(self, settings: HunyuanSettings, encoded: Encoded, noise: Noise) -> tuple[list[InputPicture], Noise]:
+        """The input pictures as the transformer reads them, and the generator after their latents were sampled.
+
+        Upstream samples each in turn, once for both branches, before it draws the noise.
+        """
         assert isinstance(encoded, HunyuanEncoded)
+        generator = generator_of(noise, self.device)
         conversation = self.conversation
-        zero = torch.zeros(1, device=self.device)
+        zero = torch.zeros(1, device=self.device)  # the time of a clean picture
         pictures = []
         for index, reference in enumerate(settings.inputs.references):
-            latents = encoded.references[index]
+            latents = _sample(encoded.references[index], encoded.deviations[index], generator)
             rows, columns = latents.shape[2:]
             drawn = self.to_tokens(latents.to(self.dtype), self.time_in(zero))[0].flatten(1).T
             separator = conversation.embed([conversation.tags["<joint_img_sep>"]])
@@ -219,7 +222,7 @@ class HunyuanDenoiser(Denoiser[HunyuanSettings]):
             span = Span(torch.cat([drawn, separator, seen]), "all", grids)
             bucket = conversation.buckets.nearest(reference.image.size)
             pictures.append(InputPicture(bucket, self.time_token(zero), span))
-        return pictures
+        return pictures, replace(noise, state=generator.get_state().numpy().tobytes())
 
 
 class HunyuanDecoder(Decoder[HunyuanSettings]):
@@ -227,6 +230,17 @@ class HunyuanDecoder(Decoder[HunyuanSettings]):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader, HunyuanVae(loader))
+
+
+def _sample(mean: Tensor, deviation: Tensor, generator: torch.Generator) -> Tensor:
+    drawn = torch.randn(mean.shape, generator=generator, dtype=mean.dtype, device=generator.device)
+    return mean + deviation * to_device(drawn, mean.device)
+
+
+def _without_thoughts(sections: Sequence[Section]) -> list[Section]:
+    """What `drop_think` leaves, as upstream: a rewritten prompt, now closed, or else thoughts that were cut off."""
+    rewritten = [replace(section, is_closed=True) for section in sections if section.tag == "recaption"]
+    return rewritten or [section for section in sections if not section.is_closed]
 
 
 def _convolve(network: nn.Module, ranks: Group, tokens: Tensor, rows: int, time: Tensor) -> Tensor:
