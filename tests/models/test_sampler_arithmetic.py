@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from impasto.accel.step_cache import StepCache
-from impasto.catalog.settings import CfgSettings
+from impasto.catalog.settings_kinds import CfgSettings
 from impasto.config.step_cache import StepCacheConfig
 from impasto.errors import RequestError
 from impasto.models.sampling import Schedule, Trajectory, even_sigmas

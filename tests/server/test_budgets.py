@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from impasto.catalog.settings import ClipSettings
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.engine.engine import Prepared
 from impasto.errors import OverloadedError, RequestError
 from impasto.families.flux2.settings import Flux2KleinSettings

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from impasto.accel.compiler import Compiler
-from impasto.models.family import load_family
+from impasto.models.loaded_family import load_family
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.mesh import Mesh
 from impasto.worker.predictor import predict

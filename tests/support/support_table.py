@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from impasto.catalog.settings import CanvasSettings, ClipSettings
+from impasto.catalog.settings_kinds import CanvasSettings, ClipSettings
 from impasto.families import FAMILIES
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"

@@ -7,7 +7,8 @@ from PIL import Image
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Footage, Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import CanvasSettings, ClipSettings, Settings
+from impasto.catalog.settings import Settings
+from impasto.catalog.settings_kinds import CanvasSettings, ClipSettings
 from impasto.config.ceilings import MAX_FRAMES
 from impasto.errors import RequestError
 from impasto.request import InputVideo

@@ -23,7 +23,8 @@ from impasto.catalog.pipeline_arguments import (
     steps_of,
 )
 from impasto.catalog.samplers import as_list
-from impasto.catalog.settings import ClipSettings, Extent, Prompt, Settings, is_neutral, too_many_pixels
+from impasto.catalog.settings import Extent, Prompt, Settings, is_neutral, too_many_pixels
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.ceilings import MAX_FRAMES, MAX_PICTURES
 from impasto.errors import CheckpointError, RequestError, describe_invalid, nearest, supported
 

@@ -12,7 +12,8 @@ from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
 from impasto.catalog.pipeline_arguments import name_in
 from impasto.catalog.resolve import validated
-from impasto.catalog.settings import ClipSettings, Prompt, Scale, Settings, Share, Shift, Side, is_neutral
+from impasto.catalog.settings import Prompt, Scale, Settings, Share, Shift, Side, is_neutral
+from impasto.catalog.settings_kinds import ClipSettings
 
 # Whatever the model, these choose the weights, or stand for an input or go with one.
 _ALWAYS_READ = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from impasto.catalog.model import Model
-from impasto.catalog.settings import ClipSettings
+from impasto.catalog.settings_kinds import ClipSettings
 
 _FLOAT32_BYTES = 4
 

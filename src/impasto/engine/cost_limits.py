@@ -5,7 +5,8 @@ from dataclasses import replace
 from math import inf
 
 from impasto.catalog.model import Model
-from impasto.catalog.settings import ClipSettings, Settings
+from impasto.catalog.settings import Settings
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.costs.census import Census

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from impasto.catalog.model import open_model
-from impasto.catalog.settings import ClipSettings
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.engine import EngineConfig
 from impasto.engine.admission import Admission, held_bytes
 from impasto.engine.dispatcher import Dispatcher

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from impasto.accel.fallbacks import Reason
-from impasto.catalog.settings import ClipSettings
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.engine.group_state import GroupState
 from impasto.engine.ledger import Ticket
 from impasto.engine.pending import Pending

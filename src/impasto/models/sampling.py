@@ -39,6 +39,12 @@ def draw(noise: Noise, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, de
     return [each.to(device) for each in drawn]
 
 
+def sample_of(mean: Tensor, deviation: Tensor, generator: torch.Generator) -> Tensor:
+    """A draw from a VAE's distribution of latents."""
+    drawn = torch.randn(mean.shape, generator=generator, dtype=mean.dtype, device=generator.device)
+    return mean + deviation * to_device(drawn, mean.device)
+
+
 def generator_of(noise: Noise, device: torch.device) -> torch.Generator:
     """A new generator, with the output's seed or state."""
     if noise.on_device and device.type == "cpu":

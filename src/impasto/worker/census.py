@@ -13,7 +13,7 @@ from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.costs.census import control_residuals
-from impasto.models.family import load_family
+from impasto.models.loaded_family import load_family
 from impasto.models.modulation import Modulation
 from impasto.parallel.experts import Experts
 from impasto.parallel.group import Group

@@ -9,7 +9,7 @@ import torch
 from impasto.catalog.lora import Lora, LoraFiles
 from impasto.messages import LORA_LANE, Command, Done, FreeLora, ReadLora
 from impasto.models.adapters import Adapters, problem_with
-from impasto.models.family import Family
+from impasto.models.loaded_family import Family
 
 _CHUNK_BYTES = 2**22
 

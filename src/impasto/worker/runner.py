@@ -30,7 +30,8 @@ from impasto.messages import (
     Team,
     Wake,
 )
-from impasto.models.family import Denoised, Encoded, Family
+from impasto.models.family import Denoised, Encoded
+from impasto.models.loaded_family import Family
 from impasto.parallel.group import Group
 from impasto.parallel.mesh import Mesh
 from impasto.weights.packed import Packed

@@ -23,7 +23,7 @@ from impasto.executors.ray_placement import ClusterLaunch
 from impasto.logs import startup_phase
 from impasto.messages import Launch, Ready
 from impasto.models.config_keys import ignored_keys
-from impasto.models.family import load_family, stages_of
+from impasto.models.loaded_family import load_family, stages_of
 from impasto.parallel.group import Group
 from impasto.parallel.mesh import Mesh, build_mesh
 from impasto.worker.connections import join_ranks, open_connections

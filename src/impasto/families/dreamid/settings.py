@@ -7,7 +7,8 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, opaque
-from impasto.catalog.settings import ClipSettings, Prompt, Scale, Side
+from impasto.catalog.settings import Prompt, Scale, Side
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.errors import RequestError
 from impasto.request import Sound
 

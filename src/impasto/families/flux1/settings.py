@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from impasto.catalog.inputs import Given
-from impasto.catalog.settings import Prompt, Scale, Steps, TrueCfgSettings
+from impasto.catalog.settings import Prompt, Scale, Steps
+from impasto.catalog.settings_kinds import TrueCfgSettings
 
 
 class Flux1Settings(TrueCfgSettings):

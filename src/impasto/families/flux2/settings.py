@@ -9,7 +9,8 @@ from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import CfgSettings, Scale
+from impasto.catalog.settings import Scale
+from impasto.catalog.settings_kinds import CfgSettings
 from impasto.config.ceilings import MAX_PICTURES
 from impasto.errors import RequestError
 

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import CanvasSettings, Prompt, Scale
+from impasto.catalog.settings import Prompt, Scale
+from impasto.catalog.settings_kinds import CanvasSettings
 from impasto.errors import RequestError
 from impasto.families.hunyuan.checkpoint import HunyuanCheckpoint
 

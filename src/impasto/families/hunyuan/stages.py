@@ -29,13 +29,12 @@ from impasto.models.family import (
     guide,
 )
 from impasto.models.loader import Loader
-from impasto.models.sampling import Schedule, generator_of, initial_latents
+from impasto.models.sampling import Schedule, generator_of, initial_latents, sample_of
 from impasto.models.tokens import Tokens
 from impasto.parallel.attention import Keys, Source
 from impasto.parallel.bands import run_banded
 from impasto.parallel.group import Group, SequenceGroup
 from impasto.request import Noise
-from impasto.tensors import to_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,7 +212,7 @@ class HunyuanDenoiser(Denoiser[HunyuanSettings]):
         zero = torch.zeros(1, device=self.device)  # the time of a clean picture
         pictures = []
         for index, reference in enumerate(settings.inputs.references):
-            latents = _sample(encoded.references[index], encoded.deviations[index], generator)
+            latents = sample_of(encoded.references[index], encoded.deviations[index], generator)
             rows, columns = latents.shape[2:]
             drawn = self.to_tokens(latents.to(self.dtype), self.time_in(zero))[0].flatten(1).T
             separator = conversation.embed([conversation.tags["<joint_img_sep>"]])
@@ -230,11 +229,6 @@ class HunyuanDecoder(Decoder[HunyuanSettings]):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader, HunyuanVae(loader))
-
-
-def _sample(mean: Tensor, deviation: Tensor, generator: torch.Generator) -> Tensor:
-    drawn = torch.randn(mean.shape, generator=generator, dtype=mean.dtype, device=generator.device)
-    return mean + deviation * to_device(drawn, mean.device)
 
 
 def _without_thoughts(sections: Sequence[Section]) -> list[Section]:

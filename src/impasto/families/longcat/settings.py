@@ -6,7 +6,8 @@ from PIL import Image
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque, sides_for
-from impasto.catalog.settings import CfgSettings, Scale, Share
+from impasto.catalog.settings import Scale, Share
+from impasto.catalog.settings_kinds import CfgSettings
 
 
 class LongCatBaseSettings(CfgSettings):

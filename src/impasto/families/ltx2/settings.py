@@ -6,14 +6,8 @@ from typing import Self
 from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.inputs import Given
-from impasto.catalog.settings import (
-    ClipSettings,
-    FrameRate,
-    Scale,
-    Share,
-    Side,
-    Steps,
-)
+from impasto.catalog.settings import FrameRate, Scale, Share, Side, Steps
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.ceilings import MAX_FRAMES
 from impasto.errors import RequestError
 

@@ -9,7 +9,8 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import CfgSettings, Extent, Scale, Share, Steps
+from impasto.catalog.settings import Extent, Scale, Share, Steps
+from impasto.catalog.settings_kinds import CfgSettings
 from impasto.errors import RequestError
 
 

@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from impasto.catalog.settings import CfgSettings, Scale
+from impasto.catalog.settings import Scale
+from impasto.catalog.settings_kinds import CfgSettings
 
 
 class OvisSettings(CfgSettings):

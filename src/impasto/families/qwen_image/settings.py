@@ -7,7 +7,8 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
-from impasto.catalog.settings import Scale, TrueCfgSettings
+from impasto.catalog.settings import Scale
+from impasto.catalog.settings_kinds import TrueCfgSettings
 from impasto.config.ceilings import MAX_PICTURES
 from impasto.errors import RequestError
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.inputs import Given
-from impasto.catalog.settings import CfgSettings, Prompt, Scale, Share, Steps
+from impasto.catalog.settings import Prompt, Scale, Share, Steps
+from impasto.catalog.settings_kinds import CfgSettings
 from impasto.errors import RequestError
 
 _CLIP_TOKENS = 77

@@ -7,13 +7,8 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import INDEX, Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
-from impasto.catalog.settings import (
-    CanvasSettings,
-    ClipSettings,
-    Scale,
-    Share,
-    Side,
-)
+from impasto.catalog.settings import Scale, Share, Side
+from impasto.catalog.settings_kinds import CanvasSettings, ClipSettings
 from impasto.errors import RequestError
 
 

@@ -4,7 +4,8 @@ from math import ceil
 
 from pydantic import Field
 
-from impasto.catalog.settings import CanvasSettings, Scale
+from impasto.catalog.settings import Scale
+from impasto.catalog.settings_kinds import CanvasSettings
 
 
 class ZImageSettings(CanvasSettings):

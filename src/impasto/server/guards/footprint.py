@@ -2,7 +2,8 @@
 
 from math import ceil
 
-from impasto.catalog.settings import ClipSettings, Settings
+from impasto.catalog.settings import Settings
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.engine import EngineConfig
 from impasto.engine.admission import held_bytes
 from impasto.media.images import ImageFormat, image_encoding_bytes

@@ -5,7 +5,8 @@ from typing import Any
 from impasto.catalog.canvas import accepted_pictures
 from impasto.catalog.model import DEMO_FOLDER, Model
 from impasto.catalog.resolve import resolve_defaults
-from impasto.catalog.settings import CanvasSettings, ClipSettings, Settings
+from impasto.catalog.settings import Settings
+from impasto.catalog.settings_kinds import CanvasSettings, ClipSettings
 from impasto.errors import RequestError
 
 _NUMBERS = ("width", "height", "num_inference_steps", "guidance_scale", "true_cfg_scale")

@@ -3,7 +3,7 @@
 import secrets
 import time
 
-from impasto.catalog.settings import ClipSettings
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.engine.stopwatch import WAITING_PHASES
 from impasto.errors import ContentFilteredError, RequestError, RequestTimeoutError, StorageError
 from impasto.messages import Job
