@@ -60,11 +60,14 @@ class Compiler:
         self.enabled = enabled
         self.fallbacks = Fallbacks()
         self._threads_with_limit: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._eager_threads: set[int] = set()
+        self._eager_threads: dict[int, int] = {}  # how many regions each has run, while in `eagerly`
 
     def run(self, region: Callable[Arguments, T], *args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
         """`region(*args)`. The first dimension of every tensor argument may vary from call to call."""
-        if not self.enabled or threading.get_ident() in self._eager_threads:
+        if not self.enabled:
+            return region(*args, **kwargs)
+        if (thread := threading.get_ident()) in self._eager_threads:
+            self._eager_threads[thread] += 1
             return region(*args, **kwargs)
         if any(isinstance(arg, torch.Tensor) and len(arg) < 2 for arg in args):  # 0 and 1 would each need a graph
             return region(*args, **kwargs)
@@ -87,17 +90,17 @@ class Compiler:
 
     @contextmanager
     def eagerly(self, reason: Reason, message: str) -> Iterator[None]:
-        """Runs this thread's regions as plain code for a while, which counts as one fall-back."""
+        """Runs this thread's regions as plain code for a while. If it has any, that counts as one fall-back."""
         thread = threading.get_ident()
         if not self.enabled or thread in self._eager_threads:
             yield
             return
-        self.fallbacks.note(reason, message)
-        self._eager_threads.add(thread)
+        self._eager_threads[thread] = 0
         try:
             yield
         finally:
-            self._eager_threads.remove(thread)
+            if self._eager_threads.pop(thread):
+                self.fallbacks.note(reason, message)
 
     def _raise_recompile_limit(self) -> None:
         """Sets the limit once in each thread, since torch keeps its settings by thread."""

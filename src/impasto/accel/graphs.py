@@ -140,7 +140,7 @@ class Graphs:
         return [output.clone() for output in captured.outputs]  # the graphs share their memory
 
     def _suits_a_graph(self, rows: list[Any], group: Any) -> bool:
-        if getattr(rows[0], "loras", None):  # a graph would outlive the adapter's weights
+        if any(getattr(row, "loras", None) for row in rows):  # a graph would outlive the adapters' weights
             return False
         tokens = sum(len(row.tokens) for row in rows)
         return group in self._served and tokens <= self.most_tokens * group.whole.size

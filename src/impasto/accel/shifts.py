@@ -4,7 +4,7 @@ The stored values are never written to. The sum is made whenever the parameter i
 its values on the device only just before that.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -31,26 +31,32 @@ class Shift:
         return nn.Parameter(values.add(step, alpha=scale).to(values.dtype), requires_grad=False)
 
 
+# Each adapter's shifts of one module, by the names of its own parameters, with its scale. They apply in this order.
+ScaledShifts = Sequence[tuple[Mapping[str, Shift], float]]
+
+
 class _ShiftedParameters(dict[str, Any]):
     """A module's parameters. Those that it reads by name come with their shifts."""
 
-    def __init__(self, parameters: Mapping[str, Any], shifts: Mapping[str, Shift], scale: float) -> None:
+    def __init__(self, parameters: Mapping[str, Any], shifts: ScaledShifts) -> None:
         super().__init__(parameters)
         self._shifts = shifts
-        self._scale = scale
 
     def __getitem__(self, name: str) -> Any:
         values = super().__getitem__(name)
-        if name not in self._shifts or type(values) is not nn.Parameter:  # HSDP's shard, which only FSDP2 itself reads
+        if type(values) is not nn.Parameter:  # HSDP's shard, which only FSDP2 itself reads
             return values
-        return self._shifts[name].applied_to(values, self._scale)
+        for shifts, scale in self._shifts:
+            if name in shifts:
+                values = shifts[name].applied_to(values, scale)
+        return values
 
 
 @contextmanager
-def shifted(module: nn.Module, shifts: Mapping[str, Shift], scale: float) -> Iterator[None]:
-    """Applies the shifts for a while. They are keyed by the names of the module's own parameters."""
+def shifted(module: nn.Module, shifts: ScaledShifts) -> Iterator[None]:
+    """Applies the shifts for a while. A module takes all of its adapters' at once."""
     own = parameter_table(module)
-    set_parameter_table(module, _ShiftedParameters(own, shifts, scale))
+    set_parameter_table(module, _ShiftedParameters(own, shifts))
     try:
         yield
     finally:

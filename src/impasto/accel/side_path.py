@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,12 +23,13 @@ class SidePath(nn.Module):
 
     def __init__(
         self,
-        difference: nn.Module,
+        difference: Any,  # a `weights.differences.Difference`
         output_growth: Tensor | None = None,  # (outputs,)
         input_growths: Tensor | None = None,  # (parts, inputs)
         outputs_of_parts: Tensor | None = None,  # (parts, outputs), 1 or 0
     ) -> None:
         super().__init__()
+        self.has_gain = output_growth is not None or input_growths is not None
         self.difference = difference
         self.output_growth = _frozen(output_growth)
         self.input_growths = _frozen(input_growths)
@@ -42,6 +44,9 @@ class SidePath(nn.Module):
                 grown = features * growth
                 added = added + (multiply(grown) + self.difference(grown)) * outputs
         return added
+
+
+ScaledPaths = Sequence[tuple[SidePath, float]]  # in the order in which they apply
 
 
 class SidePaths(nn.Module):
@@ -65,17 +70,30 @@ def _multiply_beside(path: nn.Module, scale: float, multiply: Multiply, features
     return product.add(path(features, product, multiply), alpha=scale)
 
 
+def add_paths(paths: ScaledPaths, output: Tensor, features: Tensor, plain: Multiply, bias: Tensor | None) -> None:
+    """As `SidePaths`, but in place, on a layer's `output`. That is `plain(features)`, which includes the `bias`."""
+
+    def without_bias(values: Tensor) -> Tensor:
+        return values if bias is None else values - bias
+
+    def multiply_plainly(values: Tensor) -> Tensor:
+        return without_bias(plain(values))
+
+    multiply: Multiply = multiply_plainly
+    for path, scale in paths:
+        if path.has_gain:
+            output.add_(path(features, without_bias(output), multiply), alpha=scale)
+        else:
+            path.difference.add_product(output, features, scale)
+        multiply = partial(_multiply_beside, path, scale, multiply)
+
+
 @contextmanager
-def through(layer: nn.Linear, path: SidePath, scale: float) -> Iterator[None]:
-    """Puts the path beside the layer for a while. Compiled code does not see it."""
+def through(layer: nn.Linear, paths: ScaledPaths) -> Iterator[None]:
+    """Puts the paths beside the layer for a while. Compiled code does not see them."""
 
-    def without_bias(output: Tensor) -> Tensor:
-        return output if layer.bias is None else output - layer.bias
-
-    def add(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        product = output if path.output_growth is None else without_bias(output)  # only that gain reads it
-        added = path(inputs[0], product, lambda features: without_bias(layer.forward(features)))
-        return output.add(added, alpha=scale)
+    def add(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        add_paths(paths, output, inputs[0], layer.forward, layer.bias)
 
     with layer.register_forward_hook(add):
         yield

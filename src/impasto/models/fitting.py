@@ -1,6 +1,8 @@
 """Cuts an adapter's changes to one of this rank's parameters, which is a stack of pieces of the stored tensors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
 
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ _CPU = torch.device("cpu")
 
 def side_path(changes: Changes, pieces: Sequence[Piece]) -> SidePath | None:
     """The adapter's path beside a linear layer, in float32 on the CPU; None if it leaves the weight alone."""
-    parts = _parts(changes, pieces)
+    parts = [_as_matrix(*part) for part in _parts(changes, pieces)]
     if not any(change for _, change in parts):
         return None
     heights = [len(piece.index[0]) for piece, _ in parts]
@@ -58,6 +60,16 @@ def shift(changes: Changes, pieces: Sequence[Piece], device: torch.device) -> Sh
 def _parts(changes: Changes, pieces: Sequence[Piece]) -> list[tuple[Piece, Change | None]]:
     """The pieces that are not empty, each with its tensor's change."""
     return [(piece, changes.of(piece)) for piece in pieces if all(piece.index)]
+
+
+def _as_matrix(piece: Piece, change: Change | None) -> tuple[Piece, Change | None]:
+    """The same with all dimensions but the first joined, for a convolution over patches. That is never cut."""
+    if len(piece.shape) == 2:
+        return piece, change
+    inputs = prod(piece.shape[1:])
+    if change and change.input_gain is not None:
+        change = replace(change, input_gain=change.input_gain.repeat_interleave(prod(piece.shape[2:])))
+    return replace(piece, shape=(piece.shape[0], inputs), index=(piece.index[0], range(inputs))), change
 
 
 def _size(piece: Piece) -> list[int]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from impasto.accel.linear import Linear
+from impasto.accel.row_adapters import is_adapting
 from impasto.attention.kernel import Heads
 from impasto.models.rope import rotate
 from impasto.parallel.attention import QueryKeyValue
@@ -93,16 +94,16 @@ class SpanningInputs(nn.Module):
         return features.unflatten(1, (-1, self.head_size))
 
 
-class PatchLinear(nn.Module):
+class PatchLinear(nn.Linear):
     """A convolution whose stride is its size, for patches that are already tokens."""
 
     def __init__(self, convolution: Any) -> None:
-        super().__init__()
+        super().__init__(convolution.weight[0].numel(), len(convolution.weight), device="meta")
         self.weight = convolution.weight
         self.bias = convolution.bias
 
-    def forward(self, patches: Tensor) -> Tensor:
-        return F.linear(patches, self.weight.flatten(1), self.bias)
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight.flatten(1), self.bias)
 
 
 class GeluLinear(nn.Module):
@@ -116,7 +117,7 @@ class GeluLinear(nn.Module):
         layer = self.layer
         if not torch.compiler.is_compiling():  # as under an adapter, which must come between the two
             return F.gelu(layer(features), approximate="tanh")
-        if isinstance(layer, Linear) and layer.uses_onednn:
+        if isinstance(layer, Linear) and layer.uses_onednn and not is_adapting(layer):
             return torch.ops.impasto.linear_gelu(features, layer.weight, layer.bias)
         # The same function, since (1 + tanh u) / 2 = sigmoid 2u; a CPU's exp is several times faster than its tanh.
         x = layer(features)

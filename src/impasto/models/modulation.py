@@ -22,7 +22,7 @@ class StepModulation:
     """One branch's modulation in one step, with all layers' outputs end to end."""
 
     noisy: Tensor
-    clean: Tensor  # at time zero, for tokens that hold no noise
+    clean: Tensor | None  # at time zero, if the branch has tokens that hold no noise
 
 
 class Modulation(nn.Module):
@@ -55,10 +55,13 @@ class Modulation(nn.Module):
         return table
 
     def tables(self, steps: Sequence[StepModulation | None]) -> Iterator[Tensor]:
-        """Each layer's output in turn: a row for each branch, and a last one for clean tokens."""
+        """Each layer's output in turn, with the rows of `times_of`: one for each branch, and then time zero's."""
         rows = [step for step in steps if step is not None]
         assert len(rows) == len(steps), "a branch must come from Denoiser.modulated"
-        parts = torch.stack([*(row.noisy for row in rows), rows[0].clean]).split(self._widths, dim=1)
+        at_zero = [row.noisy if row.clean is None else row.clean for row in rows]
+        if all(row.clean is None for row in rows):
+            at_zero = at_zero[:1]  # which no token reads
+        parts = torch.stack([*(row.noisy for row in rows), *at_zero]).split(self._widths, dim=1)
         return (parts[index] for index in self._uses)
 
 

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from impasto.accel.row_adapters import Owners
 from impasto.models.family import Branch
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tokens import TokenLayout
@@ -29,13 +30,13 @@ class Tokens:
 
     @classmethod
     def of_images(cls, branches: list[Branch], group: SequenceGroup) -> Self:
-        """The branches' image tokens. Clean ones point to a table's last row, which is of time zero."""
+        """The branches' image tokens. Clean ones point to their branch's row in a table's second half, of time zero."""
         tokens = cls.of([each.tokens for each in branches], [each.condition.image_rope for each in branches], group)
         if not any(branch.condition.clean for branch in branches):
             return tokens
         rows = [tokens.rows.new_full((len(branch.tokens),), row) for row, branch in enumerate(branches)]
         for own, branch in zip(rows, branches, strict=True):
-            own[branch.condition.clean.start : branch.condition.clean.stop].fill_(len(branches))
+            own[branch.condition.clean.start : branch.condition.clean.stop].add_(len(branches))
         return replace(tokens, rows=tokens.layout.take(rows))
 
     @classmethod
@@ -44,6 +45,11 @@ class Tokens:
         conditions = [branch.condition for branch in branches]
         ropes = [each.text_rope for each in conditions if each.text_rope is not None]
         return cls.of([each.text for each in conditions], ropes, group)
+
+    @property
+    def owners(self) -> Owners:
+        """Whose adapters these tokens get."""
+        return self.layout.owners
 
     def holding(self, values: Tensor) -> Self:
         """The same tokens with new values."""

@@ -73,7 +73,8 @@ class Attention:
         buffer = tokens.new_empty(route.size, heads.group + 2, heads.size)
         for source, slots in zip(sources, route.slots, strict=True):
             if sum(route.counts) <= self.regions.most_tokens:
-                self.regions.compiler.run(_write, source.region, buffer.flatten(0, 1), slots, *source.arguments)
+                with self.regions.adapters.over(source.layout.owners):
+                    self.regions.compiler.run(_write, source.region, buffer.flatten(0, 1), slots, *source.arguments)
             else:
                 self._write_in_chunks(source, buffer, slots)
         return Projected(buffer, route)
@@ -123,10 +124,11 @@ class Attention:
 
     def _write_in_chunks(self, source: Source, buffer: Tensor, slots: Tensor) -> None:
         """For a buffer that no graph can address, each chunk of tokens goes by way of a small one."""
-        for own, *arguments in self.regions.chunks(slots, *source.arguments):
+        for (own, *arguments), owners in self.regions.chunks((slots, *source.arguments), source.layout.owners):
             part = buffer.new_empty(own.numel(), *buffer.shape[1:])
             in_order = torch.arange(own.numel(), device=own.device).view(own.shape)
-            self.regions.compiler.run(_write, source.region, part.flatten(0, 1), in_order, *arguments)
+            with self.regions.adapters.over(owners):
+                self.regions.compiler.run(_write, source.region, part.flatten(0, 1), in_order, *arguments)
             buffer.index_copy_(0, own.flatten(), part)
 
     def _attend_to_wave(self, slots: Tensor, wave: Wave, route: Route, prefix: Keys | None) -> Tensor:

@@ -6,11 +6,13 @@ several segments, such as its image and its text. Each segment is shared evenly 
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from impasto.accel.row_adapters import Owners
 from impasto.parallel.group import SequenceGroup, even_split
 from impasto.tensors import join
 
@@ -24,6 +26,7 @@ class TokenLayout:
     group: SequenceGroup
     rows: tuple[int, ...]  # the row that owns each segment
     counts: tuple[tuple[int, ...], ...]  # [rank][segment]
+    batch_rows: tuple[int, ...] | None = None  # each segment's row of the batch, where it attends apart from that row
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
@@ -44,6 +47,11 @@ class TokenLayout:
     @property
     def local_counts(self) -> tuple[int, ...]:
         return self.counts[self.group.whole.index]
+
+    @cached_property
+    def owners(self) -> Owners:
+        """Whose adapters the local tokens get."""
+        return tuple(zip(self.batch_rows or self.rows, self.local_counts, strict=True))
 
     def derived(self, build: Callable[..., T], *arguments: Hashable) -> T:
         """`build(*arguments)`, made once for all the blocks. A layout lasts for one forward, and so does this."""

@@ -1,5 +1,6 @@
 """From the states of a batch to their branches' predictions, with as few forwards as can be."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -21,11 +22,12 @@ def predict(
     """`ranks` are all those that hold these states. A failed forward changes none of them, so it can be tried again."""
     branches = [_adapted(denoiser.branches(state), state.settings.loras) for state in states]
     if cache is None:
-        return _run_by_network(branches, run)
+        return _run_by_network(denoiser, branches, run)
     caches = [state.cache or StepCache(cache, state.timesteps) for state in states]
     networks = [[branch.network for branch in own] for own in branches]
     guesses = [own.guess(state.step, used) for own, state, used in zip(caches, states, networks, strict=True)]
-    computed = _run_by_network([[] if guess else own for guess, own in zip(guesses, branches, strict=True)], run)
+    needed = [[] if guess else own for guess, own in zip(guesses, branches, strict=True)]
+    computed = _run_by_network(denoiser, needed, run)
     for state, own, used, predictions in zip(states, caches, networks, computed, strict=True):
         state.cache = own
         if predictions:
@@ -39,11 +41,16 @@ def _adapted(branches: list[Branch], loras: Loras) -> list[Branch]:
     return [replace(branch, loras=loras) for branch in branches] if loras else branches
 
 
-def _run_by_network(branches: list[list[Branch]], run: RunRows) -> list[list[Tensor]]:
-    """With another adapter, it is another network."""
-    by_network: dict[tuple[int, Loras], list[Branch]] = {}
+def _run_by_network(denoiser: Denoiser[Any], branches: list[list[Branch]], run: RunRows) -> list[list[Tensor]]:
+    """One forward for each network; and one more for each list of adapters that cannot share that."""
+
+    @functools.cache
+    def forward_of(network: int, loras: Loras) -> tuple[int, Loras]:
+        return network, () if denoiser.mixer.can_share(denoiser.networks[network], loras) else loras
+
+    forwards: dict[tuple[int, Loras], list[Branch]] = {}
     for own in branches:
         for branch in own:
-            by_network.setdefault((branch.network, branch.loras), []).append(branch)
-    results = {network: iter(run(rows)) for network, rows in by_network.items()}
-    return [[next(results[branch.network, branch.loras]) for branch in own] for own in branches]
+            forwards.setdefault(forward_of(branch.network, branch.loras), []).append(branch)
+    results = {forward: iter(run(rows)) for forward, rows in forwards.items()}
+    return [[next(results[forward_of(branch.network, branch.loras)]) for branch in own] for own in branches]

@@ -48,6 +48,7 @@ def warm_up(
         run.whole_job(large, is_first=True)
         run.whole_job(small, is_first=False)
         run.batch(small)
+        run.with_adapters([large, small])
     elif Stage.ENCODE in runner.stages:
         run.samples([large, small])
     return run.measured
@@ -91,6 +92,17 @@ class _WarmUp:
         each = self._first_step(ids)
         self._execute(Step(ids), timed=replace(each, rows=_BATCH * each.rows, tokens=_BATCH * each.tokens))
         self._execute(Drop(ids))
+
+    def with_adapters(self, jobs: list[Job]) -> None:
+        """Where requests may bring adapters, takes a step of each job through the graphs that apply them."""
+        adapters = self._runner.denoising.denoiser.attention.regions.adapters
+        if not adapters.layers:
+            return
+        for job in jobs:
+            self._admit(job, [job.id], is_timed=False)
+            with adapters.rehearsal():
+                self._first_step([job.id])
+            self._execute(Drop([job.id]))
 
     def _admit(self, job: Job, ids: list[str], is_timed: bool) -> None:
         """Gives the denoiser a copy of the job under each id."""
