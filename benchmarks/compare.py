@@ -14,6 +14,7 @@ from statistics import median
 import torch
 from matplotlib.figure import Figure
 
+from benchmarks.adapters import stock_with_adapters, with_adapters, write_adapters
 from benchmarks.contenders import Contender, Timing, diffusers, impasto, independent_pair
 from benchmarks.workloads import Body, requests
 from impasto.torch_private import onednn_linear, onednn_packed
@@ -80,6 +81,15 @@ def overtaking(folder: Path, cores: list[int], rounds: int) -> None:
         print(f"{policy}: {median(alone[1:]):.2f} s alone; behind, {median(ratios):.1f}x, at worst {max(ratios):.1f}x")
 
 
+def adapters(folder: Path, shelf: Path, cores: list[int], stock: Contender, rounds: int) -> None:
+    """`burst` with another adapter for each request. Each ratio is a share of the throughput with none."""
+    write_adapters(folder, shelf)
+    with impasto(folder, cores) as plain, impasto(folder, cores, f"--lora-dir={shelf}") as ready:
+        field = {"no adapters": plain, "no adapters, --lora-dir": ready, "eight adapters": with_adapters(ready)}
+        references = dict.fromkeys(field, stock) | {"eight adapters": stock_with_adapters(folder, shelf)}
+        compare("burst", field, references, rounds)
+
+
 def loop_operations(folder: Path, body: Body) -> int:
     """In the blocks' matrix products and attention, over both branches."""
     config, rank = json.loads((folder / "transformer/config.json").read_text()), Rank(folder)
@@ -92,8 +102,9 @@ def loop_operations(folder: Path, body: Body) -> int:
 
 
 def compare(
-    workload: str, contenders: dict[str, Contender], reference: Contender, rounds: int
+    workload: str, contenders: dict[str, Contender], reference: Contender | dict[str, Contender], rounds: int
 ) -> dict[str, list[Timing]]:
+    """`reference` gives the right pictures: for all contenders, or for each by its name."""
     timings: dict[str, list[Timing]] = {name: [] for name in contenders}
     names = list(contenders)
     for round_number in range(rounds + 1):  # the first warms up
@@ -101,12 +112,13 @@ def compare(
         for name in names[first:] + names[:first]:
             time.sleep(0.2)  # lets the last contender's threads stop spinning
             timings[name].append(contenders[name](requests(workload, round_number)))
-    expected = reference(requests(workload, rounds)).pictures
+    references = reference if isinstance(reference, dict) else dict.fromkeys(names, reference)
+    expected = {each: each(requests(workload, rounds)).pictures for each in set(references.values())}
     print(f"{'':26}{'median s':>9}{'range s':>14}{'ratio':>8}{'levels from stock':>19}")
     baseline = median(timing.seconds for timing in timings[names[0]][1:])
     for name, (_, *measured) in timings.items():
         seconds = [timing.seconds for timing in measured]
-        error = max(map(levels_apart, measured[-1].pictures, expected))
+        error = max(map(levels_apart, measured[-1].pictures, expected[references[name]]))
         spread = f"{min(seconds):.2f}-{max(seconds):.2f}"
         print(f"{name:26}{median(seconds):9.2f}{spread:>14}{baseline / median(seconds):7.2f}x{error:19}", flush=True)
     return {name: measured for name, (_, *measured) in timings.items()}
@@ -129,7 +141,7 @@ def plot(seconds: dict[str, list[float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("comparisons", nargs="+", choices=[*_WORKLOADS, "overtaking"])
+    parser.add_argument("comparisons", nargs="+", choices=[*_WORKLOADS, "overtaking", "adapters"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, help="of the comparisons with stock")
     parser.add_argument("--against", type=Path, help="another checkout of Impasto, to join the comparisons with stock")
@@ -142,6 +154,9 @@ def main() -> None:
             print(f"\n{comparison}")
             if comparison == "overtaking":
                 overtaking(folder, cores, args.rounds)
+                continue
+            if comparison == "adapters":
+                adapters(folder, Path(scratch) / "adapters", cores, reference, args.rounds)
                 continue
             with ExitStack() as stack:
                 unstarted = field_for(comparison, folder, cores, args.against)

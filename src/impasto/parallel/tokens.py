@@ -42,7 +42,9 @@ class TokenLayout:
     def __add__(self, other: "TokenLayout") -> "TokenLayout":
         """The layout of the two local tensors, one after the other."""
         counts = tuple(ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True))
-        return TokenLayout(self.group, self.rows + other.rows, counts)
+        batch_rows = (self.batch_rows or self.rows) + (other.batch_rows or other.rows)
+        rows = self.rows + other.rows
+        return TokenLayout(self.group, rows, counts, None if batch_rows == rows else batch_rows)
 
     @property
     def local_counts(self) -> tuple[int, ...]:
