@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from impasto.torch_private import onednn_linear, onednn_linear_gelu, onednn_packed
 
 _FEWEST_WEIGHTS = 2**16  # below this, oneDNN's set-up costs more than it saves
+_FEWEST_THIN_WEIGHTS = 2**14  # the same for a LoRA's first product, at which MKL is slower still
 
 
 def _shape_of_product(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -34,9 +35,32 @@ class Linear(nn.Linear):
         return F.linear(input, self.weight, self.bias)
 
 
-def suits_onednn(weights: int, dtype: torch.dtype, device: torch.device) -> bool:
+class LowRankProduct:
+    """Adds a LoRA's change to a layer's output, in two kernels and with no further tensor of the output's size."""
+
+    def __init__(self, down: Tensor, ups: Tensor) -> None:
+        """`ups` is (parts, rank, outputs) of each part of a fused layer, which reads only its own rows of `down`."""
+        self._down = down
+        self._parts = len(ups)
+        self._up = ups[0] if self._parts == 1 else ups
+        self._uses_onednn = suits_onednn(down.numel(), down.dtype, down.device, _FEWEST_THIN_WEIGHTS)
+
+    def add_to(self, output: Tensor, features: Tensor, scale: float) -> None:
+        multiply = onednn_linear if self._uses_onednn and len(features) else F.linear
+        hidden = multiply(features, self._down, None)
+        if self._parts == 1:
+            output.addmm_(hidden, self._up, alpha=scale)
+        else:
+            self._by_part(output).baddbmm_(self._by_part(hidden), self._up, alpha=scale)
+
+    def _by_part(self, values: Tensor) -> Tensor:
+        tokens, width = values.shape
+        return values.view(tokens, self._parts, width // self._parts).transpose(0, 1)
+
+
+def suits_onednn(weights: int, dtype: torch.dtype, device: torch.device, fewest: int = _FEWEST_WEIGHTS) -> bool:
     """Whether a layer with this many weights is faster through oneDNN."""
-    is_large = weights >= _FEWEST_WEIGHTS
+    is_large = weights >= fewest
     is_float32_on_cpu = dtype == torch.float32 and device.type == "cpu"
     return is_large and is_float32_on_cpu and torch.backends.mkldnn.is_available()
 

@@ -100,9 +100,9 @@ class RowAdapters:
 
     def add_to(self, output: Tensor, features: Tensor, layer: Any) -> None:
         """Adds each row's changes to the layer's output, in place."""
-        for run in self._runs_for(layer, len(output)):
-            if own := [(changes[layer], scale) for changes, scale in run.stack if layer in changes]:
-                _add_changes(own, output[run.start : run.stop], features[run.start : run.stop], layer)
+        for start, stop, stack in self._runs_for(layer, len(output)):
+            if own := [(changes[layer], scale) for changes, scale in stack if layer in changes]:
+                _add_changes(own, output[start:stop], features[start:stop], layer)
 
     def _joined(self, owners: Owners) -> list[_Run]:
         runs: list[_Run] = []

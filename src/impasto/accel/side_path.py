@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
+
+from impasto.accel.linear import LowRankProduct
 
 Multiply = Callable[[Tensor], Tensor]  # features @ weight.T
 
@@ -29,7 +31,6 @@ class SidePath(nn.Module):
         outputs_of_parts: Tensor | None = None,  # (parts, outputs), 1 or 0
     ) -> None:
         super().__init__()
-        self.has_gain = output_growth is not None or input_growths is not None
         self.difference = difference
         self.output_growth = _frozen(output_growth)
         self.input_growths = _frozen(input_growths)
@@ -44,6 +45,13 @@ class SidePath(nn.Module):
                 grown = features * growth
                 added = added + (multiply(grown) + self.difference(grown)) * outputs
         return added
+
+    @cached_property
+    def low_rank(self) -> LowRankProduct | None:
+        """The quick form of a plain LoRA. It shares the path's weights, which must not move afterwards."""
+        has_gain = self.output_growth is not None or self.input_growths is not None
+        factors = None if has_gain else self.difference.factors()
+        return None if factors is None else LowRankProduct(*factors)
 
 
 ScaledPaths = Sequence[tuple[SidePath, float]]  # in the order in which they apply
@@ -72,20 +80,18 @@ def _multiply_beside(path: nn.Module, scale: float, multiply: Multiply, features
 
 def add_paths(paths: ScaledPaths, output: Tensor, features: Tensor, plain: Multiply, bias: Tensor | None) -> None:
     """As `SidePaths`, but in place, on a layer's `output`. That is `plain(features)`, which includes the `bias`."""
-
-    def without_bias(values: Tensor) -> Tensor:
-        return values if bias is None else values - bias
-
-    def multiply_plainly(values: Tensor) -> Tensor:
-        return without_bias(plain(values))
-
-    multiply: Multiply = multiply_plainly
+    multiply: Multiply = partial(_multiply_without, bias, plain)
     for path, scale in paths:
-        if path.has_gain:
-            output.add_(path(features, without_bias(output), multiply), alpha=scale)
+        if path.low_rank is not None and output.ndim == 2:
+            path.low_rank.add_to(output, features, scale)
         else:
-            path.difference.add_product(output, features, scale)
+            product = output if bias is None or path.output_growth is None else output - bias  # only that gain reads it
+            output.add_(path(features, product, multiply), alpha=scale)
         multiply = partial(_multiply_beside, path, scale, multiply)
+
+
+def _multiply_without(bias: Tensor | None, plain: Multiply, features: Tensor) -> Tensor:
+    return plain(features) if bias is None else plain(features) - bias
 
 
 @contextmanager
