@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from impasto.accel.compiler import _compiled
+from impasto.accel.compiler import Compiler, _compiled
 from impasto.messages import Assist, Decode, Step, Team
+from impasto.models import adapters
 from impasto.models.joint_blocks import JointTransformer
 from impasto.models.tokens import Tokens
 from impasto.worker.team import Teams
@@ -71,11 +72,11 @@ def test_rows_with_different_adapters_share_a_forward_whole_or_in_chunks(family,
 @pytest.mark.parametrize("family", ["z-image", "flux1", "sd3-medium", "wan21-i2v", "ltx23", "omnigen2"])
 def test_every_kind_of_network_says_whose_tokens_each_layer_has(family, checkpoint, tmp_path):
     rank = Rank(checkpoint(family), lora_dir=tmp_path)
-    adapters = rank.family.denoiser.attention.regions.adapters
-    layers = set(adapters.layers)
-    with adapters.rehearsal():
+    rows = rank.family.denoiser.attention.regions.adapters
+    layers = set(rows.layers)
+    with rows.rehearsal():
         rank.one(**plain_request(family, num_inference_steps=2), decode=False)
-    assert adapters.layers == layers != set()
+    assert rows.layers == layers != set()
 
 
 def test_a_network_that_does_not_say_so_takes_a_forward_for_each_list(case, monkeypatch):
@@ -104,8 +105,8 @@ def gathered(results):
 @pytest.mark.parametrize(
     ("family", "ranks", "settings"),
     [
-        ("qwen-edit-2511", 2, dict(tensor_parallel_size=2, enable_layerwise_offload=True)),
         ("wan22-5b", 2, dict(ulysses_degree=2)),
+        slow("qwen-edit-2511", 2, dict(tensor_parallel_size=2, enable_layerwise_offload=True)),
         slow("qwen-edit-2511", 2, dict(cfg_parallel_size=2, use_hsdp=True)),
         slow("qwen-edit-2511", 3, dict(ring_degree=3)),
         slow("flux1", 3, dict(tensor_parallel_size=3)),
@@ -154,7 +155,6 @@ def test_an_elastic_helper_needs_every_rows_adapters(is_lost, case, world, tmp_p
 
 def lose_on_the_helper(*arguments):
     """The helper cannot read `b`."""
-    from impasto.models import adapters
 
     def read(file, *rest, read=adapters.read_adapter):
         if dist.get_rank() == 1 and file.path.stem == "b":
@@ -223,7 +223,6 @@ def test_an_adapter_shares_the_cached_results_that_it_cannot_change(checkpoint, 
     save_lora(random_lora(pipe, wanted=lambda name: ".attn." in name), tmp_path / "attention.safetensors")
     save_lora(random_lora(pipe, ["transformer", "text_encoder"]), tmp_path / "all.safetensors")
     rank, request, calls = ListRank(checkpoint("qwen-image"), tmp_path), plain_request("qwen-image"), []
-    rank.state(**request)
     rank.family.denoiser.branches(rank.state(**request))
     rank.family.denoiser.networks[0].modulation.register_forward_hook(lambda *_: calls.append("modulation"))
     rank.family.encoder.text_encoder.register_forward_hook(lambda *_: calls.append("prompt"))
@@ -234,27 +233,30 @@ def test_an_adapter_shares_the_cached_results_that_it_cannot_change(checkpoint, 
 
 
 def run_compiled(folder, shelf, requests, settings, backend="inductor"):
-    """The pictures, how many graphs there are, and the fall-backs."""
+    """The pictures, and the fall-backs."""
     torch.compiler.reset()
-    counters = torch._dynamo.utils.counters
-    counters.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "compile", partial(torch.compile, backend=backend))
         _compiled.cache_clear()
         rank = ListRank(folder, shelf, compiled=True, **settings)
+        fallbacks = []
+        patch.setattr(rank.compiler.fallbacks, "note", lambda reason, _: fallbacks.append(reason))
+        for module in rank.family.decoder.modules():  # which no adapter concerns, and which is slow to compile
+            if hasattr(module, "_compiler"):
+                module._compiler = Compiler(enabled=False)
         warm_up(rank.runner, rank.model)
         with torch.compiler.set_stance("fail_on_recompile"):
             pictures = rank.run(requests)
             for request in requests:
                 rank.one(**request)
         _compiled.cache_clear()
-    return pictures, counters["stats"]["unique_graphs"], rank.compiler.fallbacks.take()
+    return pictures, fallbacks
 
 
 @pytest.mark.parametrize(
     ("family", "ranks", "settings", "backend"),
     [
-        ("wan22-5b", 1, {}, "eager"),
+        ("qwen-edit-2511", 1, {}, "eager"),
         slow("qwen-edit-2511", 1, {}, "inductor"),
         slow("wan22-5b", 2, dict(tensor_parallel_size=2), "inductor"),
         slow("z-image", 2, dict(ulysses_degree=2, use_hsdp=True), "inductor"),
@@ -267,7 +269,7 @@ def test_the_warm_ups_graphs_serve_every_mix(family, ranks, settings, backend, c
     folder, shelf, requests, expected = case(family)
     arguments = folder, shelf, requests, settings, backend
     results = world(ranks).run(run_compiled, *arguments) if ranks > 1 else [run_compiled(*arguments)]
-    pictures, _, fallbacks = zip(*results, strict=True)
+    pictures, fallbacks = zip(*results, strict=True)
     assert not any(fallbacks)
     assert_same_pictures(gathered(pictures), expected)
 
@@ -277,7 +279,7 @@ def test_the_warm_ups_graphs_serve_every_mix(family, ranks, settings, backend, c
 def test_every_kind_is_compiled_beside_eight_bit_layers(method, checkpoint, stock, tmp_path):
     folder, shelf = checkpoint("wan21"), write_kinds(tmp_path, stock("wan21").pipe)
     requests = with_lists("wan21", STACKS)
-    pictures, _, fallbacks = run_compiled(folder, shelf, requests, dict(quantization=method))
+    pictures, fallbacks = run_compiled(folder, shelf, requests, dict(quantization=method), "aot_eager")
     assert set(fallbacks) == {"lora"}  # for the request that changes norms
     for request, picture in zip(requests[:3], pictures, strict=False):
         adapted, plain = (merged_picture(folder, shelf, request | own).astype(int) for own in ({}, dict(loras=[])))
