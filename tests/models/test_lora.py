@@ -233,7 +233,7 @@ def test_start_up_adapters_add_up_and_a_request_s_comes_on_top(checkpoint, shelf
 
 
 @pytest.mark.slow
-def test_an_adapter_never_reaches_the_compiler(checkpoint, shelf, batch_pictures):
+def test_no_adapter_compiles_anything_after_the_warm_up(checkpoint, shelf, batch_pictures):
     torch.compiler.reset()
     rank = Rank(checkpoint("qwen-image"), compiled=True, lora_dir=shelf)
     warm_up(rank.runner, rank.model)

@@ -178,7 +178,7 @@ def test_a_worker_with_one_stage_refuses_an_adapter_for_another_model(checkpoint
         load_stages(open_model(config), config, [Stage.DECODE])
 
 
-def test_an_adapter_counts_as_a_fall_back_and_leaves_the_other_lanes_compiled(checkpoint, stock, tmp_path):
+def test_preparing_under_an_adapter_is_no_fall_back_and_leaves_the_other_lanes_compiled(checkpoint, stock, tmp_path):
     save_lora(random_lora(stock("flux1").pipe, ["transformer", "text_encoder"]), tmp_path / "a.safetensors")
     adapted = Rank(checkpoint("flux1"), compiled=True, lora_dir=tmp_path)
     job = adapted.job("only", **plain_request("flux1"), lora={"name": "a"})
@@ -186,7 +186,7 @@ def test_an_adapter_counts_as_a_fall_back_and_leaves_the_other_lanes_compiled(ch
         encoded = adapted.family.encoder.run(job.settings)
         prepare(adapted.family.denoiser, job, encoded)
     assert not set_stance.called  # which is the whole process's
-    assert adapted.compiler.fallbacks.take() == {"lora": 1}
+    assert adapted.compiler.fallbacks.take() == {}
 
 
 def test_seven_replicas_of_flux2_dev_and_an_encoder_device_hold_the_encoder_once(checkpoint, tmp_path):

@@ -8,7 +8,7 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 
 import torch
@@ -20,7 +20,7 @@ from impasto.catalog.lora import Lora, LoraFile, Loras
 from impasto.catalog.model import Model
 from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, ImpastoError, RequestError, one_line
-from impasto.models.fitted_adapter import FittedAdapter, UsedParameter, fit_adapter
+from impasto.models.fitted_adapter import FittedAdapter, UsedParameter, applied_in_order, fit_adapter
 from impasto.models.fitting import side_path
 from impasto.parallel.group import Group
 from impasto.weights.changes import Changes
@@ -174,15 +174,12 @@ class Adapters:
             return self._all(False, ranks)
         return self._all(True, ranks)
 
-    @contextmanager
-    def applied(self, loras: Loras) -> Iterator[None]:
-        """Puts the adapter beside this stage's layers for a while."""
-        with ExitStack() as stack:
-            for lora in loras:
-                stack.enter_context(self._load(lora).applied(lora.scale))
-                # Compiled code would not see the adapter.
-                stack.enter_context(self._compiler.eagerly("lora", "A request with its own LoRA runs eagerly"))
-            yield
+    def applied(self, loras: Loras) -> AbstractContextManager[None]:
+        """Puts one request's adapters beside this stage's layers for a while."""
+        return applied_in_order([(self.fitted(lora), lora.scale) for lora in loras], self._compiler)
+
+    def fitted(self, lora: Lora) -> FittedAdapter:
+        return self._load(lora)
 
     def clear(self) -> None:
         self._recent.clear()

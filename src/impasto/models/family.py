@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from impasto.accel.compiler import Compiler
 from impasto.accel.offload import Offload
 from impasto.accel.prompt_cache import DEFAULT_BYTES, PromptCache
+from impasto.accel.row_adapters import Owners
 from impasto.accel.step_cache import StepCache
 from impasto.catalog.lora import Loras
 from impasto.catalog.model import Model
@@ -24,6 +25,7 @@ from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.errors import CheckpointError, one_line
+from impasto.models.adapter_mixer import AdapterMixer, changing
 from impasto.models.config_keys import config_path
 from impasto.models.loader import Loader, ModelLoad, NamesOnlyLoader
 from impasto.models.modulation import STEPS_AT_ONCE, Modulation, StepModulation
@@ -117,8 +119,23 @@ class Branch:
 
 
 def times_of(branches: list[Branch]) -> Tensor:
-    """A time for each row, then a zero for clean tokens, which also spares compiled code a graph for a lone row."""
-    return torch.stack([*(branch.time for branch in branches), torch.zeros_like(branches[0].time)])
+    """A time for each row, then zeros: one for each row where there are clean tokens, since adapters may differ.
+
+    Otherwise there is a single zero, which spares compiled code a graph for a lone row.
+    """
+    zeros = [torch.zeros_like(branches[0].time)] * (len(time_owners(branches)) - len(branches))
+    return torch.stack([*(branch.time for branch in branches), *zeros])
+
+
+def time_owners(branches: list[Branch]) -> Owners:
+    """Whose adapters each of `times_of` gets."""
+    rows = [(row, 1) for row in range(len(branches))]
+    return rows + (rows if any(branch.condition.clean for branch in branches) else rows[:1])
+
+
+def all_loras(branches: list[Branch]) -> Loras:
+    """The adapters of all the rows, once each."""
+    return tuple(dict.fromkeys(lora for branch in branches for lora in branch.loras))
 
 
 def guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
@@ -157,7 +174,7 @@ class Encoder(_StageModule, Generic[S]):
     def run(self, settings: S) -> Encoded:
         """`encode`, under the request's adapter."""
         self.adapters.admit(settings.loras)
-        with self.adapters.applied(settings.loras), self.cached.under(settings.loras):
+        with self.adapters.applied(settings.loras), self.cached.under(changing(self.adapters, settings.loras)):
             return self.encode(settings)
 
     def tokenize(self, text: str, limit: int, tokenizer: Any = None, **options: Any) -> dict[str, Tensor]:
@@ -184,6 +201,7 @@ class Denoiser(_StageModule, Generic[S]):
         super().__init__(loader)
         self.adapters = loader.adapters
         self.attention = loader.attention
+        self.mixer = AdapterMixer(loader.adapters, loader.attention.regions.adapters)
         self.scheduler = loader.scheduler()  # a pattern: each request gets its own
 
     @abstractmethod
@@ -220,7 +238,8 @@ class Denoiser(_StageModule, Generic[S]):
         branches = []
         for condition in self.active_conditions(state):
             table = self._table(state, state.step - row, condition.time_bias)
-            branches.append(Branch(tokens, time, condition, modulation=StepModulation(table[row], table[-1])))
+            clean = table[-1] if condition.clean else None
+            branches.append(Branch(tokens, time, condition, modulation=StepModulation(table[row], clean)))
         return branches
 
     def _table(self, state: State[S], first_step: int, bias: Tensor | None) -> Tensor:
@@ -229,7 +248,7 @@ class Denoiser(_StageModule, Generic[S]):
         if key not in state.tables:
             modulation: Any = self.networks[0].modulation
             steps = slice(first_step, first_step + STEPS_AT_ONCE)
-            loras = state.settings.loras
+            loras = changing(self.adapters, state.settings.loras, modulation)
 
             def compute(_timesteps: list[float]) -> Tensor:
                 with self.adapters.applied(loras):
@@ -264,9 +283,10 @@ class Denoiser(_StageModule, Generic[S]):
         return State.start(scheduler, latents, noise, settings=settings, conditions=conditions)
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
-        """A prediction for each token of each branch. All of the branches name the same network and adapter."""
-        with self.adapters.applied(branches[0].loras):
-            return self.networks[branches[0].network](branches, group)
+        """A prediction for each token of each branch. All of the branches name the same network."""
+        network = self.networks[branches[0].network]
+        with self.mixer.applied(network, [branch.loras for branch in branches]):
+            return network(branches, group)
 
     def advance(self, state: State[S], predictions: list[Tensor]) -> None:
         """Combines the branches' predictions, and takes the sampler's step."""

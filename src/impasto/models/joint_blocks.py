@@ -102,9 +102,13 @@ class DoubleBlock(nn.Module):
         image_attended, text_attended = self.attention(self.image.inputs.heads, *sources)
         after = Stream.after_attention
         run = self.attention.regions.run
-        image = image.holding(run(after, self.image, residual, image_attended, image_table, image.rows))
+        image = image.holding(
+            run(after, self.image, residual, image_attended, image_table, image.rows, owners=image.owners)
+        )
         if self.text.out is not None:
-            text = text.holding(run(after, self.text, text.values, text_attended, text_table, text.rows))
+            text = text.holding(
+                run(after, self.text, text.values, text_attended, text_table, text.rows, owners=text.owners)
+            )
         return image, text
 
 
@@ -138,7 +142,9 @@ class SingleBlock(nn.Module):
         table = table.unflatten(1, (3, -1))
         (attended,) = self.attention(self.stream.inputs.heads, self.stream.source(tokens, table))
         run = self.attention.regions.run
-        values = run(SingleStream.after_attention, self.stream, tokens.values, attended, table, tokens.rows)
+        values = run(
+            SingleStream.after_attention, self.stream, tokens.values, attended, table, tokens.rows, owners=tokens.owners
+        )
         return tokens.holding(values)
 
 
@@ -165,6 +171,7 @@ class JointTransformer(nn.Module):
         self.single_blocks = nn.ModuleList(single_blocks)
         self.final_eps = stock.norm_out.norm.eps
         self.project = stock.proj_out
+        self.adapters = loader.attention.regions.adapters
 
     @classmethod
     def like_flux(cls, loader: Loader, stock: Any, timing: Any) -> "JointTransformer":
@@ -178,11 +185,13 @@ class JointTransformer(nn.Module):
         tables = self.modulation.tables([branch.modulation for branch in branches])
         values = self.through_blocks(image, text, tables, branches)
         scale, shift = next(tables)[image.rows].chunk(2, dim=1)
-        return image.layout.gather(self.project(modulate(layer_norm(values, self.final_eps), shift, scale)))
+        with self.adapters.over(image.owners):
+            return image.layout.gather(self.project(modulate(layer_norm(values, self.final_eps), shift, scale)))
 
     def embedded(self, branches: list[Branch], group: SequenceGroup) -> Tokens:
         image = Tokens.of_images(branches, group)
-        return image.holding(self.embed_image(image.values))
+        with self.adapters.over(image.owners):
+            return image.holding(self.embed_image(image.values))
 
     def through_blocks(self, image: Tokens, text: Tokens, tables: Iterator[Tensor], branches: list[Branch]) -> Tensor:
         for block in self.blocks:

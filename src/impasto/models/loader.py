@@ -181,6 +181,8 @@ class Loader:
             self._load_layers(network, self._load_block)
         else:
             load_sharded(network, self._load_block, self.mesh.hsdp)
+        if self.config.lora_dir:
+            self.attention.regions.adapters.attach(network)
         if isinstance(modulation, Modulation):
             network.modulation = modulation
         return network.eval()

@@ -60,7 +60,8 @@ class Block(nn.Module):
         )
         (attended,) = self.attention(layers.inputs.heads, source)
         run = self.attention.regions.run
-        return tokens.holding(run(Layers.after_attention, layers, tokens.values, attended, table, tokens.rows))
+        values = run(Layers.after_attention, layers, tokens.values, attended, table, tokens.rows, owners=tokens.owners)
+        return tokens.holding(values)
 
 
 def to_patches(latents: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from impasto.models.family import Branch, Condition, times_of
+from impasto.models.family import Branch, Condition, time_owners, times_of
 from impasto.models.layers import PatchLinear, SpanningInputs, gelu_mlp, layer_norm, modulate
 from impasto.models.loader import Loader
 from impasto.models.tokens import Tokens
@@ -93,21 +93,26 @@ class Block(nn.Module):
             Layers.before_attention, (layers, tokens.values, table, tokens.rows, tokens.rope), tokens.layout
         )
         (attended,) = self.attention(layers.inputs.heads, source)
-        values, query = run(Layers.between_attentions, layers, tokens.values, attended, table, tokens.rows)
+        values, query = run(
+            Layers.between_attentions, layers, tokens.values, attended, table, tokens.rows, owners=tokens.owners
+        )
         return tokens.holding(values), query
 
     def cross_attend(self, query: Tensor, tokens: Tokens, contexts: list[Context]) -> Tensor:
         """The sum of the queries' attention to each context."""
         results = []
         for project, (context, lengths) in zip(self.keys_and_values, contexts, strict=True):
-            keys_and_values = self.attention.regions.run(type(project).forward, project, context)
+            owners = tuple(enumerate(lengths))
+            keys_and_values = self.attention.regions.run(type(project).forward, project, context, owners=owners)
             results.append(self.attention.cross(query, tokens.layout, Keys(keys_and_values, lengths)))
         return sum(results[1:], results[0])
 
     def finish(self, tokens: Tokens, attended: Tensor, table: Tensor) -> Tokens:
         """The tokens after cross-attention's output layer and the MLP."""
         run = self.attention.regions.run
-        values = run(Layers.after_attention, self.layers, tokens.values, attended, table, tokens.rows)
+        values = run(
+            Layers.after_attention, self.layers, tokens.values, attended, table, tokens.rows, owners=tokens.owners
+        )
         return tokens.holding(values)
 
 
@@ -143,18 +148,22 @@ class Transformer(nn.Module):
         self.embed_video = PatchLinear(stock.patch_embedding)
         self.ends = OuterLayers(stock, loader.split)
         self.blocks = nn.ModuleList(Block(block, loader) for block in stock.blocks)
+        self.adapters = loader.attention.regions.adapters
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         video = Tokens.of_images(branches, group)
-        video = video.holding(self.embed_video(video.values))
-        time, modulation = self.ends.timing(branches)
+        with self.adapters.over(video.owners):
+            video = video.holding(self.embed_video(video.values))
+        with self.adapters.over(time_owners(branches)):
+            time, modulation = self.ends.timing(branches)
         texts = [branch.condition.text for branch in branches]
         clip_tokens = [getattr(branch.condition, "clip_tokens", None) for branch in branches]
         pictures = [tokens for tokens in clip_tokens if tokens is not None]
         contexts = [context_of(rows) for rows in (texts, pictures) if rows]
         for block in self.blocks:
             video = block(video, contexts, modulation)
-        return self.ends.finish(video, time)
+        with self.adapters.over(video.owners):
+            return self.ends.finish(video, time)
 
 
 def context_of(rows: list[Tensor]) -> Context:

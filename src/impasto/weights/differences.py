@@ -43,6 +43,10 @@ class Difference(nn.Module, ABC):
     def forward(self, features: Tensor) -> Tensor:
         return F.linear(features, self.matrix())
 
+    def factors(self) -> tuple[Tensor, Tensor] | None:
+        """For a LoRA, its `down`, and the blocks of its `up` as (blocks, rank, outputs) of each."""
+        return None
+
 
 class Full(Difference):
     """A difference of which every value is stored."""
@@ -59,10 +63,11 @@ class Full(Difference):
 
 
 class LowRank(Difference):
-    """LoRA: `up @ down`."""
+    """LoRA: `up @ down`. Outside its diagonal of equal `blocks`, `up` is zero."""
 
-    def __init__(self, up: Tensor, down: Tensor) -> None:
+    def __init__(self, up: Tensor, down: Tensor, blocks: int = 1) -> None:
         super().__init__(len(up), down.shape[1])
+        self.blocks = blocks
         self.up = _frozen(up)
         self.down = _frozen(down)
 
@@ -74,6 +79,10 @@ class LowRank(Difference):
 
     def forward(self, features: Tensor) -> Tensor:
         return F.linear(F.linear(features, self.down), self.up)
+
+    def factors(self) -> tuple[Tensor, Tensor] | None:
+        grid = self.up.view(self.blocks, self.outputs // self.blocks, self.blocks, len(self.down) // self.blocks)
+        return self.down, grid.diagonal(dim1=0, dim2=2).permute(2, 1, 0)
 
 
 class Hadamard(Difference):
@@ -173,4 +182,5 @@ def stacked(members: Sequence[Difference]) -> Difference:
         return _Stack(members)
     ups = [member.up if isinstance(member, LowRank) else torch.zeros(member.outputs, 0) for member in members]
     downs = [member.down if isinstance(member, LowRank) else torch.zeros(0, member.inputs) for member in members]
-    return LowRank(torch.block_diag(*ups), torch.cat(downs))
+    are_alike = len({up.shape for up in ups}) == 1
+    return LowRank(torch.block_diag(*ups), torch.cat(downs), blocks=len(ups) if are_alike else 1)

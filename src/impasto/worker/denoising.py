@@ -12,7 +12,7 @@ from impasto.config.stages import Stage
 from impasto.config.step_cache import StepCacheConfig
 from impasto.errors import one_line
 from impasto.messages import Course, Done, Job
-from impasto.models.family import Branch, Denoised, Denoiser, Encoded, Preparation, State
+from impasto.models.family import Branch, Denoised, Denoiser, Encoded, Preparation, State, all_loras
 from impasto.parallel.branches import run_rows
 from impasto.parallel.mesh import Mesh
 from impasto.worker.failures import failing_alone, is_fatal
@@ -87,7 +87,7 @@ class DenoiserRunner:
 
     def assist(self, rows: list[Branch], team: Membership) -> None:
         """Runs this member's share of the leader's forward."""
-        if self.denoiser.adapters.loads_on_all(rows[0].loras, team.mesh.world):
+        if self.denoiser.adapters.loads_on_all(all_loras(rows), team.mesh.world):
             self._run_on(team.mesh, rows)
 
     def predict(self, states: list[State[Any]]) -> list[list[Tensor]]:
@@ -178,7 +178,7 @@ class DenoiserRunner:
     def _run_rows(self, rows: list[Branch]) -> list[Tensor]:
         if self._team:
             self._team.send(rows)
-            if self.denoiser.adapters.loads_on_all(rows[0].loras, self._team.mesh.world):
+            if self.denoiser.adapters.loads_on_all(all_loras(rows), self._team.mesh.world):
                 return self._run_on(self._team.mesh, rows)
         return self._run_on(self._mesh, rows)
 

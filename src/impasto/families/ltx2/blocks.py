@@ -4,13 +4,15 @@ The video's tokens are shared among the ranks. The sound has few, so every rank 
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from impasto.models.family import Branch, Condition, times_of
+from impasto.accel.row_adapters import RowAdapters
+from impasto.models.family import Branch, Condition, time_owners, times_of
 from impasto.models.layers import SpanningInputs, gelu_mlp, layer_norm, modulate
 from impasto.models.loader import Loader
 from impasto.models.tokens import Tokens
@@ -171,8 +173,24 @@ class Block(nn.Module):
         from_sound = self.attention.cross(video_query, video.layout, Keys(sound_keys, sound_lengths))
         from_video = self.attention.spread(sound_query, sound_lengths, video_keys, video.layout)
         run = self.attention.regions.run
-        video_values = run(TrackLayers.after_exchange, self.video, video_values, from_sound, *video_tables, video.rows)
-        sound_values = run(TrackLayers.after_exchange, self.sound, sound_values, from_video, *sound_tables, sound.rows)
+        video_values = run(
+            TrackLayers.after_exchange,
+            self.video,
+            video_values,
+            from_sound,
+            *video_tables,
+            video.rows,
+            owners=video.owners,
+        )
+        sound_values = run(
+            TrackLayers.after_exchange,
+            self.sound,
+            sound_values,
+            from_video,
+            *sound_tables,
+            sound.rows,
+            owners=sound.owners,
+        )
         return [video.holding(video_values), sound.holding(sound_values)]
 
     @staticmethod
@@ -189,7 +207,7 @@ class Block(nn.Module):
         perturbed: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """A track after attention to itself and the text, with its queries, keys and values for the exchange."""
-        run = self.attention.regions.run
+        run = partial(self.attention.regions.run, owners=track.owners)
         table, exchange = tables
         rows = track.rows
         source = Source(TrackLayers.before_attention, (layers, track.values, table, rows, track.rope), track.layout)
@@ -201,7 +219,7 @@ class Block(nn.Module):
         text = context.text.values
         if layers.text_offsets is not None:
             text = modulate(text, *(layers.text_offsets + context.text_table)[context.text.rows].unbind(1))
-        keys = run(SpanningInputs.forward, layers.text_inputs, text)
+        keys = run(SpanningInputs.forward, layers.text_inputs, text, owners=context.text.owners)
         attended = self.attention.cross(query, track.layout, Keys(keys, context.text.layout.local_counts))
         return run(TrackLayers.before_exchange, layers, tokens, attended, table, exchange, rows, context.time_rope)
 
@@ -209,8 +227,9 @@ class Block(nn.Module):
 class OuterLayers(nn.Module):
     """One track's layers outside the blocks."""
 
-    def __init__(self, split: TensorSplit, stock: Any, is_sound: bool) -> None:
+    def __init__(self, split: TensorSplit, adapters: RowAdapters, stock: Any, is_sound: bool) -> None:
         super().__init__()
+        self.adapters = adapters
         prefix = "audio_" if is_sound else ""
         name = "audio" if is_sound else "video"
         config = stock.config
@@ -229,7 +248,8 @@ class OuterLayers(nn.Module):
     ) -> tuple[Tokens, Context, Tensor]:
         """The track's embedded tokens, what its blocks share, and its embedded time."""
         tokens = Tokens.of([each[:, : self.embed.in_features] for each in values], [t.rope for t in tracks], group)
-        tokens = tokens.holding(self.embed(tokens.values))
+        with self.adapters.over(tokens.owners):
+            tokens = tokens.holding(self.embed(tokens.values))
 
         def table(timing: Any, scale: float = 1.0) -> Tensor:
             return timing(time * scale, hidden_dtype=tokens.values.dtype)[0].unflatten(1, (-1, self.embed.out_features))
@@ -247,7 +267,8 @@ class OuterLayers(nn.Module):
 
     def finish(self, tokens: Tokens, embedded_time: Tensor, width: int) -> list[Tensor]:
         shift, scale = (self.final_offsets + embedded_time[:, None])[tokens.rows].unbind(1)
-        output = self.project(modulate(layer_norm(tokens.values), shift, scale))
+        with self.adapters.over(tokens.owners):
+            output = self.project(modulate(layer_norm(tokens.values), shift, scale))
         return tokens.layout.gather(F.pad(output, (0, width - output.shape[1])))
 
 
@@ -256,8 +277,9 @@ class Transformer(nn.Module):
 
     def __init__(self, stock: Any, loader: Loader) -> None:
         super().__init__()
-        self.video = OuterLayers(loader.split, stock, is_sound=False)
-        self.sound = OuterLayers(loader.split, stock, is_sound=True)
+        self.adapters = loader.attention.regions.adapters
+        self.video = OuterLayers(loader.split, self.adapters, stock, is_sound=False)
+        self.sound = OuterLayers(loader.split, self.adapters, stock, is_sound=True)
         self.blocks = nn.ModuleList(Block(block, loader) for block in stock.transformer_blocks)
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
@@ -273,10 +295,11 @@ class Transformer(nn.Module):
         videos, sounds = zip(*parts, strict=True)
         video_tracks = [each.tracks[0] for each in conditions]
         sound_tracks = [each.tracks[1] for each in conditions]
-        video, video_context, video_time = self.video.begin(list(videos), video_tracks, time, open_gates, group)
-        sound, sound_context, sound_time = self.sound.begin(
-            list(sounds), sound_tracks, time, open_gates, SequenceGroup()
-        )
+        with self.adapters.over(time_owners(branches)):
+            video, video_context, video_time = self.video.begin(list(videos), video_tracks, time, open_gates, group)
+            sound, sound_context, sound_time = self.sound.begin(
+                list(sounds), sound_tracks, time, open_gates, SequenceGroup()
+            )
         for index, block in enumerate(self.blocks):
             is_perturbed = [index in condition.perturbed for condition in conditions]
             perturbed = constant(is_perturbed, time.device) if any(is_perturbed) else None

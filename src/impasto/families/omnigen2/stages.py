@@ -96,10 +96,12 @@ class Transformer(nn.Module):
         self.modulation = Modulation(embed_time, nn.SiLU(), [*tables, stock.norm_out.linear_1])
         self.final_norm = stock.norm_out.norm
         self.project = stock.norm_out.linear_2
+        self.adapters = loader.attention.regions.adapters
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         image = Tokens.of_images(branches, group)
-        image = image.holding(self.embed_image(image.values))
+        with self.adapters.over(image.owners):
+            image = image.holding(self.embed_image(image.values))
         tables = self.modulation.tables([branch.modulation for branch in branches])
         for block in self.refiner:
             image = block(image, next(tables))
@@ -107,12 +109,13 @@ class Transformer(nn.Module):
         for block in self.blocks:
             tokens = block(tokens, next(tables))
         scale = 1 + next(tables)[image.rows]
-        return image.layout.gather(self.project(self.final_norm(tokens.values[: len(scale)]) * scale))
+        with self.adapters.over(image.owners):
+            return image.layout.gather(self.project(self.final_norm(tokens.values[: len(scale)]) * scale))
 
     def _references(self, branches: list[Branch], tables: Iterator[Tensor], group: SequenceGroup) -> Tokens:
         """The tokens of every row's references, each refined alone."""
         found = [
-            (row, self.embed_reference(patches) + self.reference_marks[index], rope)
+            (row, self.adapters.for_row(row, self.embed_reference, patches) + self.reference_marks[index], rope)
             for row, branch in enumerate(branches)
             for index, (patches, rope) in enumerate(getattr(branch.condition, "references", ()))
         ]
@@ -121,6 +124,7 @@ class Transformer(nn.Module):
         owners, values, ropes = zip(*found, strict=True)
         tokens = Tokens.of(list(values), list(ropes), group)
         tokens = replace(tokens, rows=constant(owners, tokens.rows.device)[tokens.rows])
+        tokens = replace(tokens, layout=replace(tokens.layout, batch_rows=owners))
         for block in self.reference_refiner:
             tokens = block(tokens, next(tables))
         return replace(tokens, layout=replace(tokens.layout, rows=owners))

@@ -54,7 +54,9 @@ class Block(DoubleBlock):
         run = self.attention.regions.run
         second_table = image_table[:, 6:].repeat(1, 2, 1)
         (attended,) = self.attention(self.second.inputs.heads, self.second.source(image, second_table))
-        added = run(Stream.after_attention, self.second, image.values, attended, second_table, image.rows)
+        added = run(
+            Stream.after_attention, self.second, image.values, attended, second_table, image.rows, owners=image.owners
+        )
         return self.attend(image, text, image_table[:, :6].contiguous(), text_table, residual=added)
 
 

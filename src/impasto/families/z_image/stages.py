@@ -67,6 +67,7 @@ class Transformer(nn.Module):
         final = stock.all_final_layer[PATCH]
         self.final_norm = final.norm_final
         self.project = final.linear
+        self.adapters = loader.attention.regions.adapters
         tables = [
             nn.Sequential(each.adaLN_modulation, ScalesAndGates()) for each in (*stock.noise_refiner, *stock.layers)
         ]
@@ -74,7 +75,10 @@ class Transformer(nn.Module):
 
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         tables = self.modulation.tables([branch.modulation for branch in branches])
-        embedded = [_filled(self.embed_image(branch.tokens), self.filler) for branch in branches]
+        embedded = [
+            _filled(self.adapters.for_row(row, self.embed_image, branch.tokens), self.filler)
+            for row, branch in enumerate(branches)
+        ]
         image = Tokens.of(embedded, [branch.condition.image_rope for branch in branches], group)
         for block in self.refiner:
             image = block(image, next(tables))
@@ -82,7 +86,8 @@ class Transformer(nn.Module):
         for block in self.blocks:
             both = block(both, next(tables))
         scale = 1 + next(tables)[image.rows]
-        outputs = image.layout.gather(self.project(self.final_norm(both.values[: len(scale)]) * scale))
+        with self.adapters.over(image.owners):
+            outputs = image.layout.gather(self.project(self.final_norm(both.values[: len(scale)]) * scale))
         return [output[: len(branch.tokens)] for output, branch in zip(outputs, branches, strict=True)]
 
 
