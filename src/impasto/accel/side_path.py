@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 from torch import Tensor, nn
+
+from impasto.accel.linear import LowRankProduct
 
 Multiply = Callable[[Tensor], Tensor]  # features @ weight.T
 
@@ -22,7 +25,7 @@ class SidePath(nn.Module):
 
     def __init__(
         self,
-        difference: nn.Module,
+        difference: Any,  # a `weights.differences.Difference`
         output_growth: Tensor | None = None,  # (outputs,)
         input_growths: Tensor | None = None,  # (parts, inputs)
         outputs_of_parts: Tensor | None = None,  # (parts, outputs), 1 or 0
@@ -42,6 +45,16 @@ class SidePath(nn.Module):
                 grown = features * growth
                 added = added + (multiply(grown) + self.difference(grown)) * outputs
         return added
+
+    @cached_property
+    def low_rank(self) -> LowRankProduct | None:
+        """The quick form of a plain LoRA. It shares the path's weights, which must not move afterwards."""
+        has_gain = self.output_growth is not None or self.input_growths is not None
+        factors = None if has_gain else self.difference.factors()
+        return None if factors is None else LowRankProduct(*factors)
+
+
+ScaledPaths = Sequence[tuple[SidePath, float]]  # in the order in which they apply
 
 
 class SidePaths(nn.Module):
@@ -65,17 +78,28 @@ def _multiply_beside(path: nn.Module, scale: float, multiply: Multiply, features
     return product.add(path(features, product, multiply), alpha=scale)
 
 
+def add_paths(paths: ScaledPaths, output: Tensor, features: Tensor, plain: Multiply, bias: Tensor | None) -> None:
+    """As `SidePaths`, but in place, on a layer's `output`. That is `plain(features)`, which includes the `bias`."""
+    multiply: Multiply = partial(_multiply_without, bias, plain)
+    for path, scale in paths:
+        if path.low_rank is not None and output.ndim == 2:
+            path.low_rank.add_to(output, features, scale)
+        else:
+            product = output if bias is None or path.output_growth is None else output - bias  # only that gain reads it
+            output.add_(path(features, product, multiply), alpha=scale)
+        multiply = partial(_multiply_beside, path, scale, multiply)
+
+
+def _multiply_without(bias: Tensor | None, plain: Multiply, features: Tensor) -> Tensor:
+    return plain(features) if bias is None else plain(features) - bias
+
+
 @contextmanager
-def through(layer: nn.Linear, path: SidePath, scale: float) -> Iterator[None]:
-    """Puts the path beside the layer for a while. Compiled code does not see it."""
+def through(layer: nn.Linear, paths: ScaledPaths) -> Iterator[None]:
+    """Puts the paths beside the layer for a while. Compiled code does not see them."""
 
-    def without_bias(output: Tensor) -> Tensor:
-        return output if layer.bias is None else output - layer.bias
-
-    def add(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        product = output if path.output_growth is None else without_bias(output)  # only that gain reads it
-        added = path(inputs[0], product, lambda features: without_bias(layer.forward(features)))
-        return output.add(added, alpha=scale)
+    def add(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        add_paths(paths, output, inputs[0], layer.forward, layer.bias)
 
     with layer.register_forward_hook(add):
         yield

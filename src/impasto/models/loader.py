@@ -199,6 +199,8 @@ class Loader:
             self._load_layers(network, self._load_block, parked)
         else:
             load_sharded(network, self._load_block, self.mesh.hsdp)
+        if self.config.expects_loras:
+            self.attention.regions.adapters.attach(network)
         if isinstance(modulation, Modulation):
             network.modulation = modulation
         return network.eval()

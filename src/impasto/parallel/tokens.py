@@ -6,11 +6,13 @@ several segments, such as its image and its text. Each segment is shared evenly 
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from impasto.accel.row_adapters import Owners
 from impasto.parallel.group import SequenceGroup, even_split
 from impasto.tensors import join
 
@@ -40,11 +42,18 @@ class TokenLayout:
     def __add__(self, other: "TokenLayout") -> "TokenLayout":
         """The layout of the two local tensors, one after the other."""
         counts = tuple(ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True))
-        return TokenLayout(self.group, self.rows + other.rows, counts)
+        batch_rows = (self.batch_rows or self.rows) + (other.batch_rows or other.rows)
+        rows = self.rows + other.rows
+        return TokenLayout(self.group, rows, counts, None if batch_rows == rows else batch_rows)
 
     @property
     def local_counts(self) -> tuple[int, ...]:
         return self.counts[self.group.whole.index]
+
+    @cached_property
+    def owners(self) -> Owners:
+        """Whose adapters the local tokens get."""
+        return tuple(zip(self.batch_rows or self.rows, self.local_counts, strict=True))
 
     def derived(self, build: Callable[..., T], *arguments: Hashable) -> T:
         """`build(*arguments)`, made once for all the blocks. A layout lasts for one forward, and so does this."""
