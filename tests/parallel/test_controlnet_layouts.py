@@ -22,9 +22,11 @@ from tests.support.controlnets import (
     ControlRank,
     base_folder,
     controlled_request,
+    controlled_stock,
     controlnet_folder,
     mixed_batch,
 )
+from tests.support.mixed_adapters import ListRank, write_shelf
 from tests.support.selection import slow, slow_except
 from tests.support.stock import assert_same_picture
 from tests.support.world import World
@@ -135,3 +137,39 @@ def test_a_controlnet_runs_on_the_transformers_graphs_and_one_more(name, layout,
         for index, own in expected.items():
             np.testing.assert_allclose(latents[index], own, atol=1e-4, rtol=0)
     assert set(graphs) == {1}
+
+
+class ControlListRank(ListRank, ControlRank):
+    """A rank whose requests may have both a control picture and a list of adapters."""
+
+
+def with_adapters(name, root, shelf, requests, layout):
+    """The pictures, and the most different lists of adapters that one forward had."""
+    rank = ControlListRank(base_folder(name, root), shelf, controlnet=controlnet_folder(name, root), **layout)
+    warm_up(rank.runner, rank.model)  # which would find any layer that cannot tell whose tokens it has
+    return rank.run(requests), max(map(len, rank.forwards))
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("z-2.1", {}),
+        *(slow(name, {}) for name in ("z-1.0", "qwen", "flux-union")),
+        *(slow(name, layout) for name in ONE_OF_EACH for layout in LAYOUTS[:2]),
+    ],
+    ids=str,
+)
+def test_controlled_rows_with_different_adapters_share_a_forward(name, layout, world, run_folder, tmp_path):
+    shelf = write_shelf(tmp_path, controlled_stock(name, run_folder).pipe)
+    lists = [[("a", 1.0)], [("b", 0.8), ("a", -0.5)], [], [("b", 1.0)]]
+    requests = [each | dict(loras=own) for each, own in zip(mixed_batch(name), lists, strict=True)]
+    arguments = name, run_folder, shelf, requests, layout
+    size = DiffusionParallelConfig(**layout).world_size
+    results = world(size).run(with_adapters, *arguments) if layout else [with_adapters(*arguments)]
+    pictures, shared = zip(*results, strict=True)
+    assert max(shared) >= (2 if layout else 4)
+    for index, (request, own) in enumerate(zip(mixed_batch(name), lists, strict=True)):
+        paths = [shelf / f"{lora}.safetensors" for lora, _ in own]
+        merged = ControlRank.of(name, run_folder, lora_path=paths, lora_scale=[scale for _, scale in own])
+        picture = next(each[index] for each in pictures if each[index] is not None)
+        assert_same_picture(picture, merged.one(**request))
