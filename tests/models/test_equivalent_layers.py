@@ -79,7 +79,7 @@ def test_omnigen2_without_references_is_lumina2(checkpoint):
     state.step = 2
     ours = rank.family.denoiser(rank.family.denoiser.branches(state), SequenceGroup())[0]
     mask = torch.ones(texts[0].shape[:2], dtype=torch.bool)
-    expected = stock(state.latents, 1000 * state.timestep[None], texts[0], mask).sample
+    expected = stock(state.latents, 1000 - state.timestep[None], texts[0], mask).sample
     torch.testing.assert_close(lumina_blocks.from_patches(ours, expected.shape), expected, atol=2e-5, rtol=0)
 
 

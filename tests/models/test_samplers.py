@@ -235,7 +235,7 @@ def test_what_a_mask_keeps_is_the_picture_at_each_steps_level(sampler, rank):
     mask.paste(255, (0, 0, mask.width // 3, mask.height))
     editor = rank("flux2-klein")
     state = editor.state(**request, mask=mask)
-    kept = ~state.mask.may_change.expand_as(state.latents)
+    kept = state.mask.may_change.expand_as(state.latents) == 0
     canvas, noise = copy.deepcopy((state.mask.canvas, state.mask.noise))
     assert kept.any()
     for _ in state.timesteps:
