@@ -6,10 +6,10 @@ only over a socket pair that the worker inherits.
 
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Final, Literal
+from typing import Any, ClassVar, Final, Literal
 
 from impasto.catalog.lora import Lora
 from impasto.catalog.model import Model
@@ -75,6 +75,7 @@ class Job:
     resume: Snapshot | None = None
     warnings: tuple[str, ...] = ()  # for the caller: what was asked for, and can have no effect
     set_aside: tuple[str, ...] = ()  # for the caller: the names of settings that were not applied
+    adjusted: Mapping[str, Any] = field(default_factory=dict)  # values that stand in for the request's, under --omni
 
     @property
     def estimate(self) -> Course:

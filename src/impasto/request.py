@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal, InvalidOperation
 from typing import Any, Protocol
 
 import numpy as np
@@ -104,8 +106,16 @@ def merge_settings(*sources: Mapping[str, Any] | None) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for source in sources:
         for name, value in (source or {}).items():
-            if value is not None and merged.setdefault(name, value) is not value and merged[name] != value:
+            if value is not None and merged.setdefault(name, value) is not value and not _same(merged[name], value):
                 raise RequestError(
                     f"{name!r:.80} is given twice, as {merged[name]!r:.60} and as {value!r:.60}", param=name
                 )
     return merged
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Whether they are one value. A form gives as text the number that its JSON fields give as a number."""
+    if {type(first), type(second)} in ({str, int}, {str, float}):
+        with suppress(InvalidOperation):
+            return Decimal(str(first)) == Decimal(str(second))
+    return bool(first == second)

@@ -163,8 +163,16 @@ def test_dreamid_keeps_upstreams_names(job):
 def test_a_stock_pipeline_takes_what_its_call_takes(resolve):  # noqa: F811
     sdxl = "StableDiffusionXLPipeline"
     assert resolve(sdxl, sigmas="14.6,1.5,0").arguments["sigmas"] == [14.6, 1.5, 0]
-    assert resolve(sdxl, timesteps=np.array([999, 1]), num_inference_steps=9).arguments["timesteps"] == [999, 1]
+    assert resolve(sdxl, timesteps=np.array([999, 1]), num_inference_steps=2).arguments["timesteps"] == [999, 1]
     for name, value in dict(sample_solver="heun", flow_shift=3, timesteps=[900]).items():
         with pytest.raises(RequestError, match="is not a setting of this pipeline") as refusal:
             resolve("FluxKontextPipeline", **{name: value})
         assert refusal.value.param == name
+
+
+def test_a_stock_pipelines_levels_are_checked_too(resolve):  # noqa: F811
+    assert resolve("FluxPipeline", sigmas=[1, 0.5], num_inference_steps=2).arguments["sigmas"] == [1, 0.5]
+    with pytest.raises(RequestError, match="num_inference_steps is 2, but there are 4 sigmas"):
+        resolve("FluxPipeline", sigmas=[1, 0.7, 0.4, 0.1], num_inference_steps=2)
+    with pytest.raises(RequestError, match="not below 0"):
+        resolve("FluxPipeline", sigmas=[5, -1])

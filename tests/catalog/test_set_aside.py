@@ -1,4 +1,4 @@
-"""Which settings are set aside, for which model and in which mode. No process is started."""
+"""Which settings are set aside, or read as vLLM-Omni reads them, by model and mode. No process is started."""
 
 from functools import cache
 
@@ -12,9 +12,12 @@ from impasto.engine.intake import Intake
 from impasto.engine.set_aside_tally import SetAsideTally
 from impasto.errors import ConfigError, RequestError
 from impasto.request import Request
+from tests.support.canvases import sample_mask
 from tests.support.checkpoints import FAMILIES
-from tests.support.requests import sample_picture
+from tests.support.rank import Rank
+from tests.support.requests import plain_request, sample_picture
 from tests.support.selection import slow
+from tests.support.stock import assert_same_picture, levels_apart
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +45,7 @@ def job_of(intake, family, settings, **mode):
         ("wan21-i2v", {}, dict(guidance_scale_2=2.0, strength=0.5)),
         ("wan22", dict(guidance_scale_2=2.0, boundary_ratio=0.5), dict(true_cfg_scale=4.0)),
         slow("hunyuan", {}, dict(negative_prompt="blurry")),
-        slow("sdxl", dict(eta=0.5), dict(true_cfg_scale=4.0, fps=8, made_up=1)),
+        slow("sdxl", dict(eta=0.5), dict(true_cfg_scale=4.0, fps=8, made_up=1, output_type="pil")),
     ],
 )
 def test_a_request_runs_as_it_would_without_what_is_set_aside(family, applied, dropped, intake):
@@ -142,3 +145,29 @@ def test_made_up_names_cannot_fill_the_metrics_or_the_log(caplog):
     assert (len(caplog.records), caplog.text.count("'fps'")) == (201, 1)
     assert "did you mean 'height'" in caplog.text
     assert "private" not in caplog.text
+
+
+def test_wans_size_is_rounded_down_as_there_and_the_answer_says_so(intake):
+    job = job_of(intake, "wan21", dict(width="640", height="360"), omni=True)
+    assert (job.settings.size, job.adjusted) == ("640x352", {"height": 352})
+    assert job.warnings == ("height is taken as 352, for vLLM-Omni's result",)
+    with pytest.raises(RequestError, match="multiple of 16"):
+        job_of(intake, "wan21", dict(width=640, height=360))
+
+
+def test_each_of_wans_scales_turns_its_own_guidance_on_as_there(checkpoint, stock):
+    rank = Rank(checkpoint("wan22"), omni=True)
+
+    def clip(high, low, make=rank.one):
+        return make(**plain_request("wan22", num_inference_steps=4, guidance_scale=high, guidance_scale_2=low))
+
+    assert_same_picture(clip(1, 3), clip(1 + 1e-9, 3, stock("wan22").pixels))
+    assert levels_apart(clip(1, 3), clip(1, 1)) > 10
+    assert_same_picture(clip(3, 0), clip(3, 1, stock("wan22").pixels))
+
+
+def test_a_mask_of_another_size_is_scaled_as_there(intake):
+    request = Request("a cat", pictures=[sample_picture(size=(64, 64))], mask=sample_mask((128, 96)))
+    assert intake("flux2-klein", omni=True).jobs("id", request)[0].settings.inputs.mask.size == (64, 64)
+    with pytest.raises(RequestError, match="the mask is 128x96"):
+        intake("flux2-klein").jobs("id", request)

@@ -72,6 +72,7 @@ def test_only_a_slip_of_the_hand_gets_a_suggestion(typed, meant):
         ("serve --max-model-len 4096", "max_sequence_length"),
         ("serve --enable-prefix-caching", "--no-enable-prompt-embed-cache"),
         ("serve -cc.mode=3", "--enforce-eager"),
+        ("serve --cpu-offload-gb 4", "--enable-cpu-offload"),
         ("serve -dpl 2", "--num-replicas"),
         ("serve -p 8000", "-p is not a supported flag; `impasto serve --help` lists"),
         ("serve --headless-mode", "`impasto serve --help` lists"),
@@ -99,6 +100,7 @@ def test_a_refusal_says_what_to_use(line, message):
         ("--device-memory-utilization 0.5", dict(gpu_memory_utilization=0.5)),
         ("--load-format dummy", dict(diffusion_load_format="dummy")),
         ("--load-format auto --hf-token --no-enable-prefix-caching --enable-log-requests --max-log-len 9", {}),
+        ("--cpu-offload-gb 0 --swap-space=0", {}),
         ("--no-disable-log-stats --no-allow-credentials --allowed-local-media-path=", {}),
     ],
 )

@@ -97,6 +97,10 @@ HISTORIES = {
     "in a part's text": [user("a"), assistant([{"type": "text", "text": f"![]({data_url(SECOND)})"}])],
     "in parts that became text": [user("a"), assistant(json.dumps([part(FIRST), part(SECOND)]))],
     "in HTML": [user("a"), assistant(f'<img src="{data_url(SECOND)}">')],
+    "before talk of pictures": [
+        *(user("a", SECOND), assistant("Send it as data:image/png;base64,... please")),
+        *(user("b"), assistant("![x](sandbox:/a.png)")),
+    ],
     "plain base64": [user("a"), assistant(images=[data_url(SECOND).partition(",")[2]])],
     "after what is over every limit": [
         *[user("long " * 20), assistant([part(BROKEN), part("http://127.0.0.1:1/a.png"), {"type": "refusal"}])] * 50,
@@ -109,6 +113,11 @@ HISTORIES = {
 def test_the_picture_that_was_last_shown_is_edited(history, editor, expected):
     answer = chat(editor, *HISTORIES[history], user("make it blue"))
     assert_same_picture(picture_of(answer), expected("make it blue", SECOND))
+
+
+def test_the_n_that_clients_always_send_yields_to_the_count(editor):
+    answer = chat(editor, user("a"), n=1, num_outputs_per_prompt=2, chat_format="parts")
+    assert len(answer.raise_for_status().json()["choices"][0]["message"]["content"]) == 2
 
 
 def test_a_requests_own_pictures_beat_earlier_ones(editor, expected):

@@ -207,13 +207,15 @@ def test_pythons_output_names_what_was_set_aside():
 @pytest.mark.slow
 def test_a_stored_video_job_runs_the_same_under_a_strict_server(checkpoint, tmp_path):
     words = [checkpoint("wan21"), "--enforce-eager", "--video-store", tmp_path]
-    sent = CLIP | dict(boundary_ratio=0.875, num_outputs_per_prompt=2, extra_params='{"made_up": 1}')
+    sent = CLIP | dict(boundary_ratio=0.875, num_outputs_per_prompt=2, flow_shift=5)
+    sent |= dict(size="70x40", width=96, height=96, extra_params='{"made_up": 1, "flow_shift": 5.0}')
     with Server(*words, "--omni") as first:
         made = first.http.post("/v1/videos/sync", data=sent)
         with first.paused():
             created = first.http.post("/v1/videos", data=sent)
             assert created.headers[HEADER] == made.headers[HEADER] == "boundary_ratio, made_up, num_outputs_per_prompt"
             assert count_of(first, "boundary_ratio") == 2
+            assert created.json()["size"] == "64x32"
             first.process.kill()
     with Server(*words, "--omni", "--strict-settings") as second:
         path = f"/v1/videos/{created.json()['id']}"

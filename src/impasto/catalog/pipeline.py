@@ -19,6 +19,7 @@ from impasto.catalog.pipeline_arguments import (
     Call,
     areas_of,
     check_ceilings,
+    check_schedule,
     name_in,
     steps_of,
 )
@@ -148,6 +149,7 @@ class PipelineSettings(Settings):
         if "max_area" in usable and arguments.keys() & _SIDES:  # or it keeps only the shape of the size
             arguments = dict(width=self.width, height=self.height, max_area=self.width * self.height) | arguments
         check_ceilings(arguments, call)
+        check_schedule(arguments, given.names)
         return self.derive(
             _arguments=arguments,
             _sides=self._known_sides(arguments, given),

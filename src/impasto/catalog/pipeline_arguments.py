@@ -3,7 +3,8 @@
 A test holds these tables against the installed diffusers.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from math import inf
 from typing import Any
 
 from impasto.config.ceilings import MAX_FRAMES, MAX_OUTPUTS, MAX_STEPS
@@ -84,3 +85,19 @@ def check_ceilings(arguments: Mapping[str, Any], call: Call) -> None:
         most = max(CEILINGS[name], call[name]["default"] or 0)
         if arguments[name] > most:
             raise RequestError(f"{name} must be at most {most} (got {arguments[name]!s:.30})", param=name)
+
+
+def check_schedule(arguments: Mapping[str, Any], asked: Collection[str]) -> None:
+    """Refuses noise levels that no scheduler could follow, or that contradict the steps that the request asks for."""
+    for name in ("sigmas", "timesteps"):
+        levels = arguments.get(name)
+        if not isinstance(levels, list):
+            continue
+        if any(isinstance(level, int | float) and not 0 <= level < inf for level in levels):
+            raise RequestError(f"{name} must be finite, and not below 0", param=name)
+        steps = arguments.get("num_inference_steps")
+        is_contradicted = steps not in (len(levels), len(levels) - 1)  # some schedulers take the end as a level too
+        if {name, "num_inference_steps"} <= set(asked) and isinstance(steps, int) and is_contradicted:
+            raise RequestError(
+                f"num_inference_steps is {steps}, but there are {len(levels)} {name}; leave one of them out", param=name
+            )

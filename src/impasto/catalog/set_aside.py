@@ -53,7 +53,7 @@ class KnownSettings(BaseModel):
     timesteps: list[NonNegativeFloat] | None = None
     eta: NonNegativeFloat | None = None
     max_sequence_length: PositiveInt | None = None
-    layers: Annotated[int, Field(ge=1, le=10)] | None = None
+    layers: Annotated[int, Field(ge=2, le=10)] | None = None
     resolution: PositiveInt | None = None
     use_en_prompt: bool | None = None
     bot_task: str | None = None
@@ -90,12 +90,24 @@ def dropped_settings(model: Model, defaults: Settings, asked: Mapping[str, Any],
     lacking = {name for name in asked if not _takes(model, kind.aliases.get(name, name), given)}
     dropped = {name for name in lacking if not _is_read_there(model, name) and _asks_for_something(name, asked[name])}
     if model.has_family:
-        own = validated(model, kind, {name: asked[name] for name in asked.keys() - lacking} | {"prompt": ""})
-        settings = defaults.derive(**{name: getattr(own, name) for name in own.model_fields_set})
-        idle = settings.idle_settings(given)
+        idle = _over(defaults, model, {name: asked[name] for name in asked.keys() - lacking}).idle_settings(given)
         dropped |= {name for name in asked.keys() - lacking if kind.aliases.get(name, name) in idle}
     check_values(model, asked, dropped)
     return dropped
+
+
+def vllm_omni_values(model: Model, defaults: Settings, asked: Mapping[str, Any], given: Given) -> dict[str, Any]:
+    """Other values for the settings that vLLM-Omni reads in another way than stock does."""
+    if not model.has_family:
+        return {}
+    kind = model.family.settings
+    own = {name: value for name, value in asked.items() if kind.aliases.get(name, name) in kind.model_fields}
+    return _over(defaults, model, own).vllm_omni_values(given)
+
+
+def _over(defaults: Settings, model: Model, asked: Mapping[str, Any]) -> Settings:
+    own = validated(model, model.family.settings, {**asked, "prompt": ""})
+    return defaults.derive(**{name: getattr(own, name) for name in own.model_fields_set})
 
 
 def lacks_its_input(model: Model, asked: Mapping[str, Any], given: Given) -> set[str]:
@@ -117,6 +129,8 @@ def _takes(model: Model, name: str, given: Given) -> bool:
     if model.has_family:
         return name in kind.model_fields
     call = model.checkpoint.call
+    if name == "output_type":  # every call has it, but the route decides
+        return False
     return name_in(call, name) in call or (name in ("width", "height") and bool(given.pictures))
 
 

@@ -267,6 +267,10 @@ class Settings(BaseModel):
         """Those of its fields that `check` would refuse and vLLM-Omni would drop, which may be set aside."""
         return set()
 
+    def vllm_omni_values(self, given: Given) -> dict[str, Any]:
+        """Other values for some settings, with which the result is what vLLM-Omni makes of this request."""
+        return {}
+
     # The hooks of a family, in the order in which `resolve_settings` calls them.
 
     @classmethod

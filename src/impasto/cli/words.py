@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from impasto.cli.flag_file import apply_flag_file, hint_for
-from impasto.config.refused import turns_off
+from impasto.config.refused import SIZES_THAT_ZERO_TURNS_OFF, turns_off
 from impasto.errors import ConfigError
 
 
@@ -28,9 +28,11 @@ def normalise(words: list[str]) -> list[str]:
         flag = match[1].replace("_", "-")
         keys = match[2].split(".")[1:]
         value = match[3]  # with its equals sign
+        if not value and flag[2:].replace("-", "_") in SIZES_THAT_ZERO_TURNS_OFF:
+            value = f"={next(rest, '')}"
         if keys:
             _put(objects.setdefault(flag, {}), keys, value[1:] if value else next(rest, None), word)
-        elif value or not turns_off(flag):
+        elif not turns_off(flag, value and value[1:]):
             plain.append(flag + (value or ""))
     if both := objects.keys() & {word.partition("=")[0] for word in plain}:
         raise ConfigError(f"{min(both)} is given both whole and by dotted keys")

@@ -116,6 +116,7 @@ _ADVICE = {
     "vLLM's environment variables are not checked, and few are read": "fail_on_environ_validation",
 }
 _BY_NAME = {name: advice for advice, names in _ADVICE.items() for name in names.split()}
+SIZES_THAT_ZERO_TURNS_OFF = ("cpu_offload_gb", "swap_space", "offload_group_size")
 
 
 def _spelt(flag: str) -> str:
@@ -136,4 +137,6 @@ def turns_off(flag: str, value: object = None) -> bool:
     name = _spelt(flag)
     if name.startswith("no_") and advice_for(name.removeprefix("no_")):
         return str(value).lower() in ("none", "true")
+    if name in SIZES_THAT_ZERO_TURNS_OFF:
+        return str(value) in ("0", "0.0")
     return bool(advice_for(name)) and str(value).lower() == "false"

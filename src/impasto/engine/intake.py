@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from PIL import Image
 from pydantic import BaseModel, Field
 
 from impasto.catalog.inputs import Given
 from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import Model
 from impasto.catalog.resolve import present, resolve_defaults, resolve_settings, validated
-from impasto.catalog.set_aside import check_values, dropped_settings, lacks_its_input
+from impasto.catalog.set_aside import check_values, dropped_settings, lacks_its_input, vllm_omni_values
 from impasto.config.ceilings import MAX_OUTPUTS
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError, RequestError
@@ -49,6 +50,13 @@ def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, A
     return {name: value for name, value in settings.items() if name not in names}
 
 
+def _mask_at_the_pictures_size(request: Request) -> Image.Image | None:
+    """vLLM-Omni scales a mask of another size."""
+    if request.mask is None or not request.pictures or request.mask.size == request.pictures[0].size:
+        return request.mask
+    return request.mask.resize(request.pictures[0].size, Image.Resampling.LANCZOS)
+
+
 class Intake:
     """The way in to one model's engine, with the operator's defaults and limits."""
 
@@ -74,12 +82,22 @@ class Intake:
         """The jobs of a request. Slow for one with large pictures, which it scales."""
         droppable = self._droppable(request)
         set_aside = self._dropped(request).intersection(droppable) if droppable else set()
+        applied = replace(request, settings=_without(request.settings, set_aside))
+        adjusted: dict[str, Any] = {}
+        if self._sets_aside:
+            asked = present(applied.settings)
+            adjusted = vllm_omni_values(self._model, self.defaults, asked, self._given(asked))
+            applied = replace(applied, settings=applied.settings | adjusted, mask=_mask_at_the_pictures_size(request))
         try:
-            jobs = self._jobs(request_id, replace(request, settings=_without(request.settings, set_aside)))
+            jobs = self._jobs(request_id, applied)
         except RequestError as error:
             self._mention_the_choice(error, request)
             raise
-        return [replace(job, set_aside=tuple(sorted(set_aside))) for job in jobs] if set_aside else jobs
+        if not set_aside and not adjusted:
+            return jobs
+        notes = tuple(f"{name} is taken as {value}, for vLLM-Omni's result" for name, value in sorted(adjusted.items()))
+        names = tuple(sorted(set_aside))
+        return [replace(job, set_aside=names, adjusted=adjusted, warnings=job.warnings + notes) for job in jobs]
 
     def _droppable(self, request: Request) -> Collection[str]:
         """The settings of the request that are set aside if vLLM-Omni would drop them."""

@@ -88,8 +88,9 @@ class VideoJobs:
 
     async def create(self, job: Job, request: Request, uploads: Uploads) -> Record:
         record = new_record(job, request.prompt, self._model_name)
-        # Without what was set aside, which a strict server would refuse after a restart.
+        # As they were applied, so that a strict server makes the same clip after a restart.
         applied = {name: value for name, value in request.settings.items() if name not in job.set_aside}
+        applied.update(job.adjusted)
         asked = dict(prompt=request.prompt, settings=applied, generator_device=request.generator_device)
         stored = StoredJob(dict(record), asked, uploads, current_caller())
         try:

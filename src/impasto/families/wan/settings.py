@@ -1,7 +1,7 @@
 """The settings and rules of Wan."""
 
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -10,6 +10,8 @@ from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, o
 from impasto.catalog.settings import Scale, Share, Side
 from impasto.catalog.settings_kinds import CanvasSettings, ClipSettings
 from impasto.errors import RequestError
+
+_BARELY_GUIDED = 1.000001  # a scale that turns guidance on, and changes no pixel
 
 
 class WanSettings(ClipSettings, CanvasSettings):
@@ -55,6 +57,16 @@ class WanSettings(ClipSettings, CanvasSettings):
         if given.checkpoint.has_two_stages or (changes_scale and given.checkpoint.pipeline == "WanPipeline"):
             return set()
         return {"guidance_scale_2", "boundary_ratio"}
+
+    def vllm_omni_values(self, given: Given) -> dict[str, Any]:
+        """It rounds a size down. And where stock's first scale turns guidance on for both, it asks each scale apart."""
+        side = given.token_side
+        lengths = {name: getattr(self, name) for name in given.names & {"width", "height"}}
+        values: dict[str, Any] = {name: each // side * side for name, each in lengths.items() if each > side}
+        if self.guidance_scale_2 is not None and self.guided != (self.guidance_scale_2 > 1):
+            values["guidance_scale"] = max(self.guidance_scale, _BARELY_GUIDED)
+            values["guidance_scale_2"] = max(self.guidance_scale_2, 1.0)
+        return {name: value for name, value in values.items() if value != getattr(self, name)}
 
     @property
     def latent_frames(self) -> int:

@@ -69,6 +69,8 @@ async def complete_chat(http: HttpRequest, service: Served) -> Response:
     kind = service.engine.model.family.settings
     if "system_prompt" in kind.model_fields:
         fields = merge_settings(fields, {"system_prompt": conversation.system_prompt() or None})
+    if fields.get("n") == 1 and fields.get("num_outputs_per_prompt"):  # chat clients send that whatever is wanted
+        del fields["n"]
     ignored = _TEXT_FIELDS.difference(kind.model_fields, kind.aliases)
     request = build_request(prompt, {name: value for name, value in fields.items() if name not in ignored})
     request = replace(request, sent_as={**request.sent_as, "prompt": "messages"})

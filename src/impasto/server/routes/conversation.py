@@ -1,5 +1,6 @@
 """What a chat's messages ask for: the last turn's text and pictures, and the picture that was shown before it."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ Part = str | dict[str, Any]
 Parts = Annotated[list[Part], Field(fail_fast=True)]  # an error for each of a great many would fill the memory
 
 _URL_ENDS = ")\"'> \n"  # in Markdown, HTML or JSON
+_PICTURE_START = re.compile(r"https?://|data:image/[\w.+-]{1,20};base64,[\w+/]{16}")  # and not just talk of one
 
 
 class Message(BaseModel):
@@ -111,4 +113,4 @@ def _last_picture_in(text: str) -> str | None:
     for mark in _URL_ENDS:
         if (found := text.find(mark, start, end)) >= 0:
             end = found
-    return text[start:end]
+    return text[start:end] if _PICTURE_START.match(text, start, end) else None

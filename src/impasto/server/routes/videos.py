@@ -121,7 +121,10 @@ async def _read(http: HttpRequest, service: Service) -> tuple[Request, Uploads]:
         raise RequestError("prompt is required, in a form (multipart or URL-encoded) or in JSON", param="prompt")
     uploads = await service.take_uploads(fields)
     count_field = "n" if "n" in fields else "num_outputs_per_prompt"
+    size = fields.get("size")
     request = build_request(prompt, fields)
+    if service.engine.config.sets_aside:  # vLLM-Omni's video routes alone let `size` beat the two sides
+        request = replace(request, settings=request.settings | parse_size(size))
     if (request.count or 1) > 1:
         refusal = RequestError(
             "num_outputs_per_prompt must be 1 on the video routes, which give one file", param=count_field
