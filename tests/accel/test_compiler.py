@@ -3,6 +3,10 @@
 A count of graphs includes the decoder's: three for Qwen-Image's, and four for a FLUX-type one.
 """
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -64,3 +68,28 @@ def test_the_other_kinds_of_block_compile_during_the_warm_up(family, graphs, che
     assert compiled == graphs
     for request, picture in zip(mixed_requests(family), pictures, strict=True):
         assert_same_picture(picture, stock(family).pixels(**request))
+
+
+COMPILE_ONCE = """
+import torch
+from impasto.accel.compiler import Compiler
+
+def region(values):
+    return (values * 2).sin()
+
+compiler = Compiler(enabled=True)
+assert torch.allclose(compiler.run(region, torch.ones(8)), region(torch.ones(8)))
+print(compiler.enabled)
+"""
+
+
+@pytest.mark.slow
+def test_a_kernel_that_a_kill_cut_short_costs_only_one_start_its_compilation(tmp_path):
+    def compiles():
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        done = subprocess.run([sys.executable, "-c", COMPILE_ONCE], env=environment, capture_output=True, check=True)
+        return done.stdout.strip() == b"True"
+
+    assert compiles()
+    max(tmp_path.rglob("*.main.so"), key=lambda path: path.stat().st_mtime).write_bytes(b"")
+    assert [compiles(), compiles()] == [False, True]

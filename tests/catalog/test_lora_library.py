@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from impasto.catalog.lora_choices import lora_choices
 from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import open_model
 from impasto.config.build import build_config
@@ -143,3 +144,7 @@ def test_the_limits_on_rank_and_number(library):
 def test_bad_flags_stop_the_start(settings, message, library):
     with pytest.raises(ConfigError, match=message):
         library(**settings)
+
+
+def test_a_name_may_begin_with_a_tag():
+    assert [choice.name for choice in lora_choices("[sd] ink")] == ["[sd] ink"]

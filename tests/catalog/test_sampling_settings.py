@@ -92,6 +92,7 @@ def test_the_checkpoints_own_sampler_follows_sigmas_that_rise_with_a_warning(job
         (dict(sigmas=[True]), "sigmas", "only numbers"),
         (dict(sigmas=np.ones((2, 2))), "sigmas", "only numbers"),
         (dict(sigmas="1,,0.5"), "sigmas", "must be a list of numbers, such as [1, 0.5]"),
+        (dict(timesteps=[1, 0.75, 0.5]), "timesteps", "levels from 1 are sigmas"),
         (dict(timesteps=50), "timesteps", "must be a list of numbers, such as [1000, 500]"),
         (dict(timesteps="50"), "timesteps", "must be a list"),
         (dict(sigmas=[]), "sigmas", "must start above 0"),

@@ -2,12 +2,14 @@
 
 import asyncio
 import base64
+import io
 import random
 import struct
 from concurrent.futures import CancelledError
 from dataclasses import replace
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -95,6 +97,18 @@ def test_pixels_that_are_not_square_are_stretched():
 
 def test_a_trimmed_clip_lacks_the_frames_that_its_edit_list_hides():
     assert_shows(as_video(FRAMES, first_pts=-3), FRAMES[3:])
+
+
+def test_a_browsers_recording_plays_at_the_rate_of_its_frames_times():
+    file = io.BytesIO()
+    with av.open(file, "w", format="webm") as output:
+        stream = output.add_stream("libvpx", rate=1000, width=96, height=64)
+        for number, values in enumerate(sample_frames(31)):
+            frame = av.VideoFrame.from_ndarray(values, format="rgb24")
+            frame.pts = number * 100 // 3 + number % 2 * 4  # in milliseconds, and uneven
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    assert read_video(file.getvalue()).fps == 30
 
 
 def test_transparent_parts_are_white():

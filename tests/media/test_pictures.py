@@ -88,6 +88,13 @@ def test_transparency_is_kept_in_each_of_its_forms():
         assert np.array_equal(np.asarray(read_mask(file)) == 255, hole)
 
 
+def test_a_mask_that_is_all_but_opaque_marks_by_white():
+    mask = Image.new("RGBA", (8, 8), "black")
+    mask.paste("white", (0, 0, 4, 8))
+    mask.putpixel((7, 7), (0, 0, 0, 254))
+    assert np.array_equal(np.asarray(read_mask(as_file(mask))), np.asarray(mask.convert("L")))
+
+
 def test_a_mask_with_no_transparency_marks_by_white():
     marked = np.asarray(GREY) > 128
     assert np.array_equal(np.asarray(read_mask(as_file(Image.fromarray(marked).convert("RGBA")))) == 255, marked)

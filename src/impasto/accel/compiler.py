@@ -4,11 +4,14 @@ One graph with a dynamic token count then serves all blocks, sizes and batches. 
 plain code, free to use any lengths and any group of ranks.
 """
 
+import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -49,6 +52,20 @@ def _standing_alone(view: torch.Tensor) -> torch.Tensor:
     return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 
+def _remove_damaged_kernel(error: str) -> bool:
+    """Removes the cached kernel that this error could not load, if it names one.
+
+    A kill while a kernel is linked leaves half a file, which torch would take for the kernel at every later start.
+    """
+    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    found = cache and re.search(rf"({re.escape(str(Path(cache).absolute()))}/[\w/.]+\.so): ", error)
+    if not found:
+        return False
+    with suppress(OSError):  # another rank may have come first
+        Path(found[1]).unlink()
+    return not Path(found[1]).exists()
+
+
 class Compiler:
     """Runs regions compiled, and falls back to eager code for good if one cannot be compiled.
 
@@ -80,6 +97,8 @@ class Compiler:
             result, was_compiled = _compiled(region)(*inputs, **kwargs)
         except torch_private.compile_errors() as error:
             message = f"Cannot compile, so running eagerly, which is slower: {one_line(error)}"
+            if _remove_damaged_kernel(str(error)):
+                message += ". That file has been removed, so the next start compiles again"
             self.fallbacks.note("compile_error", message)
             self.enabled = False
             return region(*args, **kwargs)

@@ -85,7 +85,7 @@ class ControlSettings(Settings):
 
     def guidance_warnings(self, given: Given) -> Iterator[str]:
         yield from super().guidance_warnings(given)
-        steps = self.steps_run
+        steps = self.expected_steps
         is_wanted = given.control is not None and self.controlnet_conditioning_scale != 0
         if is_wanted and not any(self.controls(step, steps) for step in range(steps)):
             yield f"{PARAM} has no effect, since none of the {steps} steps lies within the range of control guidance"

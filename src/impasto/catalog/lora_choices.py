@@ -1,6 +1,7 @@
 """Parses a request's `lora` field: one adapter or a list, each as an object or as a plain name."""
 
 import json
+import re
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
@@ -10,6 +11,7 @@ from impasto.errors import RequestError, describe_invalid
 MAX_LORAS = 8  # in one request
 
 _COLUMNS = "[]"  # the key under which a form's `lora[][name]`, `lora[][scale]` and `lora[]` are gathered
+_JSON_START = re.compile(r"""\s*(\{|\[\s*["'{\]])""")  # a name may begin with a tag, such as [sd]
 _AS_JSON = "send the list as JSON text"
 
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -88,7 +90,7 @@ def is_flattened(given: Any) -> bool:
 
 
 def _parsed(given: Any) -> Any:
-    if not (isinstance(given, str) and given.lstrip().startswith(("[", "{"))):
+    if not (isinstance(given, str) and _JSON_START.match(given)):
         return given
     try:
         return json.loads(given)

@@ -291,6 +291,8 @@ class Settings(BaseModel):
             return
         if self.sigmas and self.timesteps:
             raise RequestError("sigmas and timesteps both set the noise levels; give one of them", param="timesteps")
+        if self.timesteps and max(self.timesteps) <= 1:
+            raise RequestError(f"timesteps count from {FULL_NOISE}; levels from 1 are sigmas", param="timesteps")
         if "num_inference_steps" in self.model_fields_set and self.num_inference_steps != len(sigmas):
             raise RequestError(
                 f"num_inference_steps is {self.num_inference_steps}, but the {name} make it {len(sigmas)};"

@@ -64,7 +64,8 @@ def read_picture(source: Any, name: str = "image", param: str | None = None) -> 
 def read_mask(source: Any, name: str = "mask", param: str | None = None) -> Image.Image:
     """White where a picture may change: the transparent part, as OpenAI has it; if there is none, the white part."""
     picture = read_picture(source, name, param)
-    mask = ImageOps.invert(picture.getchannel("A")) if picture.mode == "RGBA" else picture.convert("L")
+    has_hole = picture.mode == "RGBA" and np.asarray(picture.getchannel("A")).min() < 128  # not just a soft edge
+    mask = ImageOps.invert(picture.getchannel("A")) if has_hole else picture.convert("L")
     if np.asarray(mask).max() < 128:
         raise RequestError(f"{name} marks nothing to change: it has no transparent part and no white part", param=param)
     return mask

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
+from math import isclose
 
 import av
 import numpy as np
@@ -29,6 +30,7 @@ _REFERENCE_FRAMES = 20  # that a decoder may hold
 _COPIES_BYTES = 40  # for each pixel: the deepest frame, and the copies that converting, turning and scaling make
 _DECODER_BYTES = 2**25
 _LONGEST_GAP = 1.0  # seconds between the last packet and the end that the header claims
+_RATE_TOLERANCE = 0.1
 _HDR_TRANSFERS = (16, 18)  # FFmpeg's numbers for PQ and HLG
 _TO_SDR = "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"  # which keeps white white
 # What sets a frame upright, by the signs of the top left of its display matrix.
@@ -68,16 +70,16 @@ def read_header(file: bytes) -> VideoHeader:
     if file.startswith(b"GIF8") and not file.rstrip(b"\0\r\n").endswith(b"\0;"):  # its header claims no length
         raise VideoProblem("is truncated: it lacks the mark that ends a GIF")
     with _opened(file) as (container, stream):
-        frame_count = _count_frames(container, stream)
+        times = _frame_times(container, stream)
     with _opened(file) as (container, stream):
         if (first := next(container.decode(stream), None)) is None:
             raise VideoProblem("has no frames")
         width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         is_on_its_side = _display_signs(first)[0] == 0
         size = (first.height, width) if is_on_its_side else (width, first.height)
-        rate = stream.average_rate or stream.guessed_rate
+        fps = _mean_rate(times, stream)
         references = _REFERENCE_FRAMES * _coded_pixels(stream) * first.format.padded_bits_per_pixel // 8
-    return VideoHeader(size, frame_count, float(rate) if rate else None, opening_bytes(file) + references)
+    return VideoHeader(size, len(times), fps, opening_bytes(file) + references)
 
 
 def read_frames(file: bytes) -> Iterator[Image.Image]:
@@ -135,23 +137,33 @@ def _too_long() -> VideoProblem:
     return VideoProblem(f"has more than {_MAX_PACKETS} packets; cut it to the part that is wanted")
 
 
-def _count_frames(container: InputContainer, stream: av.VideoStream) -> int:
-    """The frames that a player shows, by their packets. Raises for a file that ends before its header says."""
-    shown = 0
+def _frame_times(container: InputContainer, stream: av.VideoStream) -> list[int | None]:
+    """When a player shows each frame, by its packet. Raises for a file that ends before its header says."""
+    shown: list[int | None] = []
     last_seconds = 0.0
     for number, packet in enumerate(container.demux()):
         if number > _MAX_PACKETS:
             raise _too_long()
         if packet.is_corrupt:
-            raise VideoProblem(f"is truncated or damaged after {shown} frames")
+            raise VideoProblem(f"is truncated or damaged after {len(shown)} frames")
         if packet.size and packet.stream is stream and not packet.is_discard:  # a trimmed clip keeps hidden frames
-            shown += 1
+            shown.append(packet.pts)
         if packet.pts is not None and packet.time_base:
             last_seconds = max(last_seconds, float((packet.pts + (packet.duration or 0)) * packet.time_base))
     claimed_seconds = (container.duration or 0) / av.time_base
     if claimed_seconds - last_seconds > _LONGEST_GAP:
         raise VideoProblem(f"is truncated: it ends after {last_seconds:.1f} of its {claimed_seconds:.1f} seconds")
     return shown
+
+
+def _mean_rate(times: list[int | None], stream: av.VideoStream) -> float | None:
+    """The rate that the file declares, unless its frames' times belie that, as in a browser's recording."""
+    declared = float(stream.average_rate or stream.guessed_rate or 0)
+    known = [time for time in times if time is not None]
+    if not known or max(known) == min(known) or not stream.time_base:
+        return declared or None
+    measured = float((len(known) - 1) / ((max(known) - min(known)) * stream.time_base))
+    return declared if isclose(declared, measured, rel_tol=_RATE_TOLERANCE) else round(measured, 2)
 
 
 def _display_signs(frame: av.VideoFrame) -> tuple[int, ...]:

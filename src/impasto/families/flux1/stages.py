@@ -58,7 +58,9 @@ class Flux1Denoiser(JointDenoiser[Flux1Settings]):
 
     def schedule(self, settings: Flux1Settings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
-        return Schedule(steps, even_sigmas(steps), size_shift(self.scheduler.config, image_tokens), yields_spacing=True)
+        mu = size_shift(self.scheduler.config, image_tokens)
+        is_plain = settings.inputs.canvas is None and settings.inputs.control is None  # the other pipelines never yield
+        return Schedule(steps, even_sigmas(steps), mu, yields_spacing=is_plain)
 
     def conditions(self, settings: Flux1Settings, encoded: Encoded, grids: list[Grid]) -> list[Condition]:
         image_rope = rope_table(grid(range(1), *map(range, grids[0]), device=self.device), self.rope_widths)
