@@ -88,7 +88,10 @@ def test_where_stock_cannot_set_a_sampler_up_it_runs_over_the_models_own_levels(
     request = small_request(family)
     stock(family).pixels(**request)
     levels = stock(family).pipe.scheduler.sigmas[:-1].tolist()
-    expected = stock_pixels(stock(family), held_to(over_levels(sampler, levels)), request)
+    scheduler = over_levels(sampler, levels)
+    if sampler == "unipc":  # as its own `set_timesteps` does
+        scheduler.timesteps = scheduler.timesteps.long()
+    expected = stock_pixels(stock(family), held_to(scheduler), request)
     assert_same_picture(rank(family).one(**request, sample_solver=sampler), expected)
 
 
