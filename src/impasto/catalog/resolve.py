@@ -40,7 +40,7 @@ def resolve_settings(
     asked = present(request.settings)
     adapter = asked.pop("lora", None)
     given = replace(
-        _given(model, asked),
+        given_with(model, asked),
         pictures=request.pictures,
         mask=request.mask,
         voices=request.voices,
@@ -66,7 +66,7 @@ def resolve_settings(
 def resolve_defaults(model: Model, operator: Mapping[str, Any]) -> Settings:
     """The settings of a request that gives none: the operator's, over the model card's, over the pipeline's."""
     asked = present(operator)
-    given = _given(model, asked)
+    given = given_with(model, asked)
     settings = _fitted(_merged(model, model.card, asked | {"prompt": ""}), given)
     return _with_warnings(settings, asked, given)
 
@@ -104,7 +104,8 @@ def present(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _given(model: Model, asked: dict[str, Any]) -> Given:
+def given_with(model: Model, asked: Mapping[str, Any]) -> Given:
+    """What the hooks see of a request that has these settings, and no inputs."""
     names = frozenset(model.family.settings.aliases.get(name, name) for name in asked)
     return Given(model.checkpoint, model.token_side, names)
 

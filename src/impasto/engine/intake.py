@@ -11,10 +11,9 @@ from typing import Any
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from impasto.catalog.inputs import Given
 from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import Model
-from impasto.catalog.resolve import present, resolve_defaults, resolve_settings, validated
+from impasto.catalog.resolve import given_with, present, resolve_defaults, resolve_settings, validated
 from impasto.catalog.set_aside import check_values, dropped_settings, lacks_its_input, vllm_omni_values
 from impasto.config.ceilings import MAX_OUTPUTS
 from impasto.config.engine import EngineConfig
@@ -86,7 +85,7 @@ class Intake:
         adjusted: dict[str, Any] = {}
         if self._sets_aside:
             asked = present(applied.settings)
-            adjusted = vllm_omni_values(self._model, self.defaults, asked, self._given(asked))
+            adjusted = vllm_omni_values(self._model, self.defaults, asked, given_with(self._model, asked))
             applied = replace(applied, settings=applied.settings | adjusted, mask=_mask_at_the_pictures_size(request))
         try:
             jobs = self._jobs(request_id, applied)
@@ -109,7 +108,8 @@ class Intake:
         """The settings of the request that cannot apply, and that vLLM-Omni would drop."""
         asked = present(request.settings)
         own = _without(asked, _Urgency.model_fields)
-        given = replace(self._given(own), pictures=request.pictures, control=request.control, video=request.video)
+        given = given_with(self._model, own)
+        given = replace(given, pictures=request.pictures, control=request.control, video=request.video)
         dropped = lacks_its_input(self._model, own, given)
         if self._keeps_order and validated(self._model, _Urgency, asked) != _Urgency():
             dropped |= asked.keys() & _Urgency.model_fields.keys()
@@ -119,15 +119,11 @@ class Intake:
     def _applicable_defaults(self, operator: dict[str, Any]) -> dict[str, Any]:
         if not self._sets_aside:
             return operator
-        dropped = dropped_settings(self._model, resolve_defaults(self._model, {}), operator, self._given(operator))
+        given = given_with(self._model, operator)
+        dropped = dropped_settings(self._model, resolve_defaults(self._model, {}), operator, given)
         for name in sorted(dropped):
             logger.warning("default_sampling_params: setting aside %.80r, which has no effect on this model", name)
         return _without(operator, dropped)
-
-    def _given(self, asked: Mapping[str, Any]) -> Given:
-        aliases = self._model.family.settings.aliases
-        names = frozenset(aliases.get(name, name) for name in asked)
-        return Given(self._model.checkpoint, self._model.token_side, names)
 
     def _mention_the_choice(self, error: RequestError, request: Request) -> None:
         """Adds to a refusal that the other mode would have taken the setting, if the operator has chosen neither."""

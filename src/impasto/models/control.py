@@ -18,7 +18,7 @@ from impasto.models.family import Branch, Denoiser, Encoded, Encoder, Preparatio
 from impasto.models.loader import Loader
 from impasto.models.modulation import STEPS_AT_ONCE, StepModulation
 from impasto.models.residuals import NO_RESIDUALS, Control, ControlledBranch, Residuals
-from impasto.models.sampling import generator_of
+from impasto.models.sampling import generator_of, sample_of
 from impasto.request import Noise
 from impasto.tensors import to_device
 from impasto.weights.packed import Packed
@@ -116,8 +116,7 @@ class ControlDenoiser(Denoiser[Any]):
             return (yield from super().preparation(settings, encoded, noise))
         latents = encoded.control
         if self.samples_control:
-            drawn, noise = _draw_first(noise, latents)
-            latents = latents + encoded.control_deviation * drawn
+            latents, noise = _sampled_first(encoded, noise)
         state = yield from super().preparation(settings, encoded, noise)
         scale = torch.full((), settings.controlnet_conditioning_scale, dtype=self.dtype, device=self.device)
         return ControlledState(**vars(state), control=self.control_inputs(state, encoded, latents), control_scale=scale)
@@ -168,9 +167,9 @@ class ControlDenoiser(Denoiser[Any]):
         return StepModulation(table[row], table[-1])
 
 
-def _draw_first(noise: Noise, like: Tensor) -> tuple[Tensor, Noise]:
-    """The generator's first draw, and the noise from there on: stock samples the control picture before all else."""
-    generator = generator_of(noise, like.device)
+def _sampled_first(encoded: ControlledEncoded, noise: Noise) -> tuple[Tensor, Noise]:
+    """A sample of the control picture's latents, and the noise from there on: stock draws it before all else."""
+    generator = generator_of(noise, encoded.control.device)
     for _ in range(2 * noise.skip + 1):  # each earlier output has drawn this, and its latents
-        drawn = torch.randn(like.shape, generator=generator, dtype=like.dtype, device=generator.device)
-    return to_device(drawn, like.device), replace(noise, state=generator.get_state().numpy().tobytes(), skip=0)
+        sample = sample_of(encoded.control, encoded.control_deviation, generator)
+    return sample, replace(noise, state=generator.get_state().numpy().tobytes(), skip=0)
