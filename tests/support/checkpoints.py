@@ -2,9 +2,8 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,21 +12,10 @@ import torch
 
 from tests.support import native
 from tests.support import tiny_pipelines as tiny
+from tests.support.families import Family, collected
 from tests.support.published import SD3, WAN_I2V, published_index, restore_configs
 from tests.support.random_weights import randomise
 from tests.support.text_encoders import WIDTH, Parts
-
-
-@dataclass(frozen=True)
-class Family:
-    pipeline: str  # diffusers class name
-    parts: Callable[[], Parts]  # its constructor arguments
-    request: Parts  # settings of a small valid request, less prompt, seed and pictures
-    pictures: int = 0  # the most that the tests give it
-    token_side: int = 16
-    voices: int = 0  # the most that the tests give it
-    write: Callable[[Parts, Path], None] | None = None  # where diffusers has no pipeline to save it
-
 
 _STEPS: Parts = dict(num_inference_steps=4)
 _SIZE: Parts = dict(_STEPS, height=96, width=128)  # not square, so swapped axes show
@@ -60,6 +48,7 @@ MATRIX: dict[str, Family] = {
     "wan22": Family("WanPipeline", partial(tiny.wan, two_stage=True), dict(_WAN, guidance_scale_2=3.0)),
     "wan21-i2v": Family("WanImageToVideoPipeline", _WAN_I2V, _WAN, 1),
     "ltx2": Family("LTX2Pipeline", tiny.ltx2, _LTX, token_side=32),
+    **collected("MATRIX"),
 }
 VARIANTS: dict[str, Family] = {
     "qwen-edit-2509": Family("QwenImageEditPlusPipeline", partial(tiny.qwen, sees=True), _EDIT, 2),
@@ -75,6 +64,7 @@ VARIANTS: dict[str, Family] = {
     "ltx23": Family(
         "LTX2Pipeline", partial(tiny.ltx2, later=True), dict(_LTX, spatio_temporal_guidance_blocks=[1]), 0, 32
     ),
+    **collected("VARIANTS"),
 }
 # The families that diffusers lacks. They are in the layout matrix too.
 _HUNYUAN = partial(Family, "HunyuanImage3ForCausalMM", token_side=4)
@@ -140,6 +130,15 @@ def _isolated() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _save(kind: type, parts: Parts, folder: Path) -> None:
+    if issubclass(kind, df.ModularPipeline):
+        pipeline = kind()
+        pipeline.update_components(**parts)
+    else:
+        pipeline = kind(**parts)
+    pipeline.save_pretrained(str(folder))
+
+
 def build(family: str, root: Path) -> Path:
     """Write the checkpoint under root unless it is there already. Delete it to force a rebuild."""
     spec, target = FAMILIES[family], root / _FOLDERS.get(family, family)
@@ -155,7 +154,7 @@ def build(family: str, root: Path) -> Path:
         if spec.write:
             spec.write(parts, staged)
         else:
-            getattr(df, spec.pipeline)(**parts).save_pretrained(staged)
+            _save(getattr(df, spec.pipeline), parts, staged)
             restore_configs(parts, staged)
         if family in _INDEXES:
             (staged / "model_index.json").write_text(json.dumps(published_index(_INDEXES[family]), indent=2))

@@ -12,7 +12,11 @@ Config = dict[str, Any]
 
 FOLDER = Path(__file__).parent.parent / "released"
 WAN_I2V, SD3 = "Wan2.1-I2V-14B-720P-Diffusers", "stable-diffusion-3-medium-diffusers"
-_FILES = {"scheduler": "scheduler_config.json", "image_processor": "preprocessor_config.json"}
+_FILES = {
+    "scheduler": "scheduler_config.json",
+    "audio_scheduler": "scheduler_config.json",
+    "image_processor": "preprocessor_config.json",
+}
 
 
 def config_file(component: str) -> str:

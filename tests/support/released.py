@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from impasto.families.dreamid.checkpoint import OTHER_SIZES
+from tests.support.families import collected
 from tests.support.native import HUNYUAN
 from tests.support.published import SD3, WAN_I2V, changed, config_file, published
 
@@ -97,6 +98,7 @@ RELEASED = {
     ),
     "wan21": (_WAN | dict(transformer=_WAN_SMALL), dict(height=480, width=832, num_frames=81)),
     "wan22": (_WAN | dict(transformer=_WAN_22, transformer_2=_WAN_22), dict(height=720, width=1280, num_frames=81)),
+    **collected("RELEASED"),
 }
 
 

@@ -4,6 +4,7 @@ import base64
 import inspect
 import io
 from contextlib import nullcontext
+from pathlib import Path
 from unittest.mock import patch
 
 import av
@@ -14,6 +15,7 @@ import transformers
 from PIL import Image
 
 from impasto.media.videos import encode_video
+from tests.support.families import collected
 
 diffusers.utils.logging.disable_progress_bar()
 transformers.utils.logging.disable_progress_bar()
@@ -31,15 +33,30 @@ def _working_size(pipe, settings, takes_size):
     return nullcontext()
 
 
+# By the pipeline's class, where its arguments differ from our settings: a function of the pipeline and the keywords
+# `prompt`, `generator`, `output_type`, `pictures` and the settings. Item 0 of its result is the batch of outputs.
+STOCK_CALLS = collected("STOCK_CALLS")
+
+
+def _load(folder, dtype):
+    if not Path(folder, "model_index.json").is_file():
+        pipe = diffusers.ModularPipeline.from_pretrained(str(folder))
+        pipe.load_components(dtype=dtype, local_files_only=True)
+        return pipe
+    index = diffusers.DiffusionPipeline.load_config(folder)
+    absent = {name: None for name, entry in index.items() if entry == [None, None]}
+    return diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, local_files_only=True, **absent)
+
+
 class Stock:
     def __init__(self, folder, dtype=torch.float32):
-        index = diffusers.DiffusionPipeline.load_config(folder)
-        absent = {name: None for name, entry in index.items() if entry == [None, None]}
-        self.pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, local_files_only=True, **absent)
+        self.pipe = _load(folder, dtype)
         self.pipe.set_progress_bar_config(disable=True)
 
     def call(self, prompt, seed, output_type, pictures=(), **settings):
         pipe, generator = self.pipe, torch.Generator("cpu").manual_seed(seed)
+        if own := STOCK_CALLS.get(type(pipe).__name__):
+            return own(pipe, prompt=prompt, generator=generator, output_type=output_type, pictures=pictures, **settings)
         if pictures and isinstance(pipe, diffusers.WanPipeline):  # TI2V-5B's other pipeline
             pipe = diffusers.WanImageToVideoPipeline(**pipe.components, expand_timesteps=True)
             pipe.set_progress_bar_config(disable=True)

@@ -112,6 +112,32 @@ def qwen_vl(**text_size: Any) -> Parts:
     return dict(tokenizer=tokenizer, text_encoder=made(tf.Qwen2_5_VLForConditionalGeneration, config))
 
 
+def qwen3_vl(cls: Any, layers: int = 2, model: str = "Qwen3-VL-4B") -> Any:
+    """The text encoder alone. It goes with `qwen_tokenizer` or `qwen3_vl_processor`."""
+    tokenizer = qwen_tokenizer()
+    token_id = tokenizer.convert_tokens_to_ids
+    rope = "rope_scaling" if "rope_scaling" in published(f"{model}/text_encoder")["text_config"] else "rope_parameters"
+    text = decoder_sizes(layers) | _qwen_ends(tokenizer) | {rope: dict(mrope_section=[2, 1, 1])}
+    vision = dict(depth=2, hidden_size=WIDTH, intermediate_size=WIDTH, num_heads=4, out_hidden_size=WIDTH)
+    config = published(
+        f"{model}/text_encoder",
+        architectures=[cls.__name__],
+        text_config=text,
+        vision_config=dict(vision, num_position_embeddings=64, deepstack_visual_indexes=[0]),
+        image_token_id=token_id("<|image_pad|>"),
+        video_token_id=token_id("<|video_pad|>"),
+        vision_start_token_id=token_id("<|vision_start|>"),
+        vision_end_token_id=token_id("<|vision_end|>"),
+    )
+    return made(cls, config)
+
+
+def qwen3_vl_processor(most_pixels: int = 128 * 128) -> Any:
+    options = dict(patch_size=16, size={"shortest_edge": 32 * 32, "longest_edge": most_pixels})
+    images, videos = tf.Qwen2VLImageProcessor(**options), tf.Qwen3VLVideoProcessor(**options)
+    return tf.Qwen3VLProcessor(images, qwen_tokenizer(), videos, chat_template=CHATML)
+
+
 def qwen3(cls: Any, layers: int, model: str = "Z-Image-Turbo") -> Parts:
     tokenizer = qwen_tokenizer()
     config = published(f"{model}/text_encoder", **decoder_sizes(layers), **_qwen_ends(tokenizer))

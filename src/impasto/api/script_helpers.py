@@ -52,7 +52,7 @@ def get_hf_file_to_dict(file_name: str, model: ModelName, revision: str | None =
 
 def get_extra_body_params(model_class_name: str | None) -> frozenset[str]:
     """The names that a family takes in `extra_args`. It is empty for a stock pipeline, and scripts then pass all."""
-    if (family := installed().families.get(model_class_name or "")) is None:
+    if (family := installed().family_of(model_class_name or "")) is None:
         return frozenset()
     return frozenset({*family.settings.model_fields, *family.settings.aliases, "lora"} - {"prompt"})
 

@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Self
 
 from impasto.catalog import hub
 from impasto.catalog.headers import Entry, read_header
+from impasto.catalog.modular_index import INDEX as INDEX
+from impasto.catalog.modular_index import INDEXES, in_plain_form, index_name
 from impasto.catalog.sources import PICKLE_SUFFIXES, SMALL_SUFFIXES, Source, read_json
 from impasto.catalog.weight_names import variant_of
 from impasto.errors import CheckpointError
 
-INDEX = "model_index.json"
 CONTROLNET = "controlnet"
 DENOISERS = ("transformer", "transformer_2")
 _WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
@@ -27,7 +28,7 @@ def has_weights(component: str) -> bool:
 
 
 def config_name(component: str) -> str:
-    return "scheduler_config.json" if component == "scheduler" else "config.json"
+    return "scheduler_config.json" if component.endswith("scheduler") else "config.json"
 
 
 def _names_a_class(entry: Any) -> bool:
@@ -75,10 +76,20 @@ class Checkpoint:
     distilled: bool | None = field(default=None, kw_only=True)  # where that is known better than the index knows it
 
     def read(self, name: str) -> dict[str, Any]:
-        """A JSON file, by its path inside the folder or by an absolute one."""
+        """A JSON file, by its path inside the folder or by an absolute one. `INDEX` stands for either kind of index."""
         if name not in self._json_cache:
-            self._json_cache[name] = read_json(self.folder / name)
+            content = in_plain_form(read_json(self.index_file)) if name == INDEX else read_json(self.folder / name)
+            self._json_cache[name] = content
         return deepcopy(self._json_cache[name])
+
+    @property
+    def index_file(self) -> Path:
+        return self.folder / index_name(self.folder, read_json)
+
+    @property
+    def is_modular(self) -> bool:
+        """Whether its index names a modular pipeline."""
+        return self.pipeline.endswith("ModularPipeline")
 
     @property
     def pipeline(self) -> str:
@@ -87,7 +98,7 @@ class Checkpoint:
 
     def is_there(self) -> bool:
         """Whether the folder or the repository holds a checkpoint in this class's layout."""
-        return (self.folder / INDEX).is_file()
+        return any((self.folder / name).is_file() for name in INDEXES)
 
     def fetch(self, patterns: list[str]) -> None:
         """Downloads the files that match, if the checkpoint is on the hub."""

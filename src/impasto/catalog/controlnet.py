@@ -22,7 +22,7 @@ NONE = "none"  # as the setting: do without the ControlNet of the model's own fo
 
 def family_of(checkpoint: Checkpoint, config: EngineConfig) -> FamilySpec | None:
     """The family that runs the checkpoint. A ControlNet pipeline has one only if that can run its ControlNet."""
-    if family := installed().families.get(checkpoint.pipeline):
+    if family := installed().family_of(checkpoint.pipeline):
         return family
     for family in _controllable():
         assert family.controlnet is not None

@@ -24,6 +24,7 @@ class FamilySpec:
 
     name: str
     pipeline: str  # the class that a checkpoint's index names; or, where it has none, `Checkpoint.pipeline`
+    other_pipelines: tuple[str, ...] = ()  # further classes whose checkpoints it runs, such as a modular twin
     implementation: str  # package.module:Name, imported by workers only
     settings: type[Settings]
     token_side: Callable[[Checkpoint], int] = image_vae_token_side  # pixels along one side of a token

@@ -15,6 +15,7 @@ from impasto.catalog.families import DEMO, FamilySpec
 from impasto.catalog.headers import is_gguf, refuse_unreadable_format
 from impasto.catalog.hub_access import with_configured_hub
 from impasto.catalog.lora import Lora, startup_loras
+from impasto.catalog.modular_index import INDEXES
 from impasto.catalog.other_models import warn_of_other_models
 from impasto.catalog.pipeline import LACKS, card_of, describe_pipeline, settings_of
 from impasto.catalog.registry import installed
@@ -180,13 +181,13 @@ def _find_checkpoint(config: EngineConfig) -> Checkpoint:
     folder = DEMO_FOLDER if name == DEMO else Path(name).expanduser()
     repo = None if folder.is_dir() else name
     if repo:
-        folder = hub.download(repo, config.revision, [INDEX])
+        folder = hub.download(repo, config.revision, list(INDEXES))
     elif is_cache_folder(folder):
         folder = cached_snapshot(folder, config.revision)
     elif config.revision is not None:
         raise ConfigError(f"revision applies to a hub id, and {name!r} is a folder")
-    if (folder / INDEX).is_file():
-        return Checkpoint(folder.absolute(), repo)
+    if (checkpoint := Checkpoint(folder.absolute(), repo)).is_there():
+        return checkpoint
     for family in installed().families.values():
         if family.checkpoint and (checkpoint := family.checkpoint(folder.absolute(), repo)).is_there():
             return checkpoint

@@ -29,6 +29,11 @@ class Registry:
         for fault in self.faults:
             logger.warning("%s", fault)
 
+    def family_of(self, pipeline: str) -> FamilySpec | None:
+        """The family that runs the checkpoints of a pipeline's class."""
+        others = (family for family in self.families.values() if pipeline in family.other_pipelines)
+        return self.families.get(pipeline) or next(others, None)
+
     @property
     def architectures(self) -> list[Architecture]:
         by_name = {each.architecture.name: each.architecture for each in self.families.values() if each.architecture}
@@ -37,7 +42,7 @@ class Registry:
     def releases_of(self, architecture: Architecture, pipeline: str | None = None) -> Releases:
         """The released models of an architecture: those of the pipeline if it is one of them, or else all."""
         relatives = [family for family in self.families.values() if family.architecture == architecture]
-        chosen = [family for family in relatives if family.pipeline == pipeline] or relatives
+        chosen = [family for family in relatives if pipeline in (family.pipeline, *family.other_pipelines)] or relatives
         return {hub_id: release for family in chosen for hub_id, release in family.releases.items()}
 
     def original_layout(self, class_name: str) -> OriginalLayout | None:

@@ -121,12 +121,21 @@ def ignored_keys(checkpoint: Checkpoint) -> list[str]:
 def _diffusers_configs(checkpoint: Checkpoint) -> Iterator[tuple[Path, dict[str, Any], set[str]]]:
     """Each file, its content and the keys that are known. transformers' configs take any key, so they are left out."""
     if pipeline := getattr(diffusers, checkpoint.pipeline, None):
-        yield checkpoint.folder / INDEX, checkpoint.read(INDEX), _arguments(pipeline)
+        yield checkpoint.index_file, checkpoint.read(INDEX), _index_keys(checkpoint, pipeline)
     for component in checkpoint.components():
         file = config_path(checkpoint, component)
         known = _known_keys(checkpoint, component)
         if known is not None and file.is_file():
             yield file, checkpoint.config(component), known
+
+
+def _index_keys(checkpoint: Checkpoint, pipeline: Any) -> set[str]:
+    """The components and the options that the pipeline reads from its index."""
+    if not checkpoint.is_modular:
+        return _arguments(pipeline)
+    named = getattr(diffusers, str(checkpoint.read(INDEX).get("_blocks_class_name")), None)
+    blocks = (named or getattr(diffusers, pipeline.default_blocks_name))()
+    return {spec.name for spec in (*blocks.expected_components, *blocks.expected_configs)}
 
 
 def _known_keys(checkpoint: Checkpoint, component: str) -> set[str] | None:

@@ -57,7 +57,8 @@ class QwenVl(nn.Module):
         self._device = loader.device
         self._world = loader.mesh.world
 
-    def plain(self, text: str) -> str:
+    @staticmethod
+    def plain(text: str) -> str:
         """A user's text, without the tokens that would claim it holds a picture."""
         for token in ("<|image_pad|>", "<|video_pad|>"):
             text = text.replace(token, token.replace("|", " "))
