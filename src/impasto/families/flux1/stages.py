@@ -1,5 +1,7 @@
 """FLUX.1: T5 gives the text's tokens, and CLIP and the guidance scale join the time."""
 
+from typing import Any
+
 import diffusers
 import torch
 import transformers
@@ -7,15 +9,15 @@ from torch import Tensor, nn
 
 from impasto.families.flux1.settings import Flux1Settings
 from impasto.models.encoders import t5
-from impasto.models.family import Condition, Encoded, Encoder, Stages, guide
-from impasto.models.joint import Grid, JointDenoiser, PackedImageDecoder, stock_transformer
+from impasto.models.family import Condition, Encoded, Stages, guide
+from impasto.models.joint import Grid, JointDenoiser, JointEncoder, PackedImageDecoder, stock_transformer
 from impasto.models.joint_blocks import JointTransformer
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import Schedule, even_sigmas, size_shift
 
 
-class Flux1Encoder(Encoder[Flux1Settings]):
+class Flux1Encoder(JointEncoder[Flux1Settings]):
     """CLIP and T5, each of which may get its own prompt."""
 
     def __init__(self, loader: Loader) -> None:
@@ -25,7 +27,7 @@ class Flux1Encoder(Encoder[Flux1Settings]):
         self.clip = loader.text_encoder(transformers.CLIPTextModel)
         self.text_encoder = t5(loader, "text_encoder_2")
 
-    def encode(self, settings: Flux1Settings) -> Encoded:
+    def encode_prompts(self, settings: Flux1Settings) -> Encoded:
         t5_prompts = (settings.prompt_2, settings.negative_prompt_2)
         pairs = [
             self.cached(self.encode_prompt, prompt, t5_prompt or prompt, settings.max_sequence_length)
@@ -48,13 +50,16 @@ class Flux1Denoiser(JointDenoiser[Flux1Settings]):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        stock = stock_transformer(loader, diffusers.FluxTransformer2DModel)
+        stock = self.stock_transformer(loader)
         timing = stock.time_text_embed
         self.rope_widths = stock.config.axes_dims_rope
         self.embed_text = loader.load_text_side(stock.context_embedder)
         self.embed_pooled = loader.load_text_side(timing.text_embedder)
         self.embed_guidance = loader.load_text_side(timing.guidance_embedder) if stock.config.guidance_embeds else None
         self.networks = nn.ModuleList([loader.load_transformer(JointTransformer.like_flux(loader, stock, timing))])
+
+    def stock_transformer(self, loader: Loader) -> Any:
+        return stock_transformer(loader, diffusers.FluxTransformer2DModel)
 
     def schedule(self, settings: Flux1Settings, image_tokens: int) -> Schedule:
         steps = settings.num_inference_steps
@@ -63,7 +68,9 @@ class Flux1Denoiser(JointDenoiser[Flux1Settings]):
         return Schedule(steps, even_sigmas(steps), mu, yields_spacing=is_plain)
 
     def conditions(self, settings: Flux1Settings, encoded: Encoded, grids: list[Grid]) -> list[Condition]:
-        image_rope = rope_table(grid(range(1), *map(range, grids[0]), device=self.device), self.rope_widths)
+        # The first axis tells a reference from the output.
+        positions = [grid(range(n, n + 1), *map(range, sides), device=self.device) for n, sides in enumerate(grids)]
+        image_rope = rope_table(torch.cat(positions), self.rope_widths)
         text_rope = rope_table(torch.zeros(settings.max_sequence_length, 3, device=self.device), self.rope_widths)
         guidance: Tensor | float = 0.0
         if self.embed_guidance is not None:
