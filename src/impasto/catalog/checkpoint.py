@@ -1,5 +1,6 @@
 """A checkpoint on disk, in the diffusers folder layout. Subclasses present other layouts as the same components."""
 
+import logging
 import zipfile
 from collections.abc import Mapping
 from copy import deepcopy
@@ -11,10 +12,12 @@ from typing import Any, ClassVar, Self
 from impasto.catalog import hub
 from impasto.catalog.headers import Entry, read_header
 from impasto.catalog.modular_index import INDEX as INDEX
-from impasto.catalog.modular_index import INDEXES, in_plain_form, index_name
-from impasto.catalog.sources import PICKLE_SUFFIXES, SMALL_SUFFIXES, Source, read_json
+from impasto.catalog.modular_index import INDEXES, Address, addresses, in_plain_form, index_name
+from impasto.catalog.sources import PICKLE_SUFFIXES, SMALL_SUFFIXES, Source, find_source, read_json
 from impasto.catalog.weight_names import variant_of
 from impasto.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
 
 CONTROLNET = "controlnet"
 DENOISERS = ("transformer", "transformer_2")
@@ -73,6 +76,7 @@ class Checkpoint:
     replaced: Mapping[str, Replacement] = field(default_factory=dict, kw_only=True)
     left_out: frozenset[str] = field(default=frozenset(), kw_only=True)  # named by the index, and never read
     listing: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)  # the repository's files
+    homes: Mapping[str, Source] = field(default_factory=dict, kw_only=True)  # of those not in a folder of their name
     distilled: bool | None = field(default=None, kw_only=True)  # where that is known better than the index knows it
 
     def read(self, name: str) -> dict[str, Any]:
@@ -108,12 +112,37 @@ class Checkpoint:
     def with_configs(self) -> Self:
         """Fetches all but the weights."""
         self.fetch([f"{part}/*{suffix}" for part in self.components() for suffix in SMALL_SUFFIXES])
-        return replace(self, listing=hub.list_files(self.repo, self.folder.name)) if self.repo else self
+        listed = replace(self, listing=hub.list_files(self.repo, self.folder.name)) if self.repo else self
+        if not self.has_index:
+            return listed
+        found = {part: listed._find(part, address) for part, address in addresses(read_json(self.index_file)).items()}
+        return replace(listed, homes={part: home for part, home in found.items() if home != listed.home(part)})
+
+    def _find(self, component: str, address: Address) -> Source:
+        """Where a component of a modular index is, with its small files fetched.
+
+        A copy of a repository keeps the addresses of the original, so as in stock its own files come first.
+        """
+        own = Source(self.folder, address.subfolder or component, self.repo, self.listing)
+        try:
+            if not own.file_names() and address.model not in ("", self.repo):
+                own = find_source(address.model, address.revision)
+                own = own.child(address.subfolder) if address.subfolder else own
+        except CheckpointError as error:  # no fault yet: the component may be replaced, or never read
+            logger.warning("%s keeps its %r elsewhere, but %s", self.index_file, component, error)
+        if own != self.home(component):
+            own.fetch_small_files()
+        return own
+
+    def home(self, component: str) -> Source:
+        """The folder of the checkpoint's own component, whatever replaces it."""
+        return self.homes.get(component) or Source(self.folder, component, self.repo, self.listing)
 
     def fetch_weights(self, components: list[str]) -> None:
-        self.fetch([file for part in components if part not in self.replaced for file in self.weight_names(part)])
+        inside = [part for part in components if part not in self.replaced and part not in self.homes]
+        self.fetch([file for part in inside for file in self.weight_names(part)])
         for part in components:
-            if source := self._own_weights(part):
+            if source := self._own_weights(part) or self.homes.get(part):
                 source.fetch(source.weights(self._library(part)))
 
     def defaults(self) -> dict[str, Any]:
@@ -130,9 +159,9 @@ class Checkpoint:
         for name in (component, *fallbacks):
             if own := self._own_folder(name):
                 return own.path
-            if (self.folder / name / config_name(name)).is_file():
-                return self.folder / name
-        return self.folder / component
+            if (self.home(name).path / config_name(name)).is_file():
+                return self.home(name).path
+        return self.home(component).path
 
     def _own_folder(self, component: str) -> Source | None:
         return self.replaced[component].folder if component in self.replaced else None
@@ -203,9 +232,8 @@ class Checkpoint:
         return entry[0] if entry and _names_a_class(entry) else "diffusers"
 
     def weight_names(self, component: str) -> list[str]:
-        """The paths, inside the folder, of the component's own weights."""
-        source = Source(self.folder, component, self.repo, self.listing)
-        if files := source.weights(self._library(component)):
+        """The paths, inside the root of its home, of the component's own weights."""
+        if files := self.home(component).weights(self._library(component)):
             return [file.name for file in files]
         is_unlisted = self.repo is not None and not self.listing  # then the usual names are worth a try
         return [f"{component}/{stem}.safetensors" for stem in ("diffusion_pytorch_model", "model") if is_unlisted]
@@ -216,8 +244,9 @@ class Checkpoint:
             paths = [file.path for file in source.weights(self._library(component))]
             paths += self.replaced[component].borrowed
         else:
-            where = self.folder / component
-            paths = [self.folder / name for name in self.weight_names(component)]
+            home = self.home(component)
+            where = home.path
+            paths = [home.root / name for name in self.weight_names(component)]
         if not paths:
             raise CheckpointError(f"{where} holds no safetensors weights, and no GGUF or .bin ones")
         return paths

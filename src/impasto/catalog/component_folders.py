@@ -87,7 +87,7 @@ def _base_class(checkpoint: Checkpoint, component: str) -> str:
 def _width_fault(checkpoint: Checkpoint, component: str) -> str | None:
     """Why the component's output does not fit the transformer, if it does not."""
     # A transformer that brings its own config may well take other widths than the base model's.
-    has_own_config = checkpoint.path(checkpoint.denoiser).parent != checkpoint.folder
+    has_own_config = all(checkpoint.path(checkpoint.denoiser) != checkpoint.home(name).path for name in DENOISERS)
     if has_own_config or component in DENOISERS:
         return None
     own = _text_part(checkpoint.config(component))
@@ -131,7 +131,7 @@ def _tokenizer_fault(checkpoint: Checkpoint, component: str, needs_template: boo
 
 
 def _base_file(checkpoint: Checkpoint, component: str, name: str) -> dict[str, Any]:
-    return _json_if_present(checkpoint.folder / component / name)
+    return _json_if_present(checkpoint.home(component).path / name)
 
 
 def _json_if_present(file: Path) -> dict[str, Any]:

@@ -105,11 +105,12 @@ def _with_vision_tower(
     if not keys or any(_VISION in key for key in keys):
         return replacement
     names = checkpoint.weight_names(component)
-    if (checkpoint.folder / (index := f"{component}/model.safetensors.index.json")).is_file():
-        shards = {shard for key, shard in checkpoint.read(index).get("weight_map", {}).items() if _VISION in key}
-        names = [f"{component}/{shard}" for shard in sorted(shards)]
-    checkpoint.fetch(names)
-    files = [path for name in names if (path := checkpoint.folder / name).is_file() and path.suffix == ".safetensors"]
+    home = checkpoint.home(component)
+    if (index := home.path / "model.safetensors.index.json").is_file():
+        shards = {shard for key, shard in checkpoint.read(str(index)).get("weight_map", {}).items() if _VISION in key}
+        names = [home.child(shard).name for shard in sorted(shards)]
+    home.fetch(replace(home, name=name) for name in names)
+    files = [path for name in names if (path := home.root / name).is_file() and path.suffix == ".safetensors"]
     tower = {key for path in files for key in read_header(path).tensors if _VISION in key}
     if not tower:
         raise CheckpointError(

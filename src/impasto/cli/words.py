@@ -97,10 +97,11 @@ def _model_after_list(command: argparse.ArgumentParser, words: list[str]) -> int
 def names_a_model(word: str) -> bool:
     """Whether a word is a hub id, a checkpoint's folder or a file of weights, and so no prompt or value."""
     from impasto.catalog.families import DEMO
+    from impasto.catalog.modular_index import INDEXES
     from impasto.catalog.sources import WEIGHT_SUFFIXES
 
     is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+(:\w+)?", word, re.ASCII)
     if word.endswith(WEIGHT_SUFFIXES) or "models--" in word:
         return True
-    configs = (os.path.expanduser(f"{word}/{name}") for name in ("model_index.json", "config.json"))  # noqa: PTH111
+    configs = (os.path.expanduser(f"{word}/{name}") for name in (*INDEXES, "config.json"))  # noqa: PTH111
     return bool(word == DEMO or is_hub_id or any(map(os.path.isfile, configs)))  # unlike Path's, these take any text

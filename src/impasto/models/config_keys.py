@@ -153,7 +153,7 @@ def _known_keys(checkpoint: Checkpoint, component: str) -> set[str] | None:
 
 def _scheduler_name(checkpoint: Checkpoint) -> str:
     """The scheduler's class. As in stock, the index chooses it for the scheduler that lies beside it."""
-    if checkpoint.has_index and checkpoint.path("scheduler") == checkpoint.folder / "scheduler":
+    if checkpoint.has_index and checkpoint.path("scheduler") == checkpoint.home("scheduler").path:
         return checkpoint.class_name("scheduler")
     return str(checkpoint.config("scheduler").get("_class_name"))
 
