@@ -19,10 +19,10 @@ from impasto.models.sampling import Schedule, draw, pixels_of
 from impasto.request import Noise
 
 
-class KontextDenoiser(Flux1Denoiser):
-    """FLUX.1's denoiser, as Kontext's two pipelines run it."""
+class EditDenoiser(Flux1Denoiser):
+    """FLUX.1's denoiser, as the editors' pipelines run it."""
 
-    samples_canvas = False
+    samples_canvas = False  # Kontext takes the mean, and Fill makes all its draws in `prepare`
 
     def schedule(self, settings: Flux1Settings, image_tokens: int) -> Schedule:
         return replace(super().schedule(settings, image_tokens), yields_spacing=False)
@@ -42,10 +42,8 @@ class FillEncoder(Flux1Encoder):
         return self.vae.distribution_of(pixels.clone(memory_format=torch.channels_last))  # so it rounds as in stock
 
 
-class FillDenoiser(Flux1Denoiser):
+class FillDenoiser(EditDenoiser):
     """Each token also holds the picture with its hole, and the mask's own pixels. The model keeps the rest itself."""
-
-    samples_canvas = False  # `prepare` does, since its three draws follow one another
 
     def stock_transformer(self, loader: Loader) -> Any:
         kind = diffusers.FluxTransformer2DModel
@@ -79,5 +77,5 @@ class FillDenoiser(Flux1Denoiser):
         return self.modulated(state, torch.cat([state.latents[0], state.references], dim=1))
 
 
-Kontext = Stages(Flux1Encoder, KontextDenoiser, PackedImageDecoder)
+Kontext = Stages(Flux1Encoder, EditDenoiser, PackedImageDecoder)
 Fill = Stages(FillEncoder, FillDenoiser, PackedImageDecoder)
