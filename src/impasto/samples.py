@@ -25,7 +25,8 @@ def sample_job(
     silence = Sound(np.zeros((1, 2 * VOICE_RATE), np.float32), VOICE_RATE)
     pictures = [picture] * defaults.picture_counts(model.checkpoint)[0]
     voices = [silence] * defaults.voice_counts[0]
-    request = Request(prompt, asked, pictures=pictures, voices=voices)
+    mask = Image.new("L", picture.size, "white") if defaults.needs_mask else None
+    request = Request(prompt, asked, pictures=pictures, mask=mask, voices=voices)
     if model.has_controlnet and (spec := model.family.controlnet):
         needed = spec.sample_settings(model.checkpoint.config(CONTROLNET))
         request = replace(request, settings=needed | asked, control=picture)

@@ -25,10 +25,10 @@ def test_it_prints_the_difference_and_the_speed_up_of_a_layout():
         assert words in done.stdout
 
 
-def order_for(rank, prompt, seed, pictures=(), **settings):
+def order_for(rank, prompt, seed, pictures=(), mask=None, **settings):
     job, request = (
-        rank.job("", prompt, seed, pictures=pictures, **settings),
-        Request(prompt, settings, pictures=pictures),
+        rank.job("", prompt, seed, pictures=pictures, mask=mask, **settings),
+        Request(prompt, settings, pictures=pictures, mask=mask),
     )
     return StockRun(rank.model.checkpoint.folder, "cpu", "float32", False, job.settings, request, (seed,))
 

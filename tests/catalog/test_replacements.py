@@ -37,7 +37,7 @@ def saved(path, keys):
 @pytest.mark.parametrize("family", [*MATRIX, *VARIANTS, "omnigen2"])
 def test_a_transformers_keys_say_what_its_config_says(family, checkpoint):
     base = opened(checkpoint(family)).checkpoint
-    architecture = installed().families[base.pipeline].architecture
+    architecture = installed().family_of(base.pipeline).architecture
     plain = base.shapes("transformer")
     packed = {
         f"model.diffusion_model.{key}": (shape[0], 1) if len(shape) == 2 else shape for key, shape in plain.items()
@@ -66,7 +66,7 @@ def test_a_transformers_keys_say_what_its_config_says(family, checkpoint):
 )
 def test_the_original_layouts_keys_say_the_same(family, checkpoint):
     base = opened(checkpoint(family)).checkpoint
-    architecture, plain = installed().families[base.pipeline].architecture, base.shapes("transformer")
+    architecture, plain = installed().family_of(base.pipeline).architecture, base.shapes("transformer")
     original = to_original(base.class_name("transformer"), {key: torch.empty(shape) for key, shape in plain.items()})
     shapes = {key: tuple(tensor.shape) for key, tensor in original.items()}
     assert shapes != plain and recognise(shapes) == architecture

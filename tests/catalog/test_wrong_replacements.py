@@ -116,7 +116,7 @@ def test_a_components_folder_alone_is_told_its_flag(component, checkpoint):
         ("qwen-image", "qwen_image_edit_2509_bf16", "Qwen/Qwen-Image-Edit-2509"),
         ("qwen-image", "qwen_image_2512_bf16", None),
         ("qwen-image", "checkpoint-2509", None),
-        ("flux1", "flux1-dev-kontext_fp8_scaled", "FLUX.1 Kontext"),
+        ("flux1", "flux1-dev-kontext_fp8_scaled", "black-forest-labs/FLUX.1-Kontext-dev"),
         ("flux1", "flux1-dev-fulfilled", None),
         ("z-image", "z_image_turbo_bf16", None),
     ],
@@ -133,7 +133,7 @@ def test_one_file_as_both_transformers_is_warned_of(checkpoint, tmp_path, caplog
     assert "given as both transformers" in caplog.text
 
 
-@pytest.mark.parametrize("model", ["Kontext", "Fill", "Canny", "Depth", "Redux"])
+@pytest.mark.parametrize("model", ["Canny", "Depth", "Redux"])
 def test_a_relative_without_a_family_is_refused_alone(model, checkpoint, tmp_path):
     with pytest.raises(CheckpointError, match=f"is of FLUX.1 {model}, which cannot be served"):
         opened(named_copy(checkpoint("flux1"), tmp_path, f"flux1-{model.lower()}-dev"))

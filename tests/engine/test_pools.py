@@ -81,7 +81,7 @@ def test_a_restarted_replica_warms_up_without_an_encoder_of_its_own(pooled, stoc
 def test_every_family_gives_the_same_through_a_pool_of_both_stages(family, checkpoint):
     settings = plain_request(family)
     (expected,) = Rank(checkpoint(family)).outputs([settings])
-    inputs = {name: settings.pop(name) for name in ("prompt", "seed", "pictures", "voices") if name in settings}
+    inputs = {name: settings.pop(name) for name in ("prompt", "seed", "pictures", "mask", "voices") if name in settings}
     flags = dict(dtype="float32", enforce_eager=True, encoder_devices="1", decoder_devices="1")
     with closing(Engine(build_config(model=checkpoint(family), **flags))) as engine:
         engine.started.result()

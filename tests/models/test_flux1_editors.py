@@ -4,6 +4,7 @@ from contextlib import closing
 from functools import cache
 
 import numpy as np
+import openai
 import pytest
 import torch
 from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
@@ -19,9 +20,10 @@ from impasto.request import Noise, Request
 from tests.catalog.test_wrong_replacements import named_copy
 from tests.support.canvases import StockVariant, sample_mask
 from tests.support.rank import Rank
-from tests.support.requests import plain_request, sample_picture
+from tests.support.requests import as_file, plain_request, sample_picture
 from tests.support.selection import slow
-from tests.support.stock import assert_same_picture
+from tests.support.server import Server
+from tests.support.stock import assert_same_picture, decode_picture
 from tests.support.stock_variants import stock_engine
 
 KONTEXT, FILL = "flux1-kontext", "flux1-fill"
@@ -135,6 +137,17 @@ def test_fills_file_and_its_relatives_do_not_stand_in_for_each_other(base, other
     file = named_copy(checkpoint(other), tmp_path, "mine")
     with pytest.raises(CheckpointError, match="in_channels is"):
         open_model(build_config(model=checkpoint(base), transformer_weights_path=file))
+
+
+@pytest.mark.slow
+def test_fill_warms_up_and_takes_its_mask_over_http(checkpoint, stock):
+    edit = dict(prompt="a cat", image=("in.png", as_file(PICTURE)), extra_body=dict(SHORT, seed=1))
+    with Server(checkpoint(FILL), "--enforce-eager", "--dtype=float32") as server:
+        answer = server.openai.images.edit(**edit, mask=("mask.png", as_file(MASK)))
+        with pytest.raises(openai.BadRequestError, match="needs a mask"):
+            server.openai.images.edit(**edit)
+    expected = stock(FILL).pixels("a cat", 1, pictures=[PICTURE], mask=MASK, width=96, height=64, **SHORT)
+    assert_same_picture(decode_picture(answer.data[0].b64_json), expected)
 
 
 PARTLY_CLEAR = Image.fromarray(np.dstack([np.asarray(PICTURE), np.asarray(MASK)]))

@@ -19,11 +19,12 @@ from impasto.models.canvas import white_pixels
 from impasto.models.joint import pack
 from tests.support.canvases import canvas_request, normalised_mean, pixels_at, steered
 from tests.support.loras import assert_applied_both_ways, matrices, save_lora, stock_with
+from tests.support.quantized import quantize
 from tests.support.rank import Rank
 from tests.support.requests import LONG_PROMPT, plain_request
 from tests.support.selection import slow
 from tests.support.stock import Stock, assert_same_picture, levels_apart
-from tests.weights.test_single_files import COMFY, original_of, weights_of
+from tests.weights.test_single_files import COMFY, on_rank, original_of, weights_of
 
 RAW, TURBO = "krea/Krea-2-Raw", "krea/Krea-2-Turbo"
 UNSET = dict(prompt="a cat", seed=0, height=48, width=80, max_sequence_length=96)
@@ -153,6 +154,17 @@ def test_a_turbo_file_over_the_base_model_gets_turbos_schedule(checkpoint, tmp_p
     stock.pipe.register_to_config(is_distilled=True)
     expected = stock.pixels(**UNSET, num_inference_steps=8, guidance_scale=0.0)
     assert_same_picture(Rank(folder, transformer_weights_path=file).one(**UNSET), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fp8-comfy-older", "int8-convrot-header", "gguf-Q8_0"])
+def test_a_quantized_file_under_the_authors_names_is_cut_among_ranks(name, checkpoint, world, tmp_path):
+    folder, request = checkpoint("krea2"), plain_request("krea2", num_inference_steps=2)
+    written = quantize(authors_weights(folder), name, prefix=COMFY)
+    stock = Stock(folder)
+    stock.pipe.transformer.load_state_dict(convert_krea2_transformer_checkpoint_to_diffusers(dict(written.values)))
+    picture = world(2).run(on_rank, folder, written.save(tmp_path / "model"), request)[0]
+    assert_same_picture(picture, stock.pixels(**request))
 
 
 def test_a_lone_file_finds_its_base_by_its_name(checkpoint, tmp_path):

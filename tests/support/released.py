@@ -127,6 +127,10 @@ def write_released(family, tiny, folder, shallow):
     if family == "dreamid":  # whose released sizes are the product's own
         cut = {name: dict(num_layers=2) for name in ("transformer", "text_encoder")}
         (folder / OTHER_SIZES).write_text(json.dumps(cut if shallow else {}))
+    index = folder / "model_index.json"
+    if shallow and index.is_file() and (layers := json.loads(index.read_text()).get("text_encoder_select_layers")):
+        kept = dict(text_encoder_select_layers=[min(layer, 2) for layer in layers])
+        index.write_text(json.dumps(json.loads(index.read_text()) | kept))
     if family == "hunyuan":
         tokens = folder / "tokenizer.json"
         tokens.write_text(tokens.read_text().replace("img_size_64", "img_size_1024"))

@@ -29,7 +29,7 @@ SMALL = dict(width=96, height=64, num_inference_steps=2, max_sequence_length=16)
 @pytest.fixture(scope="module")
 def kontext(checkpoint, tmp_path_factory):
     folder = as_pipeline("FluxKontextPipeline", checkpoint("flux1"), tmp_path_factory.mktemp("kontext") / "model")
-    with stock_engine(folder, max_generated_image_size=LIMIT) as engine:
+    with stock_engine(folder, diffusion_load_format="diffusers", max_generated_image_size=LIMIT) as engine:
         yield engine
 
 

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def unserved_model(source: Source, architecture: Architecture) -> str | None:
-    """The model without a family here that the weights are named after, such as FLUX.1 Kontext."""
+    """The model without a family here that the weights are named after, such as FLUX.1 Depth."""
     clues = weights_clues(source, installed().releases_of(architecture))
     words = {word for clue in clues for word in words_of(clue.name)}
     named = (model for model in architecture.unserved if model.lower() in words)

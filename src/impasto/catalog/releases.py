@@ -51,6 +51,7 @@ class Release:
     brand: str  # the word that the names of all its relatives have
     named: str  # a pattern in the plain names of its copies, and of its later releases
     unless: str = "(?!)"  # a pattern that says that a name is a relative's
+    needs_evidence: bool = False  # a file that may as well be a relative's is taken for the relative's
     facts: Facts = field(default_factory=dict)
     distilled: bool = False
     shift: float | None = None  # its scheduler's, where a relative's differs. A fine-tune may have either

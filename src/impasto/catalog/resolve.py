@@ -50,6 +50,8 @@ def resolve_settings(
     )
     _check_inputs(model.family.settings, given)
     check_control(model.family.settings, given)
+    if model.family.settings.needs_mask and given.mask is None:
+        raise RequestError("this model needs a mask", param="mask")
 
     merged = _merged(model, defaults.model_dump(exclude_unset=True), asked | {"prompt": request.prompt})
     merged, given = with_canvas(merged, given)

@@ -97,6 +97,7 @@ class Settings(BaseModel):
     voice_counts: ClassVar[range] = range(1)
     cfg_scale_name: ClassVar[str] = "guidance_scale"  # the setting that turns the negative branch on
     takes_mask: ClassVar[bool] = False
+    needs_mask: ClassVar[bool] = False
     read_by_vllm_omni: ClassVar[frozenset[str]] = frozenset()  # it lacks them, and they are never set aside
     transparent: ClassVar[bool] = False  # its pictures have an alpha channel
     text_in_sequence: ClassVar[bool] = True  # its text passes through the blocks; not so for cross-attention

@@ -6,7 +6,7 @@ from impasto.catalog.all_in_one import UNPREFIXED, keys_by_component
 from impasto.catalog.architectures import Architecture
 from impasto.catalog.cards import NO_CARD, find_card
 from impasto.catalog.checkpoint import DENOISERS, Facts
-from impasto.catalog.clues import Shortlist, fact_clues, source_clues
+from impasto.catalog.clues import Clue, Shortlist, fact_clues, source_clues
 from impasto.catalog.file_kinds import recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.other_models import unserved_model
@@ -69,6 +69,7 @@ def _base_of(source: Source, architecture: Architecture, facts: Facts, releases:
         facts = facts | {"two_stages": True}
     shortlist = Shortlist(ids)
     shortlist.narrow([*fact_clues(facts, releases), *source_clues(source, releases)])
+    shortlist.narrow([Clue("default", frozenset(each for each in ids if not releases[each].needs_evidence))])
     if len(shortlist.ids) > 1:
         raise CheckpointError(
             f"{source} is a {architecture.name} transformer, and neither its keys nor its name say of which model;"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch import Tensor
@@ -51,6 +52,8 @@ class Stored(ABC):
             return self
         # A linear layer may be stored as a 1 x 1 convolution, and GGUF drops leading ones.
         if [size for size in shape if size != 1] == [size for size in self.shape if size != 1]:
+            return Reshaped(self.raw, shape, self)
+        if self.shape == (prod(shape),):  # a table, with its rows end to end
             return Reshaped(self.raw, shape, self)
         return None
 

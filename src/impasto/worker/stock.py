@@ -14,7 +14,7 @@ import torch
 from impasto.errors import ConfigError, GenerationError, ImpastoError, one_line
 from impasto.messages import StockRun
 
-_STOCK_NAMES = {"fps": "frame_rate", "model_fps": "frame_rate"}
+_STOCK_NAMES = {"fps": "frame_rate", "model_fps": "frame_rate", "auto_resize": "_auto_resize"}
 _NO_EFFECT_ON_PIXELS = {"fps", "frame_rate", "seconds"}
 
 
@@ -40,12 +40,14 @@ def _arguments(order: StockRun, pipeline: Any) -> dict[str, Any]:
     taken = inspect.signature(pipeline.__call__).parameters
     settings = order.settings.model_dump(exclude_none=True)
     asked = {name for name, value in order.request.settings.items() if value is not None}
-    asked |= {"mask"} if order.request.mask else set()
+    asked |= {"mask"} if order.request.mask and "mask_image" not in taken else set()
     asked |= {"image"} if order.request.pictures else set()
     asked |= {"video"} if order.request.video else set()
     if foreign := sorted(asked - taken.keys() - _NO_EFFECT_ON_PIXELS):
         raise ConfigError(f"the stock pipeline has no argument for {foreign[0]}; leave it out")
     arguments = {own: value for name, value in settings.items() if (own := _STOCK_NAMES.get(name, name)) in taken}
+    if order.request.mask:
+        arguments["mask_image"] = order.request.mask
     pictures = list(order.request.pictures)
     if len(pictures) == 2 and "last_image" in taken:
         arguments["last_image"] = pictures.pop()

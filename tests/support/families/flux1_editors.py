@@ -47,6 +47,11 @@ def _guided(pipe, negative_prompt, scale, length):
 
 
 def _call_fill(pipe, pictures, mask, negative_prompt="", true_cfg_scale=1.0, **settings):
+    scheduler = pipe.scheduler
+    if not hasattr(scheduler, "scale_noise"):  # which the pipeline calls, and only the flow-matching schedulers have
+        scheduler.scale_noise = lambda latents, _, noise: latents.lerp(
+            noise, scheduler.sigmas[scheduler.begin_index or 0]
+        )
     length = settings.get("max_sequence_length", 512)
     with _guided(pipe, negative_prompt, true_cfg_scale, length) if true_cfg_scale > 1 else nullcontext():
         return pipe(image=pictures[0], mask_image=mask, **settings)
