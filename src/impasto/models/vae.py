@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from impasto.accel.channel_norm import use_channel_norms
 from impasto.accel.single_frame import use_frame_convolutions
 from impasto.config.stages import Stage
+from impasto.errors import CheckpointError
 from impasto.models.config_keys import OneOf, config_path, require, with_defaults
 from impasto.models.loader import Loader
 from impasto.models.picture_decoder import PictureDecoder, frame_decoder, kl_decoder
@@ -222,11 +223,11 @@ class _CausalVae(Autoencoder):
 class FrameVae(_CausalVae):
     """Qwen-Image's video VAE, which only ever sees one frame."""
 
-    def __init__(self, loader: Loader) -> None:
-        super().__init__(loader, diffusers.AutoencoderKLQwenImage)
+    def __init__(self, loader: Loader, kind: Any = None) -> None:
+        super().__init__(loader, kind or diffusers.AutoencoderKLQwenImage)
         use_frame_convolutions(self.stock)
-        self.pixel_channels = self.stock.config.input_channels
         if loader.stage is Stage.DECODE:
+            self.pixel_channels = self.stock.decoder.conv_out.out_channels
             self._replace_decoder(frame_decoder(self.stock, loader.compiler))
 
     def distribution_of(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -239,6 +240,23 @@ class FrameVae(_CausalVae):
 
     def _encode(self, pixels: Tensor) -> Tensor:
         return self.stock.quant_conv(self.stock.encoder(pixels))
+
+
+class RgbaVae(FrameVae):
+    """Qwen-Image 2.1's VAE, which has an alpha channel, and a shortcut around each level."""
+
+    def __init__(self, loader: Loader) -> None:
+        kind = diffusers.AutoencoderKLQwenImage21
+        loader.require("vae", kind, in_channels=4, out_channels=4, patch_size=None)
+        super().__init__(loader, kind)
+        if not self.zoom == 2 ** (len(self.stock.config.dim_mult) - 1) == loader.token_side:
+            raise CheckpointError(
+                f"the scale_factor_spatial and the dim_mult of {config_path(loader.checkpoint, 'vae')} must both make"
+                f" a latent of {loader.token_side} pixels across"
+            )
+
+    def denormalise(self, latents: Tensor) -> Tensor:
+        return latents * self._spread + self._mean
 
 
 class VideoVae(_CausalVae):
