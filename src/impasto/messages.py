@@ -122,6 +122,7 @@ class Ready:
     rooms: tuple[Room, ...] = ()  # one for each rank
     step_bytes_per_token: int = 0  # as its warm-up measured them on an accelerator; 0 if it did not
     threads: int = 1  # with which it computes on a CPU
+    prefix_budget: float = float("inf")  # the tokens whose keys and values the jobs of one batch may keep
 
     @property
     def item_bytes(self) -> int:

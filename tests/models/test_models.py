@@ -41,6 +41,8 @@ def test_one_forward_equals_the_stock_transformer(family, rank, stock):
     if family.startswith("ltx"):  # the sound's tokens follow the video's
         sound = seen[0][1][positive_row]
         expected = torch.cat([expected, torch.nn.functional.pad(sound, (0, expected.shape[1] - sound.shape[1]))])
+    if state.conditions[0].prefix_tokens:  # whose predictions come first in stock, and which nothing reads
+        expected = expected[state.conditions[0].prefix_tokens :]
     if expected.ndim == 3:
         expected = expected[:, None]
     if expected.ndim == 4:  # (channels, frames, height, width), where we keep tokens

@@ -134,7 +134,7 @@ def test_next_step_foretells_the_rows_and_the_tokens_that_the_blocks_get(family,
     for request in requests:
         job = rank(family).job("only", **request)
         state = prepare(denoiser, job, stages.encoder.run(job.settings))
-        for _ in range(request["num_inference_steps"]):
+        for _ in range(job.settings.num_inference_steps):
             foretold = denoiser.next_step(state)
             rows = len(denoiser.branches(state))
             take_step(denoiser, state)

@@ -82,19 +82,24 @@ def test_its_vae_on_three_ranks_equals_stocks(mode, size, checkpoint, world):
     world(3).run(check_vae, checkpoint("qwen21"), mode, size)
 
 
-def run_compiled(folder):
+def run_compiled(folder, adapter):
     torch.compiler.reset()
-    rank = Rank(folder, compiled=True, ulysses_degree=2)
+    rank = Rank(folder, compiled=True, ulysses_degree=2, vae_patch_parallel_size=2, lora_dir=adapter.parent)
     warm_up(rank.runner, rank.model)
     with torch.compiler.set_stance("fail_on_recompile"):
-        pictures = rank.run(mixed_requests("qwen21"))
+        pictures = rank.run([*mixed_requests("qwen21"), EDIT | dict(lora={"name": adapter.name})])
     assert rank.compiler.enabled
+    assert rank.compiler.fallbacks.take() == {}
     return pictures
 
 
 @pytest.mark.slow
-def test_a_warm_up_without_pictures_compiles_all_that_an_edit_needs(checkpoint, stock, world):
-    by_rank = world(2).run(run_compiled, checkpoint("qwen21"))
-    for request, pictures in zip(mixed_requests("qwen21"), zip(*by_rank, strict=True), strict=True):
+def test_a_warm_up_without_pictures_compiles_all_that_edits_and_adapters_need(checkpoint, stock, world, tmp_path):
+    folder = checkpoint("qwen21")
+    adapter = save_lora(random_lora(stock("qwen21").pipe), tmp_path / "all.safetensors")
+    by_rank = world(2).run(run_compiled, folder, adapter)
+    expected = [stock("qwen21").pixels(**request) for request in mixed_requests("qwen21")]
+    expected.append(stock_with(folder, EDIT, (adapter, 1.0, {})))
+    for reference, *pictures in zip(expected, *by_rank, strict=True):
         (picture,) = [each for each in pictures if each is not None]
-        assert_same_picture(picture, stock("qwen21").pixels(**request))
+        assert_same_picture(picture, reference)

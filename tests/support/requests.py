@@ -10,7 +10,7 @@ from impasto.request import VOICE_RATE, Sound
 from tests.support.checkpoints import FAMILIES
 
 LONG_PROMPT = "a lighthouse on a cliff at dawn, gulls overhead, thick oil paint"
-_OPTIONAL_PICTURES = ("flux2", "omnigen2", "hunyuan")
+_OPTIONAL_PICTURES = ("flux2", "omnigen2", "hunyuan", "qwen21")
 
 
 def sample_picture(seed=0, size=(128, 96), mode="RGB"):

@@ -17,6 +17,7 @@ from impasto.accel.fallbacks import Fallbacks
 from impasto.errors import one_line
 
 _MOST_GRAPHS = 32
+_MOST_PREFIX_TOKENS = 512  # a graph keeps a copy of its inputs, and a token's keys and values may take half a megabyte
 _MOST_FAILURES = 3  # of a group's captures, in a row
 
 
@@ -141,6 +142,8 @@ class Graphs:
 
     def _suits_a_graph(self, rows: list[Any], group: Any) -> bool:
         if any(getattr(row, "loras", None) for row in rows):  # a graph would outlive the adapters' weights
+            return False
+        if sum(row.condition.prefix_tokens for row in rows if hasattr(row, "condition")) > _MOST_PREFIX_TOKENS:
             return False
         tokens = sum(len(row.tokens) for row in rows)
         return group in self._served and tokens <= self.most_tokens * group.whole.size

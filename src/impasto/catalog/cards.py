@@ -115,6 +115,8 @@ def _clues(checkpoint: Checkpoint, releases: Releases) -> Iterator[Clue]:
     if isinstance(distilled := index.get("is_distilled"), bool):
         alike = frozenset(each for each in releases if releases[each].distilled == distilled)
         yield Clue(f"is_distilled={distilled}", alike)
+    if index.get("sample_sigmas"):
+        yield Clue("its sample_sigmas", frozenset(each for each in releases if releases[each].distilled))
     if checkpoint.repo and (card := find_card(checkpoint.repo, releases)):
         yield Clue("its id", frozenset([card]), checkpoint.repo)
     yield from saved_from

@@ -83,6 +83,7 @@ class Extent(NamedTuple):
     frames: int = 1  # or layers
     input_pixels: int = 0  # of the largest picture that the VAE encodes
     input_frames: int = 1  # of an input video
+    prefix_tokens: int = 0  # whose keys and values the denoiser keeps for every block, over all rows
 
 
 class Settings(BaseModel):

@@ -29,7 +29,7 @@ class MemoryModel:
 
     def peak(self, stage: Stage, load: Load, extent: Extent) -> float:
         if stage is Stage.DENOISE:
-            return self.step(load)
+            return self.step(load) + self.prefix(extent)
         return self.encode(extent) if stage is Stage.ENCODE else self.decode(extent)
 
     def encode(self, extent: Extent) -> float:
@@ -47,6 +47,12 @@ class MemoryModel:
         tensors *= (1 + 1 / tensor) / 2  # every tensor rank has half of them whole
         tensors += self.census.control_residuals
         return tensors * own_tokens * self.census.width * self.census.item_bytes + _JOB_BYTES * load.tokens / load.rows
+
+    def prefix(self, extent: Extent) -> float:
+        """Every block's keys and values, which only tensor parallelism divides, and the pass that makes them."""
+        layout = self.config.parallel_config
+        tensors = 2 * self.census.blocks / layout.tensor_parallel_size + _STEP_TENSORS / layout.world_size
+        return tensors * extent.prefix_tokens * self.census.width * self.census.item_bytes
 
     def decode(self, extent: Extent) -> float:
         """The VAE's pass, or else the finishing of all frames, which every rank of a shared pass holds whole."""

@@ -61,7 +61,8 @@ class VaeMemory:
         if "base_dim" not in config:
             return cls._of_plain_levels(config)
         if not makes_clips:
-            return cls(_Pass(9, 9).times(config["base_dim"]), _Pass(8, 8).times(config["base_dim"]))
+            decoder_channels = config.get("decoder_base_dim") or config["base_dim"]
+            return cls(_Pass(9, 9).times(decoder_channels), _Pass(8, 8).times(config["base_dim"]))
         causal = cls._of_cached_frames(config)
         if not model.has_family:
             return causal

@@ -69,7 +69,13 @@ class CostLimits:
                 continue
             peak = memory.peak(stage, load, extent)
             if stage is Stage.DENOISE and ready.step_bytes_per_token:  # compiled blocks hold less than the formula's
-                peak = min(peak, ready.step_bytes_per_token * load.tokens)
+                peak = min(peak, ready.step_bytes_per_token * load.tokens + memory.prefix(extent))
+            if stage is Stage.DENOISE and peak > room and memory.prefix(extent) > peak / 2:
+                raise RequestError(
+                    f"the prompt and its input images need about {_gib(peak)}, and a worker has {_gib(room)} for them."
+                    f" Give fewer or smaller images, or serve with --tensor-parallel-size; {_OVERRIDE}",
+                    param="image" if job.settings.inputs.references else "prompt",
+                )
             if peak > room:
                 tiled = replace(memory, config=self._config.model_copy(update=dict(vae_use_tiling=True)))
                 remedy = "--vae-use-tiling" if tiled.peak(stage, load, extent) <= room else self._remedy(ready)

@@ -86,6 +86,7 @@ class Replica(GroupState):
         super().started(ready, now)
         self.rendezvous = ready.rendezvous
         self._token_budget = self._config.max_num_batched_tokens or ready.token_budget
+        self.scheduler.prefix_budget = ready.prefix_budget
 
     def next_commands(
         self, now: float, may_sleep: bool, vacancies: float = inf, others_idle: bool = False

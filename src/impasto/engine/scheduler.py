@@ -29,6 +29,7 @@ class Scheduler:
         self.decodes_at_once = decodes_at_once
         self.snapshot_interval = inf
         self.max_loras = inf  # in one step
+        self.prefix_budget = inf  # tokens, whose keys and values the jobs of one step keep
         self.has_loras: Callable[[Task], bool] = lambda task: True  # whether the workers hold a job's adapters
         self.replica = 0
         self.waiting = Queue()
@@ -186,6 +187,8 @@ class Scheduler:
         if task.is_suspect or batch[0].is_suspect:
             return False
         if task.loras and len(set(task.loras).union(*(member.loras for member in batch))) > self.max_loras:
+            return False
+        if self.prefix_budget < inf and sum(each.prefix_tokens for each in (*batch, task)) > self.prefix_budget:
             return False
         return len(batch) < self.max_jobs and tokens <= self.token_budget
 

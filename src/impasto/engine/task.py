@@ -47,6 +47,10 @@ class Task:
         """The adapters that its workers must hold."""
         return {lora.files: lora for lora in self.job.settings.loras}
 
+    @cached_property
+    def prefix_tokens(self) -> int:
+        return self.job.settings.extent.prefix_tokens
+
     @property
     def seconds_left(self) -> float:
         return self.seconds * self.course.steps_left / self.course.steps

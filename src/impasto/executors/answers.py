@@ -16,6 +16,7 @@ def merged_ready(readies: list[Ready]) -> Ready:
     return replace(
         heaviest,
         token_budget=min(ready.token_budget for ready in readies),
+        prefix_budget=min(ready.prefix_budget for ready in readies),
         rooms=tuple(room for ready in readies for room in ready.rooms),
         step_bytes_per_token=max(ready.step_bytes_per_token for ready in readies),
         samples=readies[0].samples,

@@ -80,6 +80,11 @@ class Condition:
         """How many tokens pass through the blocks in this branch."""
         return len(self.image_rope) + len(self.text)
 
+    @property
+    def prefix_tokens(self) -> int:
+        """How many more are only attended to, and are kept as every block's keys and values."""
+        return 0
+
 
 @dataclass(kw_only=True)
 class State(Trajectory, Generic[S]):

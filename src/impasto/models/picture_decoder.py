@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from impasto.accel.compiler import Compiler
 from impasto.models.picture_layers import (
     Attention,
+    Bypassed,
     Convolution,
     GroupNorm,
     Norm,
@@ -67,6 +68,17 @@ class _Builder:
         self._layers.append(Upsample(convolution.weight, self._owed))
         self._owed = convolution.bias.float()
 
+    def bypassed(self, blocks: Sequence[Any], convolution: Any, shortcut: Any) -> None:
+        """Residual blocks and an upsampling, beside a shortcut that repeats channels. Its last frame is the picture."""
+        start = len(self._layers)
+        owed = self._owed.to(convolution.weight.dtype)
+        for block in blocks:
+            self.residual(block)
+        self.upsample(convolution)
+        repeated = torch.arange(shortcut.out_channels * shortcut.factor, device=owed.device) // shortcut.repeats
+        source = repeated.view(shortcut.out_channels, -1, 2, 2)[:, -1].permute(1, 2, 0).contiguous()
+        self._layers[start:] = [Bypassed(self._layers[start:], source, owed)]
+
     def finish(self, norm: Any, convolution: Any) -> PictureDecoder:
         last = Convolution(convolution.weight, convolution.bias)
         return PictureDecoder(self._first, self._layers, self._make_norm(norm, self._owed), last)
@@ -108,8 +120,11 @@ def frame_decoder(stock: Any, compiler: Compiler) -> PictureDecoder:
     builder.attention(attention.norm, inputs, Pointwise(attention.proj.weight, attention.proj.bias))
     builder.residual(after)
     for level in decoder.up_blocks:
+        if shortcut := getattr(level, "avg_shortcut", None):
+            builder.bypassed(level.resnets, level.upsampler.resample[1], shortcut)
+            continue
         for block in level.resnets:
             builder.residual(block)
-        for upsampler in level.upsamplers or ():
+        for upsampler in getattr(level, "upsamplers", None) or ():
             builder.upsample(upsampler.resample[1])  # its convolution over time does not touch a first frame
     return builder.finish(decoder.norm_out, decoder.conv_out)

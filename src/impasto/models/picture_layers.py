@@ -219,6 +219,28 @@ class Residual(nn.Module):
         return self.conv2(change, band).add_(self.shortcut(features))
 
 
+class Bypassed(nn.Module):
+    """Layers that double the picture, added to their input, some of whose channels become each pixel's 2 x 2."""
+
+    source: Tensor
+
+    def __init__(self, layers: Sequence[nn.Module], source: Tensor, owed: Tensor) -> None:
+        """`source` is the input's channel for each of (2, 2, the output's channels)."""
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        self.register_buffer("source", source, persistent=False)
+        self.owed = _weight(owed)
+
+    def forward(self, features: Tensor, band: Band) -> Tensor:
+        output = features
+        for layer in self.layers:
+            output = layer(output, band)
+        height, width, _ = features.shape
+        spread = (features + self.owed).index_select(2, self.source.flatten()).view(height, width, 2, 2, -1)
+        output.view(height, 2, width, 2, -1).add_(spread.transpose(1, 2))
+        return output
+
+
 class Attention(nn.Module):
     """One head of self-attention over the whole picture, added to the input."""
 

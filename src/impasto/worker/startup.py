@@ -4,6 +4,7 @@ import gc
 import logging
 import socket
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -147,7 +148,7 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
         step_bytes_per_token=0 if device.type == "cpu" else measured.bytes_per_token,
         threads=torch.get_num_threads(),
     )
-    return runner, lanes, ready
+    return runner, lanes, with_prefix_budget(ready, measured)
 
 
 def _join_replica(launch: Launch, device: torch.device) -> Mesh:
@@ -179,6 +180,13 @@ def _token_budget(config: EngineConfig, device: torch.device, measured: Measurem
     if Stage.DECODE in lanes.stages:
         spare -= min(measured.decode_bytes, spare // 2)
     return max(1, min(spare // measured.bytes_per_token, _GPU_TOKEN_BUDGET * sharing))
+
+
+def with_prefix_budget(ready: Ready, measured: Measurements) -> Ready:
+    """Gives prefixes half of an accelerator's room, if the model keeps any. The rest is for steps and decoding."""
+    if measured.row is None or not (tokens := measured.row.condition.prefix_tokens):
+        return ready
+    return replace(ready, prefix_budget=ready.rooms[0].own_bytes / 2 * tokens / measured.row.condition.text.nbytes)
 
 
 def _store(launch: Launch, world_size: int) -> Store:

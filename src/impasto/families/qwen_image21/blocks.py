@@ -93,9 +93,11 @@ class Transformer(nn.Module):
         return self._read(work, group) if isinstance(work, Prompt) else self._predict(work, group)
 
     def _read(self, prompt: Prompt, group: SequenceGroup) -> Tensor:
-        values = [self.embed_image(span.tokens) if span.is_picture else span.tokens for span in prompt.spans]
+        embed = partial(self.attention.regions.adapters.for_row, 0, self.embed_image)
+        values = [embed(span.tokens) if span.is_picture else span.tokens for span in prompt.spans]
         tokens = Tokens.of(values, [span.rope for span in prompt.spans], group)
-        tokens = replace(tokens, rows=torch.zeros_like(tokens.rows))
+        as_one_row = replace(tokens.layout, rows=(0,) * len(values))
+        tokens = replace(tokens, rows=torch.zeros_like(tokens.rows), layout=as_one_row)
         table, _ = self._tables([prompt.modulation])
         reader = PrefixReader(self.attention, prompt.spans, tokens, len(self.blocks), self.heads)
         for index, block in enumerate(self.blocks):

@@ -5,7 +5,7 @@ rank keeps all the keys and values, so that a step may place its rows on any of 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -16,6 +16,8 @@ from impasto.attention.pytorch import masked_attention
 from impasto.models.rope import grid, rope_table
 from impasto.models.tokens import Tokens
 from impasto.parallel.attention import Attention, Source
+from impasto.parallel.group import SequenceGroup
+from impasto.parallel.tokens import TokenLayout
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class PrefixReader:
 
     def __init__(self, attention: Attention, spans: list[Span], tokens: Tokens, blocks: int, heads: Heads) -> None:
         self._attention = attention
+        self._heads = heads
+        self._alone = TokenLayout.of([tokens.values], SequenceGroup())
         self._ends = list(accumulate(len(span.tokens) for span in spans))
         self.keys_and_values = tokens.values.new_empty(blocks, self._ends[-1], 2, heads.keys, heads.size)
         places = torch.arange(self._ends[-1], device=tokens.values.device)
@@ -65,12 +69,14 @@ class PrefixReader:
 
     def attend(self, block: int, source: Source) -> Tensor | None:
         """The result for this rank's tokens; None in the last block, whose output nothing reads."""
-        query, key, value = self._attention.regions.run(source.region, *source.arguments)
+        # Projected as a row that is this rank's alone, the slots lie in order, and the steps' graphs serve.
+        slots = self._attention.project(self._heads, replace(source, layout=self._alone)).buffer
+        parts = slots.unflatten(0, (len(slots) // self._heads.keys, self._heads.keys)).transpose(1, 2)
         kept = self.keys_and_values[block]
-        torch.cat(source.layout.gather(torch.stack([key.type_as(kept), value.type_as(kept)], dim=1)), out=kept)
+        torch.cat(source.layout.gather(parts[:, 1:]), out=kept)
         if block == len(self.keys_and_values) - 1:
             return None
-        spans = zip(query.type_as(kept).split(source.layout.local_counts), self._ends, self._masks, strict=True)
+        spans = zip(parts[:, 0].split(source.layout.local_counts), self._ends, self._masks, strict=True)
         return torch.cat([self._attend_to(own, *kept[:end].unbind(1), mask) for own, end, mask in spans]).flatten(1)
 
     def _attend_to(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:

@@ -13,7 +13,19 @@ from impasto.families.qwen_image21.blocks import Prompt, Transformer
 from impasto.families.qwen_image21.prefix import Positions, Span
 from impasto.families.qwen_image21.settings import QwenImage21Settings
 from impasto.models.config_keys import OneOf
-from impasto.models.family import Branch, Condition, Decoder, Denoised, Denoiser, Encoded, Encoder, Stages, State, guide
+from impasto.models.family import (
+    Branch,
+    Condition,
+    Decoder,
+    Denoised,
+    Denoiser,
+    Encoded,
+    Encoder,
+    Preparation,
+    Stages,
+    State,
+    guide,
+)
 from impasto.models.loader import Loader
 from impasto.models.modulation import StepModulation
 from impasto.models.qwen3_vl import Qwen3Vl
@@ -107,17 +119,30 @@ class QwenImage21Denoiser(Denoiser[QwenImage21Settings]):
         steps = settings.num_inference_steps
         return Schedule(steps, even_sigmas(steps), size_shift(self.scheduler.config, image_tokens))
 
+    def preparation(
+        self, settings: QwenImage21Settings, encoded: Encoded, noise: Noise
+    ) -> Preparation[QwenImage21Settings]:
+        """Leaves the adapters to `prepare`, whose blocks take them as in a step, and so stay compiled."""
+        yield from ()
+        self.adapters.admit(settings.loras)
+        state = self.prepare(settings, encoded, noise)
+        self.start_from_canvas(state, encoded)
+        return state
+
     def prepare(self, settings: QwenImage21Settings, encoded: Encoded, noise: Noise) -> State[QwenImage21Settings]:
         assert isinstance(encoded, InterleavedEncoded)
         rows, columns = self._grid(settings)
         latents = initial_latents(noise, (1, self.channels, rows, columns), self.dtype, self.device, _as_tokens)
         state = self.new_state(settings, noise, latents, [], rows * columns)
         transformer = cast(Transformer, self.networks[0])
-        at_time_zero = StepModulation(transformer.modulation(latents.new_empty(0), None)[-1], None)
-        for text, runs in zip(encoded.texts, encoded.runs, strict=True):
+        with self.adapters.applied(settings.loras):
+            at_time_zero = StepModulation(transformer.modulation(latents.new_empty(0), None)[-1], None)
+            texts = [self.embed_text(text) for text in encoded.texts]
+        for text, runs in zip(texts, encoded.runs, strict=True):
             positions = Positions(self.rope_widths, self.device)
-            spans = self._spans(self.embed_text(text).split(runs), encoded.references, positions)
-            keys_and_values = transformer(Prompt(spans, at_time_zero), self.readers)
+            spans = self._spans(text.split(runs), encoded.references, positions)
+            with self.mixer.applied(transformer, [settings.loras]):
+                keys_and_values = transformer(Prompt(spans, at_time_zero), self.readers)
             state.conditions.append(PrefixCondition(keys_and_values, positions.picture(rows, columns)))
         return state
 

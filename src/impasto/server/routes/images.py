@@ -65,7 +65,7 @@ async def _answer(
     request = replace(build_request(body.prompt, body.settings), previews=body.partial_images or 0)
     if body.background == "transparent" and not can_be_transparent:
         refusal = RequestError(
-            "background=transparent needs a model that makes layers, and png or webp", param="background"
+            "background=transparent needs a model with transparency, and png or webp", param="background"
         )
         request = service.set_aside_or_raise(request, "background", body.background, refusal)
     if body.stream:
