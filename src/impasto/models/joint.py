@@ -31,6 +31,13 @@ def unpack(tokens: Tensor, grid: Grid) -> Tensor:
     return F.pixel_shuffle(tokens[0].unflatten(0, (-1, *grid)).movedim(-1, 1), 2)
 
 
+def noise_in_patches(noise: Noise, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Tokens of noise for latents of this shape, drawn with the patches already in the channels."""
+    _, channels, height, width = shape
+    patches = initial_latents(noise, (1, 4 * channels, height // 2, width // 2), dtype, device)
+    return pack(F.pixel_shuffle(patches, 2))
+
+
 def stock_transformer(loader: Loader, kind: Any, vae_kind: Any = None) -> Any:
     """A transformer in FLUX.1's layout, which takes the VAE's patches and gives as many channels."""
     channels = 4 * latent_channels(loader, vae_kind)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from impasto.models.family import Branch
-from impasto.models.layers import AttentionInputs, GeluLinear, gelu_mlp, layer_norm, modulate
+from impasto.models.layers import AttentionInputs, GeluLinear, gelu_mlp, layer_norm, modulate, swiglu
 from impasto.models.loader import Loader
 from impasto.models.modulation import Modulation, TimeEmbedding
 from impasto.models.residuals import NO_RESIDUALS, Steer
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import QueryKeyValue, Source
+from impasto.parallel.attention import Attention, QueryKeyValue, Source
 from impasto.parallel.group import SequenceGroup
-from impasto.parallel.tensor import TensorSplit
+from impasto.parallel.tensor import TensorSplit, unfuse
 
 MlpBuilder = Callable[[TensorSplit, Any], nn.Module]
 
@@ -28,6 +28,11 @@ _MLP_GATE = 5
 
 def _clip_float16(tokens: Tensor) -> Tensor:
     return tokens.clip(-_FLOAT16_MAX, _FLOAT16_MAX) if tokens.dtype == torch.float16 else tokens
+
+
+def gated_features(split: TensorSplit, stock: Any) -> nn.Module:
+    """A gated MLP up to its hidden features, where the stock one has the gate and the value in one layer."""
+    return swiglu(split, *unfuse(stock.linear_in, [stock.linear_out.in_features] * 2))
 
 
 class Stream(nn.Module):
@@ -121,23 +126,13 @@ class SingleStream(Stream):
         return _clip_float16(tokens + table[rows, _ATTENTION_GATE] * self.out(attended, hidden))
 
 
-class SingleBlock(nn.Module):
-    """A block that runs image and text as one stream."""
+class SingleStreamBlock(nn.Module):
+    """A block of one `SingleStream`. `table[row]` has a shift, a scale and a gate."""
 
-    def __init__(
-        self, loader: Loader, attn: Any, qkv: list[nn.Linear], hidden: nn.Module, out: nn.Linear, modulation: nn.Module
-    ) -> None:
+    def __init__(self, stream: SingleStream, attention: Attention) -> None:
         super().__init__()
-        inputs = AttentionInputs(loader.split, attn.head_dim, qkv, [attn.norm_q, attn.norm_k])
-        self.stream = SingleStream(inputs, loader.split.paired_rows(out, attn.inner_dim, attn.head_dim), hidden)
-        self.modulations: tuple[nn.Module, ...] = (modulation,)  # which the transformer takes over
-        self.attention = loader.attention
-
-    @classmethod
-    def like_flux(cls, loader: Loader, stock: Any, hidden: nn.Module | None = None) -> "SingleBlock":
-        attn = stock.attn
-        hidden = hidden or GeluLinear(loader.split.columns(stock.proj_mlp))
-        return cls(loader, attn, [attn.to_q, attn.to_k, attn.to_v], hidden, stock.proj_out, stock.norm.linear)
+        self.stream = stream
+        self.attention = attention
 
     def forward(self, tokens: Tokens, table: Tensor) -> Tokens:
         table = table.unflatten(1, (3, -1))
@@ -147,6 +142,24 @@ class SingleBlock(nn.Module):
             SingleStream.after_attention, self.stream, tokens.values, attended, table, tokens.rows, owners=tokens.owners
         )
         return tokens.holding(values)
+
+
+class SingleBlock(SingleStreamBlock):
+    """A block that runs image and text as one stream."""
+
+    def __init__(
+        self, loader: Loader, attn: Any, qkv: list[nn.Linear], hidden: nn.Module, out: nn.Linear, modulation: nn.Module
+    ) -> None:
+        inputs = AttentionInputs(loader.split, attn.head_dim, qkv, [attn.norm_q, attn.norm_k])
+        stream = SingleStream(inputs, loader.split.paired_rows(out, attn.inner_dim, attn.head_dim), hidden)
+        super().__init__(stream, loader.attention)
+        self.modulations: tuple[nn.Module, ...] = (modulation,)  # which the transformer takes over
+
+    @classmethod
+    def like_flux(cls, loader: Loader, stock: Any, hidden: nn.Module | None = None) -> "SingleBlock":
+        attn = stock.attn
+        hidden = hidden or GeluLinear(loader.split.columns(stock.proj_mlp))
+        return cls(loader, attn, [attn.to_q, attn.to_k, attn.to_v], hidden, stock.proj_out, stock.norm.linear)
 
 
 def modulation_of(

@@ -1,7 +1,6 @@
 """The settings and rules of FLUX.2."""
 
 from collections.abc import Iterator
-from math import sqrt
 from typing import Self
 
 from PIL import Image
@@ -9,6 +8,7 @@ from pydantic import Field, NonNegativeInt
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
+from impasto.catalog.reference_sizes import in_whole_tokens, within_a_megapixel
 from impasto.catalog.settings import Scale
 from impasto.catalog.settings_kinds import CfgSettings
 from impasto.config.ceilings import MAX_PICTURES
@@ -68,7 +68,7 @@ class Flux2Settings(CfgSettings):
         return self.derive(_distilled=self.is_distilled(given.checkpoint))
 
     def size_from_pictures(self, given: Given) -> Size:
-        return _within_a_megapixel(given.pictures[0])
+        return within_a_megapixel(given.pictures[0])
 
     def scale_inputs(self, given: Given) -> Inputs:
         references = []
@@ -77,27 +77,15 @@ class Flux2Settings(CfgSettings):
                 raise RequestError(
                     f"an input image must be at least 64x64 (got {picture.width}x{picture.height})", param="image"
                 )
-            scaled = opaque(picture).resize(_within_a_megapixel(picture), Image.Resampling.LANCZOS)
-            width, height = (side // given.token_side * given.token_side for side in scaled.size)
-            if index == 0 and given.canvas is not None:  # scaled and not cut, so that it lies where the canvas does
-                references.append(Picture.of(scaled, (width, height)))
-                continue
-            left = (scaled.width - width) // 2
-            top = (scaled.height - height) // 2
-            references.append(Picture.of(scaled.crop((left, top, left + width, top + height))))
+            references.append(in_whole_tokens(picture, given.token_side, index == 0 and given.canvas is not None))
         return Inputs(tuple(references))
 
     def scale_canvas(self, picture: Image.Image) -> Picture:
         """In two passes, as in stock, unless the output has room for more than the first would leave."""
-        width, height = _within_a_megapixel(picture)
+        width, height = within_a_megapixel(picture)
         if self.width <= width and self.height <= height:
             picture = opaque(picture).resize((width, height), Image.Resampling.LANCZOS)
         return super().scale_canvas(picture)
-
-
-def _within_a_megapixel(picture: Image.Image) -> Size:
-    scale = min(1.0, sqrt(1024 * 1024 / (picture.width * picture.height)))
-    return int(picture.width * scale), int(picture.height * scale)
 
 
 class Flux2KleinSettings(Flux2Settings):

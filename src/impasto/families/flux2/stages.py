@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from impasto.families.flux2.settings import Flux2KleinSettings, Flux2Settings
 from impasto.models.encoders import language_model
 from impasto.models.family import Condition, Decoder, Denoised, Encoded, Stages
-from impasto.models.joint import Grid, JointDenoiser, JointEncoder, pack, stock_transformer
-from impasto.models.joint_blocks import DoubleBlock, JointTransformer, SingleBlock, Stream
+from impasto.models.joint import Grid, JointDenoiser, JointEncoder, noise_in_patches, pack, stock_transformer
+from impasto.models.joint_blocks import DoubleBlock, JointTransformer, SingleBlock, Stream, gated_features
 from impasto.models.layers import swiglu
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
-from impasto.models.sampling import Schedule, even_sigmas, initial_latents
+from impasto.models.sampling import Schedule, even_sigmas
 from impasto.models.vae import Flux2Vae
 from impasto.parallel.tensor import TensorSplit, unfuse
 from impasto.request import Noise
@@ -25,8 +25,7 @@ REFERENCE_SPACING = 10  # between pictures, on the first axis
 
 
 def _mlp(split: TensorSplit, stock: Any) -> nn.Module:
-    gate, value = unfuse(stock.linear_in, [stock.linear_out.in_features] * 2)
-    return nn.Sequential(swiglu(split, gate, value), split.rows(stock.linear_out))
+    return nn.Sequential(gated_features(split, stock), split.rows(stock.linear_out))
 
 
 def _single_block(loader: Loader, attn: Any, modulation: nn.Module) -> SingleBlock:
@@ -112,10 +111,7 @@ class Flux2Denoiser(JointDenoiser[Flux2Settings]):
         return [Condition(self.embed_text(text), image_rope, text_rope, bias) for text in encoded.texts]
 
     def starting_latents(self, noise: Noise, shape: tuple[int, ...]) -> Tensor:
-        """The noise, which is drawn with its patches already in the channels."""
-        _, channels, height, width = shape
-        patches = initial_latents(noise, (1, 4 * channels, height // 2, width // 2), self.dtype, self.device)
-        return pack(F.pixel_shuffle(patches, 2))
+        return noise_in_patches(noise, shape, self.dtype, self.device)
 
     def scale_mask(self, mask: Tensor, rows: int, columns: int) -> Tensor:
         """One share for each token, from the pixels at its middle."""
