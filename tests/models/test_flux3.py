@@ -21,6 +21,7 @@ from impasto.config.build import build_config
 from impasto.errors import CheckpointError, RequestError
 from impasto.families.flux3.pictures import lone_size, upsampler_size
 from impasto.request import Request
+from tests.accel.test_compiler import run_compiled
 from tests.models.test_config_keys import edit
 from tests.models.test_schedulers import SCHEDULERS
 from tests.models.test_shared_forward import gathered
@@ -201,6 +202,14 @@ def test_a_rank_whose_rows_have_no_references_still_gathers_their_blocks(checkpo
     ours = gathered(world(2).run(with_and_without_references, folder, dict(cfg_parallel_size=2, use_hsdp=True)))
     for picture, expected in zip(ours, with_and_without_references(folder, {}), strict=True):
         assert_same_picture(picture, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [BASE, DISTILLED])
+def test_a_warm_up_without_references_compiles_all_that_they_need(family, checkpoint, stock, world):
+    pictures, _, _ = world(1).run(run_compiled, checkpoint(family), family, {})[0]
+    for request, picture in zip(mixed_requests(family), pictures, strict=True):
+        assert_same_picture(picture, stock(family).pixels(**request))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def _upsampler() -> Parts:
     vision = dict(depth=1, hidden_size=WIDTH, intermediate_size=WIDTH, num_heads=4, out_hidden_size=WIDTH)
     config = tf.Qwen3_5Config(
         text_config=text,
-        vision_config=dict(vision, num_position_embeddings=64),
+        vision_config=dict(vision, num_position_embeddings=324),
         image_token_id=token_id("<|image_pad|>"),
         video_token_id=token_id("<|video_pad|>"),
         vision_start_token_id=token_id("<|vision_start|>"),

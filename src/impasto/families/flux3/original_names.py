@@ -12,7 +12,7 @@ _BLOCK = {
     "ff.linear_in": "mlp_in",
     "ff.linear_out": "mlp_out",
 }
-_COMFY_BLOCK = dict.fromkeys(("attn.to_q", "attn.to_k", "attn.to_v"), "qkv")
+_COMFY_BLOCK = dict.fromkeys(("attn.to_q", "attn.to_k", "attn.to_v"), "qkv")  # where its files differ
 _MODULATIONS = [
     f"{blocks}_stream_modulations.{mode}" for blocks in ("early", "single") for mode in ("image", "image_cond", "txt")
 ]
@@ -37,4 +37,4 @@ _NAMES = {
     "norm_out.linear": "final_layer.image.adaLN_modulation.1",
     "proj_out": "final_layer.image.linear",
 }
-TRANSFORMER = OriginalLayout(_NAMES, variants=(_in_every_block(_COMFY_BLOCK),))
+TRANSFORMER = OriginalLayout(_NAMES, other_names=(_NAMES | _in_every_block(_COMFY_BLOCK),))
