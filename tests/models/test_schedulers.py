@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.model import open_model
 from impasto.config.build import build_config
 from impasto.config.stages import Stage
@@ -51,9 +52,10 @@ def saved_with(checkpoint, tmp_path):
     def make(family, name):
         folder = shutil.copytree(checkpoint(family), tmp_path / family)
         SCHEDULERS[name].save_pretrained(folder / "scheduler")
-        index = json.loads((folder / "model_index.json").read_text())
+        file = Checkpoint(folder).index_file
+        index = json.loads(file.read_text())
         index["scheduler"] = ["diffusers", type(SCHEDULERS[name]).__name__]
-        (folder / "model_index.json").write_text(json.dumps(index))
+        file.write_text(json.dumps(index))
         return folder
 
     return make

@@ -10,7 +10,7 @@ from impasto.request import VOICE_RATE, Sound
 from tests.support.checkpoints import FAMILIES
 
 LONG_PROMPT = "a lighthouse on a cliff at dawn, gulls overhead, thick oil paint"
-_OPTIONAL_PICTURES = ("flux2", "omnigen2", "hunyuan")
+_OPTIONAL_PICTURES = ("flux2", "flux3", "omnigen2", "hunyuan")
 
 
 def sample_picture(seed=0, size=(128, 96), mode="RGB"):
@@ -80,7 +80,7 @@ def mixed_requests(family):
             request[side] = spec.token_side * max(request[side], 2 if family.startswith("ltx") else 1)
         if "num_frames" in request:
             request["num_frames"] = max((9, 5, 1, 1)[index], 5 if fewest == 2 else 1)
-        if family.startswith(("flux2", "hunyuan")):
+        if family.startswith(("flux2", "flux3-distilled", "hunyuan")):
             request.pop("negative_prompt", None)
         if family == "wan22":  # as in stock, and not as on its card
             request["guidance_scale_2"] = request[scale]

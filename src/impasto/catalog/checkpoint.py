@@ -77,6 +77,7 @@ class Checkpoint:
     left_out: frozenset[str] = field(default=frozenset(), kw_only=True)  # named by the index, and never read
     listing: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)  # the repository's files
     homes: Mapping[str, Source] = field(default_factory=dict, kw_only=True)  # of those not in a folder of their name
+    implied: Mapping[str, dict[str, Any]] = field(default_factory=dict, kw_only=True)  # configs, of unnamed components
     distilled: bool | None = field(default=None, kw_only=True)  # where that is known better than the index knows it
 
     def read(self, name: str) -> dict[str, Any]:
@@ -167,7 +168,7 @@ class Checkpoint:
         return self.replaced[component].folder if component in self.replaced else None
 
     def _own_config(self, component: str) -> Mapping[str, Any] | None:
-        return self.replaced[component].config if component in self.replaced else None
+        return self.replaced[component].config if component in self.replaced else self.implied.get(component)
 
     def _own_weights(self, component: str) -> Source | None:
         return self.replaced[component].weights if component in self.replaced else None

@@ -39,6 +39,7 @@ class FamilySpec:
     text: tuple[str, ...] = ("text_encoder", "tokenizer")  # those that read a prompt
     parts: tuple[str, ...] = ()  # that the index must name, besides those and a transformer, a VAE and a scheduler
     optional: tuple[str, ...] = ()  # that are read if the index names them
+    implied: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # configs of those that the pipeline can make
 
     # How its checkpoints and files are known.
     releases: Releases = field(default_factory=dict)

@@ -203,6 +203,8 @@ def _open_family(config: EngineConfig, checkpoint: Checkpoint, family: FamilySpe
     name = config.model
     layout = config.parallel_config
     if checkpoint.has_index:
+        implied = {part: own for part, own in family.implied.items() if part not in checkpoint.components()}
+        checkpoint = replace(checkpoint, implied=implied)
         checkpoint = with_needed_components(with_replacements(checkpoint, family, config), family, name)
         refuse_wrong_folders(checkpoint, family)
     elif given := [setting for setting in PATH_SETTINGS if getattr(config, setting)]:

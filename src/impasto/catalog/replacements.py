@@ -32,8 +32,8 @@ def with_replacements(checkpoint: Checkpoint, family: FamilySpec, config: Engine
     replaced = {}
     left_out = set()
     for component in config.replaced_components:
-        if component not in family.components or component not in checkpoint.read(INDEX):
-            known = [part for part in family.components if part in checkpoint.read(INDEX)]
+        known = [part for part in family.components if part in checkpoint.read(INDEX) or part in checkpoint.implied]
+        if component not in known:
             raise ConfigError(
                 f"this {family.name} model reads no component {component!r:.80}{nearest(component, known)};"
                 f" it has {', '.join(known)}"

@@ -244,6 +244,10 @@ class Denoiser(_StageModule, Generic[S]):
         """The scheduler's timesteps, one or many, as the network takes them."""
         return timestep
 
+    def modulation_times(self, state: State[S]) -> Tensor:
+        """What the network's `Modulation` takes for each of the state's steps."""
+        return self.network_time(state.scheduler.timesteps[state.steps_left_out :])
+
     def modulated(self, state: State[S], tokens: Tensor) -> list[Branch]:
         """`branches`, for a network with a `Modulation`. Every rank calls this, since they may share its weights."""
         row = state.step % STEPS_AT_ONCE
@@ -261,12 +265,11 @@ class Denoiser(_StageModule, Generic[S]):
         if key not in state.tables:
             modulation: Any = self.networks[0].modulation
             steps = slice(first_step, first_step + STEPS_AT_ONCE)
-            timesteps = state.scheduler.timesteps[state.steps_left_out :]
             loras = changing(self.adapters, state.settings.loras, modulation)
 
             def compute(_timesteps: list[float]) -> Tensor:
                 with self.adapters.applied(loras):
-                    return modulation(self.network_time(timesteps[steps]), bias)
+                    return modulation(self.modulation_times(state)[steps], bias)
 
             with modulation.cached.under(loras):
                 table = modulation.cached(compute, state.timesteps[steps])

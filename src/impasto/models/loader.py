@@ -148,6 +148,7 @@ class Loader:
         renamed: Mapping[str, str] = _NONE,
         movable: Sequence[str] = ("",),
         dtype: torch.dtype | None = None,
+        unneeded: Sequence[str] = (),
     ) -> Any:
         """A loaded model of transformers'. `build` makes, from the config, just the part of it that is used."""
         if self.checkpoint.has_index:
@@ -157,7 +158,8 @@ class Loader:
         with _without_weights():
             model = build(config)
         overflowing = model._keep_in_fp32_modules if self.dtype == torch.float16 else None
-        self._attach(component, model, dtype or self.dtype, overflowing, renamed, movable, spare_parts(model, config))
+        spare = [*spare_parts(model, config), *unneeded]
+        self._attach(component, model, dtype or self.dtype, overflowing, renamed, movable, spare)
         return self.load_text_side(model)
 
     def tokenizer(self, component: str) -> Any:

@@ -82,7 +82,8 @@ def _blocks(transformer: nn.Module) -> list[Any]:
 
 def _on_picture_path(name: str) -> bool:
     """Whether every token of the picture passes through this part of a block."""
-    return not name.startswith(("text.", "sound.")) and "modulation" not in name and "keys_and_values" not in name
+    is_another_stream = name.startswith(("text.", "sound.", "reference."))
+    return not is_another_stream and "modulation" not in name and "keys_and_values" not in name
 
 
 def _count(module: Any) -> int:
