@@ -1,5 +1,6 @@
 """HunyuanVideo 1.5's tiny checkpoints, and how its stock pipelines are told our settings."""
 
+import inspect
 from contextlib import ExitStack
 from functools import partial
 from unittest.mock import patch
@@ -93,6 +94,10 @@ RELEASED = {
 
 def _call(pipe, pictures, guidance_scale=None, guidance_rescale=None, is_padded=False, **arguments):
     """The guider takes the scales. Unless `is_padded`, less of the masked padding is made, which saves most time."""
+    if pictures and type(pipe).__name__ == MODULAR_PIPELINE:  # which overwrites SigLIP's features with zeros
+        kind = getattr(df, PICTURE_PIPELINE)
+        pipe = kind(**{name: getattr(pipe, name) for name in inspect.signature(kind).parameters})
+        pipe.set_progress_bar_config(disable=True)
     scales = dict(guidance_rescale=guidance_rescale)
     if guidance_scale is not None:
         scales["guidance_scale"] = max(guidance_scale, 1.0)

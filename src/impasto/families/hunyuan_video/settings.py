@@ -145,7 +145,5 @@ class HunyuanVideoSettings(ClipSettings, CfgSettings):
             )
 
     def scale_inputs(self, given: Given) -> Inputs:
-        """The first frame, which SigLIP sees too. In the modular pipeline, it sees the whole picture."""
-        picture = opaque(given.pictures[0])
-        first_frame = Picture.of(_cropped(picture, self.width, self.height))
-        return Inputs((first_frame,), (Picture.of(picture) if given.checkpoint.is_modular else first_frame,))
+        first_frame = Picture.of(_cropped(opaque(given.pictures[0]), self.width, self.height))
+        return Inputs((first_frame,), (first_frame,))
