@@ -45,6 +45,8 @@ def order_for(rank, prompt, seed, pictures=(), **settings):
 )
 def test_the_stock_pipeline_gets_the_request_that_we_run(family, checkpoint):
     rank, request = Rank(checkpoint(family)), plain_request(family, num_inference_steps=2)
+    if family == "hvideo-i2v":  # whose stock pipeline takes its size only from the picture
+        del request["height"], request["width"]
     assert_same_picture(stock_process.run(order_for(rank, **request))[0], rank.one(**request))
 
 

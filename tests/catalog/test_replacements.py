@@ -37,7 +37,7 @@ def saved(path, keys):
 @pytest.mark.parametrize("family", [*MATRIX, *VARIANTS, "omnigen2"])
 def test_a_transformers_keys_say_what_its_config_says(family, checkpoint):
     base = opened(checkpoint(family)).checkpoint
-    architecture = installed().families[base.pipeline].architecture
+    architecture = installed().family_of(base.pipeline).architecture
     plain = base.shapes("transformer")
     packed = {
         f"model.diffusion_model.{key}": (shape[0], 1) if len(shape) == 2 else shape for key, shape in plain.items()
@@ -52,6 +52,7 @@ def test_a_transformers_keys_say_what_its_config_says(family, checkpoint):
 @pytest.mark.parametrize(
     "family",
     [
+        "hvideo-meanflow",
         "z-image",
         "flux1",
         "flux1-schnell",

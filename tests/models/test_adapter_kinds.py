@@ -25,6 +25,7 @@ COMPONENTS = {
     "wan22": ("transformer", "transformer_2"),
 }
 OTHERS = [
+    "hvideo-meanflow",
     "z-image",
     "qwen-image",
     "qwen-layered",

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import product
 
 import diffusers
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -22,12 +23,15 @@ from impasto.errors import CheckpointError, RequestError
 from impasto.families.hunyuan_video.settings import nearest_bucket, quoted_text
 from impasto.models.canvas import clip_pixels
 from impasto.request import Request
+from tests.accel.test_compiler import run_compiled
 from tests.support.canvases import sample_video
 from tests.support.rank import Rank
 from tests.support.released import write_released
-from tests.support.requests import LONG_PROMPT, plain_request, sample_picture
+from tests.support.requests import LONG_PROMPT, as_file, mixed_requests, plain_request, sample_picture
 from tests.support.selection import slow
-from tests.support.stock import Stock, assert_same_picture, levels_apart
+from tests.support.server import Server
+from tests.support.stock import Stock, assert_same_clip, assert_same_picture, levels_apart
+from tests.support.world import World
 from tests.weights.test_single_files import assert_same_as_folder, original_of, renamed, saved, weights_of
 
 HUB = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-"
@@ -324,3 +328,27 @@ def test_the_released_vae_makes_no_large_tensor_of_a_whole_720p_clip(checkpoint,
         pixels = vae.decode(torch.empty(1, 32, 31, 45, 80, device=device))
     assert pixels.shape == (1, 3, 121, 720, 1280)
     assert largest.elements <= 128 * 6 * 722 * 1282  # four frames and the two before them, padded
+
+
+@pytest.mark.slow
+def test_compiled_the_two_streams_share_their_graphs(checkpoint, stock):
+    world = World(1)
+    pictures, graphs, _ = world.run(run_compiled, checkpoint("hvideo-i2v"), "hvideo-i2v", {})[0]
+    world.close()
+    assert graphs == 2
+    for request, picture in zip(mixed_requests("hvideo-i2v"), pictures, strict=True):
+        assert_same_picture(picture, stock("hvideo-i2v").pixels(**request))
+
+
+@pytest.mark.slow
+def test_the_requests_that_its_stock_pipeline_served_are_served(checkpoint, stock):
+    fields = dict(prompt=SIGN, negative_prompt="dull", num_inference_steps=2, num_frames=5, seed=3)
+    with Server(checkpoint("hvideo-i2v"), "--dtype=float32", "--enforce-eager") as server:
+        answer = httpx.post(
+            f"{server.url}/v1/videos/sync",
+            data=dict(fields, fps=16),
+            files=dict(input_reference=("first.png", as_file(sample_picture()))),
+            timeout=120,
+        )
+    assert answer.status_code == 200, answer.text
+    assert_same_clip(answer.content, stock("hvideo-i2v").pixels(**fields, pictures=[sample_picture()]), 16)

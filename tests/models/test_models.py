@@ -44,7 +44,8 @@ def test_one_forward_equals_the_stock_transformer(family, rank, stock):
     if expected.ndim == 3:
         expected = expected[:, None]
     if expected.ndim == 4:  # (channels, frames, height, width), where we keep tokens
-        patches = expected.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
+        side = 1 if positive.shape[1] == len(expected) else 2  # of a patch
+        patches = expected.unflatten(3, (-1, side)).unflatten(2, (-1, side))
         expected = patches.permute(1, 2, 4, 3, 5, 0).flatten(3).flatten(0, 2)
     used = state.latents.shape[1] if state.latents.ndim == 3 else None  # nothing reads an input picture's tokens
     torch.testing.assert_close(positive[:used], expected[:used], atol=2e-5, rtol=0)

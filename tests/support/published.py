@@ -16,6 +16,8 @@ _FILES = {
     "scheduler": "scheduler_config.json",
     "audio_scheduler": "scheduler_config.json",
     "image_processor": "preprocessor_config.json",
+    "feature_extractor": "preprocessor_config.json",
+    "guider": "guider_config.json",
 }
 
 

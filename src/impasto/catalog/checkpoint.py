@@ -31,6 +31,8 @@ def has_weights(component: str) -> bool:
 
 
 def config_name(component: str) -> str:
+    if component == "guider":
+        return "guider_config.json"
     return "scheduler_config.json" if component.endswith("scheduler") else "config.json"
 
 

@@ -26,7 +26,7 @@ _WIDTHS = ("hidden_size", "d_model", "latent_channels", "z_dim")  # of what an e
 
 _FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model", "tekken.json")
-_TOKENIZER_KINDS = re.compile("CLIP|T5|Qwen|Gemma")  # other classes, such as the generic ones, may hold any vocabulary
+_TOKENIZER_KINDS = re.compile("CLIP|T5|ByT5|Qwen|Gemma")  # other classes, as the generic ones, may hold any vocabulary
 
 
 def refuse_wrong_folders(checkpoint: Checkpoint, family: FamilySpec) -> None:
@@ -38,7 +38,7 @@ def refuse_wrong_folders(checkpoint: Checkpoint, family: FamilySpec) -> None:
             fault = _scheduler_fault(checkpoint, family)
         elif has_weights(component):
             fault = _class_fault(checkpoint, family, component) or _width_fault(checkpoint, component)
-        elif component == "image_processor":
+        elif component in ("image_processor", "feature_extractor", "guider"):
             fault = None
         else:
             fault = _tokenizer_fault(checkpoint, component, needs_template=component == family.chat_tokenizer)
@@ -117,9 +117,10 @@ def _scheduler_fault(checkpoint: Checkpoint, family: FamilySpec) -> str | None:
 
 def _tokenizer_fault(checkpoint: Checkpoint, component: str, needs_template: bool) -> str | None:
     folder = checkpoint.path(component)
-    if not any((folder / name).is_file() for name in _VOCABULARIES):
-        return "it holds no tokenizer, such as a tokenizer.json"
     own = _json_if_present(folder / "tokenizer_config.json")
+    reads_bytes = own.get("tokenizer_class") == "ByT5Tokenizer"  # and so has no vocabulary
+    if not reads_bytes and not any((folder / name).is_file() for name in _VOCABULARIES):
+        return "it holds no tokenizer, such as a tokenizer.json"
     base = _base_file(checkpoint, component, "tokenizer_config.json")
     found = _TOKENIZER_KINDS.match(str(own.get("tokenizer_class")))
     expected = _TOKENIZER_KINDS.match(str(base.get("tokenizer_class") or _base_class(checkpoint, component)))

@@ -9,13 +9,15 @@ from impasto.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)
 
-_DISPENSABLE = (*DENOISERS, "text_encoder_3")  # read if they are there, in the families that hold them optional
+_CLIP_VISION = ("image_encoder", "image_processor")  # as an optional pair, read only by a transformer with `image_dim`
 
 
 def with_needed_components(checkpoint: Checkpoint, family: FamilySpec, name: str) -> Checkpoint:
     """Leaves out what is never read, and refuses a checkpoint that lacks anything else."""
     present = checkpoint.components()
-    chosen = [part for part in _DISPENSABLE if part in family.optional and part in present]
+    may_have_clip = set(_CLIP_VISION) <= set(family.optional)
+    dependent = ("tokenizer_3", *(_CLIP_VISION if may_have_clip else ()))
+    chosen = [part for part in family.optional if part in present and part not in dependent]
     for part in chosen:
         if part not in checkpoint.replaced and not checkpoint.path(part).is_dir():
             raise CheckpointError(
@@ -25,8 +27,8 @@ def with_needed_components(checkpoint: Checkpoint, family: FamilySpec, name: str
     needed = [checkpoint.denoiser, *chosen, *(part for part in family.components if part not in family.optional)]
     if "text_encoder_3" in chosen:
         needed.append("tokenizer_3")
-    if chosen and "image_encoder" in family.optional and checkpoint.config("transformer").get("image_dim"):
-        needed += ["image_encoder", "image_processor"]
+    if chosen and may_have_clip and checkpoint.config("transformer").get("image_dim"):
+        needed += _CLIP_VISION
     if missing := [part for part in needed if part not in present]:
         raise CheckpointError(f"the {INDEX} of {name!r} names no {missing[0]}")
 

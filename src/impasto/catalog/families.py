@@ -32,6 +32,7 @@ class FamilySpec:
     has_experts: bool = False
     has_stock_pipeline: bool = True  # in diffusers, for `impasto check` to compare with
     inputs: str = "none"  # the pictures that it takes, for the docs
+    checkpoint_defaults: Callable[[Checkpoint], dict[str, Any]] | None = None  # the settings that its configs give
     warm_up: dict[str, Any] = field(default_factory=dict)  # settings that keep the warm-up short
     controlnet: ControlNetSpec | None = None  # the kind that it takes
 

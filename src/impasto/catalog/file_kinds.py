@@ -39,5 +39,6 @@ def encoder_places(shapes: Shapes, family: FamilySpec) -> list[str]:
     if not family.comfy_encoders:
         return [family.text[0]]
     kinds = {"clip": r"embeddings\.token_embedding", "t5": r"encoder\.block\.0|enc\.blk\.0"}
-    found = tuple(kind for kind, sign in kinds.items() if keys_like(sign, shapes))
-    return [component for name, component in family.comfy_encoders.items() if name.startswith(found)]
+    found = {kind for kind, sign in kinds.items() if keys_like(sign, shapes)}
+    named = {component: {kind for kind in kinds if kind in name} for name, component in family.comfy_encoders.items()}
+    return [component for component, own in named.items() if own & found or own == found]

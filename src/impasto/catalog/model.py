@@ -126,8 +126,11 @@ def _with_card(model: Model, config: EngineConfig) -> Model:
     card = model.family.cards[card_id] if card_id else {}
     if not set(DENOISERS) <= set(checkpoint.components()):  # a lone transformer keeps one scale, unless asked
         card = {name: value for name, value in card.items() if name != "guidance_scale_2"}
+    of_configs = model.family.checkpoint_defaults(checkpoint) if model.family.checkpoint_defaults else {}
+    is_overruled = config.model_card or checkpoint.denoiser in checkpoint.replaced
+    card = of_configs | card if is_overruled else card | of_configs
     release = model.family.releases.get(card_id or NO_CARD)
-    if release and (config.model_card or checkpoint.denoiser in checkpoint.replaced):
+    if release and is_overruled:
         checkpoint = replace(checkpoint, distilled=release.distilled)  # the index speaks of other weights
     return replace(model, checkpoint=checkpoint, card=card | checkpoint.defaults(), card_id=card_id)
 

@@ -20,6 +20,7 @@ class OriginalLayout:
     """
 
     names: Names
+    other_names: tuple[Names, ...] = ()  # further tables, where files come in more than one original layout
 
     def has_swapped_halves(self, key: str, original: str, shapes: Shapes) -> bool:
         """Whether the tensor is of a closing modulation: diffusers has its scale first, and the originals its shift."""

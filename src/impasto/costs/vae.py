@@ -58,6 +58,9 @@ class VaeMemory:
         if "ffactor_temporal" in config:  # it makes several frames of a picture, and keeps the last
             passes = _Pass(16, 16).times(config["block_out_channels"][0])
             return cls(passes, passes, config["sample_size"], is_float32=True)
+        if "upsample_match_channel" in config and "temporal_compression_ratio" in config and model.has_family:
+            channels = config["block_out_channels"][0]  # its family runs it four frames at a time
+            return cls(_Pass(35, 60).times(channels), _Pass(20, 52).times(channels))
         if "base_dim" not in config:
             return cls._of_plain_levels(config)
         if not makes_clips:

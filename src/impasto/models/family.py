@@ -260,7 +260,7 @@ class Denoiser(_StageModule, Generic[S]):
         key = first_step, [each.time_bias is bias for each in state.conditions].index(True)
         if key not in state.tables:
             modulation: Any = self.networks[0].modulation
-            steps = slice(first_step, first_step + STEPS_AT_ONCE)
+            steps = slice(first_step, first_step + STEPS_AT_ONCE + 1)  # a network may also be told where a step ends
             timesteps = state.scheduler.timesteps[state.steps_left_out :]
             loras = changing(self.adapters, state.settings.loras, modulation)
 

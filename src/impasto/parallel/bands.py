@@ -118,8 +118,8 @@ class _Interceptor(TorchFunctionMode):
         return padded
 
     def _pad(self, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-        if mode not in ("constant", "reflect") or value:
-            raise ValueError("a VAE that pads with anything but zeros or a reflection cannot run in bands")
+        if mode not in ("constant", "reflect", "replicate") or value:
+            raise ValueError("a VAE that pads with anything but zeros, a reflection or its edge cannot run in bands")
         widths = list(pad)
         at = 2 * (-1 - self._dim)  # two widths for each dimension, the last dimension first
         before, after = widths[at : at + 2]
@@ -131,6 +131,10 @@ class _Interceptor(TorchFunctionMode):
         if mode == "reflect" and self._group.index == self._group.size - 1:
             end = padded.shape[dim] - after
             padded.narrow(dim, end, after).copy_(padded.narrow(dim, end - 1 - after, after).flip(dim))
+        if mode == "replicate" and self._group.index == 0:
+            padded.narrow(dim, 0, before).copy_(input.narrow(dim, 0, 1))
+        if mode == "replicate" and self._group.index == self._group.size - 1:
+            padded.narrow(dim, padded.shape[dim] - after, after).copy_(input.narrow(dim, -1, 1))
         return F.pad(padded, widths, mode)
 
     def _convolve(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from impasto.weights.lora_formats import Leaf
-from impasto.weights.original_layouts import origins
+from impasto.weights.original_layouts import Origin, all_origins
 from impasto.weights.placeholders import Piece
 
 # What may follow a layer's name in its tensor's. A table is named by itself.
@@ -91,8 +91,12 @@ class LayerNames:
 
     def _original(self) -> dict[str, list[Place]]:
         shapes = {key: tensor.shape for key, tensor in self._tensors.items()}
+        layouts = [self._placed(origins) for origins in all_origins(self._architecture, shapes)]
+        return {name: places for layout in reversed(layouts) for name, places in layout.items()}
+
+    def _placed(self, origins: Mapping[str, Origin]) -> dict[str, list[Place]]:
         places = defaultdict(list)
-        for key, origin in origins(self._architecture, shapes).items():
+        for key, origin in origins.items():
             places[_canonical(origin.key)].append(Place(self._tensors[key], origin.rows))
         return dict(places)
 

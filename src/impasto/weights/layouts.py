@@ -14,7 +14,7 @@ from impasto.catalog.headers import is_gguf
 from impasto.catalog.original_names import Shapes, renamed
 from impasto.catalog.registry import installed
 from impasto.weights.files import endings_of, metadata_of
-from impasto.weights.original_layouts import origins
+from impasto.weights.original_layouts import Origin, all_origins
 from impasto.weights.stored import Rows, Shifted, Stored
 
 Weights = Mapping[str, Stored]
@@ -65,7 +65,8 @@ def by_endings(keys: Mapping[str, str], stored: Weights) -> Layout:
 def other_layouts(model: nn.Module, shapes: Shapes, stored: Weights) -> Iterator[Layout]:
     """What is found of the model under each layout that it is known to come in."""
     architecture = type(model).__name__
-    yield _original_transformer(architecture, shapes, stored)
+    for places in all_origins(architecture, shapes):
+        yield _original_transformer(places, shapes, stored)
     if rules := installed().renaming(architecture):
         yield by_endings({name: renamed(name, rules) for name in shapes}, stored)
     if converter := _CONVERTERS.get(architecture):
@@ -75,8 +76,7 @@ def other_layouts(model: nn.Module, shapes: Shapes, stored: Weights) -> Iterator
             yield _llama_cpp(metadata_of(file).get("general.architecture"), model.config, shapes, stored)
 
 
-def _original_transformer(architecture: str, shapes: Shapes, stored: Weights) -> Layout:
-    places = origins(architecture, shapes)
+def _original_transformer(places: Mapping[str, Origin], shapes: Shapes, stored: Weights) -> Layout:
     heights: Counter[str] = Counter()
     for place in places.values():
         heights[place.key] += sum(map(len, place.rows))

@@ -29,6 +29,7 @@ _SPARE_PARTS = (
     r"(shared|embed_tokens)\.weight",  # the second copy of a tied vocabulary
     r"(norm|output_norm|post_layernorm)\.(weight|bias)",  # after the last layer
     r"(decoder|dec)\..+",  # T5's
+    r"head\.(probe|(attention|layernorm|mlp)\..+)",  # SigLIP's, which pools its tokens
 )
 _VISION_TOWER = r"(visual|vision_tower|vision_model|multi_modal_projector)\..+"
 _STATISTICS = re.compile(r"_(mean|var|std)$")  # the buffers that are learnt

@@ -18,10 +18,16 @@ class Origin:
     rows: tuple[range, ...]  # in order: a part of a fused layer, or swapped halves; none for a scalar
 
 
-def origins(architecture: str, shapes: Shapes) -> dict[str, Origin]:
+def all_origins(architecture: str, shapes: Shapes) -> list[dict[str, Origin]]:
+    """`origins`, by each of the class's tables."""
+    layout = installed().original_layout(architecture)
+    return [origins(architecture, shapes, names) for names in (None, *(layout.other_names if layout else ()))]
+
+
+def origins(architecture: str, shapes: Shapes, names: Names | None = None) -> dict[str, Origin]:
     """The origin of each tensor in the state dict of this diffusers class. A class without a table keeps its names."""
     layout = installed().original_layout(architecture)
-    names = layout.names if layout else {}
+    names = names or (layout.names if layout else {})
     place_in_table = {name: place for place, name in enumerate(names)}
     renamed = {key: _renamed(key, names) for key in shapes}
     rows_taken: Counter[str] = Counter()

@@ -35,11 +35,22 @@ def _load(order: StockRun) -> Any:
     return pipeline.to(order.device)
 
 
+def _set_guider(pipeline: Any, settings: dict[str, Any]) -> set[str]:
+    """Gives the request's scales to a pipeline that reads them from its guider, and returns their names."""
+    if not isinstance(getattr(pipeline, "guider", None), diffusers.ClassifierFreeGuidance):
+        return set()
+    scales = {name: settings[name] for name in ("guidance_scale", "guidance_rescale") if name in settings}
+    is_guided = settings.get("guidance_scale", 0) > 1
+    pipeline.guider = pipeline.guider.new(**scales, enabled=is_guided, use_original_formulation=False)
+    return set(scales)
+
+
 def _arguments(order: StockRun, pipeline: Any) -> dict[str, Any]:
     """The request with its defaults filled in, since a model card's are not the pipeline's."""
     taken = inspect.signature(pipeline.__call__).parameters
     settings = order.settings.model_dump(exclude_none=True)
     asked = {name for name, value in order.request.settings.items() if value is not None}
+    asked -= _set_guider(pipeline, settings)
     asked |= {"mask"} if order.request.mask else set()
     asked |= {"image"} if order.request.pictures else set()
     asked |= {"video"} if order.request.video else set()

@@ -9,7 +9,7 @@ from impasto.families.sd3.settings import Sd3Settings
 _BRAND = "sd3|stablediffusion3"
 _ARCHITECTURE = Architecture(
     name="Stable Diffusion 3",
-    signs=(r"joint_blocks\.0\.context_block|transformer_blocks\.0\.norm1_context", r"x_embedder\.proj|pos_embed\.proj"),
+    signs=(r"joint_blocks\.0\.context_block|transformer_blocks\.0\.norm1_context", r"joint_blocks|pos_embed\.proj"),
     blocks="joint_blocks|transformer_blocks",
     switches={"qk_norm": "ln_q|norm_q"},
     original_layouts={"SD3Transformer2DModel": original_names.TRANSFORMER},
