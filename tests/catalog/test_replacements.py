@@ -52,6 +52,7 @@ def test_a_transformers_keys_say_what_its_config_says(family, checkpoint):
 @pytest.mark.parametrize(
     "family",
     [
+        "hvideo-meanflow",
         "z-image",
         "flux1",
         "flux1-schnell",
