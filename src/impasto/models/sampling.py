@@ -33,10 +33,19 @@ def pixels_of(image: Image.Image, device: torch.device) -> Tensor:
 
 def draw(noise: Noise, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Noise of each shape, drawn in turn from the output's generator."""
+    return draw_in_turn(noise, [(shape, dtype) for shape in shapes], device)[0]
+
+
+def draw_in_turn(
+    noise: Noise, kinds: Sequence[tuple[tuple[int, ...], torch.dtype]], device: torch.device
+) -> tuple[list[Tensor], torch.Generator]:
+    """Noise of each shape and dtype, and the output's generator after those draws."""
     generator = generator_of(noise, device)
     for _ in range(noise.skip + 1):
-        drawn = [torch.randn(shape, generator=generator, dtype=dtype, device=generator.device) for shape in shapes]
-    return [each.to(device) for each in drawn]
+        drawn = [
+            torch.randn(shape, generator=generator, dtype=dtype, device=generator.device) for shape, dtype in kinds
+        ]
+    return [each.to(device) for each in drawn], generator
 
 
 def sample_of(mean: Tensor, deviation: Tensor, generator: torch.Generator) -> Tensor:

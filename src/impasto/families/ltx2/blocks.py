@@ -3,7 +3,7 @@
 The video's tokens are shared among the ranks. The sound has few, so every rank holds them all.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -50,6 +50,7 @@ class LtxCondition(Condition):
     tracks: tuple[Track, Track]
     isolated: bool = False  # video and sound do not attend to each other
     perturbed: frozenset[int] = field(default_factory=frozenset)  # blocks whose self-attention passes its values on
+    crosses_time: bool = True  # in attention between the tracks, clean tokens take the sound's time, and not zero
 
     @property
     def token_count(self) -> int:
@@ -161,7 +162,7 @@ class Block(nn.Module):
     def forward(self, tracks: list[Tokens], contexts: list[Context], perturbed: Tensor | None) -> list[Tokens]:
         """Both tracks after the block. Each list has the video's and then the sound's.
 
-        `perturbed` says for each row whether its self-attention is skipped.
+        `perturbed` says for each row of the tables whether its self-attention is skipped.
         """
         video, sound = tracks
         video_tables = self._tables(self.video, contexts[0])
@@ -244,23 +245,23 @@ class OuterLayers(nn.Module):
         self.gate_time_scale = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
 
     def begin(
-        self, values: list[Tensor], tracks: list[Track], time: Tensor, open_gates: Tensor, group: SequenceGroup
+        self, tokens: Tokens, tracks: list[Track], time: Tensor, exchange_time: Tensor, open_gates: Tensor
     ) -> tuple[Tokens, Context, Tensor]:
         """The track's embedded tokens, what its blocks share, and its embedded time."""
-        tokens = Tokens.of([each[:, : self.embed.in_features] for each in values], [t.rope for t in tracks], group)
         with self.adapters.over(tokens.owners):
-            tokens = tokens.holding(self.embed(tokens.values))
+            tokens = tokens.holding(self.embed(tokens.values[:, : self.embed.in_features].contiguous()))
 
-        def table(timing: Any, scale: float = 1.0) -> Tensor:
-            return timing(time * scale, hidden_dtype=tokens.values.dtype)[0].unflatten(1, (-1, self.embed.out_features))
+        def table(timing: Any, times: Tensor) -> Tensor:
+            return timing(times, hidden_dtype=tokens.values.dtype)[0].unflatten(1, (-1, self.embed.out_features))
 
+        gate = table(self.gate_timing, exchange_time * self.gate_time_scale)
         own, embedded_time = self.timing(time, hidden_dtype=tokens.values.dtype)
         context = Context(
             text=Tokens.of([track.text for track in tracks], [], SequenceGroup()),
             time_rope=tokens.layout.take([track.time_rope for track in tracks]),
             table=own.unflatten(1, (-1, self.embed.out_features)),
-            exchange=torch.cat([table(self.exchange_timing), table(self.gate_timing, self.gate_time_scale)], dim=1),
-            text_table=table(self.text_timing) if self.text_timing else own.new_zeros(len(time), 1, 1),
+            exchange=torch.cat([table(self.exchange_timing, exchange_time), gate], dim=1),
+            text_table=table(self.text_timing, time) if self.text_timing else own.new_zeros(len(time), 1, 1),
             open_gates=open_gates,
         )
         return tokens, context, embedded_time
@@ -286,7 +287,10 @@ class Transformer(nn.Module):
         conditions = [branch.condition for branch in branches if isinstance(branch.condition, LtxCondition)]
         time = times_of(branches)
         width = branches[0].tokens.shape[1]
-        joined = constant([not each.isolated for each in (*conditions, conditions[0])], time.device)
+        by_time = (conditions * 2)[: len(time)]  # after the rows' own times come those of their clean tokens
+        crossed = constant([each.crosses_time for each in by_time], time.device)
+        exchange_time = torch.where(crossed, time[: len(branches)].repeat(2)[: len(time)], time)
+        joined = constant([not each.isolated for each in by_time], time.device)
         open_gates = F.pad(joined[:, None], (_EXCHANGE_GATE, 0), value=True)[..., None]
         parts = [
             branch.tokens.split([len(track.rope) for track in condition.tracks])
@@ -295,13 +299,13 @@ class Transformer(nn.Module):
         videos, sounds = zip(*parts, strict=True)
         video_tracks = [each.tracks[0] for each in conditions]
         sound_tracks = [each.tracks[1] for each in conditions]
+        video = Tokens.of_images([replace(each, tokens=own) for each, own in zip(branches, videos, strict=True)], group)
+        sound = Tokens.of(list(sounds), [track.rope for track in sound_tracks], SequenceGroup())
         with self.adapters.over(time_owners(branches)):
-            video, video_context, video_time = self.video.begin(list(videos), video_tracks, time, open_gates, group)
-            sound, sound_context, sound_time = self.sound.begin(
-                list(sounds), sound_tracks, time, open_gates, SequenceGroup()
-            )
+            video, video_context, video_time = self.video.begin(video, video_tracks, time, exchange_time, open_gates)
+            sound, sound_context, sound_time = self.sound.begin(sound, sound_tracks, time, exchange_time, open_gates)
         for index, block in enumerate(self.blocks):
-            is_perturbed = [index in condition.perturbed for condition in conditions]
+            is_perturbed = [index in condition.perturbed for condition in by_time]
             perturbed = constant(is_perturbed, time.device) if any(is_perturbed) else None
             video, sound = block([video, sound], [video_context, sound_context], perturbed)
         video_outputs = self.video.finish(video, video_time, width)

@@ -24,6 +24,16 @@ _NAMES = {
 }
 TRANSFORMER = OriginalLayout(_NAMES)
 
+# diffusers' converter stops at LTX-2's three levels. The authors number blocks and changes of size in one list.
+VAE = {
+    **{rf"down_blocks\.{level}\.resnets": f"down_blocks.{2 * level}.res_blocks" for level in range(4)},
+    **{rf"down_blocks\.{level}\.downsamplers\.0": f"down_blocks.{2 * level + 1}" for level in range(4)},
+    **{rf"up_blocks\.{level}\.resnets": f"up_blocks.{2 * level + 2}.res_blocks" for level in range(4)},
+    **{rf"up_blocks\.{level}\.upsamplers\.0": f"up_blocks.{2 * level + 1}" for level in range(4)},
+    r"encoder\.mid_block\.resnets": "encoder.down_blocks.8.res_blocks",
+    r"decoder\.mid_block\.resnets": "decoder.up_blocks.0.res_blocks",
+    "latents_(mean|std)": r"per_channel_statistics.\1-of-means",
+}
 VOCODER = {
     "upsamplers": "ups",
     "resnets": "resblocks",
