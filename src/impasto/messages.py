@@ -7,13 +7,13 @@ only over a socket pair that the worker inherits.
 import pickle
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Final, Literal
 
 from impasto.catalog.lora import Lora
 from impasto.catalog.model import Model
-from impasto.catalog.settings import Settings
+from impasto.catalog.settings import Phase, Settings
 from impasto.config.engine import EngineConfig
 from impasto.config.profiler import ProfilerConfig
 from impasto.config.stages import Stage
@@ -53,10 +53,32 @@ class Course:
     rows: int  # of its next step: its guidance branches
     tokens: int  # of its next step, over all rows, with the text's
     preview: int | None = None  # which of its previews must be decoded before that step
+    phases: tuple[Phase, ...] = ()  # all its steps, unless each is about as large as the next one
 
     @property
     def steps_left(self) -> int:
         return self.steps - self.steps_done
+
+    @property
+    def share_left(self) -> float:
+        """The share of its steps' work that is still to do."""
+        if not self.phases:
+            return self.steps_left / self.steps
+        left = sum(phase.steps * phase.tokens for phase in self.last(self.steps_left))
+        return left / sum(phase.steps * phase.tokens for phase in self.phases)
+
+    def last(self, steps: int) -> list[Phase]:
+        """So many steps from the end of its `phases`."""
+        runs = []
+        for phase in reversed(self.phases):
+            runs.append(phase._replace(steps=min(steps, phase.steps)))
+            steps -= runs[-1].steps
+        return runs[::-1]
+
+    @property
+    def at_full_size(self) -> "Course":
+        """The same with the size of its last step, which is what a decoder gets."""
+        return replace(self, rows=self.phases[-1].rows, tokens=self.phases[-1].tokens) if self.phases else self
 
 
 @dataclass(frozen=True)
@@ -76,11 +98,12 @@ class Job:
     warnings: tuple[str, ...] = ()  # for the caller: what was asked for, and can have no effect
     set_aside: tuple[str, ...] = ()  # for the caller: the names of settings that were not applied
     adjusted: Mapping[str, Any] = field(default_factory=dict)  # values that stand in for the request's, under --omni
+    phases: tuple[Phase, ...] = ()  # as the front estimates them
 
     @property
     def estimate(self) -> Course:
         """The course that serves until the denoiser has reported the real one."""
-        return Course(Stage.ENCODE, 0, self.settings.expected_steps, self.rows, self.tokens)
+        return Course(Stage.ENCODE, 0, self.settings.expected_steps, self.rows, self.tokens, phases=self.phases)
 
 
 @dataclass(frozen=True)

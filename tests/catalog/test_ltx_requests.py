@@ -14,12 +14,12 @@ from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTI
 from impasto.catalog.model import open_model
 from impasto.config.build import build_config
 from impasto.costs.census import Census
-from impasto.costs.devices import find_device
 from impasto.engine.costs import Costs
 from impasto.engine.intake import Intake
 from impasto.errors import CheckpointError, ConfigError, RequestError
 from impasto.messages import Decode, Step
 from impasto.plan.census import Workload
+from impasto.plan.hardware import find_device
 from impasto.plan.predict import Forecast
 from impasto.request import Request
 from tests.support.loras import save_lora
@@ -87,7 +87,7 @@ def test_the_other_indexes_have_the_family(pipeline, checkpoint, tmp_path):
 def test_a_transformers_file_gets_the_card_of_its_name(family, name, card, checkpoint, tmp_path, caplog):
     file = shutil.copy(checkpoint(family) / "transformer" / WEIGHTS, tmp_path / f"{name}.safetensors")
     assert open_model(build_config(model=checkpoint(family), transformer_weights_path=file)).card_id == card
-    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+    assert "of another model" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_a_request_runs_as_it_would_without_what_is_set_aside(family, applied, d
         ("flux2-dev", "caption_upsample_temperature", 0.15),
         ("wan21", "enable_frame_interpolation", True),
         ("wan21", "guidance_scale_2", 2.0),
-        ("ltx2", "video_stg_blocks", [1]),
+        ("ltx2", "decode_timestep", 0.05),
         # Bad values.
         ("qwen-image", "guidance_scale", -1),
         ("qwen-image", "guidance_scale", float("nan")),

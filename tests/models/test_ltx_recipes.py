@@ -62,7 +62,7 @@ def two_stage_settings(upsampler, distilled_lora):
 def assert_as_stock(output, expected):
     assert_same_picture(output.data, (expected.frames[0] * 255).round().astype(np.uint8))
     sound = expected.audio[0].numpy()
-    assert sound.std() > 0.01
+    assert 0.01 < sound.std() < 0.8
     np.testing.assert_allclose(output.sound.samples, sound, atol=2e-4)
 
 
@@ -284,8 +284,8 @@ def test_two_stages_are_one_request_of_an_engine(settings, checkpoint, second_st
     with closing(Engine(config)) as engine:
         engine.started.result()
         if config.enable_sleep_mode:
-            engine.sleep().result()
-            engine.wake_up().result()
+            engine.set_asleep(True).result()
+            engine.set_asleep(False).result()
         assert_as_stock(*engine.submit(sent, lambda *point: progress.append(point)).result().outputs, expected)
     assert progress[-5:] == [(step, 5) for step in range(1, 6)]
 
@@ -319,14 +319,15 @@ def run_mixed(folder, settings):
 @pytest.mark.parametrize(
     ("size", "layout"),
     [
-        (3, dict(ulysses_degree=3)),
-        (2, dict(tensor_parallel_size=2)),
+        (3, dict(ulysses_degree=3, vae_patch_parallel_size=3, vae_parallel_mode="spatial_shard_height")),
+        (2, dict(tensor_parallel_size=2, vae_patch_parallel_size=1)),
         (2, dict(cfg_parallel_size=2)),
         (2, dict(ring_degree=2, use_hsdp=True)),
     ],
 )
 def test_two_stages_give_the_same_clips_on_every_layout(size, layout, checkpoint, second_stage, world):
     settings = two_stage_settings(**second_stage("ltx23"))
-    first, *_ = world(size).run(run_mixed, checkpoint("ltx23"), settings | layout)
-    for ours, expected in zip(first, run_mixed(checkpoint("ltx23"), settings), strict=True):
+    by_rank = world(size).run(run_mixed, checkpoint("ltx23"), settings | layout)
+    for *outputs, expected in zip(*by_rank, run_mixed(checkpoint("ltx23"), settings), strict=True):
+        (ours,) = (output for output in outputs if output is not None)
         assert_same_picture(ours, expected)

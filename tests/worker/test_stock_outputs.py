@@ -81,7 +81,7 @@ def test_the_sound_reaches_the_mp4_at_the_vocoders_rate(checkpoint, tmp_path):
     folder = as_pipeline("LTX2ImageToVideoPipeline", checkpoint("ltx2"), tmp_path / "model")
     settings = dict(width=64, height=64, num_frames=9, num_inference_steps=2, max_sequence_length=128)
     settings |= dict(stg_scale=0.0, audio_stg_scale=0.0)
-    with stock_engine(folder) as engine:
+    with stock_engine(folder, diffusion_load_format="diffusers") as engine:
         (output,) = engine.submit(Request("a cat", settings, seed=1, pictures=[sample_picture()])).result().outputs
     stock = Stock(folder).call("a cat", 1, "np", [sample_picture()], **settings)
     assert_same_picture(output.data, (stock.frames[0] * 255).round())

@@ -9,6 +9,7 @@ from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.control import ControlNetSpec
 from impasto.catalog.releases import Releases
 from impasto.catalog.settings import Settings
+from impasto.config.engine import EngineConfig
 
 DEMO = "demo"
 
@@ -39,10 +40,13 @@ class FamilySpec:
     text: tuple[str, ...] = ("text_encoder", "tokenizer")  # those that read a prompt
     parts: tuple[str, ...] = ()  # that the index must name, besides those and a transformer, a VAE and a scheduler
     optional: tuple[str, ...] = ()  # that are read if the index names them
+    extras: tuple[str, ...] = ()  # that `with_extras` finds, by the settings too, whether or not the index names them
+    with_extras: Callable[[Checkpoint, EngineConfig], Checkpoint] | None = None
 
     # How its checkpoints and files are known.
     releases: Releases = field(default_factory=dict)
     other_cards: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # defaults that only their name selects
+    recipes: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # defaults that a model_class_name selects
     architecture: Architecture | None = None  # without one, a lone file of its transformer is not recognised
     checkpoint: type[Checkpoint] | None = None  # for a layout that has no index
 

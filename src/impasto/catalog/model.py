@@ -14,7 +14,7 @@ from impasto.catalog.controlnet import NONE, family_of, with_controlnet
 from impasto.catalog.families import DEMO, FamilySpec
 from impasto.catalog.headers import is_gguf, refuse_unreadable_format
 from impasto.catalog.hub_access import with_configured_hub
-from impasto.catalog.lora import Lora, startup_loras
+from impasto.catalog.lora import Lora, lora_at, startup_loras
 from impasto.catalog.modular_index import INDEXES
 from impasto.catalog.other_models import warn_of_other_models
 from impasto.catalog.pipeline import LACKS, card_of, describe_pipeline, settings_of
@@ -24,7 +24,7 @@ from impasto.catalog.single_file import with_base_model
 from impasto.catalog.sources import cached_snapshot, is_cache_folder, names_a_file
 from impasto.config.engine import PATH_SETTINGS, EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
-from impasto.errors import CheckpointError, ConfigError
+from impasto.errors import CheckpointError, ConfigError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ class Model:
     loras: tuple[Lora, ...] = ()  # merged into the weights
     stored_bytes: int = 0  # of the tensors that its components own; 0 if the weights are not read
     card_id: str | None = None  # the released model whose card gives its defaults
+    own_loras: tuple[Lora, ...] = ()  # the checkpoint's `adapters`; none if the weights are not read
 
     @property
     def has_family(self) -> bool:
@@ -81,9 +82,9 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
         config = with_base_model(config)
     checkpoint = _find_checkpoint(config).with_configs()
     pipeline = checkpoint.pipeline
-    if config.model_class_name not in (None, pipeline):
-        raise ConfigError(f"model_class_name is {config.model_class_name!r}, but the checkpoint is a {pipeline!r:.80}")
     family = None if config.diffusion_load_format == "diffusers" else family_of(checkpoint, config)
+    if config.model_class_name not in (None, pipeline, *(family.recipes if family else ())):
+        raise ConfigError(f"model_class_name is {config.model_class_name!r}, but the checkpoint is a {pipeline!r:.80}")
     model = _open_family(config, checkpoint, family) if family else _open_pipeline(config, checkpoint, pipeline)
     for setting in ("lora_path", "lora_dir", "lora_modules", "enable_lora"):
         if getattr(config, setting) and model.why_no_loras:
@@ -106,6 +107,7 @@ def reopen_model(model: Model, config: EngineConfig) -> Model:
     weights = {name: each.weights.pinned for name, each in checkpoint.replaced.items() if each.weights}
     folders.pop(CONTROLNET, None)
     controlnet = weights.pop(CONTROLNET, NONE)
+    folders |= {name: source.pinned for name, source in checkpoint.adapters.items()}
     absent = {name: path for name, path in config.component_paths.items() if name in checkpoint.left_out}
     pinned = dict(
         model=checkpoint.repo or (DEMO if config.model == DEMO else str(checkpoint.folder)),
@@ -126,6 +128,7 @@ def _with_card(model: Model, config: EngineConfig) -> Model:
     card = model.family.cards[card_id] if card_id else {}
     if not set(DENOISERS) <= set(checkpoint.components()):  # a lone transformer keeps one scale, unless asked
         card = {name: value for name, value in card.items() if name != "guidance_scale_2"}
+    card = card | model.family.recipes.get(config.model_class_name or "", {})
     release = model.family.releases.get(card_id or NO_CARD)
     if release and (config.model_card or checkpoint.denoiser in checkpoint.replaced):
         checkpoint = replace(checkpoint, distilled=release.distilled)  # the index speaks of other weights
@@ -149,7 +152,18 @@ def _with_weights(model: Model, config: EngineConfig) -> Model:
         model,
         parameters=sum(map(checkpoint.count_parameters, weighted)),
         stored_bytes=sum(map(checkpoint.count_bytes, weighted)),
+        own_loras=tuple(_own_lora(checkpoint, name) for name in checkpoint.adapters),
     )
+
+
+def _own_lora(checkpoint: Checkpoint, name: str) -> Lora:
+    source = checkpoint.adapters[name]
+    logger.info("The %s comes from %r", name, str(source))
+    source.fetch([source])
+    try:
+        return lora_at(source.path, str(source), checkpoint)
+    except RequestError as error:
+        raise CheckpointError(f"for the {name}, {error}") from None
 
 
 def _refuse_unreadable_formats(checkpoint: Checkpoint, by_keys: bool) -> None:
@@ -205,6 +219,8 @@ def _open_family(config: EngineConfig, checkpoint: Checkpoint, family: FamilySpe
     if checkpoint.has_index:
         checkpoint = with_needed_components(with_replacements(checkpoint, family, config), family, name)
         refuse_wrong_folders(checkpoint, family)
+        if family.with_extras:
+            checkpoint = family.with_extras(checkpoint, config)
     elif given := [setting for setting in PATH_SETTINGS if getattr(config, setting)]:
         raise ConfigError(f"{family.pipeline!r:.80} is not in the diffusers layout, so {given[0]} cannot apply")
     try:

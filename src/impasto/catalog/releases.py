@@ -53,6 +53,7 @@ class Release:
     unless: str = "(?!)"  # a pattern that says that a name is a relative's
     facts: Facts = field(default_factory=dict)
     distilled: bool = False
+    base: str | None = None  # the hub id that supplies the rest for a lone file of its transformer, if not its own
     shift: float | None = None  # its scheduler's, where a relative's differs. A fine-tune may have either
     card: dict[str, Any] = field(default_factory=dict)  # what its model card sets differently from the pipeline
 

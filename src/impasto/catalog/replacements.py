@@ -32,8 +32,10 @@ def with_replacements(checkpoint: Checkpoint, family: FamilySpec, config: Engine
     replaced = {}
     left_out = set()
     for component in config.replaced_components:
+        if component in family.extras:
+            continue
         if component not in family.components or component not in checkpoint.read(INDEX):
-            known = [part for part in family.components if part in checkpoint.read(INDEX)]
+            known = [part for part in family.components if part in checkpoint.read(INDEX)] + list(family.extras)
             raise ConfigError(
                 f"this {family.name} model reads no component {component!r:.80}{nearest(component, known)};"
                 f" it has {', '.join(known)}"
@@ -79,7 +81,7 @@ def with_files_examined(checkpoint: Checkpoint, family: FamilySpec, download: bo
     """Refuses a file that is not what it is given as, and lets an all-in-one file supply the other components."""
     replaced = dict(checkpoint.replaced)
     for component in sorted(checkpoint.replaced):
-        if (source := replaced[component].weights) is None:
+        if (source := replaced[component].weights) is None or component in family.extras:
             continue
         if download:
             checkpoint.fetch_weights([component])

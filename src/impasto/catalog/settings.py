@@ -85,6 +85,14 @@ class Extent(NamedTuple):
     input_frames: int = 1  # of an input video
 
 
+class Phase(NamedTuple):
+    """A run of a job's steps that are all of one size."""
+
+    steps: int
+    rows: int
+    tokens: int  # of one step, over all rows
+
+
 class Settings(BaseModel):
     """What one output is made from: a frozen value, which `resolve_settings` builds through the hooks below."""
 
@@ -262,6 +270,10 @@ class Settings(BaseModel):
         pixels = self.height * self.width * self.latent_frames
         pixels += sum(picture.image.width * picture.image.height for picture in self.inputs.references)
         return pixels // side**2 * self.rows
+
+    def phases(self, side: int) -> tuple[Phase, ...]:
+        """All the steps, where they differ much in size. `rows` and `tokens` are then those of the largest."""
+        return ()
 
     def idle_settings(self, given: Given) -> set[str]:
         """Those of its fields that `check` would refuse and vLLM-Omni would drop, which may be set aside."""

@@ -45,6 +45,7 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
     component = _which_transformer(source, base, config) if releases[base].facts.get("two_stages") else "transformer"
     if component in config.weights_paths:
         raise ConfigError(f"the model {config.model!r} is a file, so the weights of the {component} are given twice")
+    base = releases[base].base or base
     logger.info("%r is a %s transformer; the rest comes from %s", str(source), found.name, base)
     weights = config.component_weights_paths | {component: source.pinned}
     revision = None if source.repo else config.revision
@@ -69,10 +70,11 @@ def _base_of(source: Source, architecture: Architecture, facts: Facts, releases:
         facts = facts | {"two_stages": True}
     shortlist = Shortlist(ids)
     shortlist.narrow([*fact_clues(facts, releases), *source_clues(source, releases)])
-    if len(shortlist.ids) > 1:
+    bases = list(dict.fromkeys(releases[each].base or each for each in shortlist.ids))
+    if len(bases) > 1:
         raise CheckpointError(
             f"{source} is a {architecture.name} transformer, and neither its keys nor its name say of which model;"
-            f" {_NAME_A_BASE}, where BASE is {' or '.join(shortlist.ids)}"
+            f" {_NAME_A_BASE}, where BASE is {' or '.join(bases)}"
         )
     return shortlist.ids[0]
 

@@ -55,6 +55,7 @@ class MemoryModel:
         at_once = self._pixels_at_once(extent.pixels, Stage.DECODE)
         passing = at_once * self.vae.decoder.values(extent.frames) * self._value_bytes
         passing += output / self._vae_ranks(Stage.DECODE)
+        passing = max(passing, self.vae.diffusion_values(extent.pixels, extent.frames) * self._value_bytes)
         stitching = _STITCHING_COPIES * output if self._uses_tiles else 0
         return max(passing, stitching, output + _ROUNDING_BYTES * values) * self._excess(extent.frames)
 

@@ -11,6 +11,9 @@ from impasto.catalog.model import Model
 from impasto.catalog.settings_kinds import ClipSettings
 
 _FLOAT32_BYTES = 4
+_DIFFUSION_TILE_PIXELS = 768**2
+_DIFFUSION_TILE_FRAMES = 80
+_DIFFUSION_TENSORS = 12
 
 
 class _Pass(NamedTuple):
@@ -40,11 +43,21 @@ class VaeMemory:
     is_float32: bool = False  # whatever the model computes in
     encodes_clips: bool = False  # an input picture is padded to the clip's length first
     shares_encoding: bool = True  # among a replica's ranks. Where only a canvas is encoded, each rank does all of it
+    diffusion_width: float = 0  # channels for each pixel, in the last level of a diffusion decoder beside it
 
     @classmethod
     def of(cls, model: Model) -> Self:
         reads_pictures = max(model.family.settings.picture_counts(model.checkpoint)) > 0
-        return replace(cls._of_config(model), shares_encoding=reads_pictures)
+        vae = replace(cls._of_config(model), shares_encoding=reads_pictures)
+        if not model.has_family or "diffusion_decoder" not in model.checkpoint.components():
+            return vae
+        config = model.checkpoint.config("diffusion_decoder")
+        return replace(vae, diffusion_width=config["decoder_stage_channels"][-1] / config["patch_size"] ** 2)
+
+    def diffusion_values(self, pixels: int, frames: int) -> float:
+        """What a diffusion decoder holds: a tile in its last level, and the whole clip as that level finds it."""
+        tile = min(pixels, _DIFFUSION_TILE_PIXELS) * min(frames, _DIFFUSION_TILE_FRAMES)
+        return self.diffusion_width * (_DIFFUSION_TENSORS * tile + pixels * frames)
 
     @classmethod
     def _of_config(cls, model: Model) -> Self:

@@ -14,7 +14,7 @@ from impasto.costs.model import Load as Load
 from impasto.engine.cost_limits import CostLimits
 from impasto.engine.fit import Fit
 from impasto.errors import RequestError
-from impasto.messages import Admit, Decode, Encode, Job, Preview, Ready, Step
+from impasto.messages import Admit, Course, Decode, Encode, Job, Preview, Ready, Step
 
 _RUNS_TO_SETTLE = 3  # a shape's first runs may compile or tune kernels
 _FORGETTING = 0.9  # the share of a shape's slowest time that outlasts one more run
@@ -129,10 +129,17 @@ class Costs:
 
     def left(self, load: Load, steps: int) -> float:
         """The seconds of a job alone, with so many steps and its decoding to go."""
+        if isinstance(load, Course) and load.phases:
+            stepping = sum(phase.steps * self.expected(Step, [phase]) for phase in load.last(steps))
+            return stepping + self.expected(Decode, [load.at_full_size])
         return steps * self.expected(Step, [load]) + self.expected(Decode, [load])
 
     def nominal(self, load: Load, steps: int) -> float:
         """The seconds of a whole job by the warm-up's rates. Those never change, so equal requests keep their order."""
+        if isinstance(load, Course) and load.phases:
+            step = self._estimates[Step].nominal
+            stepping = sum(phase.steps * step.seconds([phase]) for phase in load.last(steps))
+            return stepping + self.nominal(load.phases[-1], 0)
         seconds = {kind: estimate.nominal.seconds([load]) for kind, estimate in self._estimates.items()}
         seconds[Step] *= steps
         return sum(seconds.values())

@@ -25,7 +25,7 @@ from impasto.engine.sleep import ASLEEP, States
 from impasto.engine.status import Status
 from impasto.errors import ConfigError, RequestError, UnavailableError
 from impasto.executors.group import group_maker
-from impasto.messages import Job, Ready, Step
+from impasto.messages import Job, Ready
 from impasto.request import Request, Result
 from impasto.tracing.trace import new_request_id
 
@@ -161,8 +161,8 @@ class Engine:
         with self._driver.lock:
             costs = self._dispatcher.costs
             courses = [task.course for task in self.ledger.entries[request_id].tasks.values()]
-            behind = sum(course.steps_done * costs.expected(Step, [course]) for course in courses)
-            return behind / sum(costs.left(course, course.steps) for course in courses)
+            ahead = sum(costs.left(course, course.steps_left) for course in courses)
+            return 1 - ahead / sum(costs.left(course, course.steps) for course in courses)
 
     def resize(self, count: int) -> None:
         """Asks for this many replicas, and returns at once. It raises outside min_replicas to max_replicas."""

@@ -162,7 +162,7 @@ class GroupState:
     def send(self, command: Command, tasks: list[Task], now: float, degree: int = 1) -> Pending:
         """Notes a command as pending, and starts its watchdog. A team's collectives all run on the main lane."""
         lane = MAIN_LANE if degree > 1 else self.lane_of(command.stage)
-        loads = [task.course for task in tasks]
+        loads = [task.course.at_full_size if command.stage is Stage.DECODE else task.course for task in tasks]
         pending = Pending(command, lane, tasks, loads, degree, now, self._costs.expected(type(command), loads, degree))
         queued = step.loads if (step := self._timings.last_step) else ()
         pending.deadline = now + self._watchdog.allowance(pending.kind, loads, queued)

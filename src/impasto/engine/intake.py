@@ -156,6 +156,7 @@ class Intake:
                 noise,
                 tokens,
                 rows=settings.rows,
+                phases=settings.phases(self._model.token_side),
                 decode=request.decode,
                 previews=previews,
                 warnings=settings.warnings,

@@ -49,7 +49,7 @@ class Task:
 
     @property
     def seconds_left(self) -> float:
-        return self.seconds * self.course.steps_left / self.course.steps
+        return self.seconds * self.course.share_left
 
     @property
     def is_denoised(self) -> bool:

@@ -52,6 +52,7 @@ class AdapterTargets:
 
     def __init__(self, model: Model) -> None:
         self._components = model.checkpoint.components()
+        self.own_loras = model.own_loras
         self.names: dict[str, LayerNames] = {}  # by component
         self._used: dict[tuple[str, str], Piece] = {}  # by component and key
 
@@ -168,8 +169,9 @@ class Adapters:
     def _admit(self, lora: Lora) -> None:
         problem = None
         try:
+            fitted = self._load(lora)
             if lora.files not in self.held:
-                _keep_with(lora, self._load(lora))
+                _keep_with(lora, fitted)
         except RequestError as error:
             problem = str(error)
         if not self._all(problem is None, self._ranks):
@@ -212,7 +214,10 @@ class Adapters:
         with _blaming(lora, RequestError):
             warn = self._stage is Stage.DENOISE and self._ranks.index == 0
             fitted = self._unheld[lora.files] = self.fit(self.targets.placed(lora, warn))
-        _keep_with(lora, fitted)
+        if lora in self.targets.own_loras:  # no engine has these read or freed
+            self.held[lora.files] = fitted
+        else:
+            _keep_with(lora, fitted)
         return fitted
 
 

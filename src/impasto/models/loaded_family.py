@@ -15,7 +15,7 @@ from impasto.catalog.model import Model
 from impasto.catalog.settings_kinds import CanvasSettings
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
-from impasto.errors import CheckpointError, one_line
+from impasto.errors import CheckpointError, RequestError, one_line
 from impasto.models.config_keys import config_path
 from impasto.models.family import Decoder, Denoiser, Encoder, Stages
 from impasto.models.loader import Loader, ModelLoad, NamesOnlyLoader
@@ -75,6 +75,8 @@ def load_family(
 ) -> Family:
     """The stages that `meshes` names, each loaded for its own mesh."""
     stages = stages_of(model)
+    if model.own_loras:
+        config = config.model_copy(update=dict(enable_lora=True))
     # The denoiser comes first: a checkpoint or an adapter for another model nearly always shows there.
     encoder = partial(_build_encoder, stages, model)
     builders: dict[Stage, Callable[[Loader], Any]]
@@ -92,7 +94,18 @@ def load_family(
     family = Family(loaded, load, compiler)
     if family.denoiser is not None:
         _check_scheduler(family.denoiser, model)
+    if device.type != "meta":
+        _read_own_loras(family, model)
     return family
+
+
+def _read_own_loras(family: Family, model: Model) -> None:
+    """Reads them now, so that a wrong one stops the start, and the warm-up finds their memory taken."""
+    try:
+        for stage in filter(None, (family.denoiser, family.encoder)):
+            stage.adapters.admit(model.own_loras)
+    except RequestError as error:
+        raise CheckpointError(str(error)) from None
 
 
 def _build_encoder(stages: Stages, model: Model, loader: Loader) -> Encoder[Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from impasto.catalog.model import Model
-from impasto.catalog.settings import Extent
+from impasto.catalog.settings import Extent, Phase
 from impasto.config.engine import EngineConfig
 from impasto.costs.census import Census
 from impasto.costs.vae import VaeMemory
@@ -41,6 +41,7 @@ class Workload:
     tokens: int  # of one branch, with any input picture
     text_tokens: int  # that join those in the blocks, which a cross-attention's do not
     vae: VaeMemory = field(default_factory=VaeMemory)
+    phases: tuple[Phase, ...] = ()  # where its steps differ in size. `branches` and `tokens` are then the largest's
 
     @classmethod
     def of(cls, model: Model, config: EngineConfig, asked: dict[str, Any]) -> Self:
@@ -56,6 +57,7 @@ class Workload:
             tokens=settings.picture_tokens(model.token_side) // settings.rows,
             text_tokens=settings.text_tokens if settings.text_in_sequence else 0,
             vae=VaeMemory.of(model),
+            phases=settings.phases(model.token_side),
         )
 
     @property
@@ -65,4 +67,7 @@ class Workload:
     def describe(self) -> str:
         frames = f", {self.frames} frames" if self.frames > 1 else ""
         branches = f"{self.branches} guidance branches" if self.branches > 1 else "no guidance branch"
+        if self.phases:
+            steps = " and then ".join(f"{phase.steps} steps of {phase.tokens:,} tokens" for phase in self.phases)
+            return f"{self.width}x{self.height}{frames}, {steps}"
         return f"{self.width}x{self.height}{frames}, {self.steps} steps, {branches}"

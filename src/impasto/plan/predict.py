@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from impasto.catalog.settings import Phase
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.costs.census import Census
@@ -101,4 +102,5 @@ class Forecast:
             return costs.encode.seconds(loads)
         if stage is Stage.DECODE:
             return costs.decode.seconds(loads, 1 if stage in self._pools else degree)
-        return costs.admit.seconds(loads) + self._work.steps * costs.step.seconds(loads, degree)
+        phases = self._work.phases or [Phase(self._work.steps, *self.load)]
+        return costs.admit.seconds(loads) + sum(phase.steps * costs.step.seconds([phase], degree) for phase in phases)

@@ -204,6 +204,7 @@ class Service:
         """The same, unless its settings are over a limit or its outputs could never fit."""
         settings = prepared.jobs[0].settings
         check_limits(dict(settings), self.options)
+        check_limits({"num_inference_steps": settings.expected_steps}, self.options)  # over all its phases
         self.admission.outputs.check(output_bytes(prepared.jobs), "the outputs")
         self.admission.workspace.budget.check(encoding_bytes(settings, kind), "encoding an output")
         return prepared

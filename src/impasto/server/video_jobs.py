@@ -286,4 +286,6 @@ class VideoJobs:
         fps = job.record["fps"]
         checksum = self.store.write_file(job.id, encode_video(output.data, fps, output.sound))
         details = clip_details(result, fps, self.store.file(job.id).name)
+        if details["num_frames"] != job.record["num_frames"]:  # the model has chosen the length
+            details["seconds"] = f"{details['duration_s']:.4g}"
         return self._thread.submit(self._keeper.complete, job.id, details, checksum, time.time())

@@ -30,7 +30,7 @@ _SPARE_PARTS = (
     r"(norm|output_norm|post_layernorm)\.(weight|bias)",  # after the last layer
     r"(decoder|dec)\..+",  # T5's
 )
-_VISION_TOWER = r"(visual|vision_tower|vision_model|multi_modal_projector)\..+"
+_VISION_TOWER = r"(visual|vision_tower|vision_model|multi_modal_projector|vision_embedder|embed_vision|embed_audio)\..+"
 _STATISTICS = re.compile(r"_(mean|var|std)$")  # the buffers that are learnt
 _PROJECTION = "text_projection.weight"
 _SHARD = re.compile(r"-\d+-of-\d+")

@@ -54,7 +54,7 @@ def count(model: Model, dtype: str) -> dict[str, Any]:
         context_weights=context,
         expert_choices=routed[0].layers.choices if routed else 0,
         denoisers=len(whole.denoiser.networks),
-        denoiser_bytes=denoiser_bytes,
+        denoiser_bytes=denoiser_bytes + _adapter_bytes(model),
         denoiser_unsplit_bytes=max(0, 2 * _bytes(half.denoiser) - denoiser_bytes),
         expert_bytes=sum(_bytes(block.experts) for block in routed),
         modulation_bytes=sum(_bytes(each.layers) for each in whole.denoiser.modules() if isinstance(each, Modulation)),
@@ -74,6 +74,11 @@ def _without_data(model: Model, dtype: str, mesh: Mesh) -> Any:
     device = torch.device("meta")
     meshes = dict.fromkeys(Stage, mesh)
     return load_family(model, config, device, choose_dtype(config, device, model), meshes, Compiler(enabled=False))
+
+
+def _adapter_bytes(model: Model) -> int:
+    """The checkpoint's own adapters, as far as their files are at hand."""
+    return sum(source.path.stat().st_size for source in model.checkpoint.adapters.values() if source.path.is_file())
 
 
 def _blocks(transformer: nn.Module) -> list[Any]:

@@ -121,6 +121,7 @@ class DenoiserRunner:
             if running.job.resume:
                 restore(state, running.job.resume, self.denoiser.device)
             course = Course(Stage.DENOISE, state.step, len(state.timesteps), *self.denoiser.next_step(state))
+            course = replace(course, phases=state.settings.phases(self.denoiser.token_side))
             self.jobs[job_id] = RunningJob(replace(running.job, resume=None), course, None, state)
 
     def _step(self, ids: list[str], done: Done) -> None:
@@ -160,7 +161,8 @@ class DenoiserRunner:
             running.course = replace(running.course, stage=Stage.DECODE, steps_done=steps, preview=None)
             self._outbox.put(job_id, running.job, self.denoiser.denoised(state), done)
             return
-        running.course = Course(Stage.DENOISE, state.step, steps, *self.denoiser.next_step(state))
+        phases = running.course.phases
+        running.course = Course(Stage.DENOISE, state.step, steps, *self.denoiser.next_step(state), phases=phases)
         if state.step in (due := preview_steps(running.job.previews, steps)):
             running.course = replace(running.course, preview=due.index(state.step))
             self._outbox.put(job_id, running.job, self.denoiser.denoised(state.foreseen()), done)

@@ -38,7 +38,7 @@ def predict(
 
 
 def _adapted(branches: list[Branch], loras: Loras) -> list[Branch]:
-    return [replace(branch, loras=loras) for branch in branches] if loras else branches
+    return [replace(branch, loras=loras + branch.loras) for branch in branches] if loras else branches
 
 
 def _run_by_network(denoiser: Denoiser[Any], branches: list[list[Branch]], run: RunRows) -> list[list[Tensor]]:

@@ -61,6 +61,8 @@ def _write(parts: Parts, folder: Path) -> None:
     spectra = parts["vocoder"].mel_stft  # whose tables are stored, and zero in a new one
     for table in spectra.buffers():
         table.view(-1)[::7] = 0.05
+    for half in (parts["vocoder"].vocoder, parts["vocoder"].bwe_generator):
+        half.conv_out.weight.data *= 0.02  # or the sound is clipped
     df.LTX2Pipeline(**{name: parts[name] for name in parts.keys() - _BESIDE_THE_INDEX}).save_pretrained(folder)
     for name in _BESIDE_THE_INDEX:
         parts[name].save_pretrained(folder / name)

@@ -14,7 +14,7 @@ def as_compressed_frame(picture: Image.Image, crf: int) -> Image.Image:
     width, height = (side - side % 2 for side in picture.size)
     file = io.BytesIO()
     try:
-        frame = av.VideoFrame.from_ndarray(np.array(picture.crop((0, 0, width, height))), format="rgb24")
+        frame = av.VideoFrame.from_ndarray(np.array(picture)[:height, :width], format="rgb24")
         with av.open(file, "w", format="mp4") as container:
             stream = container.add_stream("libx264", rate=1, options=dict(crf=str(crf), preset="veryfast"))
             stream.width = width
@@ -22,7 +22,7 @@ def as_compressed_frame(picture: Image.Image, crf: int) -> Image.Image:
             container.mux([*stream.encode(frame.reformat(format="yuv420p")), *stream.encode()])
         with av.open(io.BytesIO(file.getvalue()), "r") as written:
             return Image.fromarray(next(written.decode(video=0)).to_ndarray(format="rgb24"))
-    except (av.FFmpegError, ValueError) as error:
+    except (av.FFmpegError, ValueError, IndexError) as error:
         raise RequestError(
             f"an input image of {picture.width}x{picture.height} cannot be compressed as a frame ({one_line(error)});"
             " scale it, or give image_crf=0",
