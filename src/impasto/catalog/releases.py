@@ -54,6 +54,7 @@ class Release:
     needs_evidence: bool = False  # a file that may as well be a relative's is taken for the relative's
     facts: Facts = field(default_factory=dict)
     distilled: bool = False
+    base: str | None = None  # the hub id that supplies the rest for a lone file of its transformer, if not its own
     shift: float | None = None  # its scheduler's, where a relative's differs. A fine-tune may have either
     card: dict[str, Any] = field(default_factory=dict)  # what its model card sets differently from the pipeline
 

@@ -31,7 +31,7 @@ _SPARE_PARTS = (
     r"(decoder|dec)\..+",  # T5's
     r"head\.(probe|(attention|layernorm|mlp)\..+)",  # SigLIP's, which pools its tokens
 )
-_VISION_TOWER = r"(visual|vision_tower|vision_model|multi_modal_projector)\..+"
+_VISION_TOWER = r"(visual|vision_tower|vision_model|multi_modal_projector|vision_embedder|embed_vision|embed_audio)\..+"
 _STATISTICS = re.compile(r"_(mean|var|std)$")  # the buffers that are learnt
 _PROJECTION = "text_projection.weight"
 _SHARD = re.compile(r"-\d+-of-\d+")
