@@ -1,15 +1,19 @@
 """MiniMax-H3's picture and sound against its stock pipeline: from text, from keyframes and from references."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
-from diffusers import MiniMaxH3Scheduler
+from diffusers import FlowMatchEulerDiscreteScheduler, MiniMaxH3Scheduler
 from diffusers.modular_pipelines.minimax_h3 import (
     MiniMaxH3AudioReference,
     MiniMaxH3ImageReference,
     MiniMaxH3VideoReference,
 )
 
+from impasto.errors import CheckpointError
+from impasto.worker.warm_up import warm_up
 from impasto.media.input_videos import read_video
 from impasto.media.sounds import read_voice
 from tests.parallel.test_parallel_matrix import assert_same_results
@@ -17,7 +21,7 @@ from tests.support.minimax_h3 import FAMILY, RATE, assert_same_clip_and_sound, f
 from tests.support.rank import Rank
 from tests.support.requests import as_recording, sample_picture, sample_voice
 from tests.support.selection import slow
-from tests.support.stock import Stock, levels_apart
+from tests.support.stock import Stock, assert_same_picture, constant_noise, levels_apart
 
 SHORT = dict(prompt="a cat", seed=3, num_frames=22, num_inference_steps=4)
 ODD = dict(SHORT, height=96, width=160)
@@ -100,6 +104,53 @@ def test_each_track_takes_its_own_shift(video, sound, rank, checkpoint):
     assert_same_clip_and_sound(ours, shifted.call(output_type="np", **ODD))
 
 
+def test_the_stochastic_sampler_takes_the_steps_of_stocks(rank, checkpoint):
+    noisy = Stock(checkpoint(FAMILY))
+    shifts = dict(scheduler=12.0, audio_scheduler=3.0)
+    noisy.pipe.update_components(**{name: MiniMaxH3Scheduler(shift, True) for name, shift in shifts.items()})
+    with constant_noise(MiniMaxH3Scheduler), constant_noise(FlowMatchEulerDiscreteScheduler):
+        (ours,) = rank.outputs([ODD | dict(sample_solver="stochastic")])
+        assert_same_clip_and_sound(ours, noisy.call(output_type="np", **ODD))
+
+
+def test_sigmas_take_each_tracks_shift_as_in_stock(rank, checkpoint):
+    class Given(MiniMaxH3Scheduler):
+        def set_timesteps(self, steps, device):
+            super().set_timesteps(sigmas=[0.9, 0.5, 0.1, 0.0])
+
+    held = Stock(checkpoint(FAMILY))
+    with patch.dict(vars(held.pipe), scheduler=Given(12.0, False, True), audio_scheduler=Given(3.0, False, True)):
+        expected = held.call(output_type="np", **ODD)
+    (ours,) = rank.outputs([ODD | dict(num_inference_steps=None, sigmas=[0.9, 0.5, 0.1])])
+    assert_same_clip_and_sound(ours, expected)
+
+
+@pytest.mark.parametrize("component", ["scheduler", "audio_scheduler"])
+def test_a_scheduler_of_another_class_stops_the_start(component, checkpoint, tmp_path):
+    FlowMatchEulerDiscreteScheduler().save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="FlowMatchEulerDiscreteScheduler"):
+        Rank(checkpoint(FAMILY), component_paths={component: tmp_path})
+
+
+def run_compiled(folder, files):
+    torch.compiler.reset()
+    rank = Rank(folder, compiled=True)
+    warm_up(rank.runner, rank.model)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        pictures = rank.run(mixed(files), join_at=(0, 0, 1))
+    assert rank.compiler.enabled
+    assert rank.compiler.fallbacks.take() == {}
+    return pictures
+
+
+@pytest.mark.slow
+def test_the_warm_ups_graphs_serve_both_transformers_and_every_task(rank, checkpoint, world):
+    files = film(0, 30, 24, True), as_recording(stereo(1, 0.5))
+    (compiled,) = world(1).run(run_compiled, checkpoint(FAMILY), files)
+    for ours, expected in zip(compiled, rank.run(mixed(files)), strict=True):
+        assert_same_picture(ours, expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["heun", "unipc", "dpm++"])
 def test_every_sampler_leads_both_tracks_where_many_of_eulers_steps_do(sampler, rank):
@@ -114,12 +165,15 @@ def test_every_sampler_leads_both_tracks_where_many_of_eulers_steps_do(sampler, 
         assert np.abs(ours - exact).mean() < 0.4 * np.abs(coarse - exact).mean()
 
 
-def run_mixed(folder, layout, files):
-    """Requests for both transformers, whose pictures take several tiles."""
-    rank = Rank(folder, **layout)
+def mixed(files):
+    """Requests for both transformers, one of which takes several tiles."""
     given = dict(pictures=[FIRST], videos=[read_video(files[0])], voices=[read_voice(files[1])])
-    requests = [ODD | given, SHORT | dict(height=32, width=288, pictures=[LAST]), SHORT | dict(task="ref2va") | given]
-    return rank.run(requests, join_at=(0, 0, 1)), rank.latents
+    return [ODD | given, SHORT | dict(height=32, width=288, pictures=[LAST]), SHORT | dict(task="ref2va") | given]
+
+
+def run_mixed(folder, layout, files):
+    rank = Rank(folder, **layout)
+    return rank.run(mixed(files), join_at=(0, 0, 1)), rank.latents
 
 
 @pytest.mark.slow

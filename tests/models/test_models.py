@@ -38,7 +38,9 @@ def test_one_forward_equals_the_stock_transformer(family, rank, stock):
         state = rank(family).prepared(job)
         positive, *_ = ours(ours.branches(state), SequenceGroup())
     expected = seen[0][0][positive_row]
-    if family.startswith("ltx"):  # the sound's tokens follow the video's
+    if family.startswith("minimax"):  # stock's keyframes come first
+        expected = expected[len(state.conditions[0].video.given) :]
+    if family.startswith(("ltx", "minimax")):  # the sound's tokens follow the video's
         sound = seen[0][1][positive_row]
         expected = torch.cat([expected, torch.nn.functional.pad(sound, (0, expected.shape[1] - sound.shape[1]))])
     if expected.ndim == 3:

@@ -3,7 +3,7 @@
 A fake tensor has no values, so a step that waited for one would fail here.
 """
 
-from functools import cache
+from functools import cache, partial
 from itertools import cycle, product
 from types import SimpleNamespace
 
@@ -44,6 +44,11 @@ def look(pixels, grid_thw):
     return SimpleNamespace(pooler_output=pixels.new_empty(len(pixels) // 4, 3584))
 
 
+def read_without_looking(model, input_ids, **_):
+    """In place of Qwen3-VL's forward, which finds its pictures' places by the tokens' values."""
+    return model.language_model(input_ids=input_ids, use_cache=False)
+
+
 def one_step(folder, request, layout, rank_index):
     join_fake_world(rank_index)
     device = torch.device("cuda", 0)
@@ -53,6 +58,8 @@ def one_step(folder, request, layout, rank_index):
         for module in rank.family.modules():
             if getattr(module, "visual", None):
                 module.visual.forward = look
+                if type(module).__name__ == "Qwen3VLModel":
+                    module.forward = partial(read_without_looking, module)
         job = rank.job("only", "a cat", 0, **request)
         state = rank.prepared(job)
         uploads, cuda.waits = cuda.uploads, []

@@ -18,7 +18,7 @@ from tests.models.test_schedulers import saved_with, small_request  # noqa: F401
 from tests.parallel.test_parallel_matrix import assert_same_results
 from tests.support.checkpoints import MATRIX, NATIVE
 from tests.support.rank import Rank
-from tests.support.samplers import SAMPLERS, over_levels, swapped
+from tests.support.samplers import OWN_SCHEDULER, SAMPLERS, over_levels, swapped
 from tests.support.selection import slow, slow_except
 from tests.support.stock import assert_same_picture, constant_noise, levels_apart
 from tests.worker.test_previews import with_previews
@@ -28,9 +28,10 @@ WAN = ("wan21", "wan22", "wan21-i2v")
 # The pipelines that can run a scheduler which takes no sigmas, and the one that cannot run UniPC.
 RUN_HEUN = ("sd3-medium", *WAN)
 RUN_DPM = (*RUN_HEUN, "flux1", "flux2-dev", "flux2-klein", "ovis")
+SWAPPABLE = [family for family in MATRIX if family not in OWN_SCHEDULER]
 STOCK_RUNS = [
-    *((family, sampler) for family in MATRIX if family not in WAN for sampler in ("euler", "stochastic")),
-    *((family, "unipc") for family in MATRIX if family != "z-image"),
+    *((family, sampler) for family in SWAPPABLE if family not in WAN for sampler in ("euler", "stochastic")),
+    *((family, "unipc") for family in SWAPPABLE if family != "z-image"),
     *((family, "heun") for family in RUN_HEUN),
     *((family, "dpm++") for family in RUN_DPM),
 ]
@@ -79,7 +80,7 @@ def test_a_sampler_gives_the_picture_of_stock_with_that_scheduler(family, sample
 @pytest.mark.parametrize(
     ("family", "sampler"),
     slow_except(
-        [case for case in product(MATRIX, SAMPLERS) if case not in STOCK_RUNS and case[0] not in WAN],
+        [case for case in product(SWAPPABLE, SAMPLERS) if case not in STOCK_RUNS and case[0] not in WAN],
         ("qwen-image", "heun"),
         ("qwen-image", "dpm++"),
     ),

@@ -18,6 +18,7 @@ from impasto.errors import CheckpointError
 from tests.support.checkpoints import FAMILIES, MATRIX
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
+from tests.support.samplers import OWN_SCHEDULER
 from tests.support.selection import slow_except
 from tests.support.stages import generate, generate_together, load_stages, prepare
 from tests.support.stock import Stock, assert_same_picture, constant_noise, levels_apart
@@ -83,7 +84,7 @@ def test_another_scheduler_gives_stocks_picture_after_all_its_timesteps(family, 
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), slow_except(product(MATRIX, SCHEDULERS), ("z-image", "heun"), ("wan21", "sa-solver"))
+    ("family", "name"), slow_except(product([each for each in MATRIX if each not in OWN_SCHEDULER], SCHEDULERS), ("z-image", "heun"), ("wan21", "sa-solver"))
 )
 def test_a_flow_scheduler_gives_stocks_picture_or_is_refused_where_stock_fails(family, name, saved_with, rank, stock):
     request = small_request(family)

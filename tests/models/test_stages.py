@@ -65,7 +65,7 @@ def test_stages_loaded_apart_give_the_same_picture_as_together(family, rank):
     pixels, sound = generate(job, *stages_apart(rank(family)), carry=pickled)
     assert expected.std() > 10
     assert np.array_equal(pixels, expected)
-    assert (sound is not None) == family.startswith(("ltx", "dreamid"))
+    assert (sound is not None) == family.startswith(("ltx", "dreamid", "minimax"))
     if sound is not None:
         assert np.array_equal(sound.samples, expected_sound.samples)
 
@@ -74,7 +74,7 @@ def test_stages_loaded_apart_give_the_same_picture_as_together(family, rank):
 def test_no_stage_reads_anothers_weights(family, rank):
     read = {stage: tensors_read(rank(family), stage) for stage in Stage}
     components = {stage: {component for component, _ in tensors} for stage, tensors in read.items()}
-    transformers = {"transformer", "transformer_2"}
+    transformers = {"transformer", "transformer_2", "transformer_ref"}
     assert {"transformer"} <= components[Stage.DENOISE] <= transformers
     assert {"vae"} <= components[Stage.DECODE] <= {"vae", "audio_vae", "sound_vae", "vocoder"}
     assert not components[Stage.ENCODE] & {*transformers, "vocoder"}

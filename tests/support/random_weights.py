@@ -17,6 +17,8 @@ GAINS = {
     r"^qwen.*/vae\.decoder\.conv_out\.": 1.1,  # one frame meets only a third of a causal kernel
     r"^dreamid.*/vocoder\..*convs2.*weight_g": 0.2,  # or its residual blocks saturate the sound
     r"^dreamid.*/vocoder\..*weight_g": 0.9,
+    r"^minimax.*/audio_vae\..*convs2.*weight_g": 0.2,
+    r"^minimax.*/audio_vae\.decoder\..*weight_g": 0.7,
     r"^hunyuan.*_layernorm\.": 1.5,
     r"/vae\.decoder\.conv_out\.": 0.6,  # good contrast, little clipping
 }

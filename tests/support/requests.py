@@ -10,7 +10,7 @@ from impasto.request import VOICE_RATE, Sound
 from tests.support.checkpoints import FAMILIES
 
 LONG_PROMPT = "a lighthouse on a cliff at dawn, gulls overhead, thick oil paint"
-_OPTIONAL_PICTURES = ("flux2", "omnigen2", "hunyuan")
+_OPTIONAL_PICTURES = ("flux2", "omnigen2", "hunyuan", "minimax")
 
 
 def sample_picture(seed=0, size=(128, 96), mode="RGB"):
@@ -89,6 +89,10 @@ def mixed_requests(family):
     if family == "hunyuan-instruct":  # the first writes as it does by default, and the third chooses its shape
         requests[1]["bot_task"], requests[3]["bot_task"] = "image", "image"
         requests[2] |= dict(bot_task="recaption", height=None, width=None, max_new_tokens=20)
+    if family == "minimax-h3":  # which has no guidance, and whose clips are whole chunks of frames
+        for request, frames in zip(requests, (22, 30, 22, 22), strict=True):
+            del request[scale]
+            request |= dict(num_frames=frames, negative_prompt=None)
     if family == "dreamid":
         requests = [request | dict(audio_cfg_scale=2.0, audio_ref_cfg_scale=1.0) for request in requests]
         requests[3] |= dict(guidance_scale=1.0, audio_cfg_scale=1.0, video_ref_cfg_scale=0.0, audio_ref_cfg_scale=0.0)

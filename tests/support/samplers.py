@@ -3,6 +3,8 @@
 import diffusers
 
 SAMPLERS = ("euler", "heun", "unipc", "dpm++", "stochastic")
+# Stock runs these with a scheduler of their own alone, so their own tests hold the samplers to it.
+OWN_SCHEDULER = ("minimax-h3",)
 _FLOW = dict(use_flow_sigmas=True, prediction_type="flow_prediction")
 _KINDS = {
     "euler": (diffusers.FlowMatchEulerDiscreteScheduler, {}),

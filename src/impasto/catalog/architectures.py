@@ -7,6 +7,7 @@ from typing import Any
 
 from impasto.catalog.checkpoint import Checkpoint, Facts
 from impasto.catalog.original_names import OriginalLayout, Renaming, Shapes
+from impasto.catalog.releases import plain_name
 
 
 def keys_like(pattern: str, shapes: Shapes) -> list[str]:
@@ -39,10 +40,17 @@ class Architecture:
     renamings: Mapping[str, Renaming] = field(default_factory=dict)  # by the class of another component
     bundled: tuple[BundledPart, ...] = ()  # besides a VAE and text encoders
     accessories: Mapping[str, str] = field(default_factory=dict)  # files that go with it, in words, each with its sign
+    # Where each request runs one of several transformers: by component, a pattern in the plain names of its files.
+    named_transformers: Mapping[str, str] = field(default_factory=dict)
     unserved: tuple[str, ...] = ()  # words for its released models that need inputs which no family gives them
 
     def matches(self, shapes: Shapes) -> bool:
         return all(keys_like(sign, shapes) for sign in self.signs)
+
+    def transformer_named(self, file_name: str) -> str | None:
+        """Which of `named_transformers` a file's name speaks of, if it speaks of just one."""
+        named = [part for part, word in self.named_transformers.items() if re.search(word, plain_name(file_name))]
+        return named[0] if len(named) == 1 else None
 
     def facts_of_weights(self, shapes: Shapes) -> Facts:
         """What a transformer's keys say of it. Shapes count only in layers that no format packs."""

@@ -20,7 +20,9 @@ from impasto.errors import CheckpointError
 logger = logging.getLogger(__name__)
 
 CONTROLNET = "controlnet"
-DENOISERS = ("transformer", "transformer_2")
+BY_NOISE = ("transformer", "transformer_2")  # for the steps with high noise, and for those with low
+FOR_REFERENCES = "transformer_ref"  # which runs in place of the transformer, for requests with references
+DENOISERS = (*BY_NOISE, FOR_REFERENCES)
 _WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
 
 Facts = dict[str, Any]  # what tells the models of one architecture apart, under the names of a transformer's config

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint
+from impasto.catalog.checkpoint import BY_NOISE, DENOISERS, INDEX, Checkpoint
 from impasto.catalog.families import FamilySpec
 from impasto.errors import CheckpointError, ConfigError
 
@@ -33,6 +33,6 @@ def with_needed_components(checkpoint: Checkpoint, family: FamilySpec, name: str
     unread = set(present) - set(needed)
     if wasted := sorted(unread & checkpoint.replaced.keys()):
         raise ConfigError(f"this {family.name} model never reads its {wasted[0]}, so it cannot be replaced")
-    if checkpoint.has_two_stages and not set(DENOISERS) <= set(present):
+    if checkpoint.has_two_stages and not set(BY_NOISE) <= set(present):
         logger.warning("This model has only its %s, which therefore runs every step", checkpoint.denoiser)
     return replace(checkpoint, left_out=checkpoint.left_out | unread)

@@ -12,7 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from impasto.catalog.checkpoint import DENOISERS, Checkpoint
+from impasto.catalog.checkpoint import BY_NOISE, DENOISERS, Checkpoint
 from impasto.catalog.lora_choices import lora_choice
 from impasto.catalog.lora_keys import LoraKey, parse_key
 from impasto.catalog.noise_levels import NoiseLevel, noise_level
@@ -177,7 +177,7 @@ def _inside(root: Path, path: Path) -> Path | None:
 
 
 def _has_both(checkpoint: Checkpoint) -> bool:
-    return set(DENOISERS) <= set(checkpoint.components())
+    return set(BY_NOISE) <= set(checkpoint.components())
 
 
 def _level(file: Path, named: Path, root: Path | None = None) -> NoiseLevel:

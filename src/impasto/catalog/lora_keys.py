@@ -13,6 +13,7 @@ _PREFIXES = {
     r"((model\.)?diffusion_model\.|lora_unet_)(?=(video|audio)_embeddings_connector)": "connectors",
     r"connectors\.|text_embedding_projection\.": "connectors",
     r"transformer_2\.": "transformer_2",
+    r"transformer_ref\.": "transformer_ref",
     r"transformer\.|unet\.|(model\.)?diffusion_model\.|pipe\.dit\.": "transformer",
     r"lora_unet__?|lora_transformer_|lycoris_": "transformer",
     r"text_encoder_2\.|lora_te2_|text_encoders\.clip_g\.transformer\.": "text_encoder_2",

@@ -7,7 +7,7 @@ from typing import Any
 
 from impasto.catalog import hub
 from impasto.catalog.cards import NO_CARD, choose_card
-from impasto.catalog.checkpoint import CONTROLNET, DENOISERS, INDEX, Checkpoint
+from impasto.catalog.checkpoint import BY_NOISE, CONTROLNET, DENOISERS, INDEX, Checkpoint
 from impasto.catalog.component_folders import component_in, refuse_wrong_folders
 from impasto.catalog.components import with_needed_components
 from impasto.catalog.controlnet import NONE, family_of, with_controlnet
@@ -124,7 +124,7 @@ def _with_card(model: Model, config: EngineConfig) -> Model:
     checkpoint = model.checkpoint
     card_id = choose_card(checkpoint, model.family, config)
     card = model.family.cards[card_id] if card_id else {}
-    if not set(DENOISERS) <= set(checkpoint.components()):  # a lone transformer keeps one scale, unless asked
+    if not set(BY_NOISE) <= set(checkpoint.components()):  # a lone transformer keeps one scale, unless asked
         card = {name: value for name, value in card.items() if name != "guidance_scale_2"}
     release = model.family.releases.get(card_id or NO_CARD)
     if release and (config.model_card or checkpoint.denoiser in checkpoint.replaced):

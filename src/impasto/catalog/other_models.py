@@ -5,7 +5,7 @@ import re
 
 from impasto.catalog.architectures import Architecture
 from impasto.catalog.cards import facts_of_checkpoint
-from impasto.catalog.checkpoint import DENOISERS, Checkpoint
+from impasto.catalog.checkpoint import BY_NOISE, DENOISERS, Checkpoint
 from impasto.catalog.clues import Clue, Shortlist, fact_clues, weights_clues
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.registry import installed
@@ -37,7 +37,7 @@ def warn_of_other_models(checkpoint: Checkpoint, family: FamilySpec) -> None:
                 other,
                 component,
             )
-    if len(sources) == 2 and len({source.path.resolve() for source in sources.values()}) == 1:
+    if sources.keys() == set(BY_NOISE) and len({source.path.resolve() for source in sources.values()}) == 1:
         logger.warning(
             "%r is given as both transformers; the transformer is the high-noise one, and transformer_2 the low-noise",
             str(sources["transformer"]),

@@ -175,7 +175,10 @@ def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: st
     for name in sorted(facts.keys() & expected.keys()):
         if facts[name] != expected[name]:
             raise CheckpointError(f"{source} {found.describe_mismatch(name, facts[name], expected[name])}")
-    if source and checkpoint.has_two_stages and (named := transformer_named(source)) not in (None, component):
+    if source is None:
+        return
+    named = transformer_named(source) if checkpoint.has_two_stages else found.transformer_named(source.path.name)
+    if named not in (None, component):
         logger.warning("%r is given as the %s, but by its name it is the %s", str(source), component, named)
 
 

@@ -48,6 +48,7 @@ def resolve_settings(
         video=request.video,
         max_pixels=max_pixels,
     )
+    given = _with_reference_videos(model.family.settings, given, request)
     _check_inputs(model.family.settings, given)
     check_control(model.family.settings, given)
 
@@ -110,6 +111,17 @@ def given_with(model: Model, asked: Mapping[str, Any]) -> Given:
     return Given(model.checkpoint, model.token_side, names)
 
 
+def _with_reference_videos(kind: type[Settings], given: Given, request: Request) -> Given:
+    """For a model that reads videos as references, none is started from."""
+    videos = [video for video in (request.video, *request.later_videos) if video is not None]
+    if max(kind.video_counts) > 0:
+        _check_count("reference video", "video", len(videos), kind.video_counts)
+        return replace(given, video=None, videos=videos)
+    if len(videos) > 1:
+        raise RequestError(f"a request may have one video (got {len(videos)})", param="video")
+    return given
+
+
 def _check_inputs(kind: type[Settings], given: Given) -> None:
     check_video(kind, given)
     _check_count("input image", "image", len(given.pictures), accepted_pictures(kind, given.checkpoint))
@@ -170,7 +182,7 @@ def _fitted(settings: Settings, given: Given) -> Settings:
 
 
 def _scaled_inputs(settings: Settings, given: Given) -> Inputs:
-    inputs = settings.scale_inputs(given) if given.pictures or given.voices else Inputs()
+    inputs = settings.scale_inputs(given) if given.pictures or given.voices or given.videos else Inputs()
     return with_scaled_canvas(inputs, settings, given)
 
 

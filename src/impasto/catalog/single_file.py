@@ -5,7 +5,7 @@ import logging
 from impasto.catalog.all_in_one import UNPREFIXED, keys_by_component
 from impasto.catalog.architectures import Architecture
 from impasto.catalog.cards import NO_CARD, find_card
-from impasto.catalog.checkpoint import DENOISERS, Facts
+from impasto.catalog.checkpoint import BY_NOISE, Facts
 from impasto.catalog.clues import Shortlist, fact_clues, source_clues
 from impasto.catalog.file_kinds import recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
@@ -43,12 +43,17 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
     releases = installed().releases_of(found, config.model_class_name)
     base = _base_of(source, found, found.facts_of_weights(own), releases, config)
     component = _which_transformer(source, base, config) if releases[base].facts.get("two_stages") else "transformer"
+    component = found.transformer_named(source.path.name) or component
     if component in config.weights_paths:
         raise ConfigError(f"the model {config.model!r} is a file, so the weights of the {component} are given twice")
     logger.info("%r is a %s transformer; the rest comes from %s", str(source), found.name, base)
     weights = config.component_weights_paths | {component: source.pinned}
     revision = None if source.repo else config.revision
-    return config.model_copy(update=dict(model=base, revision=revision, component_weights_paths=weights))
+    unasked = found.named_transformers.keys() - {component, *config.replaced_components}  # the base's own stay out
+    paths = dict(
+        component_weights_paths=weights, component_paths=config.component_paths | dict.fromkeys(unasked, "none")
+    )
+    return config.model_copy(update=dict(model=base, revision=revision, **paths))
 
 
 def _base_of(source: Source, architecture: Architecture, facts: Facts, releases: Releases, config: EngineConfig) -> str:
@@ -79,10 +84,10 @@ def _base_of(source: Source, architecture: Architecture, facts: Facts, releases:
 
 def _which_transformer(source: Source, base: str, config: EngineConfig) -> str:
     """Which of Wan 2.2's two transformers the file is. The other must be named too."""
-    unnamed = [each for each in DENOISERS if each not in config.replaced_components]
+    unnamed = [each for each in BY_NOISE if each not in config.replaced_components]
     own = transformer_named(source)
     if len(unnamed) < 2:
-        return own or (unnamed or DENOISERS)[0]
+        return own or (unnamed or BY_NOISE)[0]
     other = "transformer" if own == "transformer_2" else "transformer_2"
     noise = "high" if other == "transformer" else "low"
     raise CheckpointError(

@@ -56,9 +56,11 @@ _ADVICE = {
         scheduler_reserve_full_isl prefill_schedule_interval""",
     # The model.
     "the checkpoint's own configs say what is loaded": """
-        task_type task runner convert custom_pipeline_args diffusers_load_kwargs auxiliary_text_encoder config_format
+        task runner convert custom_pipeline_args diffusers_load_kwargs auxiliary_text_encoder config_format
         tokenizer_mode skip_tokenizer_init language_model_only ignore_patterns model_loader_extra_config
         pt_load_map_location""",
+    "a request names its task; to load only the transformer for some, leave out the other, as with"
+    " --component-paths.transformer_ref none": "task_type",
     "use --diffusion-load-format diffusers for the stock pipeline": "model_impl",
     "use --component-paths.tokenizer": "tokenizer",
     "use --component-paths.NAME with a folder that holds the other config": "hf_config_path hf_overrides",

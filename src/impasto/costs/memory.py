@@ -69,6 +69,8 @@ class MemoryModel:
 
     @property
     def _uses_tiles(self) -> bool:
+        if self.vae.is_always_tiled:
+            return True
         layout = self.config.parallel_config
         return layout.vae_parallel_mode == "tile" if layout.vae_patch_parallel_size > 1 else self.config.vae_use_tiling
 

@@ -39,6 +39,7 @@ class VaeMemory:
     tile_side: int = 256  # in pixels
     is_float32: bool = False  # whatever the model computes in
     encodes_clips: bool = False  # an input picture is padded to the clip's length first
+    is_always_tiled: bool = False
     shares_encoding: bool = True  # among a replica's ranks. Where only a canvas is encoded, each rank does all of it
 
     @classmethod
@@ -55,6 +56,10 @@ class VaeMemory:
         makes_clips = issubclass(model.family.settings, ClipSettings)
         if "decoder_block_out_channels" in config and "patch_size_t" in config:
             return cls._of_whole_clips(config)
+        if "clip_length" in config:  # it takes one tile of so many frames at a time, and decodes with a transformer
+            encoder = _Pass(14, 10 * config["clip_length"]).times(config["block_out_channels"][0])
+            width = config["decoder_num_attention_heads"] * config["decoder_attention_head_dim"]
+            return cls(_Pass(0.5, 0.5).times(width), encoder, is_always_tiled=True)
         if "ffactor_temporal" in config:  # it makes several frames of a picture, and keeps the last
             passes = _Pass(16, 16).times(config["block_out_channels"][0])
             return cls(passes, passes, config["sample_size"], is_float32=True)

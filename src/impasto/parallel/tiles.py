@@ -1,6 +1,6 @@
 """A VAE pass in overlapping tiles, shared among ranks and blended as diffusers blends them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from math import prod
@@ -31,18 +31,26 @@ def run_tiled(
     tops, lefts = (range(0, length - tiling.smallest + 1, tiling.stride) for length in source.shape[-2:])
     tiles = [source[..., top : top + tiling.side, left : left + tiling.side] for top in tops for left in lefts]
     shapes = [(*lead, *map(tiling.scaled, tile.shape[-2:])) for tile in tiles]
+    tiles = run_shared(network, tiles, shapes, group)
+    grid = [tiles[start : start + len(lefts)] for start in range(0, len(tiles), len(lefts))]
+    return _stitch(grid, tiling)
 
+
+def run_shared(
+    network: Callable[[Tensor], Tensor], tiles: list[Tensor], shapes: Sequence[tuple[int, ...]], group: Group
+) -> list[Tensor]:
+    """Each tile's result, of that tile's dtype and of these shapes, on every rank. One rank computes each."""
+    results = list(tiles)
     sizes = [prod(shape) for shape in shapes]
     placed = balance(sizes, group.size)
 
     own_outputs = (network(tiles[index]).flatten() for index in placed[group.index])
-    own = torch.cat([source.new_empty(0), *own_outputs])  # a rank may have no tiles
+    own = torch.cat([tiles[0].new_empty(0), *own_outputs])  # a rank may have no tiles
     gathered = group.gather(own, [sum(sizes[index] for index in indices) for indices in placed])
     for indices, packed in zip(placed, gathered, strict=True):
         for index, flat in zip(indices, packed.split([sizes[index] for index in indices]), strict=True):
-            tiles[index] = flat.view(shapes[index])
-    grid = [tiles[start : start + len(lefts)] for start in range(0, len(tiles), len(lefts))]
-    return _stitch(grid, tiling)
+            results[index] = flat.view(shapes[index])
+    return results
 
 
 def _stitch(grid: list[list[Tensor]], tiling: Tiling) -> Tensor:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite, sqrt
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from typing import Any, Literal
 from safetensors import safe_open
 from torch import Tensor
 
+from impasto.catalog.checkpoint import FOR_REFERENCES
 from impasto.catalog.lora import LoraFile, fingerprint_of
 from impasto.catalog.lora_keys import LAST_TEXT_ENCODER, parse_key
 from impasto.weights.differences import Difference, Full, Hadamard, Kronecker, LowRank
@@ -22,6 +23,11 @@ Leaf = Literal["weight", "bias", "modulation"]
 _FULL_DIFFERENCES: dict[str, Leaf] = {"diff": "weight", "diff_b": "bias", "diff_m": "modulation"}
 _PEFT_TYPES = ("LORA", "LOKR", "LOHA")
 _STARTS_THAT_CHANGE_THE_MODEL = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+# DiffSynth-Studio trains on fused projections that are ordered by head. Only peft's name for the adapter shows it.
+_INTERLEAVED = re.compile(r"(diffusion_model\.)?(token_refiner\.)?blocks\.\d+\.attn\.qkv_proj\.lora_B\.default\.weight")
+_INTERLEAVED_HEAD_SIZE = 128
 
 
 class AdapterError(Exception):
@@ -58,11 +64,29 @@ def read_adapter(file: LoraFile, components: Sequence[str]) -> tuple[list[Entry]
     entries: list[Entry] = []
     unused = _unused_configs(file.path, metadata)
     warnings: set[str] = set()
-    for (component, name), tensors in _by_layer(weights).items():
+    for (component, name), tensors in _by_layer(_with_stacked_heads(weights)).items():
         layer = _Layer(name, tensors, _options(config, component))
         entries += layer.entries(moved.get(component, component))
         warnings |= {warning for warning, other in unused.items() if layer.would_differ_with(other, component)}
-    return entries, sorted(warnings)
+    return _for_each_transformer(entries, components), sorted(warnings)
+
+
+def _for_each_transformer(entries: list[Entry], components: Sequence[str]) -> list[Entry]:
+    """An adapter seldom says that it is for references, so it changes whichever transformer a request runs."""
+    if FOR_REFERENCES not in components or any(entry.component == FOR_REFERENCES for entry in entries):
+        return entries
+    copies = [replace(entry, component=FOR_REFERENCES) for entry in entries if entry.component == "transformer"]
+    return [entry for entry in entries if entry.component != "transformer" or "transformer" in components] + copies
+
+
+def _with_stacked_heads(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The weights with all queries before all keys and values, where a trainer has each head's three in turn."""
+    stacked = {
+        key: up.unflatten(0, (-1, 3, _INTERLEAVED_HEAD_SIZE)).transpose(0, 1).flatten(0, 2)
+        for key, up in weights.items()
+        if _INTERLEAVED.fullmatch(key)
+    }
+    return weights | stacked
 
 
 def _unused_configs(path: Path, metadata: dict[str, str]) -> dict[str, dict[str, Any]]:

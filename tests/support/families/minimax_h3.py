@@ -12,8 +12,8 @@ from tests.support.text_encoders import WIDTH, Parts, qwen3_vl, qwen3_vl_process
 
 MODEL = "MiniMax-H3"
 _TRANSFORMER: Parts = dict(
-    num_attention_heads=4, attention_head_dim=16, hidden_size=48, num_layers=2, num_refiner_layers=1, ffn_dim=80
-) | dict(text_dim=WIDTH, freq_dim=32, time_embed_hidden_dim=40, time_embed_dim=24, rope_freq_dim=2)
+    num_attention_heads=4, attention_head_dim=16, hidden_size=128, num_layers=2, num_refiner_layers=1, ffn_dim=160
+) | dict(text_dim=WIDTH, freq_dim=32, time_embed_hidden_dim=40, time_embed_dim=32, rope_freq_dim=2)
 _VAE: Parts = dict(block_out_channels=[4, 4, 4, 4, 8, 8], layers_per_block=1, norm_num_groups=2) | dict(
     decoder_num_layers=1, decoder_num_attention_heads=2, decoder_attention_head_dim=16
 )
@@ -39,7 +39,7 @@ def _parts() -> Parts:
         scheduler=_tiny("scheduler"),
         audio_scheduler=_tiny("audio_scheduler"),
         canvas_short_edge=64,
-        canvas_max_pixels=64 * 112,
+        canvas_max_pixels=64 * 96,
         reference_image_short_edge=96,
     )
 

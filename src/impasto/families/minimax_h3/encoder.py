@@ -60,7 +60,7 @@ class H3Encoder(Encoder[H3Settings]):
         self.tokenizer = loader.tokenizer("tokenizer")
         self.processor = loader.tokenizer("processor")
         self.text_encoder = Qwen3Vl(loader, _HIDDEN_STATE, sees=True, normalises=False)
-        if self.text_encoder.depth < _HIDDEN_STATE:
+        if self.text_encoder.depth < _HIDDEN_STATE and loader.config.diffusion_load_format != "dummy":
             raise CheckpointError(
                 f"the text_encoder has {self.text_encoder.depth} layers, and MiniMax-H3 reads layer {_HIDDEN_STATE}"
             )
