@@ -160,10 +160,16 @@ class Transformer(nn.Module):
         clip_tokens = [getattr(branch.condition, "clip_tokens", None) for branch in branches]
         pictures = [tokens for tokens in clip_tokens if tokens is not None]
         contexts = [context_of(rows) for rows in (texts, pictures) if rows]
-        for block in self.blocks:
-            video = block(video, contexts, modulation)
+        video = self.through_blocks(branches, video, contexts, modulation)
         with self.adapters.over(video.owners):
             return self.ends.finish(video, time)
+
+    def through_blocks(
+        self, branches: list[Branch], video: Tokens, contexts: list[Context], modulation: Tensor
+    ) -> Tokens:
+        for block in self.blocks:
+            video = block(video, contexts, modulation)
+        return video
 
 
 def context_of(rows: list[Tensor]) -> Context:

@@ -36,6 +36,8 @@ _NAMES = {
     "proj_out": "head.head",
 }
 TRANSFORMER = OriginalLayout(_NAMES)
+_VACE_BLOCK = _BLOCK | {"proj_in": "before_proj", "proj_out": "after_proj"}
+VACE_TRANSFORMER = OriginalLayout(_NAMES | within("vace_blocks.#", "vace_blocks.#", _VACE_BLOCK))
 
 WAN_TEXT_ENCODER = {
     "embed_tokens": "token_embedding",

@@ -14,12 +14,11 @@ from impasto.errors import RequestError
 _BARELY_GUIDED = 1.000001  # a scale that turns guidance on, and changes no pixel
 
 
-class WanSettings(ClipSettings, CanvasSettings):
+class WanClipSettings(ClipSettings):
+    """What all of Wan's pipelines share: their sizes, and a scale for each of up to two transformers."""
+
     frames_per_latent = 4
     text_in_sequence = False
-    takes_mask = False
-    starts_from_pictures = False
-    default_strength = 0.8
 
     height: Side = 480
     width: Side = 832
@@ -74,6 +73,40 @@ class WanSettings(ClipSettings, CanvasSettings):
         return self.num_frames // 4 + 1
 
     @property
+    def denoised_frames(self) -> int:
+        """The latent frames that pass through the transformer."""
+        return self.latent_frames
+
+    def chosen_sides(self, given: Given) -> frozenset[str]:
+        """Only the request's: a default size gives the area, and the picture the shape, as on the model cards."""
+        return given.names & {"width", "height"}
+
+    def size_from_pictures(self, given: Given) -> Size:
+        return nearest_size(given.pictures[0], self.height * self.width, given.token_side)
+
+    def fit_size(self, given: Given) -> Self:
+        """As in stock, a side must be a multiple of 16, which TI2V-5B then rounds down to its tokens of 32."""
+        side = given.token_side
+        lengths = dict(width=self.width, height=self.height)
+        rounded = {name: each // side * side for name, each in lengths.items() if each % 16 == 0 and each > side}
+        return super(WanClipSettings, self.derive(**rounded)).fit_size(given)
+
+    def check(self, given: Given) -> None:
+        for name in ("guidance_scale_2", "boundary_ratio"):
+            if getattr(self, name) is not None and not given.checkpoint.has_two_stages:
+                raise RequestError(
+                    f"{name} needs a checkpoint with two transformers, such as Wan2.2-T2V-A14B", param=name
+                )
+
+
+class WanSettings(WanClipSettings, CanvasSettings):
+    """For a clip from text, from pictures at its ends, or from a video that is partly noised."""
+
+    takes_mask = False
+    starts_from_pictures = False
+    default_strength = 0.8
+
+    @property
     def steps_run(self) -> int:
         """The last `strength` of the steps, which its stock pipeline rounds down."""
         return int(self.num_inference_steps * (self.strength or 1))
@@ -93,26 +126,8 @@ class WanSettings(ClipSettings, CanvasSettings):
             return range(1, 3)
         return range(2, 3) if config.get("pos_embed_seq_len") else range(1, 2)
 
-    def chosen_sides(self, given: Given) -> frozenset[str]:
-        """Only the request's: a default size gives the area, and the picture the shape, as on the model cards."""
-        return given.names & {"width", "height"}
-
-    def size_from_pictures(self, given: Given) -> Size:
-        return nearest_size(given.pictures[0], self.height * self.width, given.token_side)
-
-    def fit_size(self, given: Given) -> Self:
-        """As in stock, a side must be a multiple of 16, which TI2V-5B then rounds down to its tokens of 32."""
-        side = given.token_side
-        lengths = dict(width=self.width, height=self.height)
-        rounded = {name: each // side * side for name, each in lengths.items() if each % 16 == 0 and each > side}
-        return super(WanSettings, self.derive(**rounded)).fit_size(given)
-
     def check(self, given: Given) -> None:
-        for name in ("guidance_scale_2", "boundary_ratio"):
-            if getattr(self, name) is not None and not given.checkpoint.has_two_stages:
-                raise RequestError(
-                    f"{name} needs a checkpoint with two transformers, such as Wan2.2-T2V-A14B", param=name
-                )
+        super().check(given)
         if len(given.pictures) > self.latent_frames:
             raise RequestError("a first and a last image need at least 5 frames", param="num_frames")
 

@@ -5,7 +5,7 @@ An input picture becomes more channels; or, in TI2V-5B, the first frame itself.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import diffusers
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from impasto.catalog.checkpoint import INDEX
 from impasto.catalog.inputs import Picture
-from impasto.families.wan.settings import WanSettings
+from impasto.families.wan.settings import WanClipSettings, WanSettings
 from impasto.models.config_keys import OneOf, require, with_defaults
 from impasto.models.encoders import t5
 from impasto.models.family import (
@@ -40,6 +40,8 @@ from impasto.models.wan_blocks import Transformer, WanCondition, from_patches, t
 from impasto.request import Noise
 from impasto.tensors import to_device
 
+W = TypeVar("W", bound=WanClipSettings)
+
 
 def _picture_encoder(config: Any) -> nn.Module:
     """CLIP without its last layer, whose input the model reads."""
@@ -49,18 +51,17 @@ def _picture_encoder(config: Any) -> nn.Module:
     return clip
 
 
-def _transformers(loader: Loader) -> list[str]:
+def transformers_of(loader: Loader) -> list[str]:
     return [name for name in ("transformer", "transformer_2") if name in loader.checkpoint.components()]
 
 
 def _first_config(loader: Loader) -> dict[str, Any]:
-    return with_defaults(loader.checkpoint.config(_transformers(loader)[0]), diffusers.WanTransformer3DModel)
+    return with_defaults(loader.checkpoint.config(transformers_of(loader)[0]), diffusers.WanTransformer3DModel)
 
 
-def _check_configs(loader: Loader, names: Sequence[str]) -> None:
+def _check_configs(loader: Loader, names: Sequence[str], kind: Any) -> None:
     """Refuses unsupported transformers. Two of them share their inputs and positions, so they must agree."""
     checkpoint = loader.checkpoint
-    kind = diffusers.WanTransformer3DModel
     first = checkpoint.config(names[0])
     channels = latent_channels(loader, diffusers.AutoencoderKLWan)
     with_picture = 2 * channels + VideoVae.frames_per_latent
@@ -132,14 +133,17 @@ class WanEncoder(Umt5Encoder[WanSettings]):
         return torch.cat([given, latents], dim=1)
 
 
-class WanDenoiser(Denoiser[WanSettings]):
+class WanDenoiser(Denoiser[W]):
     """One transformer, or two: one for high noise and one for low."""
+
+    stock_class: Any = diffusers.WanTransformer3DModel
+    network_class = Transformer
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
-        names = _transformers(loader)
-        _check_configs(loader, names)
-        stocks = [loader.diffusers_model(name, diffusers.WanTransformer3DModel) for name in names]
+        names = transformers_of(loader)
+        _check_configs(loader, names, self.stock_class)
+        stocks = [loader.diffusers_model(name, self.stock_class) for name in names]
         first = stocks[0]
         self.channels = first.config.out_channels
         self.rope_widths = (first.rope.t_dim, first.rope.h_dim, first.rope.w_dim)
@@ -148,17 +152,17 @@ class WanDenoiser(Denoiser[WanSettings]):
         self.embed_text = nn.ModuleList(loader.load_text_side(each.condition_embedder.text_embedder) for each in stocks)
         if first.config.image_dim is not None:
             self.embed_clip = loader.load_text_side(first.condition_embedder.image_embedder)
-        self.networks = nn.ModuleList(loader.load_transformer(Transformer(stock, loader)) for stock in stocks)
+        self.networks = nn.ModuleList(loader.load_transformer(self.network_class(stock, loader)) for stock in stocks)
 
-    def schedule(self, settings: WanSettings, image_tokens: int) -> Schedule:
+    def schedule(self, settings: W, image_tokens: int) -> Schedule:
         is_text_to_video = not self.has_picture_channels
         steps = settings.num_inference_steps
         # As in vLLM-Omni. Left to itself, diffusers' Euler spends its last step on next to no noise.
         sigmas = even_sigmas(steps) if settings.sample_solver in ("euler", "stochastic") else None
         return Schedule(steps, sigmas, needs_begin_index=is_text_to_video)
 
-    def prepare(self, settings: WanSettings, encoded: Encoded, noise: Noise) -> State[WanSettings]:
-        frames = settings.latent_frames
+    def prepare(self, settings: W, encoded: Encoded, noise: Noise) -> State[W]:
+        frames = settings.denoised_frames
         rows = settings.height // self.token_side
         columns = settings.width // self.token_side
         latents = initial_latents(noise, (1, self.channels, frames, 2 * rows, 2 * columns), torch.float32, self.device)
@@ -174,7 +178,7 @@ class WanDenoiser(Denoiser[WanSettings]):
             (state.references,) = encoded.references
         return state
 
-    def branches(self, state: State[WanSettings]) -> list[Branch]:
+    def branches(self, state: State[W]) -> list[Branch]:
         latents = self._clip(state)
         if state.references is not None and self.has_picture_channels:
             latents = torch.cat([latents, state.references], dim=1)
@@ -183,7 +187,7 @@ class WanDenoiser(Denoiser[WanSettings]):
         conditions = [replace(condition, text=condition.text[network]) for condition in state.conditions]
         return [Branch(tokens, state.timestep, condition, network) for condition in conditions]
 
-    def velocity(self, state: State[WanSettings], predictions: list[Tensor]) -> Tensor:
+    def velocity(self, state: State[W], predictions: list[Tensor]) -> Tensor:
         settings = state.settings
         prediction = predictions[0]
         if settings.guided:
@@ -193,20 +197,20 @@ class WanDenoiser(Denoiser[WanSettings]):
             prediction = guide(prediction, predictions[1], scale)
         return from_patches(prediction, state.latents.shape)
 
-    def denoised(self, state: State[WanSettings]) -> Denoised:
+    def denoised(self, state: State[W]) -> Denoised:
         return Denoised(self._clip(state), state.revised_prompt)
 
-    def _clip(self, state: State[WanSettings]) -> Tensor:
+    def _clip(self, state: State[W]) -> Tensor:
         """The latents, with TI2V-5B's input picture as their first frame."""
         if state.references is None or self.has_picture_channels:
             return state.latents
         return torch.cat([state.references, state.latents[:, :, 1:]], dim=2)
 
-    def _network(self, state: State[WanSettings]) -> int:
+    def _network(self, state: State[W]) -> int:
         """The first network at high noise, and the second below the boundary. A lone one runs every step."""
         return len(self.networks) - 1 if self._is_low_noise(state) else 0
 
-    def _is_low_noise(self, state: State[WanSettings]) -> bool:
+    def _is_low_noise(self, state: State[W]) -> bool:
         ratio = self.boundary_ratio if state.settings.boundary_ratio is None else state.settings.boundary_ratio
         if not ratio:
             return False
