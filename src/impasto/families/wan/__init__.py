@@ -1,4 +1,4 @@
-"""Wan 2.1 and 2.2, from text and from a picture."""
+"""Wan 2.1 and 2.2, from text and from a picture; and VACE, which a video, a mask and references steer."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +11,7 @@ from impasto.catalog.original_names import Shapes
 from impasto.catalog.releases import Release
 from impasto.families.wan import original_names
 from impasto.families.wan.settings import WanSettings
+from impasto.families.wan.vace_settings import VaceSettings
 
 
 class _WanArchitecture(Architecture):
@@ -41,8 +42,9 @@ def wan_token_side(checkpoint: Checkpoint) -> int:
 
 _WAN_22 = "wan22|a14b|(high|low)noise"
 _ONLY_I2V = "(?<!t)i2v"
-_T2V = dict(blocks=40, in_channels=16, two_stages=False, image_dim=False, expand_timesteps=False)
+_T2V = dict(blocks=40, in_channels=16, two_stages=False, image_dim=False, expand_timesteps=False, vace_layers=False)
 _I2V = _T2V | dict(in_channels=36, image_dim=True)
+_VACE = _T2V | dict(vace_layers=True)
 
 _TEXT_TO_VIDEO = FamilySpec(
     name="Wan",
@@ -58,10 +60,13 @@ _TEXT_TO_VIDEO = FamilySpec(
         name="Wan",
         signs=(r"head\.modulation|condition_embedder\.time_proj", "patch_embedding"),
         blocks="blocks",
-        switches={"image_dim": "img_emb|image_embedder"},
-        original_layouts={"WanTransformer3DModel": original_names.TRANSFORMER},
+        switches={"image_dim": "img_emb|image_embedder", "vace_layers": "vace_blocks"},
+        original_layouts={
+            "WanTransformer3DModel": original_names.TRANSFORMER,
+            "WanVACETransformer3DModel": original_names.VACE_TRANSFORMER,
+        },
         renamings={"UMT5Stack": original_names.WAN_TEXT_ENCODER, "AutoencoderKLWan": original_names.WAN_22_VAE},
-        unserved=("VACE", "Animate"),
+        unserved=("Animate",),
     ),
     releases={
         "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": Release(
@@ -105,4 +110,23 @@ _IMAGE_TO_VIDEO = replace(
         ),
     },
 )
-FAMILIES = [_TEXT_TO_VIDEO, _IMAGE_TO_VIDEO]
+_STEERED = replace(
+    _TEXT_TO_VIDEO,
+    name="Wan VACE",
+    pipeline="WanVACEPipeline",
+    implementation="impasto.families.wan.vace_stages:Vace",
+    settings=VaceSettings,
+    inputs="0 to 10",
+    optional=("transformer", "transformer_2"),
+    releases={
+        "Wan-AI/Wan2.1-VACE-1.3B-diffusers": Release(
+            brand="wan", named="vace.*13b|13b.*vace", facts=_VACE | dict(blocks=30)
+        ),
+        "Wan-AI/Wan2.1-VACE-14B-diffusers": Release(brand="wan", named="vace", unless=f"13b|{_WAN_22}", facts=_VACE),
+        # Its makers' own repository, alibaba-pai/Wan2.2-VACE-Fun-A14B, is not in the diffusers layout.
+        "linoyts/Wan2.2-VACE-Fun-14B-diffusers": Release(
+            brand="wan", named=f"vace.*({_WAN_22})|({_WAN_22}).*vace", facts=_VACE | dict(two_stages=True)
+        ),
+    },
+)
+FAMILIES = [_TEXT_TO_VIDEO, _IMAGE_TO_VIDEO, _STEERED]
