@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from PIL import Image
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
@@ -26,7 +26,12 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Scales = Annotated[tuple[Annotated[float, Field(ge=-1000, le=1000)], ...], BeforeValidator(_listed)]
+def _as_in_stock(scales: tuple[float, ...]) -> float | list[float]:
+    return scales[0] if len(scales) == 1 else list(scales)
+
+
+HintScale = Annotated[float, Field(ge=-1000, le=1000)]
+Scales = Annotated[tuple[HintScale, ...], BeforeValidator(_listed), PlainSerializer(_as_in_stock)]
 FrameIndices = Annotated[tuple[int, ...], BeforeValidator(_listed)]
 
 
