@@ -1,7 +1,7 @@
 """What the faces hand to the engine, and what they get back."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal, InvalidOperation
@@ -32,6 +32,13 @@ class Sound:
     rate: int
 
 
+@dataclass(frozen=True)
+class Voice(Sound):
+    """A recording that a request brings: mono, at VOICE_RATE. A model that hears more reads it again."""
+
+    in_stereo: Callable[[int, float], Sound] = field(repr=False, compare=False)  # at a rate, for at most some seconds
+
+
 class InputVideo(Protocol):
     """A clip that a request brings. Its frames are decoded when a model has said which it wants."""
 
@@ -49,6 +56,12 @@ class InputVideo(Protocol):
     def frames(self, count: int, size: tuple[int, int]) -> np.ndarray:
         """Its first frames, scaled: uint8 (count, height, width, 3)."""
 
+    def frames_at(self, numbers: Sequence[int], size: tuple[int, int]) -> np.ndarray:
+        """The same for the frames of these numbers, which count from 0, may repeat, and never fall."""
+
+    def sound(self, rate: int, seconds: float) -> Sound | None:
+        """The start of its sound, in stereo. None if it has none."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -64,8 +77,12 @@ class Request:
     voices: Sequence[Sound] = ()  # mono, at VOICE_RATE
     previews: int = 0  # of each output, spread over its steps; there are fewer where the steps are too few
     control: Image.Image | None = None  # for a ControlNet
-    video: InputVideo | None = None  # to start from, in place of noise
+    video: InputVideo | None = (
+        None  # to start from, in place of noise; or the first reference, for a model that reads videos
+    )
     droppable: frozenset[str] = frozenset()  # settings in vLLM-Omni's own form, which may be set aside by default
+    later_videos: Sequence[InputVideo] = ()  # the references after `video`
+    mask_video: InputVideo | None = None  # a mask for each frame of `video`: white where that may change
 
 
 @dataclass(frozen=True)
@@ -99,6 +116,13 @@ def parse_size(size: str | None) -> dict[str, int]:
     if not (match := re.fullmatch(r"\s*(\d{1,9})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d{1,9})\s*", size)):
         raise RequestError(f"size must be WIDTHxHEIGHT, such as 1024x768, or auto (got {size!r:.60})", param="size")
     return dict(width=int(match[1]), height=int(match[2]))
+
+
+def keyframe_settings(first_images: int) -> dict[str, Any]:
+    """What a `last_image` says to a model that takes `frame_indices`, and so can do without a first one."""
+    if first_images > 1:
+        raise RequestError(f"last_image goes with at most one first image (got {first_images})", param="last_image")
+    return {"frame_indices": [0, -1] if first_images else [-1]}
 
 
 def merge_settings(*sources: Mapping[str, Any] | None) -> dict[str, Any]:

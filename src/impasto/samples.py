@@ -23,7 +23,7 @@ def sample_job(
     """
     picture = Image.new("RGB", (defaults.width, defaults.height), "grey")
     silence = Sound(np.zeros((1, 2 * VOICE_RATE), np.float32), VOICE_RATE)
-    pictures = [picture] * defaults.picture_counts(model.checkpoint)[0]
+    pictures = [picture] * defaults.sample_picture_count(model.checkpoint)
     voices = [silence] * defaults.voice_counts[0]
     request = Request(prompt, asked, pictures=pictures, voices=voices)
     if model.has_controlnet and (spec := model.family.controlnet):

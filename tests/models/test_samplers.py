@@ -24,7 +24,7 @@ from tests.support.stock import assert_same_picture, constant_noise, levels_apar
 from tests.worker.test_previews import with_previews
 
 EULER = diffusers.FlowMatchEulerDiscreteScheduler
-WAN = ("wan21", "wan22", "wan21-i2v")
+WAN = ("wan21", "wan22", "wan21-i2v", "wan-vace")
 # The pipelines that can run a scheduler which takes no sigmas, and the one that cannot run UniPC.
 RUN_HEUN = ("sd3-medium", *WAN)
 RUN_DPM = (*RUN_HEUN, "flux1", "flux2-dev", "flux2-klein", "ovis")

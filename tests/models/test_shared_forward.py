@@ -262,6 +262,7 @@ def run_compiled(folder, shelf, requests, settings, backend="inductor"):
         slow("z-image", 2, dict(ulysses_degree=2, use_hsdp=True), "inductor"),
         slow("qwen-edit-2511", 1, dict(enable_layerwise_offload=True), "aot_eager"),
         *(slow(family, 1, {}, "aot_eager") for family in ["flux1", "sd3-medium", "wan21-i2v", "ltx23", "omnigen2"]),
+        slow("wan-vace", 1, {}, "aot_eager"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else str(value),
 )

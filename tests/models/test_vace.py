@@ -37,7 +37,7 @@ CASES = {
         dict(video=VIDEO, mask=MASKS, image=WIDE, vace_context_scale=[1.5, 0.2]),
         dict(video=VIDEO, mask=MASKS, pictures=[WIDE], conditioning_scale=[1.5, 0.2]),
     ),
-    "first": (dict(image=FIRST, frame_indices=0), dict(video=[FIRST, *[GREY] * 8], mask=[KEPT, *[FREE] * 8])),
+    "first": (dict(image=FIRST, frame_indices="0"), dict(video=[FIRST, *[GREY] * 8], mask=[KEPT, *[FREE] * 8])),
     "last": (
         dict(last_image=LAST, reference_images=[TALL]),
         dict(video=[*[GREY] * 8, LAST], mask=[*[FREE] * 8, KEPT], pictures=[TALL]),
@@ -162,7 +162,7 @@ def test_what_the_stock_pipeline_took_as_a_fall_back_is_still_taken():
         (dict(video=VIDEO, strength=0.5), "strength", "strength"),
         (dict(frame_indices=[0]), "frame_indices", "needs an input image"),
         (dict(image=FIRST, frame_indices=[9]), "frame_indices", "0 to 8"),
-        (dict(image=[FIRST, LAST], frame_indices=[8, -1]), "frame_indices", "twice"),
+        (dict(image=[FIRST, LAST], frame_indices="8,-1"), "frame_indices", "twice"),
         (dict(image=[FIRST, WIDE], last_image=LAST), "last_image", "at most one first image"),
         (dict(guidance_scale_2=2.0), "guidance_scale_2", "two transformers"),
     ],

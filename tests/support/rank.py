@@ -48,7 +48,8 @@ class Rank:
 
     def job(self, name, prompt, seed, decode=True, pictures=(), mask=None, voices=(), **settings):
         request = Request(prompt, settings, seed=seed, decode=decode, pictures=pictures, mask=mask, voices=voices)
-        request = replace(request, video=settings.pop("video", None))
+        video, *later_videos = settings.pop("videos", None) or [settings.pop("video", None)]
+        request = replace(request, video=video, later_videos=later_videos)
         (job,) = Intake(self.model, self.config).jobs(name, request)
         return job
 

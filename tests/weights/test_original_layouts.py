@@ -47,6 +47,12 @@ def assert_same_weights(weights, expected):
             dict(num_layers=2, image_dim=1280, added_kv_proj_dim=5120),
             "blocks.1.cross_attn.k_img",
         ),
+        (
+            "WanVACETransformer3DModel",
+            "wan_transformer",
+            dict(num_layers=2, vace_layers=[0, 1]),
+            "vace_blocks.0.before_proj",
+        ),
         ("LTX2VideoTransformer3DModel", "ltx2_transformer", dict(num_layers=2), "av_ca_a2v_gate_adaln_single.linear"),
     ],
 )

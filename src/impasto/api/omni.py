@@ -66,6 +66,9 @@ class _Face:
             if request_id in wanted:
                 ticket.cancel()
 
+    def _request(self, prompt: Any, options: dict[str, Any]) -> Request:
+        return build_request(prompt, options, self._engine.model.family.settings)
+
     def _submit(self, request: Request | Prepared, on_progress: Progress | None = None) -> Ticket:
         if self._engine.asleep:
             raise UnavailableError(ASLEEP)
@@ -152,7 +155,7 @@ class Omni(_Face):
         try:
             with StepBar(show) as bar:
                 for index, prompt in enumerate(prompts):
-                    ticket = self._submit(build_request(prompt, options), partial(bar.update, index))
+                    ticket = self._submit(self._request(prompt, options), partial(bar.update, index))
                     tickets[ticket] = index, self._track(ticket, f"{index}_{ticket.id}")
                 for finished in as_completed(tickets):
                     index, request_id = tickets[finished]
@@ -186,10 +189,11 @@ class AsyncOmni(_Face):
         if isinstance(sampling_params, str):  # older scripts put the id second
             request_id, sampling_params = sampling_params, request_id or None
         options = gather_options(sampling_params or sampling_params_list, settings | {"priority": priority or None})
-        if isinstance(prompt, str) and not options.keys() & {"image", "last_image", "lora", "lora_request"}:
-            ticket = self._submit(build_request(prompt, options))
+        slow_to_read = {"image", "last_image", "reference_images", "video", "lora", "lora_request"}
+        if isinstance(prompt, str) and not options.keys() & slow_to_read:
+            ticket = self._submit(self._request(prompt, options))
         else:  # decoding and scaling pictures, or finding adapters, would hold up the caller's event loop
-            ticket = self._submit(await asyncio.to_thread(lambda: self._engine.prepare(build_request(prompt, options))))
+            ticket = self._submit(await asyncio.to_thread(lambda: self._engine.prepare(self._request(prompt, options))))
         request_id = self._track(ticket, request_id or ticket.id)
         try:
             await asyncio.wait([answer := asyncio.wrap_future(ticket)])

@@ -10,11 +10,12 @@ from typing import Any, Self, TypedDict
 import numpy as np
 from PIL import Image
 
+from impasto.catalog.settings import Settings
 from impasto.errors import RequestError, nearest
-from impasto.media.input_videos import read_video
+from impasto.media.input_videos import is_whole_video, read_video
 from impasto.media.pictures import read_mask, read_picture
 from impasto.media.sounds import read_voice
-from impasto.request import Noise, Request, merge_settings
+from impasto.request import InputVideo, Noise, Request, keyframe_settings, merge_settings
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 _MEDIA = ("image", "audio", "video", "mask_image", "control_image")
@@ -133,7 +134,8 @@ def gather_options(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     return gathered
 
 
-def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
+def build_request(prompt: Any, options: Mapping[str, Any], kind: type[Settings] = Settings) -> Request:
+    """`kind` is the model's, which says how some inputs are read."""
     parts: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(parts, Mapping) or not isinstance(parts.get("prompt"), str):
         raise RequestError(
@@ -161,8 +163,9 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
     audio = media.pop("audio", None)
     voices = [read_voice(each) for each in (audio if isinstance(audio, list) else [audio]) if each is not None]
     control = _take_one("control_image", media, settings)
-    video = _take_one("video", media, settings)
-    inputs = (*_pictures(media, settings), voices)
+    videos = [read_video(each, "video", "video") for each in _videos(_take_one("video", media, settings))]
+    mask_video = _take_mask_video(media, settings)
+    inputs = (*_pictures(media, settings, kind.places_keyframes()), voices)
     return Request(
         parts["prompt"],
         settings,
@@ -173,7 +176,9 @@ def build_request(prompt: Any, options: Mapping[str, Any]) -> Request:
         decode,
         *inputs,
         control=None if control is None else read_picture(control, "control_image", "control_image"),
-        video=None if video is None else read_video(video, "video", "video"),
+        video=videos[0] if videos else None,
+        later_videos=videos[1:],
+        mask_video=mask_video,
         droppable=frozenset(settings).difference(getattr(options, "keywords", options)),
     )
 
@@ -184,6 +189,22 @@ def _take_one(name: str, media: dict[str, Any], settings: dict[str, Any]) -> Any
     if len(given) > 1:
         raise RequestError(f"{name} is given twice", param=name)
     return given[0] if given else None
+
+
+def _take_mask_video(media: dict[str, Any], settings: dict[str, Any]) -> InputVideo | None:
+    """Removes a mask for each frame: `mask_video`, or as in vLLM-Omni a list under `mask`."""
+    given = [source.pop("mask") for source in (media, settings) if isinstance(source.get("mask"), list | tuple)]
+    if (named := _take_one("mask_video", media, settings)) is not None:
+        given.append(named)
+    if len(given) > 1:
+        raise RequestError("mask_video is given twice", param="mask_video")
+    return read_video(given[0], "mask_video", "mask_video") if given else None
+
+
+def _videos(given: Any) -> list[Any]:
+    """One video or several. A list of pictures is the frames of one."""
+    is_several = isinstance(given, list | tuple) and len(given) > 0 and all(map(is_whole_video, given))
+    return list(given) if is_several else [given] if given is not None else []
 
 
 def _lora(given: Any, scale: Any) -> list[dict[str, Any]] | None:
@@ -205,20 +226,31 @@ def lora_fields(request: Any) -> dict[str, Any]:
     return {"name": name, "path": str(request.lora_path or "") or None, "int_id": request.lora_int_id}
 
 
-def _pictures(media: dict[str, Any], settings: dict[str, Any]) -> tuple[list[Image.Image], Image.Image | None]:
+def _pictures(
+    media: dict[str, Any], settings: dict[str, Any], places_keyframes: bool
+) -> tuple[list[Image.Image], Image.Image | None]:
     """From `multi_modal_data`; or, in the older form of the call, from among the settings."""
-    pictures: list[Image.Image] = []
+
+    def take(*names: str) -> list[tuple[Any, str]]:
+        given = [(each, name) for name in names for each in (media.pop(name, None), settings.pop(name, None))]
+        return [(each, name) for each, name in given if each is not None]
+
+    def read(*names: str) -> list[Image.Image]:
+        lists = [(given if isinstance(given, list | tuple) else [given], name) for given, name in take(*names)]
+        return [read_picture(each, name) for sources, name in lists for each in sources]
+
+    first = read("image", "pil_image")
+    references = read("reference_image", "reference_images")
+    last = read("last_image")
+    if last and places_keyframes:
+        settings |= merge_settings(settings, keyframe_settings(len(first)))
+    elif last and not (first or references):
+        raise RequestError("last_image needs a first image too, as image", param="last_image")
+    # Keyframes are a request's last pictures.
+    pictures = [*references, *first, *last] if places_keyframes else [*first, *references, *last]
     mask = None
-    for name in ("image", "pil_image", "reference_image", "last_image", "mask_image", "mask"):
-        for given in (media.pop(name, None), settings.pop(name, None)):
-            if given is not None and name.startswith("mask"):
-                mask = read_mask(given, name)
-            elif given is not None and name == "last_image" and not pictures:
-                raise RequestError("last_image needs a first image too, as image", param="last_image")
-            elif given is not None:
-                pictures += [
-                    read_picture(each, name) for each in (given if isinstance(given, list | tuple) else [given])
-                ]
+    for given, name in take("mask_image", "mask"):
+        mask = read_mask(given, name)
     if unknown := [name for name, value in media.items() if value is not None]:
         raise RequestError(
             f"{unknown[0]!r} in multi_modal_data is not supported{nearest(str(unknown[0]), _MEDIA)}",

@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from impasto.api.omni import AsyncOmni, Omni
 from impasto.api.params import OmniDiffusionSamplingParams, OmniTextPrompt
 from impasto.catalog import hub
 from impasto.catalog.families import DEMO
+from impasto.catalog.inputs import opaque
 from impasto.catalog.model import DEMO_FOLDER, open_model
 from impasto.catalog.registry import installed
 from impasto.catalog.sources import read_json
 from impasto.config.build import build_config
-from impasto.errors import ImpastoError
+from impasto.errors import ImpastoError, RequestError
+from impasto.media.pictures import read_mask, read_picture
 from impasto.media.videos import encode_video
 from impasto.request import Sound
 
@@ -98,8 +101,32 @@ def build_image_to_video_prompt(
     width: int | None = None,
     num_frames: int | None = None,
 ) -> OmniTextPrompt:
-    """The prompt as it is. The size and the length belong in the sampling params."""
-    return prompt
+    """The prompt as it is. The size and the length belong in the sampling params.
+
+    A model that a video steers would take a lone `image` for a reference, so for it that becomes a clip with a mask.
+    """
+    family = installed().family_of(model_class_name or "")
+    if family is None or not family.settings.video_is_control:
+        return prompt
+    media = {name: value for name, value in (prompt.get("multi_modal_data") or {}).items() if value is not None}
+    if "image" not in media or media.keys() & {"last_image", "video"}:
+        return prompt
+    if not num_frames:
+        raise RequestError("this model needs num_frames, to make a clip of the image", param="num_frames")
+    clip = _control_clip(media.pop("image"), media.pop("mask", None), num_frames)
+    return prompt | {"multi_modal_data": media | clip}
+
+
+def _control_clip(image: Any, mask: Any, frames: int) -> dict[str, Any]:
+    """A video that is grey where it is to be drawn, and its mask: after the image, or inside the image's own mask."""
+    picture = opaque(read_picture(image))
+    grey = Image.new("RGB", picture.size, "grey")
+    if mask is None:
+        kept, drawn = (Image.new("L", picture.size, colour) for colour in ("black", "white"))
+        return dict(video=[picture, *[grey] * (frames - 1)], mask=[kept, *[drawn] * (frames - 1)])
+    mask = read_mask(mask).resize(picture.size)
+    greyed = Image.composite(grey, picture, mask.point(lambda level: 255 if level > 128 else 0))
+    return dict(video=[greyed] * frames, mask=mask)
 
 
 def should_init_extra_args_for_non_diffusion_stages(model_class_name: str | None) -> bool:

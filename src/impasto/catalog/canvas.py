@@ -14,6 +14,7 @@ from impasto.errors import RequestError
 from impasto.request import InputVideo
 
 _SIDES = ("width", "height")
+_LONGEST_SIDE = 16383
 _LEAST_FPS = 1.0
 _MOST_FPS = 240.0
 
@@ -31,10 +32,20 @@ def check_video(kind: type[Settings], given: Given) -> None:
         return
     if not kind.takes_video(given.checkpoint):
         raise RequestError("this model cannot start from a video", param="video_reference")
-    if given.pictures:
+    if given.pictures and not kind.video_is_control:
         raise RequestError("give an input image or an input video, not both", param="video_reference")
     if given.video.frame_count < 1:
         raise RequestError("the input video has no frames", param="video_reference")
+
+
+def check_video_mask(kind: type[Settings], given: Given) -> None:
+    """Refuses a video's mask that has no video, or that the model cannot use."""
+    if given.mask_video is not None and not kind.video_is_control:
+        raise RequestError("this model cannot use a mask for each frame", param="mask_video")
+    if given.mask_video is not None and given.mask is not None:
+        raise RequestError("give a mask or a mask_video, not both", param="mask_video")
+    if kind.video_is_control and given.video is None and (given.mask or given.mask_video):
+        raise RequestError("a mask needs an input video", param="mask" if given.mask else "mask_video")
 
 
 def with_canvas(settings: Settings, given: Given) -> tuple[Settings, Given]:
@@ -42,9 +53,12 @@ def with_canvas(settings: Settings, given: Given) -> tuple[Settings, Given]:
 
     A picture that is only started from is no reference, so it leaves `Given.pictures`.
     """
+    if given.video is not None and settings.video_is_control:
+        return _from_video(settings, given, given.video), given
     if not isinstance(settings, CanvasSettings):
         return settings, given
     if given.video is not None:
+        settings = settings.derive(strength=settings.strength or settings.default_strength)
         return _from_video(settings, given, given.video), given
     if not (given.pictures and settings.starts_from_pictures):
         if "strength" in given.names:
@@ -78,6 +92,7 @@ def check_steps(settings: Settings) -> None:
 def with_scaled_canvas(inputs: Inputs, settings: Settings, given: Given) -> Inputs:
     """The inputs with any canvas and mask, at the size that is drawn."""
     if given.video is not None:
+        inputs = _with_video_mask(inputs, settings, given)
         frames = given.video.frames(settings.frames_made, (settings.width, settings.height))
         return replace(inputs, footage=Footage.of(frames))
     if given.canvas is not None:
@@ -91,13 +106,22 @@ def with_scaled_canvas(inputs: Inputs, settings: Settings, given: Given) -> Inpu
     return inputs
 
 
-def _sides_like(size: Size, settings: CanvasSettings, given: Given) -> dict[str, int]:
+def _with_video_mask(inputs: Inputs, settings: Settings, given: Given) -> Inputs:
+    size = settings.width, settings.height
+    if given.mask_video is None:
+        return replace(inputs, mask=given.mask and given.mask.resize(size, Image.Resampling.LANCZOS))
+    if (count := given.mask_video.frame_count) < settings.frames_made:
+        raise RequestError(f"the clip has {settings.frames_made} frames, and its mask only {count}", param="mask_video")
+    return replace(inputs, mask_footage=Footage.of(given.mask_video.frames(settings.frames_made, size)))
+
+
+def _sides_like(size: Size, settings: Settings, given: Given) -> dict[str, int]:
     """The sides that the request leaves open, on the grid, for an output of the canvas's shape.
 
     With neither side given, the canvas keeps its own size unless that is more than the default area.
     """
     own = dict(zip(_SIDES, size, strict=True))
-    longest = settings.longest_side(given)
+    longest = settings.longest_side(given) if isinstance(settings, CanvasSettings) else _LONGEST_SIDE
     if asked := [name for name in _SIDES if name in given.names]:
         scale = getattr(settings, asked[0]) / own[asked[0]]
     else:
@@ -111,9 +135,8 @@ def _sides_like(size: Size, settings: CanvasSettings, given: Given) -> dict[str,
     return {name: max(settings.min_tokens_across, int(length // side)) * side for name, length in lengths.items()}
 
 
-def _from_video(settings: CanvasSettings, given: Given, video: InputVideo) -> Settings:
+def _from_video(settings: Settings, given: Given, video: InputVideo) -> Settings:
     """The settings with the video's size, rate and length, where the request gives none."""
-    settings = settings.derive(strength=settings.strength or settings.default_strength)
     sides = _sides_like(video.size, settings, given)
     assert isinstance(settings, ClipSettings)
     if video.fps and "fps" not in given.names:

@@ -28,6 +28,8 @@ class Given:
     control: Image.Image | None = None
     video: InputVideo | None = None
     canvas: Image.Image | None = None  # that the sample starts from. For an editor it is the first picture too
+    videos: Sequence[InputVideo] = ()  # that the model reads as references, and does not start from
+    mask_video: InputVideo | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Footage:
 
     frames: np.ndarray = field(repr=False, compare=False)  # uint8 (frames, height, width, 3)
     digest: str
+    sound: Sound | None = field(default=None, repr=False, compare=False)  # where the model hears it; not in the digest
 
     @classmethod
     def of(cls, frames: np.ndarray) -> "Footage":
@@ -69,6 +72,13 @@ class Inputs:
     voices: tuple[Sound, ...] = ()
     control: Picture | None = None  # at the output's size
     footage: Footage | None = None  # at the output's size and length
+    clips: tuple[Footage, ...] = ()  # the reference videos
+    mask_footage: Footage | None = None  # a mask for each frame of `footage`
+
+    @property
+    def sounds(self) -> list[Sound]:
+        """The voices, and the sound of any reference video."""
+        return [*self.voices, *(clip.sound for clip in self.clips if clip.sound)]
 
     def vision_tokens(self, side: int) -> int:
         """What a vision encoder makes of the pictures, if a token of it has this many pixels along one side."""

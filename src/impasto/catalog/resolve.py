@@ -6,7 +6,14 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from impasto.catalog.canvas import accepted_pictures, check_steps, check_video, with_canvas, with_scaled_canvas
+from impasto.catalog.canvas import (
+    accepted_pictures,
+    check_steps,
+    check_video,
+    check_video_mask,
+    with_canvas,
+    with_scaled_canvas,
+)
 from impasto.catalog.control import check_control, with_control
 from impasto.catalog.inputs import Given, Inputs
 from impasto.catalog.lora_library import LoraLibrary
@@ -46,8 +53,10 @@ def resolve_settings(
         voices=request.voices,
         control=request.control,
         video=request.video,
+        mask_video=request.mask_video,
         max_pixels=max_pixels,
     )
+    given = _with_reference_videos(model.family.settings, given, request)
     _check_inputs(model.family.settings, given)
     check_control(model.family.settings, given)
 
@@ -110,6 +119,17 @@ def given_with(model: Model, asked: Mapping[str, Any]) -> Given:
     return Given(model.checkpoint, model.token_side, names)
 
 
+def _with_reference_videos(kind: type[Settings], given: Given, request: Request) -> Given:
+    """For a model that reads videos as references, none is started from."""
+    videos = [video for video in (request.video, *request.later_videos) if video is not None]
+    if max(kind.video_counts) > 0:
+        _check_count("reference video", "video", len(videos), kind.video_counts)
+        return replace(given, video=None, videos=videos)
+    if len(videos) > 1:
+        raise RequestError(f"a request may have one video (got {len(videos)})", param="video")
+    return given
+
+
 def _check_inputs(kind: type[Settings], given: Given) -> None:
     check_video(kind, given)
     _check_count("input image", "image", len(given.pictures), accepted_pictures(kind, given.checkpoint))
@@ -121,7 +141,8 @@ def _check_inputs(kind: type[Settings], given: Given) -> None:
                 f" one side may be at most {kind.max_aspect_ratio} times the other",
                 param="image",
             )
-    if given.mask is None:
+    check_video_mask(kind, given)
+    if given.mask is None or kind.video_is_control:
         return
     if not kind.takes_mask:
         raise RequestError("this model cannot use a mask", param="mask")
@@ -170,7 +191,7 @@ def _fitted(settings: Settings, given: Given) -> Settings:
 
 
 def _scaled_inputs(settings: Settings, given: Given) -> Inputs:
-    inputs = settings.scale_inputs(given) if given.pictures or given.voices else Inputs()
+    inputs = settings.scale_inputs(given) if given.pictures or given.voices or given.videos else Inputs()
     return with_scaled_canvas(inputs, settings, given)
 
 

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import permutations
-from math import ceil
+from math import ceil, prod
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
@@ -95,8 +95,10 @@ class Settings(BaseModel):
     max_aspect_ratio: ClassVar[int] = 20  # of an input picture
     aliases: ClassVar[dict[str, str]] = {}  # other names of settings
     voice_counts: ClassVar[range] = range(1)
+    video_counts: ClassVar[range] = range(1)  # that it reads as references
     cfg_scale_name: ClassVar[str] = "guidance_scale"  # the setting that turns the negative branch on
     takes_mask: ClassVar[bool] = False
+    video_is_control: ClassVar[bool] = False  # an input video steers each frame, and any mask is the video's
     read_by_vllm_omni: ClassVar[frozenset[str]] = frozenset()  # it lacks them, and they are never set aside
     transparent: ClassVar[bool] = False  # its pictures have an alpha channel
     text_in_sequence: ClassVar[bool] = True  # its text passes through the blocks; not so for cross-attention
@@ -216,7 +218,9 @@ class Settings(BaseModel):
             return Extent(self.width * self.height, self.frames_made, self.width * self.height, self.frames_made)
         pictures = [picture.image for picture in (*self.inputs.references, self.inputs.canvas) if picture]
         largest = max((picture.width * picture.height for picture in pictures), default=0)
-        return Extent(self.width * self.height, self.frames_made, largest)
+        clips = [clip.frames.shape for clip in self.inputs.clips]
+        encoded = [(largest, 1), *((height * width, frames) for frames, height, width, _ in clips)]
+        return Extent(self.width * self.height, self.frames_made, *max(encoded, key=prod))
 
     @property
     def frame_rate(self) -> float | None:
@@ -277,6 +281,16 @@ class Settings(BaseModel):
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         """How many input pictures the model reads as references."""
         return range(1)
+
+    @classmethod
+    def sample_picture_count(cls, checkpoint: Checkpoint) -> int:
+        """How many pictures the warm-up's and the planner's request has: the fewest, where it has no video."""
+        return cls.picture_counts(checkpoint)[0]
+
+    @classmethod
+    def places_keyframes(cls) -> bool:
+        """Whether a request says which frames its pictures are, and so may give the last one alone."""
+        return "frame_indices" in cls.model_fields
 
     @classmethod
     def takes_video(cls, checkpoint: Checkpoint) -> bool:

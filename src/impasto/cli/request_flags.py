@@ -27,6 +27,8 @@ _SETTINGS = {
     "controlnet_conditioning_scale": ["--control-scale"],
     "control_guidance_start": [],
     "control_guidance_end": [],
+    "conditioning_scale": [],
+    "frame_indices": [],
 }
 
 
@@ -36,7 +38,14 @@ def add_request_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--audio", action="append", default=[], metavar="FILE", help="a voice; repeat for more")
     parser.add_argument("--mask", metavar="FILE", help="transparent, or else white, where the first image may change")
-    parser.add_argument("--video", metavar="FILE", help="a clip to start from; --strength says how much it changes")
+    parser.add_argument(
+        "--video",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a clip to start from, as far as --strength says; or a reference, which may be repeated",
+    )
+    parser.add_argument("--mask-video", metavar="FILE", help="a clip that is white where the --video may change")
     parser.add_argument("--control-image", metavar="FILE", help="edges, depth or a pose, for the --controlnet")
     parser.add_argument(
         "--lora",
@@ -68,9 +77,10 @@ def read_request(args: argparse.Namespace) -> "Request":
     mask = args.mask and read_mask(args.mask, args.mask)
     voices = [read_voice(path, path) for path in args.audio]
     control = args.control_image and read_picture(args.control_image, args.control_image)
-    video = args.video and read_video(args.video, args.video)
+    videos = [read_video(path, path) for path in args.video]
     request = Request(args.prompt, settings, None, args.seed, pictures=pictures, mask=mask, voices=voices)
-    return replace(request, control=control, video=video)
+    request = replace(request, mask_video=args.mask_video and read_video(args.mask_video, args.mask_video))
+    return replace(request, control=control, video=videos[0] if videos else None, later_videos=videos[1:])
 
 
 def _adapter(text: str) -> dict[str, Any]:

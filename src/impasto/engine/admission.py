@@ -25,8 +25,9 @@ def held_bytes(jobs: list[Job]) -> int:
     return (
         sum(len(prompt.encode()) for prompt in (settings.prompt, settings.negative_prompt or ""))
         + sum(_image_bytes(image) for image in (*pictures, inputs.mask) if image is not None)
-        + sum(voice.samples.nbytes for voice in inputs.voices)
-        + (inputs.footage.frames.nbytes if inputs.footage else 0)
+        + sum(voice.samples.nbytes for voice in inputs.sounds)
+        + sum(clip.frames.nbytes for clip in inputs.clips)
+        + sum(each.frames.nbytes for each in (inputs.footage, inputs.mask_footage) if each)
         + sum(len(job.noise.state or b"") + getattr(job.noise.latents, "nbytes", 0) for job in jobs)
     )
 

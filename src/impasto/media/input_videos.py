@@ -1,6 +1,7 @@
-"""The video that a request starts from: a file, an animated WebP, or frames that are in memory."""
+"""A video that a request brings: a file, an animated WebP, or frames that are in memory."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -15,9 +16,12 @@ from PIL import Image, ImageSequence
 from impasto.catalog.inputs import Size, opaque
 from impasto.errors import RequestError
 from impasto.media import picture_headers, video_files
+from impasto.media.containers import is_video
 from impasto.media.deferred_pictures import Shelf
 from impasto.media.pictures import file_bytes, read_header, read_picture
+from impasto.media.sounds import longest_stereo, read_stereo, voice_reading_bytes
 from impasto.media.video_files import VideoHeader, VideoProblem
+from impasto.request import Sound
 
 _WEBP_FRAME = re.compile(rb"ANMF.{16}(.{3})", re.DOTALL)  # and how long it is shown
 
@@ -31,6 +35,8 @@ class Video:
     param: str | None
     read: Callable[[], Iterator[Image.Image]] | None = field(repr=False)  # None for an outline
     shelf: Shelf = field(default_factory=Shelf)
+    file: bytes = field(default=b"", repr=False)  # for its sound
+    scratch: list[int] = field(default_factory=list, repr=False)  # an outline adds the memory that its sound would take
 
     @property
     def size(self) -> Size:
@@ -44,21 +50,36 @@ class Video:
     def fps(self) -> float | None:
         return self.header.fps
 
-    def outline(self) -> "Video":
-        """The same, with black frames that take no memory."""
-        return replace(self, read=None)
+    def outline(self, scratch: list[int] | None = None) -> "Video":
+        """The same, with black frames and silence that take no memory."""
+        return replace(self, read=None, scratch=[] if scratch is None else scratch)
+
+    def sound(self, rate: int, seconds: float) -> Sound | None:
+        if not self.header.has_sound:
+            return None
+        if self.read is None:
+            self.scratch.append(voice_reading_bytes(self.file))
+            return longest_stereo(rate, seconds)
+        sound = read_stereo(self.file, f"the sound of {self.name}", self.param, rate, seconds)
+        return sound if sound.samples.size else None
 
     def frames(self, count: int, size: Size) -> np.ndarray:
-        shape = (count, size[1], size[0], 3)
+        return self.frames_at(range(count), size)
+
+    def frames_at(self, numbers: Sequence[int], size: Size) -> np.ndarray:
+        shape = (len(numbers), size[1], size[0], 3)
         if self.read is None:
             return np.broadcast_to(np.uint8(0), shape)
         frames = np.empty(shape, np.uint8)
+        count = numbers[-1] + 1 if numbers else 0
         found = 0
         with _refusing(self.name, self.param):
             for picture in islice(self.read(), count):
                 if not self.shelf.is_wanted:
                     raise CancelledError
-                frames[found] = np.asarray(opaque(picture).resize(size, Image.Resampling.LANCZOS))
+                places = slice(bisect_left(numbers, found), bisect_right(numbers, found))
+                if places.start < places.stop:
+                    frames[places] = np.asarray(opaque(picture).resize(size, Image.Resampling.LANCZOS))
                 found += 1
             if found < count:
                 raise VideoProblem(f"has only {found} frames that can be decoded, and {count} are needed")
@@ -73,7 +94,16 @@ def read_video(source: Any, name: str = "video", param: str | None = None) -> Vi
             return _from_frames(source, name, param)
         if _is_webp(source):
             return _from_webp(source, name, param)
-        return Video(video_files.read_header(source), name, param, partial(video_files.read_frames, source))
+        read = partial(video_files.read_frames, source)
+        return Video(video_files.read_header(source), name, param, read, file=source)
+
+
+def is_whole_video(source: Any) -> bool:
+    """Whether an item of a list is a video of its own, and not one frame."""
+    if isinstance(source, list | tuple | np.ndarray):
+        return not isinstance(source, np.ndarray) or source.ndim == 4
+    file = file_bytes(source)
+    return isinstance(file, bytes) and is_video(file)
 
 
 def video_opening_bytes(file: bytes, name: str = "video", param: str | None = None) -> int:

@@ -57,6 +57,7 @@ class VideoHeader:
     frame_count: int
     fps: float | None
     reading_bytes: int = 0  # the most memory that it takes to read the frames, beside those that are kept
+    has_sound: bool = False
 
 
 def opening_bytes(file: bytes) -> int:
@@ -71,6 +72,7 @@ def read_header(file: bytes) -> VideoHeader:
         raise VideoProblem("is truncated: it lacks the mark that ends a GIF")
     with _opened(file) as (container, stream):
         times = _frame_times(container, stream)
+        has_sound = bool(container.streams.audio)
     with _opened(file) as (container, stream):
         if (first := next(container.decode(stream), None)) is None:
             raise VideoProblem("has no frames")
@@ -79,7 +81,7 @@ def read_header(file: bytes) -> VideoHeader:
         size = (first.height, width) if is_on_its_side else (width, first.height)
         fps = _mean_rate(times, stream)
         references = _REFERENCE_FRAMES * _coded_pixels(stream) * first.format.padded_bits_per_pixel // 8
-    return VideoHeader(size, len(times), fps, opening_bytes(file) + references)
+    return VideoHeader(size, len(times), fps, opening_bytes(file) + references, has_sound)
 
 
 def read_frames(file: bytes) -> Iterator[Image.Image]:

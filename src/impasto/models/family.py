@@ -173,7 +173,7 @@ class Encoder(_StageModule, Generic[S]):
         self.adapters.admit(settings.loras)
         with self.adapters.applied(settings.loras), self.cached.under(changing(self.adapters, settings.loras)):
             encoded = self.encode(settings)
-            if settings.inputs.canvas is None and settings.inputs.footage is None:
+            if settings.inputs.canvas is None and (settings.inputs.footage is None or settings.video_is_control):
                 return encoded
             if not isinstance(getattr(self, "vae", None), Autoencoder):
                 raise _cannot_start()

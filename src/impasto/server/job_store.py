@@ -32,7 +32,7 @@ __all__ = ["SCHEMA_VERSION", "JobStore", "Record"]
 _CURRENT = "model = :model AND (expires_at IS NULL OR expires_at > :now)"
 _LEAST_FREE_BYTES = 4 * 2**20  # with less, the database may still take a write, but hardly any clip fits
 _MOST_EXPIRED = 200  # deleted in one go, so that other work need not wait long
-_SINGLE_INPUTS = ("mask", "control", "video")
+_SINGLE_INPUTS = ("mask", "control", "mask_video")
 _UNWRITABLE = "the store's folder cannot be written"
 
 
@@ -125,8 +125,9 @@ class JobStore:
             query = "SELECT kind, CAST(data AS BLOB) FROM inputs WHERE job = ? ORDER BY position"
             files = database.execute(query, [job_id]).fetchall()
             expected = _column(database, "inputs_checksum", job_id)
-        pictures, voices = ([data for own, data in files if own == kind] for kind in ("picture", "voice"))
-        uploads = Uploads(pictures, voices=voices, **{kind: data for kind, data in files if kind in _SINGLE_INPUTS})
+        pictures, voices, videos = ([data for own, data in files if own == k] for k in ("picture", "voice", "video"))
+        single = {kind: data for kind, data in files if kind in _SINGLE_INPUTS}
+        uploads = Uploads(pictures, voices=voices, video=next(iter(videos), None), later_videos=videos[1:], **single)
         return uploads if expected in (None, _checksum(uploads)) else None
 
     def file(self, job_id: str) -> Path:
@@ -327,7 +328,8 @@ def _rows(uploads: Uploads) -> list[tuple[str, int, bytes]]:
         mask=[uploads.mask],
         voice=uploads.voices,
         control=[uploads.control],
-        video=[uploads.video],
+        video=uploads.videos,
+        mask_video=[uploads.mask_video],
     )
     return [(kind, position, data) for kind, own in files.items() for position, data in enumerate(own) if data]
 

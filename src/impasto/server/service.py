@@ -172,7 +172,11 @@ class Service:
     async def take_uploads(self, fields: dict[str, Any]) -> Uploads:
         most = self.options.max_input_images
         folder = self.options.allowed_local_media_path
-        return await take_uploads(fields, self.allowed_hosts, most, self.admission.reserve, folder)
+        kind = self.engine.model.family.settings
+        most_videos = max(1, *kind.video_counts)
+        return await take_uploads(
+            fields, self.allowed_hosts, most, self.admission.reserve, folder, most_videos, kind.places_keyframes()
+        )
 
     def set_aside_or_raise(self, request: SentRequest, name: str, value: Any, refusal: RequestError) -> SentRequest:
         """For a route's own field that cannot apply: the request with it among the settings, which set it aside."""

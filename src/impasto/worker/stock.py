@@ -10,7 +10,9 @@ from typing import Any
 import diffusers
 import numpy as np
 import torch
+from PIL import Image
 
+from impasto.catalog.inputs import Inputs
 from impasto.errors import ConfigError, GenerationError, ImpastoError, one_line
 from impasto.messages import StockRun
 
@@ -41,15 +43,27 @@ def _arguments(order: StockRun, pipeline: Any) -> dict[str, Any]:
     settings = order.settings.model_dump(exclude_none=True)
     asked = {name for name, value in order.request.settings.items() if value is not None}
     asked |= {"mask"} if order.request.mask else set()
-    asked |= {"image"} if order.request.pictures else set()
+    asked |= {"image"} if order.request.pictures and "reference_images" not in taken else set()
     asked |= {"video"} if order.request.video else set()
     if foreign := sorted(asked - taken.keys() - _NO_EFFECT_ON_PIXELS):
         raise ConfigError(f"the stock pipeline has no argument for {foreign[0]}; leave it out")
     arguments = {own: value for name, value in settings.items() if (own := _STOCK_NAMES.get(name, name)) in taken}
     pictures = list(order.request.pictures)
+    if order.settings.video_is_control:
+        return arguments | _control_clips(order.settings.inputs) | {"reference_images": pictures or None}
     if len(pictures) == 2 and "last_image" in taken:
         arguments["last_image"] = pictures.pop()
     return arguments | ({"image": pictures if len(pictures) > 1 else pictures[0]} if pictures else {})
+
+
+def _control_clips(inputs: Inputs) -> dict[str, Any]:
+    """Any video that steers and its mask, each as a picture for every frame."""
+    if inputs.footage is None:
+        return {}
+    video = [Image.fromarray(frame) for frame in inputs.footage.frames]
+    if inputs.mask_footage is not None:
+        return dict(video=video, mask=[Image.fromarray(frame[..., 0]) for frame in inputs.mask_footage.frames])
+    return dict(video=video, mask=inputs.mask and [inputs.mask] * len(video))
 
 
 def run(order: StockRun) -> tuple[np.ndarray, float]:

@@ -21,19 +21,23 @@ from impasto.media.input_videos import read_video, video_opening_bytes
 from impasto.media.picture_headers import opening_bytes
 from impasto.media.pictures import MAX_INPUT_BYTES, read_header, read_mask, read_picture
 from impasto.media.sounds import LONGEST_VOICE, read_voice, voice_reading_bytes
-from impasto.request import Request
+from impasto.request import Request, keyframe_settings, merge_settings
 from impasto.server.bodies.local_files import is_file_url, read_local_file
 
 # The names that OpenAI's and vLLM-Omni's clients use, in the order that the pictures are taken.
 _PICTURE_FIELDS = ("image", "images", "url", "input_reference", "input_references", "image_reference")
-_LATER_FIELDS = ("reference_image", "last_image")
+_REFERENCE_FIELDS = ("reference_image", "reference_images")
+_LATER_FIELDS = (*_REFERENCE_FIELDS, "last_image")
 _MASK_FIELDS = ("mask", "mask_image")
 _VOICE_FIELDS = ("audio", "audio_reference")
 _CONTROL_FIELDS = ("control_image",)
 _VIDEO_FIELDS = ("video_reference", "video")
-UPLOAD_FIELDS = (*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS, *_VOICE_FIELDS, *_CONTROL_FIELDS, *_VIDEO_FIELDS)
+UPLOAD_FIELDS = (
+    *(*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS, *_VOICE_FIELDS, *_CONTROL_FIELDS),
+    *(*_VIDEO_FIELDS, "mask_video"),
+)
 _PICTURE_OR_VIDEO = ("input_reference", "input_references")
-_ONLY_ONE = {"mask": "mask", "control": "control_image", "video": "video"}  # with what a refusal calls it
+_ONLY_ONE = {"mask": "mask", "control": "control_image", "mask_video": "mask_video"}  # with what a refusal calls it
 _FETCH_SECONDS = 30
 _MAX_REDIRECTS = 5
 _PIECE = 2**16  # characters of base64
@@ -60,10 +64,17 @@ class Uploads:
     params: dict[tuple[str, int], str] = field(default_factory=dict, compare=False)  # each file's field, if known
     control: bytes | None = None
     video: bytes | None = None
+    later_videos: list[bytes] = field(default_factory=list)  # the references after `video`
+    mask_video: bytes | None = None
+
+    @property
+    def videos(self) -> list[bytes]:
+        return [] if self.video is None else [self.video, *self.later_videos]
 
     @property
     def size(self) -> int:
-        return sum(map(len, [*self.pictures, self.mask or b"", *self.voices, self.control or b"", self.video or b""]))
+        files = [*self.pictures, self.mask, *self.voices, self.control, *self.videos, self.mask_video]
+        return sum(len(file) for file in files if file)
 
     def added_to(self, request: Request, shelf: Shelf | None = None) -> Request:
         """The request with these files in it. Recordings are decoded now, and the others when they are scaled."""
@@ -76,27 +87,30 @@ class Uploads:
         voices = [read_voice(*file) for file in self._files("audio")]
         controls = [_deferred_picture(file, shelf) for file in self._files("control")]
         videos = [replace(read_video(*file), shelf=shelf) for file in self._files("video")]
-        return replace(
-            request, pictures=pictures, mask=_only(masks), voices=voices, control=_only(controls), video=_only(videos)
-        )
+        mask_videos = [replace(read_video(*file), shelf=shelf) for file in self._files("mask_video")]
+        request = replace(request, video=_only(videos), later_videos=videos[1:], mask_video=_only(mask_videos))
+        return replace(request, pictures=pictures, mask=_only(masks), voices=voices, control=_only(controls))
 
     def outlined_in(self, request: Request, scratch: list[int]) -> tuple[Request, int]:
         """The request with outlines for its files, and the most memory that it takes to decode them one by one."""
         pictures = [read_header(*file) for file in self._files("image")]
         masks = [read_header(*file) for file in self._files("mask")]
         controls = [read_header(*file) for file in self._files("control")]
-        videos = [read_video(*file) for file in self._files("video")]
+        videos = [read_video(*file).outline(scratch) for file in self._files("video")]
+        mask_videos = [read_video(*file).outline() for file in self._files("mask_video")]
         outlined = replace(
             request,
             pictures=[Outline("RGB", header.size, scratch) for header in pictures],
             mask=_only([Outline("L", header.size, scratch) for header in masks]),
             voices=[LONGEST_VOICE] * len(self.voices),
             control=_only([Outline("RGB", header.size, scratch) for header in controls]),
-            video=_only([video.outline() for video in videos]),
+            video=_only(videos),
+            later_videos=videos[1:],
+            mask_video=_only(mask_videos),
         )
         headers = pictures + masks + controls
         costs = [header.reading_bytes for header in headers] + list(map(voice_reading_bytes, self.voices))
-        costs += [video.header.reading_bytes for video in videos]
+        costs += [video.header.reading_bytes for video in videos + mask_videos]
         shelved = min(SHELF_BYTES, sum(PIXEL_BYTES * header.size[0] * header.size[1] for header in headers))
         return outlined, max(costs, default=0) + shelved + len(self.voices) * LONGEST_VOICE.samples.nbytes
 
@@ -104,7 +118,8 @@ class Uploads:
         """The most memory that `outlined_in` takes."""
         pictures = self._files("image") + self._files("mask") + self._files("control")
         costs = [opening_bytes(file.data) for file in pictures]
-        return max(costs + [video_opening_bytes(*file) for file in self._files("video")], default=0)
+        videos = self._files("video") + self._files("mask_video")
+        return max(costs + [video_opening_bytes(*file) for file in videos], default=0)
 
     def _files(self, kind: str) -> list[_File]:
         if kind in _ONLY_ONE:
@@ -113,8 +128,8 @@ class Uploads:
         elif kind == "audio":
             named = [(data, f"audio reference {n}") for n, data in enumerate(self.voices, 1)]
         else:
-            several = len(self.pictures) > 1
-            named = [(data, f"image {n}" if several else "image") for n, data in enumerate(self.pictures, 1)]
+            files = self.videos if kind == "video" else self.pictures
+            named = [(data, f"{kind} {n}" if len(files) > 1 else kind) for n, data in enumerate(files, 1)]
         return [_File(data, name, self.params.get((kind, index), kind)) for index, (data, name) in enumerate(named)]
 
 
@@ -135,9 +150,11 @@ async def take_uploads(
     most: int = MAX_PICTURES,
     reserve: Reserve = lambda more: None,
     folder: Path | None = None,
+    most_videos: int = 1,
+    places_keyframes: bool = False,
 ) -> Uploads:
     """Removes the files from a request's fields. `reserve` hears of each byte that the body did not hold as it is."""
-    if fields.get("last_image") and not any(map(fields.get, _PICTURE_FIELDS)):
+    if fields.get("last_image") and not places_keyframes and not any(map(fields.get, _PICTURE_FIELDS)):
         raise RequestError("last_image needs a first image too, as input_reference", param="last_image")
     sources = {
         "image": _pop_sources(fields, (*_PICTURE_FIELDS, *_LATER_FIELDS)),
@@ -145,22 +162,41 @@ async def take_uploads(
         "audio": _pop_sources(fields, _VOICE_FIELDS),
         "control": _pop_sources(fields, _CONTROL_FIELDS),
         "video": _pop_sources(fields, _VIDEO_FIELDS),
+        "mask_video": _pop_sources(fields, ("mask_video",)),
     }
-    _check_counts(sources, most)
+    # Some fields hold pictures or videos, which only their bytes tell apart.
+    undecided = sum(name in _PICTURE_OR_VIDEO for name, _ in sources["image"]) if most_videos > 1 else 0
+    _check_counts(sources, most + min(undecided, most_videos), most_videos)
     files: dict[str, list[tuple[str, bytes]]] = {kind: [] for kind in sources}
     for kind, own in sources.items():
         for name, source in own:
             data = await _bytes_of(name, source, allowed_hosts, reserve, folder)
             files["video" if name in _PICTURE_OR_VIDEO and is_video(data) else kind].append((name, data))
-    _check_counts(files, most)
+    _check_counts(files, most, most_videos)
+    if places_keyframes:
+        _place_keyframes(files["image"], fields)
     params = {(kind, index): name for kind, own in files.items() for index, (name, _) in enumerate(own)}
-    pictures, masks, voices, controls, videos = ([data for _, data in own] for own in files.values())
-    return Uploads(pictures, _only(masks), voices, params, _only(controls), _only(videos))
+    pictures, masks, voices, controls, videos, mask_videos = ([data for _, data in own] for own in files.values())
+    return Uploads(
+        pictures, _only(masks), voices, params, _only(controls), _only(videos), videos[1:], _only(mask_videos)
+    )
 
 
-def _check_counts(files: dict[str, list[tuple[str, Any]]], most: int) -> None:
+def _place_keyframes(pictures: list[tuple[str, bytes]], fields: dict[str, Any]) -> None:
+    """Sets the `frame_indices` that a `last_image` implies. Keyframes are the last pictures, so references go first."""
+    names = [name for name, _ in pictures]
+    if "last_image" in names:
+        implied = keyframe_settings(sum(name in _PICTURE_FIELDS for name in names))
+        fields |= merge_settings({"frame_indices": fields.get("frame_indices")}, implied)
+    pictures.sort(key=lambda picture: picture[0] not in _REFERENCE_FIELDS)
+
+
+def _check_counts(files: dict[str, list[tuple[str, Any]]], most: int, most_videos: int) -> None:
     for kind, own in files.items():
-        if kind in ("control", "video") and len(own) > 1:
+        if kind == "video" and len(own) > most_videos:
+            allowed = "one video" if most_videos == 1 else f"{most_videos} videos"
+            raise RequestError(f"a request may have {allowed} (got {len(own)})", param=own[-1][0])
+        if kind in ("control", "mask_video") and len(own) > 1:
             raise RequestError(f"a request may have one {_ONLY_ONE[kind]} (got {len(own)})", param=own[-1][0])
         if len(own) > (1 if kind == "mask" else most):
             raise RequestError(

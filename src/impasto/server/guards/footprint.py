@@ -21,8 +21,8 @@ def input_bytes(jobs: list[Job], config: EngineConfig) -> int:
     """The scaled inputs, with their pickle and its copy in each rank's socket buffer."""
     ranks = max(len(group.devices) for group in config.groups)
     held = held_bytes(jobs)
-    footage = jobs[0].settings.inputs.footage
-    unpadded = footage.frames.nbytes if footage else 0
+    inputs = jobs[0].settings.inputs
+    unpadded = sum(each.frames.nbytes for each in (inputs.footage, inputs.mask_footage, *inputs.clips) if each)
     pickled = unpadded + (held - unpadded) * 3 // 4  # Pillow pads a picture's pixels, and a pickle does not
     return held + (1 + ranks) * pickled
 

@@ -25,7 +25,9 @@ def describe_form(model: Model, defaults: Settings) -> dict[str, Any]:
         "least_side": model.token_side * defaults.min_tokens_across,
         "least_pictures": counts[0],
         "most_pictures": counts[-1],
-        "takes_mask": defaults.takes_mask if model.has_family else "mask_image" in model.checkpoint.call,
+        "takes_mask": defaults.takes_mask and not defaults.video_is_control
+        if model.has_family
+        else "mask_image" in model.checkpoint.call,
         "layers": getattr(defaults, "layers", 1),
         "example": "a red circle on a white background" if is_demo else "",
         "hint": _DEMO_HINT if is_demo else "",

@@ -107,6 +107,10 @@ def _pictures(service: Service, name: str, one: Schema) -> Schema:
         fields["mask"] = one
     if kind.takes_video(model.checkpoint):
         fields["video_reference"] = one
+    if kind.video_is_control:
+        fields["mask_video"] = one
+    if videos := kind.video_counts[-1]:
+        fields["video_reference"] = {"type": "array", "items": one, "maxItems": videos}
     fields |= _control(service, one)
     if voices := kind.voice_counts[-1]:
         fields["audio"] = {"type": "array", "items": one, "maxItems": voices}
