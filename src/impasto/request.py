@@ -82,6 +82,7 @@ class Request:
     )
     droppable: frozenset[str] = frozenset()  # settings in vLLM-Omni's own form, which may be set aside by default
     later_videos: Sequence[InputVideo] = ()  # the references after `video`
+    mask_video: InputVideo | None = None  # a mask for each frame of `video`: white where that may change
 
 
 @dataclass(frozen=True)
@@ -117,9 +118,11 @@ def parse_size(size: str | None) -> dict[str, int]:
     return dict(width=int(match[1]), height=int(match[2]))
 
 
-def keyframe_settings(has_first: bool) -> dict[str, Any]:
+def keyframe_settings(first_images: int) -> dict[str, Any]:
     """What a `last_image` says to a model that takes `frame_indices`, and so can do without a first one."""
-    return {"frame_indices": [0, -1] if has_first else [-1]}
+    if first_images > 1:
+        raise RequestError(f"last_image goes with at most one first image (got {first_images})", param="last_image")
+    return {"frame_indices": [0, -1] if first_images else [-1]}
 
 
 def merge_settings(*sources: Mapping[str, Any] | None) -> dict[str, Any]:

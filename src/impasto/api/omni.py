@@ -189,7 +189,8 @@ class AsyncOmni(_Face):
         if isinstance(sampling_params, str):  # older scripts put the id second
             request_id, sampling_params = sampling_params, request_id or None
         options = gather_options(sampling_params or sampling_params_list, settings | {"priority": priority or None})
-        if isinstance(prompt, str) and not options.keys() & {"image", "last_image", "lora", "lora_request"}:
+        slow_to_read = {"image", "last_image", "reference_images", "video", "lora", "lora_request"}
+        if isinstance(prompt, str) and not options.keys() & slow_to_read:
             ticket = self._submit(self._request(prompt, options))
         else:  # decoding and scaling pictures, or finding adapters, would hold up the caller's event loop
             ticket = self._submit(await asyncio.to_thread(lambda: self._engine.prepare(self._request(prompt, options))))

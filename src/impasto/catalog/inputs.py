@@ -29,6 +29,7 @@ class Given:
     video: InputVideo | None = None
     canvas: Image.Image | None = None  # that the sample starts from. For an editor it is the first picture too
     videos: Sequence[InputVideo] = ()  # that the model reads as references, and does not start from
+    mask_video: InputVideo | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Inputs:
     control: Picture | None = None  # at the output's size
     footage: Footage | None = None  # at the output's size and length
     clips: tuple[Footage, ...] = ()  # the reference videos
+    mask_footage: Footage | None = None  # a mask for each frame of `footage`
 
     @property
     def sounds(self) -> list[Sound]:

@@ -6,7 +6,14 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from impasto.catalog.canvas import accepted_pictures, check_steps, check_video, with_canvas, with_scaled_canvas
+from impasto.catalog.canvas import (
+    accepted_pictures,
+    check_steps,
+    check_video,
+    check_video_mask,
+    with_canvas,
+    with_scaled_canvas,
+)
 from impasto.catalog.control import check_control, with_control
 from impasto.catalog.inputs import Given, Inputs
 from impasto.catalog.lora_library import LoraLibrary
@@ -46,6 +53,7 @@ def resolve_settings(
         voices=request.voices,
         control=request.control,
         video=request.video,
+        mask_video=request.mask_video,
         max_pixels=max_pixels,
     )
     given = _with_reference_videos(model.family.settings, given, request)
@@ -135,7 +143,8 @@ def _check_inputs(kind: type[Settings], given: Given) -> None:
                 f" one side may be at most {kind.max_aspect_ratio} times the other",
                 param="image",
             )
-    if given.mask is None:
+    check_video_mask(kind, given)
+    if given.mask is None or kind.video_is_control:
         return
     if not kind.takes_mask:
         raise RequestError("this model cannot use a mask", param="mask")

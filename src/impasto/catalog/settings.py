@@ -108,6 +108,7 @@ class Settings(BaseModel):
     cfg_scale_name: ClassVar[str] = "guidance_scale"  # the setting that turns the negative branch on
     takes_mask: ClassVar[bool] = False
     needs_mask: ClassVar[bool] = False
+    video_is_control: ClassVar[bool] = False  # an input video steers each frame, and any mask is the video's
     read_by_vllm_omni: ClassVar[frozenset[str]] = frozenset()  # it lacks them, and they are never set aside
     transparent: ClassVar[bool] = False  # its pictures have an alpha channel
     text_in_sequence: ClassVar[bool] = True  # its text passes through the blocks; not so for cross-attention

@@ -27,6 +27,8 @@ _SETTINGS = {
     "controlnet_conditioning_scale": ["--control-scale"],
     "control_guidance_start": [],
     "control_guidance_end": [],
+    "conditioning_scale": [],
+    "frame_indices": [],
 }
 
 
@@ -43,6 +45,7 @@ def add_request_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a clip to start from, as far as --strength says; or a reference, which may be repeated",
     )
+    parser.add_argument("--mask-video", metavar="FILE", help="a clip that is white where the --video may change")
     parser.add_argument("--control-image", metavar="FILE", help="edges, depth or a pose, for the --controlnet")
     parser.add_argument(
         "--lora",
@@ -76,6 +79,7 @@ def read_request(args: argparse.Namespace) -> "Request":
     control = args.control_image and read_picture(args.control_image, args.control_image)
     videos = [read_video(path, path) for path in args.video]
     request = Request(args.prompt, settings, None, args.seed, pictures=pictures, mask=mask, voices=voices)
+    request = replace(request, mask_video=args.mask_video and read_video(args.mask_video, args.mask_video))
     return replace(request, control=control, video=videos[0] if videos else None, later_videos=videos[1:])
 
 

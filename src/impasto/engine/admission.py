@@ -27,7 +27,7 @@ def held_bytes(jobs: list[Job]) -> int:
         + sum(_image_bytes(image) for image in (*pictures, inputs.mask) if image is not None)
         + sum(voice.samples.nbytes for voice in inputs.sounds)
         + sum(clip.frames.nbytes for clip in inputs.clips)
-        + (inputs.footage.frames.nbytes if inputs.footage else 0)
+        + sum(each.frames.nbytes for each in (inputs.footage, inputs.mask_footage) if each)
         + sum(len(job.noise.state or b"") + getattr(job.noise.latents, "nbytes", 0) for job in jobs)
     )
 

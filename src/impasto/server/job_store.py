@@ -32,7 +32,7 @@ __all__ = ["SCHEMA_VERSION", "JobStore", "Record"]
 _CURRENT = "model = :model AND (expires_at IS NULL OR expires_at > :now)"
 _LEAST_FREE_BYTES = 4 * 2**20  # with less, the database may still take a write, but hardly any clip fits
 _MOST_EXPIRED = 200  # deleted in one go, so that other work need not wait long
-_SINGLE_INPUTS = ("mask", "control")
+_SINGLE_INPUTS = ("mask", "control", "mask_video")
 _UNWRITABLE = "the store's folder cannot be written"
 
 
@@ -329,6 +329,7 @@ def _rows(uploads: Uploads) -> list[tuple[str, int, bytes]]:
         voice=uploads.voices,
         control=[uploads.control],
         video=uploads.videos,
+        mask_video=[uploads.mask_video],
     )
     return [(kind, position, data) for kind, own in files.items() for position, data in enumerate(own) if data]
 

@@ -26,14 +26,18 @@ from impasto.server.bodies.local_files import is_file_url, read_local_file
 
 # The names that OpenAI's and vLLM-Omni's clients use, in the order that the pictures are taken.
 _PICTURE_FIELDS = ("image", "images", "url", "input_reference", "input_references", "image_reference")
-_LATER_FIELDS = ("reference_image", "last_image")
+_REFERENCE_FIELDS = ("reference_image", "reference_images")
+_LATER_FIELDS = (*_REFERENCE_FIELDS, "last_image")
 _MASK_FIELDS = ("mask", "mask_image")
 _VOICE_FIELDS = ("audio", "audio_reference")
 _CONTROL_FIELDS = ("control_image",)
 _VIDEO_FIELDS = ("video_reference", "video")
-UPLOAD_FIELDS = (*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS, *_VOICE_FIELDS, *_CONTROL_FIELDS, *_VIDEO_FIELDS)
+UPLOAD_FIELDS = (
+    *(*_PICTURE_FIELDS, *_LATER_FIELDS, *_MASK_FIELDS, *_VOICE_FIELDS, *_CONTROL_FIELDS),
+    *(*_VIDEO_FIELDS, "mask_video"),
+)
 _PICTURE_OR_VIDEO = ("input_reference", "input_references")
-_ONLY_ONE = {"mask": "mask", "control": "control_image"}  # with what a refusal calls it
+_ONLY_ONE = {"mask": "mask", "control": "control_image", "mask_video": "mask_video"}  # with what a refusal calls it
 _FETCH_SECONDS = 30
 _MAX_REDIRECTS = 5
 _PIECE = 2**16  # characters of base64
@@ -61,6 +65,7 @@ class Uploads:
     control: bytes | None = None
     video: bytes | None = None
     later_videos: list[bytes] = field(default_factory=list)  # the references after `video`
+    mask_video: bytes | None = None
 
     @property
     def videos(self) -> list[bytes]:
@@ -68,7 +73,8 @@ class Uploads:
 
     @property
     def size(self) -> int:
-        return sum(map(len, [*self.pictures, self.mask or b"", *self.voices, self.control or b"", *self.videos]))
+        files = [*self.pictures, self.mask, *self.voices, self.control, *self.videos, self.mask_video]
+        return sum(len(file) for file in files if file)
 
     def added_to(self, request: Request, shelf: Shelf | None = None) -> Request:
         """The request with these files in it. Recordings are decoded now, and the others when they are scaled."""
@@ -81,7 +87,8 @@ class Uploads:
         voices = [read_voice(*file) for file in self._files("audio")]
         controls = [_deferred_picture(file, shelf) for file in self._files("control")]
         videos = [replace(read_video(*file), shelf=shelf) for file in self._files("video")]
-        request = replace(request, video=_only(videos), later_videos=videos[1:])
+        mask_videos = [replace(read_video(*file), shelf=shelf) for file in self._files("mask_video")]
+        request = replace(request, video=_only(videos), later_videos=videos[1:], mask_video=_only(mask_videos))
         return replace(request, pictures=pictures, mask=_only(masks), voices=voices, control=_only(controls))
 
     def outlined_in(self, request: Request, scratch: list[int]) -> tuple[Request, int]:
@@ -90,6 +97,7 @@ class Uploads:
         masks = [read_header(*file) for file in self._files("mask")]
         controls = [read_header(*file) for file in self._files("control")]
         videos = [read_video(*file).outline(scratch) for file in self._files("video")]
+        mask_videos = [read_video(*file).outline() for file in self._files("mask_video")]
         outlined = replace(
             request,
             pictures=[Outline("RGB", header.size, scratch) for header in pictures],
@@ -98,10 +106,11 @@ class Uploads:
             control=_only([Outline("RGB", header.size, scratch) for header in controls]),
             video=_only(videos),
             later_videos=videos[1:],
+            mask_video=_only(mask_videos),
         )
         headers = pictures + masks + controls
         costs = [header.reading_bytes for header in headers] + list(map(voice_reading_bytes, self.voices))
-        costs += [video.header.reading_bytes for video in videos]
+        costs += [video.header.reading_bytes for video in videos + mask_videos]
         shelved = min(SHELF_BYTES, sum(PIXEL_BYTES * header.size[0] * header.size[1] for header in headers))
         return outlined, max(costs, default=0) + shelved + len(self.voices) * LONGEST_VOICE.samples.nbytes
 
@@ -109,7 +118,8 @@ class Uploads:
         """The most memory that `outlined_in` takes."""
         pictures = self._files("image") + self._files("mask") + self._files("control")
         costs = [opening_bytes(file.data) for file in pictures]
-        return max(costs + [video_opening_bytes(*file) for file in self._files("video")], default=0)
+        videos = self._files("video") + self._files("mask_video")
+        return max(costs + [video_opening_bytes(*file) for file in videos], default=0)
 
     def _files(self, kind: str) -> list[_File]:
         if kind in _ONLY_ONE:
@@ -144,10 +154,7 @@ async def take_uploads(
     places_keyframes: bool = False,
 ) -> Uploads:
     """Removes the files from a request's fields. `reserve` hears of each byte that the body did not hold as it is."""
-    has_first = any(map(fields.get, _PICTURE_FIELDS))
-    if fields.get("last_image") and places_keyframes:
-        fields |= merge_settings({"frame_indices": fields.get("frame_indices")}, keyframe_settings(has_first))
-    elif fields.get("last_image") and not has_first:
+    if fields.get("last_image") and not places_keyframes and not any(map(fields.get, _PICTURE_FIELDS)):
         raise RequestError("last_image needs a first image too, as input_reference", param="last_image")
     sources = {
         "image": _pop_sources(fields, (*_PICTURE_FIELDS, *_LATER_FIELDS)),
@@ -155,6 +162,7 @@ async def take_uploads(
         "audio": _pop_sources(fields, _VOICE_FIELDS),
         "control": _pop_sources(fields, _CONTROL_FIELDS),
         "video": _pop_sources(fields, _VIDEO_FIELDS),
+        "mask_video": _pop_sources(fields, ("mask_video",)),
     }
     # Some fields hold pictures or videos, which only their bytes tell apart.
     undecided = sum(name in _PICTURE_OR_VIDEO for name, _ in sources["image"]) if most_videos > 1 else 0
@@ -165,9 +173,22 @@ async def take_uploads(
             data = await _bytes_of(name, source, allowed_hosts, reserve, folder)
             files["video" if name in _PICTURE_OR_VIDEO and is_video(data) else kind].append((name, data))
     _check_counts(files, most, most_videos)
+    if places_keyframes:
+        _place_keyframes(files["image"], fields)
     params = {(kind, index): name for kind, own in files.items() for index, (name, _) in enumerate(own)}
-    pictures, masks, voices, controls, videos = ([data for _, data in own] for own in files.values())
-    return Uploads(pictures, _only(masks), voices, params, _only(controls), _only(videos), videos[1:])
+    pictures, masks, voices, controls, videos, mask_videos = ([data for _, data in own] for own in files.values())
+    return Uploads(
+        pictures, _only(masks), voices, params, _only(controls), _only(videos), videos[1:], _only(mask_videos)
+    )
+
+
+def _place_keyframes(pictures: list[tuple[str, bytes]], fields: dict[str, Any]) -> None:
+    """Sets the `frame_indices` that a `last_image` implies. Keyframes are the last pictures, so references go first."""
+    names = [name for name, _ in pictures]
+    if "last_image" in names:
+        implied = keyframe_settings(sum(name in _PICTURE_FIELDS for name in names))
+        fields |= merge_settings({"frame_indices": fields.get("frame_indices")}, implied)
+    pictures.sort(key=lambda picture: picture[0] not in _REFERENCE_FIELDS)
 
 
 def _check_counts(files: dict[str, list[tuple[str, Any]]], most: int, most_videos: int) -> None:
@@ -175,7 +196,7 @@ def _check_counts(files: dict[str, list[tuple[str, Any]]], most: int, most_video
         if kind == "video" and len(own) > most_videos:
             allowed = "one video" if most_videos == 1 else f"{most_videos} videos"
             raise RequestError(f"a request may have {allowed} (got {len(own)})", param=own[-1][0])
-        if kind == "control" and len(own) > 1:
+        if kind in ("control", "mask_video") and len(own) > 1:
             raise RequestError(f"a request may have one {_ONLY_ONE[kind]} (got {len(own)})", param=own[-1][0])
         if len(own) > (1 if kind == "mask" else most):
             raise RequestError(

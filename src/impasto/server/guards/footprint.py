@@ -22,7 +22,7 @@ def input_bytes(jobs: list[Job], config: EngineConfig) -> int:
     ranks = max(len(group.devices) for group in config.groups)
     held = held_bytes(jobs)
     inputs = jobs[0].settings.inputs
-    unpadded = sum(footage.frames.nbytes for footage in (inputs.footage, *inputs.clips) if footage)
+    unpadded = sum(each.frames.nbytes for each in (inputs.footage, inputs.mask_footage, *inputs.clips) if each)
     pickled = unpadded + (held - unpadded) * 3 // 4  # Pillow pads a picture's pixels, and a pickle does not
     return held + (1 + ranks) * pickled
 
