@@ -17,7 +17,9 @@ from impasto.catalog.hub_access import with_configured_hub
 from impasto.catalog.lora import Lora, startup_loras
 from impasto.catalog.modular_index import INDEXES
 from impasto.catalog.other_models import warn_of_other_models
-from impasto.catalog.pipeline import LACKS, card_of, describe_pipeline, settings_of
+from impasto.catalog.pipeline import LACKS, card_of, settings_of
+from impasto.catalog.pipeline_calls import blocks_named, describe_pipeline, with_calls
+from impasto.catalog.pipeline_files import with_stock_files_examined, with_stock_replacements
 from impasto.catalog.registry import installed
 from impasto.catalog.replacements import with_files_examined, with_replacements
 from impasto.catalog.single_file import with_base_model
@@ -31,10 +33,8 @@ logger = logging.getLogger(__name__)
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 _PLAIN_DTYPES = {"F64", "F32", "F16", "BF16", "I64"}
 _FOR_FAMILIES = (
-    *("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format", "cache_backend", "quantization"),
-    *("enable_cpu_offload", "enable_layerwise_offload", "enable_sleep_mode", "elastic"),
-    *PATH_SETTINGS,
-    *("stored_formats", "model_card", "controlnet", "encoder_devices", "decoder_devices"),
+    *("max_num_seqs", "max_num_batched_tokens", "diffusion_load_format", "cache_backend", "elastic"),
+    *("model_card", "controlnet", "encoder_devices", "decoder_devices"),
 )
 
 
@@ -64,10 +64,7 @@ class Model:
     @property
     def why_no_loras(self) -> str | None:
         """Why it can take no adapter, or None if it can."""
-        if self.has_family and self.checkpoint.has_index:
-            return None
-        reason = "is not in the diffusers layout" if self.has_family else "runs as its stock pipeline"
-        return f"{self.family.pipeline!r:.80} {reason}"
+        return None if self.checkpoint.has_index else f"{self.family.pipeline!r:.80} is not in the diffusers layout"
 
 
 @with_configured_hub
@@ -90,7 +87,9 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
             raise ConfigError(f"{model.why_no_loras}, so {setting} cannot apply")
     model = replace(model, loras=startup_loras(config, model.checkpoint))
     reads_weights = weights and config.diffusion_load_format != "dummy"
-    if model.checkpoint.replaced:
+    if model.checkpoint.replaced and not model.has_family:
+        model = replace(model, checkpoint=with_stock_files_examined(model.checkpoint, download=reads_weights))
+    elif model.checkpoint.replaced:
         model = replace(model, checkpoint=with_files_examined(model.checkpoint, model.family, download=reads_weights))
         warn_of_other_models(model.checkpoint, model.family)
     if model.has_family:
@@ -104,8 +103,10 @@ def reopen_model(model: Model, config: EngineConfig) -> Model:
     checkpoint = model.checkpoint
     folders = {name: each.folder.pinned for name, each in checkpoint.replaced.items() if each.folder}
     weights = {name: each.weights.pinned for name, each in checkpoint.replaced.items() if each.weights}
-    folders.pop(CONTROLNET, None)
-    controlnet = weights.pop(CONTROLNET, NONE)
+    controlnet = None  # a stock pipeline's is a component like any other
+    if model.has_family:
+        folders.pop(CONTROLNET, None)
+        controlnet = weights.pop(CONTROLNET, NONE)
     absent = {name: path for name, path in config.component_paths.items() if name in checkpoint.left_out}
     pinned = dict(
         model=checkpoint.repo or (DEMO if config.model == DEMO else str(checkpoint.folder)),
@@ -114,7 +115,7 @@ def reopen_model(model: Model, config: EngineConfig) -> Model:
         transformer_weights_path=None,
         component_paths=folders | absent,
         component_weights_paths=weights,
-        controlnet=controlnet if model.has_family else None,
+        controlnet=controlnet,
     )
     reopened = open_model(config.model_copy(update=pinned))
     return replace(reopened, checkpoint=replace(reopened.checkpoint, distilled=checkpoint.distilled))
@@ -144,7 +145,7 @@ def _with_weights(model: Model, config: EngineConfig) -> Model:
     checkpoint.fetch_weights(weighted)
     if model.has_family:
         _refuse_unreadable_formats(checkpoint, by_keys=True)
-        _check_stored_formats(checkpoint, config)
+    _check_stored_formats(checkpoint, config)
     return replace(
         model,
         parameters=sum(map(checkpoint.count_parameters, weighted)),
@@ -233,10 +234,14 @@ def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) 
             "diffusers",
         ):
             raise ConfigError(f"{pipeline!r:.80} runs as its stock pipeline, so {name} cannot apply")
-    call = describe_pipeline(config.model, pipeline)
+    if not checkpoint.has_index:
+        raise ConfigError(f"{pipeline!r:.80} is not in the diffusers layout, so it has no stock pipeline to run as")
+    checkpoint = with_stock_replacements(checkpoint, config)
+    checkpoint = with_calls(checkpoint, describe_pipeline(config.model, pipeline, blocks_named(checkpoint)))
+    call = checkpoint.calls[pipeline]
     logger.warning("%s runs as its stock pipeline, one request at a time: without %s", pipeline, LACKS)
     family = FamilySpec(name=pipeline, pipeline=pipeline, implementation="", settings=settings_of(call))
-    return Model(replace(checkpoint, call=call), family, card_of(call), 1, parameters=0)
+    return Model(checkpoint, family, card_of(call), 1, parameters=0)
 
 
 def _check_layout(layout: DiffusionParallelConfig, heads: int) -> None:

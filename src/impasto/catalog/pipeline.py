@@ -1,8 +1,5 @@
 """A diffusers pipeline that has no family here. Its settings are the arguments of its call."""
 
-import json
-import subprocess
-import sys
 from collections.abc import Iterator
 from math import ceil
 from typing import Annotated, Any, ClassVar, Self
@@ -23,13 +20,14 @@ from impasto.catalog.pipeline_arguments import (
     name_in,
     steps_of,
 )
+from impasto.catalog.pipeline_calls import call_for, pipeline_for
 from impasto.catalog.samplers import as_list
 from impasto.catalog.settings import Extent, Prompt, Settings, is_neutral, too_many_pixels
 from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.ceilings import MAX_FRAMES, MAX_PICTURES
-from impasto.errors import CheckpointError, RequestError, describe_invalid, nearest, supported
+from impasto.errors import RequestError, describe_invalid, nearest, supported
 
-LACKS = "batching, compilation and parallelism within a replica"
+LACKS = "batching and parallelism within a replica"
 _SCALARS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "str": Prompt}
 _TYPES = _SCALARS | {"numbers": list[int | float], "pair": tuple[int, int]}
 _FINITE = ConfigDict(allow_inf_nan=False)
@@ -38,16 +36,6 @@ _SIDES = ("width", "height")
 _LEAST_USUAL_SIDE = 512
 _LEAST_USUAL_FRAMES = 16
 _USUAL_INPUT_PIXELS = 1024 * 1024  # to which a pipeline scales a reference, unless its output is larger
-
-
-def describe_pipeline(name: str, pipeline: str) -> dict[str, Any]:
-    """The call's arguments, read in another process, since this one must not import torch."""
-    command = [sys.executable, "-P", "-m", "impasto.worker.signature", pipeline]
-    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if result.returncode:
-        reason = result.stderr.strip().rpartition("\n")[2]
-        raise CheckpointError(f"{name!r} is a {pipeline!r:.80} checkpoint, which cannot be served: {reason}")
-    return json.loads(result.stdout.rpartition("\n")[2])
 
 
 def _typed(name: str, value: Any, kind: str) -> Any:
@@ -76,6 +64,7 @@ class PipelineSettings(Settings):
     flow_shift: Any = None
 
     _arguments: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _pipeline: str = PrivateAttr("")
     _sides: dict[str, int] = PrivateAttr(default_factory=dict)  # of the output, as far as they are known beforehand
 
     @property
@@ -87,7 +76,7 @@ class PipelineSettings(Settings):
         return None
 
     def guidance_warnings(self, given: Given) -> Iterator[str]:
-        call = given.checkpoint.call
+        call = call_for(given)
         name = "true_cfg_scale" if "true_cfg_scale" in call else "guidance_scale"
         scale = self._arguments.get(name, call.get(name, {}).get("default"))
         is_asked = "negative_prompt" in given.names and (self.negative_prompt or "").strip()
@@ -102,6 +91,11 @@ class PipelineSettings(Settings):
     def arguments(self) -> dict[str, Any]:
         """The arguments of the call. What is not here takes the pipeline's default."""
         return dict(self._arguments)
+
+    @property
+    def pipeline(self) -> str:
+        """The class that runs the request: the checkpoint's own, or the sibling that takes its picture or mask."""
+        return self._pipeline
 
     @property
     def asked_sides(self) -> dict[str, int]:
@@ -129,17 +123,21 @@ class PipelineSettings(Settings):
         return given.pictures[0].width * zoom, given.pictures[0].height * zoom
 
     def check(self, given: Given) -> None:
-        call = given.checkpoint.call
+        call = call_for(given)
         if given.mask is not None and "mask_image" not in call:
             raise RequestError("this model cannot use a mask", param="mask")
         if given.mask is None and given.pictures and call.get("mask_image", {}).get("required"):
             raise RequestError("this model needs a mask", param="mask")
+        if len(given.pictures) > 1 and call["image"].get("redrawn"):
+            raise RequestError(f"a mask goes with 1 input image (got {len(given.pictures)})", param="image")
 
     def adapt(self, given: Given) -> Self:
-        call = given.checkpoint.call
+        call = call_for(given)
         usable = [name for name, argument in call.items() if argument["type"]]
         arguments = {}
         for name, value in self._for_the_call(given).items():
+            if name not in call and name in given.checkpoint.call:  # a default for a sibling's requests
+                continue
             if name not in usable:
                 hint = nearest(name, usable) + supported(usable)
                 raise RequestError(f"{name!r:.80} is not a setting of this pipeline{hint}", param=name)
@@ -148,17 +146,20 @@ class PipelineSettings(Settings):
             arguments.setdefault("negative_prompt", " ")  # or these pipelines do not guide
         if "max_area" in usable and arguments.keys() & _SIDES:  # or it keeps only the shape of the size
             arguments = dict(width=self.width, height=self.height, max_area=self.width * self.height) | arguments
+        if call.get("image", {}).get("redrawn") and not 0 < arguments.get("strength", 1) <= 1:
+            raise RequestError("strength must be above 0, and at most 1", param="strength")
         check_ceilings(arguments, call)
         check_schedule(arguments, given.names)
         return self.derive(
             _arguments=arguments,
+            _pipeline=pipeline_for(given),
             _sides=self._known_sides(arguments, given),
             num_inference_steps=steps_of(arguments) or self.num_inference_steps,
         )
 
     def _known_sides(self, arguments: dict[str, Any], given: Given) -> dict[str, int]:
         """From the request, the call's defaults or the first picture. The pipeline chooses any other."""
-        call = given.checkpoint.call
+        call = call_for(given)
         chooses_its_area = self.frame_rate is not None or call.keys() & {"max_area", "output_resolution"}
         follows_picture = given.pictures and ("width" not in call or not chooses_its_area)
         sides = {}
@@ -178,7 +179,7 @@ class PipelineSettings(Settings):
 
     def _for_the_call(self, given: Given) -> dict[str, Any]:
         """The settings that the pipeline must take."""
-        call = given.checkpoint.call
+        call = call_for(given)
         chosen = self.model_dump(exclude_unset=True, exclude_none=True)
         if given.pictures and call["image"].get("redrawn"):  # or some would make a square of it
             chosen = {name: max(16, getattr(self, name) // 16 * 16) for name in _SIDES} | chosen
@@ -195,11 +196,12 @@ class PipelineSettings(Settings):
         if self.num_frames == 1:
             dispensable.add("num_frames")
         names = {name: name_in(call, name) for name in chosen}
-        return {own: chosen[name] for name, own in names.items() if own in call or name not in dispensable}
+        taken = {name for name, argument in call.items() if argument["type"]}
+        return {own: chosen[name] for name, own in names.items() if own in taken or name not in dispensable}
 
     def scale_inputs(self, given: Given) -> Inputs:
         """The pictures within the operator's limit; or, where the output's size follows theirs, at the size for it."""
-        if "width" in given.checkpoint.call:
+        if "width" in call_for(given):
             sizes = [size_within(picture, given.max_pixels) for picture in given.pictures]
         else:
             zoom = UPSCALERS.get(given.checkpoint.pipeline, 1)
@@ -222,7 +224,7 @@ class ClipPipelineSettings(ClipSettings, PipelineSettings):
         """A copy whose `num_frames` is the most that the call may make."""
         adapted = super().adapt(given)
         arguments = adapted.arguments
-        if name_in(given.checkpoint.call, "num_frames") in arguments:
+        if name_in(call_for(given), "num_frames") in arguments:
             return adapted.derive(_knows_length=True)
         if not (durations := arguments.keys() & DURATIONS):
             return adapted

@@ -46,10 +46,10 @@ class OutputReader:
         name = next((name for name in SOUNDS if name in fields), None)
         if name is None:
             return None
-        if (rate := sound_rate(self._pipeline)) is None:
+        if (rate := fields.pop("sampling_rate", None) or sound_rate(self._pipeline)) is None:
             raise RequestError(f"this pipeline returns {name}, but none of its components states a sampling rate")
         samples = _finite(_array(fields.pop(name)))
-        return Sound(samples.reshape(-1, samples.shape[-1]), rate)  # with or without a batch of one, or channels
+        return Sound(samples.reshape(-1, samples.shape[-1]), int(rate))  # with or without a batch of one, or channels
 
     def _extras(self, fields: dict[str, Any]) -> dict[str, Any]:
         for name in sorted(fields.keys() - self._announced):

@@ -1,10 +1,12 @@
 """Carries out the engine's commands with a stock diffusers pipeline, for a model that has no family here.
 
 The pipeline's call runs in a thread, and waits after each step for the next command. That gives it progress and
-cancellation. Every pipeline reports its steps to its progress bar, so that is where it waits.
+cancellation. A pipeline reports its steps to its progress bar, so that is where it waits. A few modular ones have a bar
+of their own, and wait before each forward of their denoiser.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -14,18 +16,39 @@ from typing import Any, Self
 import diffusers
 import torch
 
+from impasto.accel.block_compiler import BlockCompiler
+from impasto.accel.parking import Parked, held_bytes
 from impasto.catalog.model import Model
 from impasto.catalog.pipeline import PipelineSettings
+from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
-from impasto.errors import CheckpointError, GenerationError, RequestError, one_line
-from impasto.messages import Admit, Command, Course, Decode, Done, Drop, Encode, Job, StartProfile, Step, StopProfile
+from impasto.errors import CheckpointError, GenerationError, ImpastoError, RequestError, one_line
+from impasto.messages import (
+    Admit,
+    Command,
+    Course,
+    Decode,
+    Done,
+    Drop,
+    Encode,
+    Job,
+    Sleep,
+    StartProfile,
+    Step,
+    StopProfile,
+    Wake,
+)
+from impasto.models.loader import ModelLoad
 from impasto.models.sampling import generator_of
 from impasto.request import Output
-from impasto.worker.device import peak_memory_mb
+from impasto.worker.device import peak_memory_mb, synchronize
+from impasto.worker.lora_reader import LoraReader
 from impasto.worker.pipeline_outputs import OutputReader, raise_when_blocked
-from impasto.worker.pipeline_sizes import SizeGuard, report_planned_sizes
+from impasto.worker.pipeline_sizes import SizeGuard
+from impasto.worker.pipeline_warm_up import needs_trial, warm_up
 from impasto.worker.profiler import Profiler
-from impasto.worker.stock_components import load_models
+from impasto.worker.stock_loader import StockLoader
+from impasto.worker.stock_pipelines import Modular, Siblings
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +70,7 @@ class _Call:
         self.end: Future[Output] | None = None
         self._steps = job.estimate.steps  # until the progress bar tells
         self._steps_done = 0
+        self._has_bar = False
 
     @property
     def course(self) -> Course:
@@ -62,15 +86,33 @@ class _Call:
             self.end = self.stops.get()
 
     def progress_bar(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> Any:
-        if not self.began_steps:
-            self._steps = total or (len(iterable) if isinstance(iterable, Sized) else 0) or self._steps
-        self.began_steps = True
+        steps = len(iterable) if total is None and isinstance(iterable, Sized) else total
+        if not self._has_bar:
+            if steps == 0 and "strength" in self.job.settings.model_fields_set:
+                raise RequestError("strength leaves no step to run; raise it, or num_inference_steps", param="strength")
+            self._steps = self._steps_done + steps if steps else self._steps
+        self.began_steps = self._has_bar = True
         self._pause()
         return self if iterable is None else self._counted(iterable)
 
     def update(self, steps: int = 1) -> None:
         self._steps_done += steps
         self._pause()
+
+    def before_forward(self) -> None:
+        """Counts the last forward as a step, where no progress bar does. How many will follow is not known."""
+        if self._has_bar:
+            return
+        self._steps_done += 1 if self.began_steps else 0
+        self._steps = max(self._steps, self._steps_done + 1)
+        self.began_steps = True
+        self._pause()
+
+    def set_description(self, *_: Any, **__: Any) -> None:
+        """Nothing shows a bar's text."""
+
+    def close(self) -> None:
+        """It holds nothing."""
 
     def _pause(self) -> None:
         self.stops.put(None)
@@ -90,37 +132,69 @@ class _Call:
 
 
 class PipelineRunner:
-    loras = None  # it takes no adapters
+    """The whole model on one device, and at most one call of it."""
 
     def __init__(
-        self, model: Model, device: torch.device, dtype: torch.dtype, use_tiles: bool, max_pixels: int | None = None
+        self, model: Model, config: EngineConfig, device: torch.device, dtype: torch.dtype, is_first: bool = True
     ) -> None:
+        """Only the replica that `is_first` logs what is odd about a file."""
         self.device = device
         self.dtype = dtype
-        self._call_arguments = model.checkpoint.call
+        self.compiler = BlockCompiler(enabled=not config.enforce_eager)
+        self._model = model
+        self._config = config
+        self._call: _Call | None = None
         diffusers.utils.logging.disable_progress_bar()
+        self._loader = StockLoader(ModelLoad(model, config, device, dtype, is_first_rank=is_first), self.compiler)
         try:
-            models = load_models(model.checkpoint, dtype)
-            self._pipeline = diffusers.DiffusionPipeline.from_pretrained(
-                model.checkpoint.folder, dtype=dtype, use_safetensors=True, local_files_only=True, **models
-            ).to(device)
-            if use_tiles:
-                self._pipeline.vae.enable_tiling()
-        except CheckpointError:
+            self._models = self._loader.load_models()
+            kind = Modular if model.checkpoint.is_modular else Siblings
+            self._pipelines = kind(model.checkpoint, self._models, dtype, self)
+            pipeline = self._pipelines.pipeline
+            for name, part in pipeline.components.items():
+                if isinstance(part, torch.nn.Module) and name not in self._models:
+                    part.to(device)
+            if config.vae_use_tiling:
+                pipeline.vae.enable_tiling()
+        except ImpastoError:
             raise
         except Exception as error:  # any of diffusers' hundreds of pipelines, in any way
             raise CheckpointError(f"cannot load {model.checkpoint.folder}: {one_line(error)}") from None
-        self._max_pixels = max_pixels
-        self._reader = OutputReader(self._pipeline)
-        raise_when_blocked(self._pipeline)
-        report_planned_sizes(self._pipeline, self._check_planned_size)
+        self.loras = LoraReader([self._loader.adapters], device, warns=is_first)
+        self._max_pixels: int | None = config.max_generated_image_size
+        self._reader = OutputReader(pipeline)
+        raise_when_blocked(pipeline)
         self._thread = ThreadPoolExecutor(1)
-        self._call: _Call | None = None
         self._profiler = Profiler(device, 0, self._course_of)
+        self._parked: Parked | None = None
+        self._fallbacks: Counter[str] = Counter()
+
+    def warm_up(self) -> None:
+        """Compiles the blocks, and refuses a flag with which the pipeline cannot take a step."""
+        if not (self.compiler.enabled or needs_trial(self._config)):
+            return
+        self._max_pixels = None  # the limit is for requests
+        warm_up(self._execute, self._model, self._config, self.device, self.compiler.enabled)
+        self._max_pixels = self._config.max_generated_image_size
+        self.compiler.end_warm_up()
 
     def weight_bytes(self) -> int:
-        modules = [part for part in self._pipeline.components.values() if isinstance(part, torch.nn.Module)]
-        return sum(weight.nbytes for module in modules for weight in module.parameters())
+        return held_bytes(self._weights())
+
+    def _weights(self) -> list[torch.Tensor]:
+        return [weight for model in self._models.values() for weight in model.parameters()]
+
+    def progress_bar(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> Any:
+        assert self._call is not None
+        return self._call.progress_bar(iterable, total)
+
+    def before_forward(self) -> None:
+        assert self._call is not None
+        self._call.before_forward()
+
+    def check_planned_size(self, width: int, height: int) -> None:
+        assert self._call is not None
+        self._guard(self._call.job).check_planned(width, height)
 
     def execute(self, command: Command) -> Done:
         if isinstance(command, StartProfile | StopProfile):
@@ -137,7 +211,6 @@ class PipelineRunner:
         match command:
             case Encode([job]):
                 call = self._call = _Call(job)
-                self._pipeline.progress_bar = call.progress_bar  # of our instance
                 self._thread.submit(self._run, job).add_done_callback(call.stops.put)
                 call.end = call.stops.get()
             case Step() if call:
@@ -145,7 +218,14 @@ class PipelineRunner:
             case Decode() | Drop() if call:
                 while call.end is None:
                     call.resume(go_on=isinstance(command, Decode))
-        done = Done(peak_memory_mb=peak_memory_mb(self.device))
+            case Sleep():
+                self._sleep()
+            case Wake() if self._parked:
+                self._parked.fetch()
+                synchronize(self.device)
+                self._parked = None
+        self._fallbacks.update(self.compiler.fallbacks.take())
+        done = Done(peak_memory_mb=peak_memory_mb(self.device), fallbacks=dict(self._fallbacks))
         if call is None:
             return done
         if call.end and (call.end.exception() or isinstance(command, Decode | Drop)):
@@ -154,6 +234,16 @@ class PipelineRunner:
         elif isinstance(command, Admit | Step):
             done.courses[call.job.id] = call.course
         return done
+
+    def _sleep(self) -> None:
+        synchronize(self.device)
+        self.loras.clear()
+        self._loader.adapters.clear()
+        if self._loader.offload is not None:
+            self._loader.offload.clear()
+        self._parked = Parked(self._weights(), self.device)
+        if self.device.type != "cpu":
+            torch.accelerator.empty_cache()
 
     def _report(self, call: _Call, end: Future[Output], done: Done) -> None:
         match error := end.exception():
@@ -178,27 +268,33 @@ class PipelineRunner:
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)  # which is the thread's own
         arguments = settings.arguments | {"output_type": "np" if job.decode else "latent"}
-        if "generator" in self._call_arguments:
+        call = self._arguments_of(settings)
+        if "generator" in call:
             arguments["generator"] = generator_of(noise, self.device)
         if noise.latents is not None:
             arguments["latents"] = torch.tensor(noise.latents).to(self.device, self.dtype)
-        if pictures := [each.image for each in settings.inputs.references]:
+        pictures = [each.image for each in settings.inputs.references]
+        if len(pictures) == 2 and "last_image" in call:
+            arguments["last_image"] = pictures.pop()
+        if pictures:
             arguments["image"] = pictures if len(pictures) > 1 else pictures[0]
         if settings.inputs.mask is not None:
             arguments["mask_image"] = settings.inputs.mask
         if settings.inputs.control is not None:
             arguments["control_image"] = settings.inputs.control.image
-        output = self._reader.read(self._pipeline(**arguments), job)
+        with self._loader.adapters.applied(settings.loras):
+            result = self._pipelines.run(settings.pipeline, arguments)
+        output = self._reader.read(result, job)
         if job.decode:
             height, width = output.data.shape[-3:-1]
             self._guard(job).check_made(width, height)
         return output
 
-    def _check_planned_size(self, width: int, height: int) -> None:
-        assert self._call is not None
-        self._guard(self._call.job).check_planned(width, height)
+    def _arguments_of(self, settings: PipelineSettings) -> dict[str, Any]:
+        checkpoint = self._model.checkpoint
+        return checkpoint.calls.get(settings.pipeline, checkpoint.call)
 
     def _guard(self, job: Job) -> SizeGuard:
         assert isinstance(job.settings, PipelineSettings)
-        binning = self._call_arguments.get(_BINNING, {}).get("default")
+        binning = self._arguments_of(job.settings).get(_BINNING, {}).get("default")
         return SizeGuard(job.settings, self._max_pixels, bool(job.settings.arguments.get(_BINNING, binning)))
