@@ -8,6 +8,7 @@ import diffusers as df
 import numpy as np
 import torch
 import transformers as tf
+from PIL import Image
 
 from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import open_model
@@ -76,6 +77,7 @@ def _chroma():
     transformer = df.ChromaTransformer2DModel(
         **STREAMS, joint_attention_dim=WIDTH, axes_dims_rope=ROPE, approximator_hidden_dim=32, approximator_layers=1
     )
+    transformer.register_to_config(guidance_embeds=False)  # which its inpainting pipeline reads
     return dict(**t5(tf.T5EncoderModel), transformer=transformer, vae=tiny.kl_vae(), scheduler=_flow())
 
 
@@ -204,3 +206,14 @@ class StockRank:
 
     def pixels(self, **request):
         return self.output(**request).data
+
+
+def sibling(pipe, kind):
+    return kind(**pipe.components)
+
+
+def sample_mask(size=(128, 96)):
+    """White, and so redrawn, on the right."""
+    mask = Image.new("L", size)
+    mask.paste(255, (size[0] // 2, 0, *size))
+    return mask

@@ -16,9 +16,10 @@ from impasto.errors import one_line
 @cache
 def _compiled(kind: Any) -> Callable[..., tuple[Any, bool]]:
     """A class's forward for all its instances and sizes. It gives the result, and whether a graph made it."""
+    forward = kind.forward  # the compiler does not look inside a class that diffusers has allowed in graphs
 
     def watched(block: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
-        return kind.forward(block, *args, **kwargs), torch.compiler.is_compiling()
+        return forward(block, *args, **kwargs), torch.compiler.is_compiling()
 
     # torch keeps graphs by code object, so each class gets its own.
     watched.__code__ = watched.__code__.replace(co_name=kind.__name__)

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import diffusers
 import torch
+import transformers
 
 from impasto.accel.block_compiler import BlockCompiler
 from impasto.accel.parking import Parked, held_bytes
@@ -145,6 +146,7 @@ class PipelineRunner:
         self._config = config
         self._call: _Call | None = None
         diffusers.utils.logging.disable_progress_bar()
+        transformers.utils.logging.disable_progress_bar()
         self._loader = StockLoader(ModelLoad(model, config, device, dtype, is_first_rank=is_first), self.compiler)
         try:
             self._models = self._loader.load_models()

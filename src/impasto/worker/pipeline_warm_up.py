@@ -47,7 +47,7 @@ def warm_up(
     if needs_trial(config) and all(isinstance(error, GenerationError) for error in errors):
         flags = " and ".join(flag for flag in _TRIED_FLAGS if getattr(config, flag))
         raise ConfigError(f"{model.family.pipeline} cannot take a step with {flags}: {errors[0]}")
-    logger.warning("%s took no warm-up request, so it is not compiled: %s", model.family.pipeline, errors[0])
+    logger.warning("%s took no warm-up request, so it runs eagerly: %s", model.family.pipeline, errors[0])
 
 
 def _take_steps(execute: Callable[[Command], Done], model: Model, asked: dict[str, Any]) -> ImpastoError | None:

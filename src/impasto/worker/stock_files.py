@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +24,7 @@ from impasto.weights.reader import attach
 from impasto.weights.stored import Index, Rows, Stored, View, slices_of, whole
 
 # The parts of an encoder that files keep under prefixes of their own.
-_MOVABLE = ("text_model.", "model.language_model.", "model.visual.", "language_model.", "visual.")
+_MOVABLE = re.compile(r"(model\.)?(text_model|language_model|visual|vision_tower|multi_modal_projector)\.")
 _OPEN_CLIP_SIGN = "transformer.resblocks."
 _OPEN_CLIP_NAMES = {
     r"^transformer\.resblocks\.": "text_model.encoder.layers.",
@@ -94,7 +93,7 @@ def _encoder_naming(model: Any) -> Naming:
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     tied = dict(getattr(model, "all_tied_weights_keys", None) or {})
     tied |= {source: copy for copy, source in tied.items()}
-    movable = [prefix for prefix in _MOVABLE if any(name.startswith(prefix) for name in names)]
+    movable = sorted({part[0] for name in names if (part := _MOVABLE.match(name))})
     return Naming(lambda name: [tied[name]] if name in tied else [], movable or [""], spare_parts(model, model.config))
 
 
@@ -120,33 +119,6 @@ def _from_open_clip(stored: Weights, model: Any) -> Weights:
     return {name: weight for name, weight in weights.items() if unread not in name}
 
 
-class _Watched(dict[str, Tensor]):
-    """A file's tensors, which notes those that a converter never looks at."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        super().__init__(tensors)
-        self.unread = set(tensors)
-
-    def __getitem__(self, key: str) -> Tensor:
-        self.unread.discard(key)
-        return super().__getitem__(key)
-
-    def __setitem__(self, key: str, value: Tensor) -> None:
-        self.unread.add(key)
-        super().__setitem__(key, value)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self.unread.discard(key)
-        return super().pop(key, *default)
-
-    def items(self) -> Any:
-        self.unread.clear()
-        return super().items()
-
-
 def _take(tensors: dict[str, Tensor], key: str) -> Tensor:
     """A converted tensor, once, so that the host keeps no second copy of the model."""
     if key not in tensors:
@@ -159,12 +131,25 @@ def _converted(stored: Weights, model: Any) -> Weights | None:
     convert = SINGLE_FILE_LOADABLE_CLASSES.get(type(model).__name__, {}).get("checkpoint_mapping_fn")
     if convert is None or not stored:
         return None
-    tensors = _Watched({key: weight.read(whole(weight.shape)) for key, weight in stored.items()})
+    tensors = {key: weight.read(whole(weight.shape)) for key, weight in stored.items()}
+    try:
+        result = convert(checkpoint=dict(tensors), config=dict(model.config))
+    except (KeyError, ValueError, IndexError, RuntimeError):  # the file is in no layout that it knows
+        return None
+    names = model.state_dict().keys()
+    if 2 * len(result.keys() & names) < len(names):
+        return None
+    found = _passed_over(tensors, result) | result
     raw = next(iter(stored.values())).raw
-    with suppress(KeyError, ValueError, IndexError, RuntimeError):  # the file is in no layout of its
-        result = convert(checkpoint=tensors, config=dict(model.config))
-        passed_over = {key: dict.__getitem__(tensors, key) for key in tensors.unread if key in tensors}
-        found = passed_over | dict(result.items())
-        if 2 * len(found.keys() & model.state_dict().keys()) > len(model.state_dict()):
-            return {key: Deferred(raw, tuple(value.shape), partial(_take, found, key)) for key, value in found.items()}
-    return None
+    return {key: Deferred(raw, tuple(value.shape), partial(_take, found, key)) for key, value in found.items()}
+
+
+def _passed_over(given: Mapping[str, Tensor], result: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that a converter has left out. It renames, cuts and joins the others, which loses no value."""
+    lost = sum(map(Tensor.numel, given.values())) - sum(map(Tensor.numel, result.values()))
+    kept = {tensor.untyped_storage().data_ptr() for tensor in result.values()}
+    return {
+        key: tensor
+        for key, tensor in given.items()
+        if 0 < tensor.numel() <= lost and tensor.untyped_storage().data_ptr() not in kept
+    }
