@@ -65,6 +65,15 @@ def test_mark_dynamic_gives_one_graph_for_every_length(backend):
     assert backend.graphs == 1
 
 
+def test_keep_sizes_apart_gives_one_graph_whether_or_not_two_sizes_are_equal(backend):
+    with torch.fx.experimental._config.patch(use_duck_shape=True):
+        torch_private.keep_sizes_apart()
+        double = torch.compile(lambda x: x * 2, backend=backend, fullgraph=True, dynamic=True)
+        for shape in ((3, 3), (3, 5)):
+            double(torch.ones(shape))
+    assert backend.graphs == 1
+
+
 def test_compile_errors_cover_a_graph_break_and_a_failing_backend(backend):
     def breaks_the_graph(x):
         torch._dynamo.graph_break()

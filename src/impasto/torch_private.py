@@ -25,6 +25,13 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
+def keep_sizes_apart() -> None:
+    """Stops the compiler from taking two dynamic sizes for one because they are equal in the first call."""
+    from torch.fx.experimental import _config
+
+    _config.use_duck_shape = False
+
+
 def compile_errors() -> tuple[type[Exception], ...]:
     """The exceptions which mean that a function could not be compiled."""
     return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit

@@ -267,7 +267,7 @@ def test_a_pipeline_whose_controlnet_has_no_family_runs_as_stock_with_the_contro
     settings = controlled_request("flux-double", controlnet_conditioning_scale=0.5)
     expected = stock.pixels(**settings)
     inputs = dict(prompt=settings.pop("prompt"), seed=settings.pop("seed"), control=settings.pop("control_image"))
-    with closing(Engine(build_config(model=tmp_path, dtype="float32"))) as engine:
+    with closing(Engine(build_config(model=tmp_path, dtype="float32", enforce_eager=True))) as engine:
         assert not engine.model.has_family
         (output,) = engine.submit(Request(settings=settings, **inputs)).result(180).outputs
     assert_same_picture(output.data, expected)

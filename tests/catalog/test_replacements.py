@@ -170,7 +170,7 @@ def test_such_a_file_is_refused_with_or_without_a_base(keys, message, checkpoint
         ("flux1", dict(quantization="bitsandbytes"), "the transformer is not stored so"),
         ("wan21-i2v", dict(component_paths=dict(image_encoder="none")), "names no image_encoder"),
         ("hunyuan", dict(transformer_weights_path="x.gguf"), "so transformer_weights_path cannot apply"),
-        ("sdxl", dict(component_paths=dict(vae="x")), "stock pipeline, so component_paths cannot apply"),
+        ("sdxl", dict(component_paths=dict(transformer="x")), "has no component 'transformer'"),
     ],
 )
 def test_a_setting_that_cannot_apply_is_refused_by_name(family, settings, message, checkpoint):

@@ -306,7 +306,6 @@ def test_weights_that_would_not_be_applied_are_an_error(checkpoint, stock, tmp_p
             Rank(folder, lora_path=path)
 
 
-@pytest.mark.parametrize("family", ["sdxl", "hunyuan"])
-def test_a_model_that_takes_no_adapter_says_so(family, checkpoint, shelf):
+def test_a_model_that_takes_no_adapter_says_so(checkpoint, shelf):
     with pytest.raises(ConfigError, match="lora_dir cannot apply"):
-        Rank(checkpoint(family), lora_dir=shelf)
+        Rank(checkpoint("hunyuan"), lora_dir=shelf)

@@ -227,7 +227,8 @@ def test_a_stored_video_job_runs_the_same_under_a_strict_server(checkpoint, tmp_
 @pytest.mark.slow
 def test_the_load_format_diffusers_runs_the_stock_pipeline(checkpoint, stock):
     settings = dict(num_inference_steps=2, width=64, height=48)
-    with Server(checkpoint("z-image"), "--omni", "--diffusion-load-format=diffusers", "--dtype=float32") as server:
+    flags = ["--omni", "--diffusion-load-format=diffusers", "--dtype=float32", "--enforce-eager"]
+    with Server(checkpoint("z-image"), *flags) as server:
         response = server.generate(prompt="a cat", seed=3, true_cfg_scale=4, **settings)
         assert "ZImagePipeline runs as its stock pipeline" in server.log
     assert response.headers[HEADER] == "true_cfg_scale"

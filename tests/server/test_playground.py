@@ -219,7 +219,7 @@ def test_a_video_plays_and_a_cancelled_job_is_deleted(page, checkpoint, tmp_path
         ("flux1", {"strength", "guidance_scale", "true_cfg_scale", "negative_prompt"}),
         ("flux2-distilled", {"strength", "guidance_scale"}),
         ("hunyuan", {"strength", "guidance_scale"}),
-        ("sdxl", {"guidance_scale", "negative_prompt"}),
+        ("sdxl", {"strength", "guidance_scale", "negative_prompt"}),
     ],
 )
 def test_the_form_has_the_settings_that_the_model_takes(family, settings, checkpoint):

@@ -15,6 +15,7 @@ from impasto.weights.original_layouts import origins
 from tests.support.adapter_kinds import adapter_of_everything
 from tests.support.loras import matrices, random_lora, save_lora
 from tests.support.other_pipelines import OTHERS, StockRank, sample_mask, sibling, stock_pixels
+from tests.support.quantized import weights_file
 from tests.support.requests import as_file, sample_picture
 from tests.support.server import Server
 from tests.support.stock import Stock, assert_same_picture, decode_picture, levels_apart
@@ -82,8 +83,10 @@ def test_a_file_gives_stocks_picture_at_the_start_and_for_a_request(name, other,
     assert levels_apart(plain, expected) > 5
     assert_same_picture(rank.pixels(**REQUEST, lora={"name": name, "scale": 0.8}), expected)
     assert np.array_equal(rank.pixels(**REQUEST), plain)
+    stored = weights_file(other("sdxl"), "unet").read_bytes()
     merged = StockRank(other("sdxl"), lora_path=shelf / f"{name}.safetensors", lora_scale=0.8)
     assert_same_picture(merged.pixels(**REQUEST), expected)
+    assert weights_file(other("sdxl"), "unet").read_bytes() == stored  # which the model maps
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from unittest.mock import patch
 from impasto.catalog import model
 from impasto.config.build import build_config
 from impasto.engine.engine import Engine
-from impasto.worker.signature import describe
+from impasto.worker.signature import describe_with_siblings
 
 
 def as_pipeline(pipeline, source, folder):
@@ -21,13 +21,13 @@ def as_pipeline(pipeline, source, folder):
 
 def describing_here():
     """Reads a call's arguments in this process, which has diffusers already."""
-    return patch.object(model, "describe_pipeline", lambda name, pipeline: describe(pipeline))
+    return patch.object(model, "describe_pipeline", lambda name, *classes: describe_with_siblings(*classes))
 
 
 @contextmanager
 def stock_engine(folder, **settings):
     with describing_here():
-        engine = Engine(build_config(model=folder, dtype="float32", **settings))
+        engine = Engine(build_config(model=folder, dtype="float32", **dict(enforce_eager=True) | settings))
     with closing(engine):
         engine.started.result()
         yield engine

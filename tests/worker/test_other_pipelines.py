@@ -17,12 +17,12 @@ from tests.support.stock import assert_same_picture, decode_picture
 
 @pytest.fixture(scope="module")
 def sdxl(checkpoint):
-    with Server(checkpoint("sdxl"), "--dtype=float32", "--num-replicas=2") as running:
+    with Server(checkpoint("sdxl"), "--dtype=float32", "--num-replicas=2", "--enforce-eager") as running:
         yield running
 
 
 def test_it_says_what_it_lacks_and_gives_stocks_pictures(sdxl, stock):
-    assert "one request at a time: without batching, compilation and parallelism" in sdxl.log
+    assert "one request at a time: without batching and parallelism" in sdxl.log
     requests = [plain_request("sdxl", seed=seed, guidance_rescale=seed / 10) for seed in range(4)]
     requests.append(dict(prompt="a cat", seed=9, num_inference_steps=2, original_size=(512, 512), prompt_2="a dog"))
     with ThreadPoolExecutor() as pool:
@@ -61,7 +61,7 @@ def test_parallel_flags_are_refused(checkpoint):
 def test_a_mask_is_honoured_and_a_cancelled_request_stops(checkpoint, stock):
     picture, mask = sample_picture(), Image.linear_gradient("L").resize((128, 96))
     settings = dict(height=96, width=128, num_inference_steps=4, strength=0.6)  # so it takes fewer steps than asked
-    engine, steps = Engine(build_config(model=checkpoint("sdxl-inpaint"), dtype="float32")), []
+    engine, steps = Engine(build_config(model=checkpoint("sdxl-inpaint"), dtype="float32", enforce_eager=True)), []
     try:
         slow = Request("a", dict(num_inference_steps=1000, height=256, width=256), pictures=[picture], mask=mask)
         ticket = engine.submit(slow, lambda done, _: (steps.append(done), done > 1 and ticket.cancel()))
@@ -81,7 +81,7 @@ def test_a_mask_is_honoured_and_a_cancelled_request_stops(checkpoint, stock):
 
 def test_video(checkpoint, stock):
     request = plain_request("cogvideo")
-    with Omni(checkpoint("cogvideo"), dtype="float32") as omni:
+    with Omni(checkpoint("cogvideo"), dtype="float32", enforce_eager=True) as omni:
         (output,) = omni.generate(**request, fps=8)
     assert output.multimodal_output == {"fps": 8}
     assert_same_picture((output.images[0][0] * 255).round(), stock("cogvideo").pixels(**request))

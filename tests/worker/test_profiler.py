@@ -112,7 +112,7 @@ def test_async_omni_profiles_a_stock_pipeline(checkpoint, tmp_path):
             pass
         return await omni.stop_profile()
 
-    with AsyncOmni(checkpoint("sdxl"), dtype="float32", profiler_config=light(tmp_path)) as omni:
+    with AsyncOmni(checkpoint("sdxl"), dtype="float32", enforce_eager=True, profiler_config=light(tmp_path)) as omni:
         (result,) = asyncio.run(profile(omni))
     trace = read_trace(*result["traces"])
     assert all("aten::convolution" in operators_in(trace, mark, any_thread=True) for mark in (*STEPS, "decode"))

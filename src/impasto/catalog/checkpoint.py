@@ -77,6 +77,7 @@ class Checkpoint:
     left_out: frozenset[str] = field(default=frozenset(), kw_only=True)  # named by the index, and never read
     listing: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)  # the repository's files
     homes: Mapping[str, Source] = field(default_factory=dict, kw_only=True)  # of those not in a folder of their name
+    calls: Mapping[str, dict[str, Any]] = field(default_factory=dict, kw_only=True)  # `call`, by sibling pipeline
     distilled: bool | None = field(default=None, kw_only=True)  # where that is known better than the index knows it
 
     def read(self, name: str) -> dict[str, Any]:

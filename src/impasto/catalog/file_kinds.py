@@ -9,9 +9,10 @@ LORA = "a LoRA"
 VAE = "a VAE"
 CONTROLNET = "a ControlNet"
 TEXT_ENCODER = "a text encoder"
+UNET = "a Stable Diffusion UNet"
 _ADAPTER = r"lora[_.](?:[AB]|down|up)|lokr_w1(?:_a)?|hada_w1_a|diff(?:_b|_m)?"
 _OTHER_KINDS = {
-    "a Stable Diffusion UNet": r"input_blocks\.0|down_blocks\.0\.resnets\.0\.time_emb_proj",
+    UNET: r"input_blocks\.0|down_blocks\.0\.resnets\.0\.time_emb_proj",
     TEXT_ENCODER: r"embed_tokens|token_embd|token_embedding|encoder\.block\.0",
     VAE: r"decoder\.(?:conv_in|conv1)",
 }

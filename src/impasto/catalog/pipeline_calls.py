@@ -49,8 +49,8 @@ def with_calls(checkpoint: Checkpoint, calls: Calls) -> Checkpoint:
         calls = {name: _for_its_components(call, checkpoint) for name, call in calls.items()}
     own, *siblings = calls.values()
     merged = dict(own)
-    for call in siblings:
-        merged |= {name: argument | {"required": False} for name, argument in call.items() if name not in merged}
+    for call in siblings:  # each has defaults of its own
+        merged |= {name: argument | {"required": False, "default": None} for name, argument in call.items() if name not in merged}
     return replace(checkpoint, call=merged, calls=calls)
 
 

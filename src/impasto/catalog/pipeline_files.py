@@ -57,6 +57,8 @@ def stable_diffusion_base(shapes: Shapes) -> str | None:
     inputs = [key for key in keys_like(_UNET_INPUT, shapes) if not key.startswith("control_model.")]
     if not inputs or len(shapes[inputs[0]]) != 4 or keys_like("input_hint_block.0", shapes):
         return None
+    if any(key.startswith("edm_") for key in shapes):  # Playground 2.5 and CosXL, whose schedulers are others
+        return None
     encoders = {
         "conditioner.embedders.1.model.": "xl",
         "conditioner.embedders.0.model.": "refiner",

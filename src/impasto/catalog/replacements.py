@@ -8,7 +8,7 @@ from impasto.catalog import all_in_one
 from impasto.catalog.architectures import Architecture
 from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint, Replacement, config_name, has_weights
 from impasto.catalog.families import FamilySpec
-from impasto.catalog.file_kinds import CONTROLNET, LORA, TEXT_ENCODER, VAE, encoder_places, recognise
+from impasto.catalog.file_kinds import CONTROLNET, LORA, TEXT_ENCODER, UNET, VAE, encoder_places, recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.noise_levels import noise_level
 from impasto.catalog.original_names import Shapes
@@ -24,6 +24,7 @@ _ADVICE = {
     LORA: "give it with --lora-path",
     CONTROLNET: "give it with --controlnet",
     VAE: "give it with --component-paths.vae",
+    UNET: "give it with --transformer-weights-path to the Stable Diffusion model that it was made from",
 }
 
 

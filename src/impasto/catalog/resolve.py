@@ -11,6 +11,7 @@ from impasto.catalog.control import check_control, with_control
 from impasto.catalog.inputs import Given, Inputs
 from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import Model
+from impasto.catalog.pipeline_calls import check_call
 from impasto.catalog.samplers import first_rise
 from impasto.catalog.settings import Settings
 from impasto.config.engine import EngineConfig
@@ -50,6 +51,7 @@ def resolve_settings(
     )
     _check_inputs(model.family.settings, given)
     check_control(model.family.settings, given)
+    check_call(given)
 
     merged = _merged(model, defaults.model_dump(exclude_unset=True), asked | {"prompt": request.prompt})
     merged, given = with_canvas(merged, given)

@@ -10,6 +10,7 @@ from impasto.catalog.clues import Shortlist, fact_clues, source_clues
 from impasto.catalog.file_kinds import recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.other_models import unserved_model
+from impasto.catalog.pipeline_files import UNET, stable_diffusion_base
 from impasto.catalog.registry import installed
 from impasto.catalog.releases import Releases
 from impasto.catalog.replacements import describe, refusal_advice, transformer_named
@@ -32,6 +33,8 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
         source.fetch([source])
     shapes = {key: entry.shape for key, entry in read_header(source.path).tensors.items()}
     refuse_unreadable_format(source, None, shapes)
+    if base := stable_diffusion_base(shapes):
+        return _on_base(config, source, base, UNET, "Stable Diffusion")
     own = {key: shapes[key] for key in keys_by_component(shapes).get(UNPREFIXED, shapes)}
     if (found := recognise(own) or recognise(shapes)) is None:
         raise CheckpointError(f"the keys of {source} are unknown here; if it is a transformer, {_NAME_A_BASE}")
@@ -43,9 +46,13 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
     releases = installed().releases_of(found, config.model_class_name)
     base = _base_of(source, found, found.facts_of_weights(own), releases, config)
     component = _which_transformer(source, base, config) if releases[base].facts.get("two_stages") else "transformer"
+    return _on_base(config, source, base, component, found.name)
+
+
+def _on_base(config: EngineConfig, source: Source, base: str, component: str, kind: str) -> EngineConfig:
     if component in config.weights_paths:
         raise ConfigError(f"the model {config.model!r} is a file, so the weights of the {component} are given twice")
-    logger.info("%r is a %s transformer; the rest comes from %s", str(source), found.name, base)
+    logger.info("%r is a %s %s; the rest comes from %s", str(source), kind, component, base)
     weights = config.component_weights_paths | {component: source.pinned}
     revision = None if source.repo else config.revision
     return config.model_copy(update=dict(model=base, revision=revision, component_weights_paths=weights))

@@ -54,7 +54,7 @@ class Changes:
 
     def __init__(self, entries: Sequence[Entry], warnings: Sequence[str] = ()) -> None:
         self._warnings = warnings
-        self._for_denoisers = [entry.name for entry in entries if entry.component in DENOISERS]
+        self._for_denoisers = [entry.name for entry in entries if entry.component in (*DENOISERS, "unet")]
         self._count = len(entries)
         self._waiting = list(entries)
         self._placed: dict[tuple[str, str], Change] = {}

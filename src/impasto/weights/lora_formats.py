@@ -55,6 +55,8 @@ def read_adapter(file: LoraFile, components: Sequence[str]) -> tuple[list[Entry]
     moved = {LAST_TEXT_ENCODER: max(text_encoders, default="text_encoder")}
     if file.for_second:
         moved["transformer"] = "transformer_2"
+    elif "unet" in components:
+        moved["transformer"] = "unet"
     entries: list[Entry] = []
     unused = _unused_configs(file.path, metadata)
     warnings: set[str] = set()
@@ -105,7 +107,8 @@ def _peft_config(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
 
 def _options(config: dict[str, Any], component: str) -> dict[str, Any]:
     """The config's fields for one component. A pipeline saves each component's under its name."""
-    options = config | {key.removeprefix(f"{component}."): value for key, value in config.items()}
+    prefix = r"^(transformer|unet)\." if component == "transformer" else rf"^{component}\."
+    options = config | {re.sub(prefix, "", key): value for key, value in config.items()}
     if (method := str(options.get("peft_type") or "LORA")).strip().upper() not in _PEFT_TYPES:
         raise AdapterError(f"is of peft's type {method!r:.60}; only LoRA, DoRA, LoKr and LoHa are supported")
     if str(start := options.get("init_lora_weights")).startswith(_STARTS_THAT_CHANGE_THE_MODEL):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from impasto.catalog.original_names import Names, Shapes
 from impasto.catalog.registry import installed
+from impasto.weights.unet_layout import UNET_CLASS, unet_layout
 
 _BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -20,7 +21,7 @@ class Origin:
 
 def origins(architecture: str, shapes: Shapes) -> dict[str, Origin]:
     """The origin of each tensor in the state dict of this diffusers class. A class without a table keeps its names."""
-    layout = installed().original_layout(architecture)
+    layout = unet_layout(shapes) if architecture == UNET_CLASS else installed().original_layout(architecture)
     names = layout.names if layout else {}
     place_in_table = {name: place for place, name in enumerate(names)}
     renamed = {key: _renamed(key, names) for key in shapes}

@@ -66,8 +66,7 @@ def main() -> None:
         runner, lanes, ready = start(launch)
         for stage in lanes.stages:
             lanes.start(stage, partial(_serve, channel, stage, runner.execute))
-        if runner.loras is not None:
-            runner.loras.start(partial(channel.receive, LORA_LANE), channel.send)
+        runner.loras.start(partial(channel.receive, LORA_LANE), channel.send)
         channel.send(ready)
         _serve(channel, MAIN_LANE, runner.execute)
     channel.wait_for_end()  # leaving now would fail the other ranks too, and hide the cause among their errors

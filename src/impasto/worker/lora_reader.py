@@ -1,7 +1,7 @@
 """Reads requests' adapters on one rank, beside its lanes. It joins no collective: the engine gathers the answers."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -9,7 +9,6 @@ import torch
 from impasto.catalog.lora import Lora, LoraFiles
 from impasto.messages import LORA_LANE, Command, Done, FreeLora, ReadLora
 from impasto.models.adapters import Adapters, problem_with
-from impasto.models.loaded_family import Family
 
 _CHUNK_BYTES = 2**22
 
@@ -17,11 +16,11 @@ _CHUNK_BYTES = 2**22
 class LoraReader:
     """Each read has a thread of its own, so one that hangs holds up no other."""
 
-    def __init__(self, family: Family, warns: bool) -> None:
+    def __init__(self, stages: Sequence[Adapters], device: torch.device, warns: bool) -> None:
         """With `warns`, it logs what is odd about an adapter."""
-        self._stages: list[Adapters] = [each.adapters for each in (family.denoiser, family.encoder) if each is not None]
-        self._device = family.device
-        self._warns = warns and family.denoiser is not None
+        self._stages = stages
+        self._device = device
+        self._warns = warns
         self._wanted: dict[int, LoraFiles] = {}  # by the number of the read
         self._changing = threading.Lock()  # held briefly, for `_wanted` and what the stages hold
         self._fitting = threading.Lock()  # held while an adapter goes to the device

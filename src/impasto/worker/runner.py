@@ -70,7 +70,8 @@ class Runner:
             self.denoising = DenoiserRunner(family.denoiser, mesh, self.encoded, self.denoised, step_cache)
         if family.decoder is not None:
             self.decoding = DecoderRunner(family.decoder, meshes[Stage.DECODE], ranks, self.denoised)
-        self.loras = LoraReader(family, warns=ranks.index == 0)
+        adapters = [each.adapters for each in (family.denoiser, family.encoder) if each is not None]
+        self.loras = LoraReader(adapters, family.device, warns=ranks.index == 0 and family.denoiser is not None)
         self._profiler = Profiler(family.device, ranks.index, lambda job_id: self.denoising.jobs[job_id].course)
         self._fallbacks: Counter[str] = Counter()
         self._counting = threading.Lock()

@@ -74,12 +74,15 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Lanes, Ready]:
     if launch.model.has_family:
         return _start_family(launch, device)
     with startup_phase("loading", config.groups[launch.group].worker_name(launch.rank)):
-        stock = PipelineRunner(launch.model, device, dtype, config.vae_use_tiling, config.max_generated_image_size)
+        stock = PipelineRunner(launch.model, config, device, dtype, is_first=launch.group == 0)
+    phase = "compiling and warm-up" if stock.compiler.enabled else "warm-up"
+    with startup_phase(phase, config.groups[launch.group].worker_name(launch.rank)):
+        stock.warm_up()
     ready = Ready(
         device=device.type,
         device_name=_product_name(device),
         dtype=_name(dtype),
-        compiled=False,
+        compiled=stock.compiler.enabled,
         token_budget=0,
         weight_bytes=stock.weight_bytes(),
         rooms=(measure_room(config, device),),

@@ -40,7 +40,7 @@ def _defaults(model: Model, defaults: Settings) -> dict[str, Any]:
     else:
         known = {name: argument["default"] for name, argument in model.checkpoint.call.items()}
         known |= defaults.model_dump(exclude_unset=True)
-    if isinstance(defaults, CanvasSettings) and defaults.starts_from_pictures:
+    if not model.has_family or (isinstance(defaults, CanvasSettings) and defaults.starts_from_pictures):
         names.append("strength")
     if _takes_negative_prompt(model, defaults):
         names.append("negative_prompt")
