@@ -13,9 +13,9 @@ from diffusers.modular_pipelines.minimax_h3 import (
 )
 
 from impasto.errors import CheckpointError
-from impasto.worker.warm_up import warm_up
 from impasto.media.input_videos import read_video
 from impasto.media.sounds import read_voice
+from impasto.worker.warm_up import warm_up
 from tests.parallel.test_parallel_matrix import assert_same_results
 from tests.support.minimax_h3 import FAMILY, RATE, assert_same_clip_and_sound, film, stereo
 from tests.support.rank import Rank

@@ -86,7 +86,12 @@ def test_another_scheduler_gives_stocks_picture_after_all_its_timesteps(family, 
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), slow_except(product([each for each in MATRIX if each not in OWN_SCHEDULER], SCHEDULERS), ("z-image", "heun"), ("wan21", "sa-solver"))
+    ("family", "name"),
+    slow_except(
+        product([each for each in MATRIX if each not in OWN_SCHEDULER], SCHEDULERS),
+        ("z-image", "heun"),
+        ("wan21", "sa-solver"),
+    ),
 )
 def test_a_flow_scheduler_gives_stocks_picture_or_is_refused_where_stock_fails(family, name, saved_with, rank, stock):
     request = small_request(family)

@@ -83,6 +83,7 @@ class Checkpoint:
     homes: Mapping[str, Source] = field(default_factory=dict, kw_only=True)  # of those not in a folder of their name
     implied: Mapping[str, dict[str, Any]] = field(default_factory=dict, kw_only=True)  # configs, of unnamed components
     adapters: Mapping[str, Source] = field(default_factory=dict, kw_only=True)  # LoRAs that its family applies itself
+    calls: Mapping[str, dict[str, Any]] = field(default_factory=dict, kw_only=True)  # `call`, by sibling pipeline
     distilled: bool | None = field(default=None, kw_only=True)  # where that is known better than the index knows it
 
     def read(self, name: str) -> dict[str, Any]:

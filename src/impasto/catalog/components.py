@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from impasto.catalog.checkpoint import BY_NOISE, DENOISERS, INDEX, Checkpoint
+from impasto.catalog.checkpoint import BY_NOISE, INDEX, Checkpoint
 from impasto.catalog.families import FamilySpec
 from impasto.errors import CheckpointError, ConfigError
 

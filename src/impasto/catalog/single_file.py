@@ -10,6 +10,7 @@ from impasto.catalog.clues import Clue, Shortlist, fact_clues, source_clues
 from impasto.catalog.file_kinds import recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.other_models import unserved_model
+from impasto.catalog.pipeline_files import UNET, stable_diffusion_base
 from impasto.catalog.registry import installed
 from impasto.catalog.releases import Releases
 from impasto.catalog.replacements import describe, refusal_advice, transformer_named
@@ -32,6 +33,8 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
         source.fetch([source])
     shapes = {key: entry.shape for key, entry in read_header(source.path).tensors.items()}
     refuse_unreadable_format(source, None, shapes)
+    if base := stable_diffusion_base(shapes):
+        return _on_base(config, source, base, UNET, "Stable Diffusion")
     own = {key: shapes[key] for key in keys_by_component(shapes).get(UNPREFIXED, shapes)}
     if (found := recognise(own) or recognise(shapes)) is None:
         raise CheckpointError(f"the keys of {source} are unknown here; if it is a transformer, {_NAME_A_BASE}")
@@ -44,17 +47,18 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
     base = _base_of(source, found, found.facts_of_weights(own), releases, config)
     component = _which_transformer(source, base, config) if releases[base].facts.get("two_stages") else "transformer"
     component = found.transformer_named(source.path.name) or component
+    config = _on_base(config, source, releases[base].base or base, component, found.name)
+    unasked = found.named_transformers.keys() - set(config.replaced_components)  # the base's own stay out
+    return config.model_copy(update=dict(component_paths=config.component_paths | dict.fromkeys(unasked, "none")))
+
+
+def _on_base(config: EngineConfig, source: Source, base: str, component: str, kind: str) -> EngineConfig:
     if component in config.weights_paths:
         raise ConfigError(f"the model {config.model!r} is a file, so the weights of the {component} are given twice")
-    base = releases[base].base or base
-    logger.info("%r is a %s transformer; the rest comes from %s", str(source), found.name, base)
+    logger.info("%r is a %s %s; the rest comes from %s", str(source), kind, component, base)
     weights = config.component_weights_paths | {component: source.pinned}
     revision = None if source.repo else config.revision
-    unasked = found.named_transformers.keys() - {component, *config.replaced_components}  # the base's own stay out
-    paths = dict(
-        component_weights_paths=weights, component_paths=config.component_paths | dict.fromkeys(unasked, "none")
-    )
-    return config.model_copy(update=dict(model=base, revision=revision, **paths))
+    return config.model_copy(update=dict(model=base, revision=revision, component_weights_paths=weights))
 
 
 def _base_of(source: Source, architecture: Architecture, facts: Facts, releases: Releases, config: EngineConfig) -> str:

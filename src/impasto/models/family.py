@@ -276,8 +276,8 @@ class Denoiser(_StageModule, Generic[S]):
                 with self.adapters.applied(loras):
                     return modulation(self.modulation_times(state)[steps], bias)
 
-            with modulation.cached.under(loras):
-                table = modulation.cached(compute, state.timesteps[steps])
+            with modulation.cached.under(loras):  # a network may also be told where the last step ends
+                table = modulation.cached(compute, state.timesteps[steps.start : steps.stop + 1])
             state.tables = {other: own for other, own in state.tables.items() if other[0] == first_step} | {key: table}
         return state.tables[key]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from impasto.accel.offload import Offload
@@ -47,7 +48,7 @@ class Modulation(nn.Module):
 
     def forward(self, times: Tensor, bias: Tensor | None) -> Tensor:
         """A row for each time, and a last one for time zero."""
-        time = self.embed_time(torch.cat([times, times.new_zeros(1)]))
+        time = self.embed_time(torch.cat([times, torch.zeros_like(times[:1])]))
         time = self.activation(time if bias is None else time + bias)
         table = torch.cat([layer(time) for layer in self.layers], dim=1)
         if self.offload is not None:
@@ -76,6 +77,11 @@ class TimeEmbedding(nn.Module):
 
     def forward(self, times: Tensor) -> Tensor:
         return self.embed(self.features(times).to(self.dtype))
+
+
+def with_ends(times: Tensor) -> Tensor:
+    """(steps, 2): each step's time and the next step's, which is zero after the last."""
+    return torch.stack([times, F.pad(times[1:], (0, 1))], dim=1)
 
 
 def _width(layer: nn.Module) -> int:

@@ -52,17 +52,18 @@ def _arguments(order: StockRun, pipeline: Any) -> dict[str, Any]:
     taken = inspect.signature(pipeline.__call__).parameters
     settings = order.settings.model_dump(exclude_none=True)
     asked = {name for name, value in order.request.settings.items() if value is not None}
-    asked |= {"mask"} if order.request.mask else set()
+    asked -= _set_guider(pipeline, settings)
+    asked |= {"mask"} if order.request.mask and "mask_image" not in taken else set()
     asked |= {"image"} if order.request.pictures and "reference_images" not in taken else set()
     asked |= {"video"} if order.request.video else set()
     if foreign := sorted(asked - taken.keys() - _NO_EFFECT_ON_PIXELS):
         raise ConfigError(f"the stock pipeline has no argument for {foreign[0]}; leave it out")
     arguments = {own: value for name, value in settings.items() if (own := _STOCK_NAMES.get(name, name)) in taken}
-    if order.request.mask:
-        arguments["mask_image"] = order.request.mask
     pictures = list(order.request.pictures)
     if order.settings.video_is_control:
         return arguments | _control_clips(order.settings.inputs) | {"reference_images": pictures or None}
+    if order.request.mask:
+        arguments["mask_image"] = order.request.mask
     if len(pictures) == 2 and "last_image" in taken:
         arguments["last_image"] = pictures.pop()
     return arguments | ({"image": pictures if len(pictures) > 1 else pictures[0]} if pictures else {})

@@ -19,7 +19,7 @@ from impasto.models.config_keys import require
 from impasto.models.family import Condition, Decoder, Denoised, Encoded, Stages, State
 from impasto.models.joint import Grid, JointDenoiser, JointEncoder, noise_in_patches, pack
 from impasto.models.loader import Loader
-from impasto.models.modulation import StepModulation
+from impasto.models.modulation import StepModulation, with_ends
 from impasto.models.qwen3_vl import Qwen3Vl
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import Schedule, even_sigmas
@@ -119,9 +119,7 @@ class Flux3Denoiser(JointDenoiser[Flux3Settings]):
         return (timestep / 1000).to(self.dtype) * 1000  # rounds as stock does
 
     def modulation_times(self, state: State[Flux3Settings]) -> Tensor:
-        """Each step's time, and the next step's, which is zero after the last."""
-        times = super().modulation_times(state)
-        return torch.stack([times, F.pad(times[1:], (0, 1))], dim=1)
+        return with_ends(super().modulation_times(state))
 
     def _refined(self, mode: str, features: Tensor, rope: Tensor) -> Tensor:
         """The features after their mode's own blocks, where those need not run in every step."""

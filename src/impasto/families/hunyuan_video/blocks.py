@@ -81,7 +81,7 @@ class Refiner(nn.Module):
 
 
 class MeanFlowEmbedding(nn.Module):
-    """The embedding of a step's start and of its end, which is the next of the times. The last of them is zero."""
+    """The embedding of each step's start and end, which come as (steps, 2)."""
 
     def __init__(self, start: nn.Module, end: nn.Module) -> None:
         super().__init__()
@@ -89,7 +89,7 @@ class MeanFlowEmbedding(nn.Module):
         self.end = end
 
     def forward(self, times: Tensor) -> Tensor:
-        return self.start(times) + self.end(F.pad(times[1:], (0, 1)))
+        return self.start(times[:, 0]) + self.end(times[:, 1])
 
 
 def _block(loader: Loader, stock: Any, is_last: bool) -> DoubleBlock:

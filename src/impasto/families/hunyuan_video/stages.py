@@ -26,6 +26,7 @@ from impasto.families.hunyuan_video.vae import HunyuanVideoVae
 from impasto.models.encoders import language_model, t5
 from impasto.models.family import Branch, Condition, Decoder, Denoiser, Encoded, Encoder, Stages, State, guide
 from impasto.models.loader import Loader
+from impasto.models.modulation import with_ends
 from impasto.models.rope import grid, rope_table
 from impasto.models.sampling import Schedule, even_sigmas, initial_latents, pixels_of
 from impasto.models.vae import latent_channels
@@ -119,6 +120,7 @@ class HunyuanVideoDenoiser(Denoiser[HunyuanVideoSettings]):
             loader.require("transformer", use_meanflow=False)
         stock = loader.diffusers_model("transformer", kind)
         self.guider = guider_of(loader.checkpoint) or Guider()
+        self.is_mean_flow = stock.config.use_meanflow
         self.rope_widths = stock.config.rope_axes_dim
         self.rope_theta = stock.config.rope_theta
         self.markers = loader.load_whole(stock.cond_type_embed)
@@ -163,6 +165,10 @@ class HunyuanVideoDenoiser(Denoiser[HunyuanVideoSettings]):
 
     def network_time(self, timestep: Tensor) -> Tensor:
         return timestep.to(self.dtype)
+
+    def modulation_times(self, state: State[HunyuanVideoSettings]) -> Tensor:
+        times = super().modulation_times(state)
+        return with_ends(times) if self.is_mean_flow else times
 
     def branches(self, state: State[HunyuanVideoSettings]) -> list[Branch]:
         tokens = F.pad(_as_tokens(state.latents), (0, self.channels + 1))
