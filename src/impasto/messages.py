@@ -8,9 +8,9 @@ import pickle
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, ClassVar, Final, Literal
 
+from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.lora import Lora
 from impasto.catalog.model import Model
 from impasto.catalog.settings import Phase, Settings
@@ -326,15 +326,13 @@ class Done:
 class StockRun:
     """For the process in which `impasto check` runs the stock pipeline."""
 
-    folder: Path
+    checkpoint: Checkpoint
     device: str
     dtype: str
     offload: bool
     settings: Settings
     request: Request
     seeds: tuple[int, ...]
-    variant: str | None = None  # of the weights, such as fp16
-    left_out: frozenset[str] = frozenset()  # components that are never read, and so may be missing
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """`impasto check`, which holds a checkpoint against the stock pipeline."""
 
+import diffusers
 import pytest
 
 from impasto.bench.check import Findings, check
@@ -30,20 +31,25 @@ def order_for(rank, prompt, seed, pictures=(), mask=None, **settings):
         rank.job("", prompt, seed, pictures=pictures, mask=mask, **settings),
         Request(prompt, settings, pictures=pictures, mask=mask),
     )
-    return StockRun(rank.model.checkpoint.folder, "cpu", "float32", False, job.settings, request, (seed,))
+    return StockRun(rank.model.checkpoint, "cpu", "float32", False, job.settings, request, (seed,))
+
+
+OTHER_FORMS = ("ltx25", "krea2-modular", "qwen21-modular", "flux3-upsampling")
 
 
 # The editors' stock pipelines work at a megapixel, which takes minutes here.
 @pytest.mark.parametrize(
     "family",
     slow_except(
-        [name for name in MATRIX if "edit" not in name and name != "qwen-layered"],
+        [*(name for name in MATRIX if "edit" not in name and name != "qwen-layered"), *OTHER_FORMS],
+        "flux3",
         "flux2-klein",
         "longcat",
         "wan21-i2v",
     ),
 )
-def test_the_stock_pipeline_gets_the_request_that_we_run(family, checkpoint):
+def test_the_stock_pipeline_gets_the_request_that_we_run(family, checkpoint, monkeypatch):
+    monkeypatch.setattr(diffusers.MiniMaxH3ModularPipeline, "min_duration", 0.0)  # the tests' clips are short
     rank, request = Rank(checkpoint(family)), plain_request(family, num_inference_steps=2)
     if family == "hvideo-i2v":  # whose stock pipeline takes its size only from the picture
         del request["height"], request["width"]
@@ -53,6 +59,12 @@ def test_the_stock_pipeline_gets_the_request_that_we_run(family, checkpoint):
 def test_a_setting_that_stock_lacks_is_refused_by_name(checkpoint):
     with pytest.raises(ConfigError, match="no argument for flow_shift"):
         stock_process.run(order_for(Rank(checkpoint("wan21")), **plain_request("wan21", flow_shift=2)))
+
+
+def test_what_takes_several_stock_pipelines_is_refused_by_name(checkpoint):
+    request = plain_request("ltx25", two_stage=True, height=128, width=128)
+    with pytest.raises(ConfigError, match="has no two_stage"):
+        stock_process.run(order_for(Rank(checkpoint("ltx25")), **request))
 
 
 def test_a_folder_that_stock_would_misread_is_no_reference(checkpoint, tmp_path):

@@ -34,6 +34,7 @@ def test_models_lists_the_cards():
     rows = [line.split() for line in impasto("models").stdout.splitlines()]
     assert ["Tongyi-MAI/Z-Image-Turbo", "Z-Image", "1024x1024", "8", "off"] in rows
     assert rows[1][:2] == ["demo", "Qwen-Image"]
+    assert ["Sana", "NVIDIA", "SanaPipeline"] in rows
 
 
 def test_generate_shows_progress_and_writes_stock_pictures(checkpoint, stock, tmp_path):

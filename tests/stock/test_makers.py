@@ -1,12 +1,14 @@
 """Pipelines of many makers give stock's result, plain and under each flag."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from impasto.catalog.tested_pipelines import TESTED
 from impasto.errors import CheckpointError
 from impasto.messages import Sleep, Wake
 from impasto.worker.stock_loader import blocks_of
@@ -15,6 +17,12 @@ from tests.support.other_pipelines import OTHERS, StockRank, stock_pixels
 from tests.support.quantized import quantized_copies, weights_file
 from tests.support.selection import slow_except
 from tests.support.stock import Stock, assert_same_picture, levels_apart
+
+
+def test_the_command_and_the_page_name_the_pipelines_that_run_here():
+    page = (Path(__file__).parents[2] / "docs/other-pipelines.md").read_text()
+    assert {each.pipeline for each in TESTED} == {each.pipeline for each in OTHERS.values()}
+    assert all(f"| {each.model} | {each.maker} | `{each.pipeline}` |" in page for each in TESTED)
 
 
 def denoiser_of(name):

@@ -52,7 +52,7 @@ class BlockCompiler(Compiler):
             torch.compiler.set_stance("eager_on_recompile")
 
     def _run_block(self, block: nn.Module, eager: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        kind = type(block)
+        kind: Any = type(block)
         if not self.enabled or kind in self._failed or self._counts_as_eager():
             return eager(*args, **kwargs)
         self._raise_recompile_limit()

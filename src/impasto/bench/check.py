@@ -56,6 +56,7 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
             raise ConfigError(f"{engine.model.family.name} runs only here, or only as its stock pipeline")
         _refuse_what_stock_misreads(engine.model.checkpoint)
         warm_up, timed = (engine.prepare(replace(request, count=1, seed=each)) for each in (seed + 1, seed))
+        timed.jobs[0].settings.stock_values()  # which refuses what stock cannot make, before anything runs
         engine.started.result()
         another = engine.submit(warm_up).result().outputs[0].data
         started = time.perf_counter()
@@ -65,9 +66,7 @@ def check(config: EngineConfig, request: Request, offload: bool) -> Findings:
         settings = timed.jobs[0].settings
     assert ready is not None
     device = ready.device if ready.device == "cpu" else f"{ready.device}:{config.replica_devices[0][0]}"
-    checkpoint = engine.model.checkpoint
-    order = StockRun(checkpoint.folder, device, ready.dtype, offload, settings, request, (seed + 1, seed))
-    order = replace(order, variant=checkpoint.variant, left_out=checkpoint.left_out)
+    order = StockRun(engine.model.checkpoint, device, ready.dtype, offload, settings, request, (seed + 1, seed))
     stock, stock_seconds = _run_stock(order, config)
     if stock.shape != ours.shape:
         raise GenerationError(f"the stock pipeline made pixels of shape {stock.shape}, and Impasto {ours.shape}")

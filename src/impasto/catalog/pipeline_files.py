@@ -36,7 +36,10 @@ _OF_TRAINING = re.compile(
     r"|\w*alphas_cumprod\w*|posterior_\w+"
 )
 # Empty tensors by which a file says how it was trained, with what each sets in the scheduler's config.
-_MARKERS = {"v_pred": {"prediction_type": "v_prediction"}, "ztsnr": {"rescale_betas_zero_snr": True}}
+_MARKERS: dict[str, dict[str, object]] = {
+    "v_pred": {"prediction_type": "v_prediction"},
+    "ztsnr": {"rescale_betas_zero_snr": True},
+}
 # As diffusers' own `from_single_file` names them, by kind and by the UNet's input channels.
 _BASES = {
     ("xl", 4): "stabilityai/stable-diffusion-xl-base-1.0",

@@ -106,6 +106,7 @@ class Settings(BaseModel):
     voice_counts: ClassVar[range] = range(1)
     video_counts: ClassVar[range] = range(1)  # that it reads as references
     cfg_scale_name: ClassVar[str] = "guidance_scale"  # the setting that turns the negative branch on
+    guidance_counts_from_zero: ClassVar[bool] = False  # so its scale is one less than the same guidance in most models
     takes_mask: ClassVar[bool] = False
     needs_mask: ClassVar[bool] = False
     video_is_control: ClassVar[bool] = False  # an input video steers each frame, and any mask is the video's
@@ -287,6 +288,13 @@ class Settings(BaseModel):
 
     def vllm_omni_values(self, given: Given) -> dict[str, Any]:
         """Other values for some settings, with which the result is what vLLM-Omni makes of this request."""
+        return {}
+
+    def stock_values(self) -> dict[str, Any]:
+        """For `impasto check`: other values for some settings, with which the stock pipeline makes the same result.
+
+        None leaves one out. It raises `ConfigError` for a request that no one call of that pipeline can make.
+        """
         return {}
 
     # The hooks of a family, in the order in which `resolve_settings` calls them.

@@ -1,6 +1,7 @@
 """list the supported models and their defaults"""
 
 import argparse
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -8,12 +9,14 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Any hub id or folder of one of these families works too, and so does any other diffusers pipeline."
+    parser.epilog = "Any hub id, folder or file of one of these models' kinds works too."
 
 
 def run(args: argparse.Namespace) -> None:
     from impasto.catalog.families import DEMO
+    from impasto.catalog.pipeline import LACKS
     from impasto.catalog.registry import installed
+    from impasto.catalog.tested_pipelines import TESTED
 
     installed().warn_of_faults()
     rows = []
@@ -21,7 +24,12 @@ def run(args: argparse.Namespace) -> None:
         cards = family.cards or {"-": {}}
         rows += [_row(name, family, card) for name, card in cards.items()]
     rows.sort(key=lambda row: row[0] != DEMO)  # first, since it runs with no download
-    rows.insert(0, ("MODEL", "FAMILY", "SIZE", "STEPS", "GUIDANCE"))
+    _print_table([("MODEL", "FAMILY", "SIZE", "STEPS", "GUIDANCE"), *rows])
+    print(f"\nAny other diffusers pipeline, plain or modular, runs without {LACKS}. These are tested:\n")
+    _print_table([("MODEL", "MAKER", "PIPELINE"), *TESTED])
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

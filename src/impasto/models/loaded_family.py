@@ -102,8 +102,9 @@ def load_family(
 def _read_own_loras(family: Family, model: Model) -> None:
     """Reads them now, so that a wrong one stops the start, and the warm-up finds their memory taken."""
     try:
-        for stage in filter(None, (family.denoiser, family.encoder)):
-            stage.adapters.admit(model.own_loras)
+        for stage in (family.denoiser, family.encoder):
+            if stage is not None:
+                stage.adapters.admit(model.own_loras)
     except RequestError as error:
         raise CheckpointError(str(error)) from None
 

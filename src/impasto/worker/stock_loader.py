@@ -120,7 +120,7 @@ class StockLoader(Loader):
         for name, weight in model.named_parameters():
             shape = tuple(weight.shape)
             stored = Deferred(RawTensor(file, name, Entry("", shape, 0)), shape, partial(as_stored, name))
-            vars(weight)["pieces"] = (Piece(stored, name, shape, whole(shape), component),)  # type: ignore[arg-type]
+            vars(weight)["pieces"] = (Piece(stored, name, shape, whole(shape), component),)
 
     def _bring(self, component: str, model: nn.Module, load: Callable[[nn.Module], None]) -> None:
         """Has `load` bring each layer to the device, and then the rest."""

@@ -61,14 +61,8 @@ class Modular:
     """A modular pipeline, whose blocks choose their way by the inputs that they get."""
 
     def __init__(self, checkpoint: Checkpoint, models: dict[str, Any], dtype: torch.dtype, observer: Observer) -> None:
-        kind = getattr(diffusers, checkpoint.pipeline)
-        blocks = blocks_of(kind, blocks_named(checkpoint))
-        components = checkpoint.components()
-        expected = {spec.name for spec in blocks.expected_components}
-        options = {name: value for name, value in checkpoint.read(INDEX).items() if name not in expected}
-        self.pipeline = kind(blocks=blocks, config_dict=options)
-        parts = {name: load_part(checkpoint, name, dtype) for name in expected.intersection(components) - models.keys()}
-        self.pipeline.register_components(**parts, **{name: models[name] for name in expected.intersection(models)})
+        blocks = blocks_for(checkpoint)
+        self.pipeline = modular_pipeline(checkpoint, blocks, models, dtype)
         self._outputs = [output.name for output in blocks.outputs if output.name != "latents"]
         self._scales = {name: each["guider"] for name, each in checkpoint.call.items() if "guider" in each}
         self._guiders = {component: getattr(self.pipeline, component) for component in self._scales.values()}
@@ -86,6 +80,21 @@ class Modular:
             setattr(self.pipeline, component, _guider_at(self._guiders[component], inputs.pop(scale, None)))
         outputs = self.pipeline(**inputs, output=self._outputs)
         return {"video" if name == "videos" else name: value for name, value in outputs.items()}
+
+
+def blocks_for(checkpoint: Checkpoint) -> Any:
+    return blocks_of(getattr(diffusers, checkpoint.pipeline), blocks_named(checkpoint))
+
+
+def modular_pipeline(checkpoint: Checkpoint, blocks: Any, models: dict[str, Any], dtype: torch.dtype) -> Any:
+    """The pipeline of these blocks and models. Its other parts come from the checkpoint, never the hub."""
+    expected = {spec.name for spec in blocks.expected_components}
+    options = {name: value for name, value in checkpoint.read(INDEX).items() if name not in expected}
+    pipeline = getattr(diffusers, checkpoint.pipeline)(blocks=blocks, config_dict=options)
+    others = expected.intersection(checkpoint.components()) - models.keys()
+    parts = {name: load_part(checkpoint, name, dtype) for name in others}
+    pipeline.register_components(**parts, **{name: models[name] for name in expected.intersection(models)})
+    return pipeline
 
 
 def _guider_at(guider: Any, scale: float | None) -> Any:

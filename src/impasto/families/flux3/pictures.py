@@ -45,9 +45,10 @@ def padded(picture: Image.Image, token_side: int) -> Image.Image:
     width, height = with_margins(picture.size, token_side)
     left, top, right, bottom = inside_margins(picture.size, token_side)
     margins = (top, height - bottom), (left, width - right), (0, 0)
+    pixels = np.asarray(picture)
     if min(picture.size) > token_side:
-        return Image.fromarray(np.pad(picture, margins, mode="reflect"))
-    return Image.fromarray(np.pad(picture, margins, mode="symmetric"))
+        return Image.fromarray(np.pad(pixels, margins, mode="reflect"))
+    return Image.fromarray(np.pad(pixels, margins, mode="symmetric"))
 
 
 def upsampler_size(picture: Image.Image, count: int) -> Size:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import ceil
+from typing import Any
 
 import diffusers
 import torch
@@ -125,7 +126,7 @@ class Flux3Denoiser(JointDenoiser[Flux3Settings]):
         """The features after their mode's own blocks, where those need not run in every step."""
         if self.refiner is None:
             return features
-        modulation = self.networks[0].get_submodule("modulation")
+        modulation: Any = self.networks[0].modulation
         (at_zero,) = modulation(torch.zeros(1, 2, device=self.device))
         table, _, _ = modulation.block_tables([StepModulation(at_zero, None)])
         return self.refiner(mode, features, rope, table)

@@ -25,8 +25,10 @@ def is_turbo(checkpoint: Checkpoint) -> bool:
 
 
 class Krea2Settings(CanvasSettings):
+    guidance_counts_from_zero = True
+
     num_inference_steps: Steps = 28
-    guidance_scale: Scale = 4.5  # counts from 0, so it is one less than the same guidance in most models
+    guidance_scale: Scale = 4.5
     max_sequence_length: int = Field(default=512, ge=1, le=2048)
 
     @property

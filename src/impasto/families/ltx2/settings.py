@@ -13,7 +13,7 @@ from impasto.catalog.samplers import Sigmas, check_gaps, first_rise, predictions
 from impasto.catalog.settings import FrameRate, Phase, Scale, Share, Side, Steps
 from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.ceilings import MAX_FRAMES
-from impasto.errors import RequestError
+from impasto.errors import ConfigError, RequestError
 from impasto.families.ltx2.extras import DIFFUSION_DECODER, DISTILLED_LORA, DURATION_HEAD, UPSAMPLER
 from impasto.families.ltx2.first_frame import as_compressed_frame
 
@@ -129,6 +129,13 @@ class LtxSettings(ClipSettings):
         if not self.two_stage:
             return ()
         return tuple(Phase(stage.expected_steps, stage.rows, stage.tokens(side)) for stage in self.stages)
+
+    def stock_values(self) -> dict[str, Any]:
+        for name in ("two_stage", "use_diffusion_decoder", "stage_1_sigmas"):
+            if getattr(self, name):
+                raise ConfigError(f"check runs one stock pipeline, which has no {name}; turn it off in the request")
+        length = dict(num_frames=None) if self.predicts_length else {}
+        return length | dict(two_stage=None, use_diffusion_decoder=None)
 
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:

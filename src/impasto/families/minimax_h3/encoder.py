@@ -1,6 +1,7 @@
 """MiniMax-H3's first stage. Qwen3-VL reads the keyframes or the references, each under a label, and then the prompt."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +42,7 @@ class H3Encoded(Encoded):
 def references_of(settings: H3Settings) -> list[tuple[Reference, Sound | None]]:
     """The request's inputs in the order in which the model reads them, each with any sound."""
     inputs = settings.inputs
-    waiting = {
+    waiting: dict[str, Iterator[tuple[Picture | Footage | None, Sound | None]]] = {
         "image": iter([(picture, None) for picture in inputs.references]),
         "video": iter([(clip, clip.sound) for clip in inputs.clips]),
         "audio": iter([(None, voice) for voice in inputs.voices]),

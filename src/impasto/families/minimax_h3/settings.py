@@ -10,7 +10,7 @@ from impasto.catalog.checkpoint import FOR_REFERENCES, Checkpoint
 from impasto.catalog.inputs import Given, Inputs
 from impasto.catalog.settings import Shift, Side
 from impasto.catalog.settings_kinds import ClipSettings
-from impasto.errors import RequestError
+from impasto.errors import ConfigError, RequestError
 from impasto.families.minimax_h3 import references
 from impasto.families.minimax_h3.references import FPS, FRAMES_PER_GLIMPSE, MAX_ASPECT_RATIO, Sizes
 from impasto.request import merge_settings
@@ -154,6 +154,11 @@ class H3Settings(ClipSettings):
         is_settled = self.levels_name or "count_final_level" in given.names or not self.count_final_level
         return {} if is_settled else {"count_final_level": False}
 
+    def stock_values(self) -> dict[str, Any]:
+        if self.task == "ref2va":
+            raise ConfigError("check cannot give the stock pipeline references; use a prompt or keyframes")
+        return dict(num_inference_steps=self.steps_run + 1, count_final_level=None, task=None)
+
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         return range(10)
@@ -173,10 +178,8 @@ class H3Settings(ClipSettings):
             ratio = given.pictures[0].width / given.pictures[0].height
         sides = zip(("width", "height"), Sizes.of(given).canvas(ratio, self.short_edge), strict=True)
         chosen = self.chosen_sides(given)
-        return ClipSettings.fit_size(  # type: ignore[return-value]
-            self.derive(num_frames=self.frames_made, **{name: side for name, side in sides if name not in chosen}),
-            given,
-        )
+        sized = self.derive(num_frames=self.frames_made, **{name: side for name, side in sides if name not in chosen})
+        return super(H3Settings, sized).fit_size(given)
 
     def chosen_sides(self, given: Given) -> frozenset[str]:
         """A request's own shape beats the operator's default size."""

@@ -77,9 +77,10 @@ class PrefixReader:
         if block == len(self.keys_and_values) - 1:
             return None
         spans = zip(parts[:, 0].split(source.layout.local_counts), self._ends, self._masks, strict=True)
-        return torch.cat([self._attend_to(own, *kept[:end].unbind(1), mask) for own, end, mask in spans]).flatten(1)
+        return torch.cat([self._attend_to(own, kept[:end], mask) for own, end, mask in spans]).flatten(1)
 
-    def _attend_to(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend_to(self, query: Tensor, seen: Tensor, mask: Tensor | None) -> Tensor:
+        key, value = seen.unbind(1)
         if mask is not None and len(query):
             return masked_attention(query, key, value, mask)
         return self._attention.kernel(query, key, value, Lengths((len(query),), (len(key),), query.device)).output
