@@ -9,10 +9,12 @@ import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.gpu_report.results import Timing
 from benchmarks.gpu_report.timing import Answer, Generate, Timer
@@ -22,9 +24,26 @@ from impasto import Omni
 from impasto.bench.check import psnr
 from tests.support.checkpoints import build
 from tests.support.released import write_released
+from tests.support.requests import sample_picture
 
 _CLIP = dict(negative_prompt="blurry, low quality", height=480, width=832, num_frames=33, num_inference_steps=10)
-REQUESTS: dict[str, Body] = {family: workload.body for family, workload in WORKLOADS.items()} | {"wan21": _CLIP}
+_SQUARE = dict(height=1024, width=1024, num_inference_steps=28)
+_PICTURE = sample_picture(size=(256, 256))
+REQUESTS: dict[str, Body] = {family: workload.body for family, workload in WORKLOADS.items()} | {
+    "wan21": _CLIP,
+    "minimax-h3": dict(height=768, width=1344, num_frames=124, num_inference_steps=10, count_final_level=False),
+    "ltx25": dict(_CLIP, spatio_temporal_guidance_blocks=[1]),
+    "qwen21": _SQUARE,
+    "krea2": _SQUARE,
+    "flux3": _SQUARE,
+    "flux1-kontext": dict(_SQUARE, image=_PICTURE, _auto_resize=False),
+    "flux1-fill": dict(_SQUARE, image=_PICTURE, mask=Image.radial_gradient("L")),
+    "wan-vace": _CLIP,
+    "hvideo": _CLIP,
+}
+_ONLY_FOR_STOCK: dict[str, Body] = {"hvideo": dict(is_padded=True)}  # the tests shorten its padding
+_ONLY_IF_SHALLOW: dict[str, Body] = {"flux3": dict(text_encoder_out_layers=(0, 1, 2, 0, 1, 2, 0, 1))}
+_LEFT_OUT = {"minimax-h3": ["transformer_ref"]}  # which these requests never run
 
 
 class Figure(NamedTuple):
@@ -39,8 +58,12 @@ def measure(name: str, generate: Generate, workload: Workload) -> Figure:
     return Figure(timing, timer.at_seen_length())
 
 
-def time_stock(folder: Path, workload: Workload) -> list[Figure]:
-    stock = RandomStock(folder)
+def time_stock(folder: Path, workload: Workload, is_shallow: bool) -> list[Figure]:
+    family = workload.title
+    stock = RandomStock(folder, _LEFT_OUT.get(family, ()))
+    if is_shallow and family == "minimax-h3":
+        stock.read_last_text_layer()
+    workload = replace(workload, body=workload.body | _ONLY_FOR_STOCK.get(family, {}))
     eager = measure("diffusers", stock.generate, workload)
     if stock.device.type == "cpu":  # where compiling takes minutes, and gains little
         return [eager]
@@ -49,7 +72,8 @@ def time_stock(folder: Path, workload: Workload) -> list[Figure]:
 
 
 def time_impasto(folder: Path, workload: Workload, settings: Body) -> Figure:
-    with Omni(folder, diffusion_load_format="dummy", **settings) as omni:
+    absent = dict.fromkeys(_LEFT_OUT.get(workload.title, ()), "none")
+    with Omni(folder, diffusion_load_format="dummy", component_paths=absent, **settings) as omni:
 
         def generate(prompt: str, seed: int, **body: Any) -> Answer:
             started = time.perf_counter()
@@ -65,8 +89,8 @@ def report(workload: Workload, figures: list[Figure]) -> None:
     first = figures[0]
     for timing, pixels in figures:
         ratio = first.timing.seconds / timing.seconds
-        closeness = psnr(pixels, first.pixels)
-        line = f"  {timing.seconds:7.3f} s{ratio:6.2f}x{closeness:6.1f} dB{timing.peak_gib:6.1f} GiB  {timing.name}"
+        closeness = f"{psnr(pixels, first.pixels):6.1f} dB{np.abs(pixels.astype(int) - first.pixels).max():4} levels"
+        line = f"  {timing.seconds:7.3f} s{ratio:6.2f}x{closeness}{timing.peak_gib:6.1f} GiB  {timing.name}"
         print(line, flush=True)
 
 
@@ -83,11 +107,12 @@ def main() -> None:
         for family in args.families:
             tiny = build(family, Path(scratch))
             folder = write_released(family, tiny, Path(scratch, f"full-{family}"), args.shallow)
-            workload = Workload(family, REQUESTS[family] | args.request, new_lengths=0, repeats=args.rounds)
+            body = REQUESTS[family] | (_ONLY_IF_SHALLOW.get(family, {}) if args.shallow else {}) | args.request
+            workload = Workload(family, body, new_lengths=0, repeats=args.rounds)
             figures = []
             if not args.without_stock:  # one after the other, since a card may not hold both
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    figures = process.submit(time_stock, folder, workload).result()
+                    figures = process.submit(time_stock, folder, workload, args.shallow).result()
             for settings in args.engine or [{}]:
                 figures.append(time_impasto(folder, workload, settings))
             report(workload, figures)

@@ -55,6 +55,8 @@ def job_of(intake, pictures=(), videos=(None,), voices=(), **settings):
         (dict(num_inference_steps=8, count_final_level=False), dict(expected_steps=8)),
         (dict(pictures=[TALL]), dict(task="fl2va", size="64x96", frame_indices=[0])),
         (dict(pictures=[TALL], frame_index=-1), dict(task="fl2va", frame_indices=[-1])),
+        (dict(pictures=[TALL, TALL], frame_indices="0,-1"), dict(frame_indices=[0, -1])),
+        (dict(pictures=[TALL], voices=[VOICE], reference_order="audio, image"), dict(kinds=["audio", "image"])),
         (dict(pictures=[TALL], task="Ref2VA"), dict(task="ref2va", size="96x64")),
         (dict(pictures=[TALL], voices=[VOICE], videos=[VIDEO]), dict(task="ref2va", kinds=["image", "video", "audio"])),
     ],
@@ -110,6 +112,7 @@ def test_what_cannot_be_done_is_refused_by_name(asked, param, intake):
         (dict(num_frames=30), "39 frames are fewer"),
         (dict(pictures=[TALL], aspect_ratio="1:1"), "aspect_ratio has no effect"),
         (dict(width=64, height=64, short_edge=32), "short_edge has no effect"),
+        (dict(short_edge=256), "short_edge is cut"),
     ],
 )
 def test_what_has_no_effect_is_warned_of(asked, words, intake):

@@ -18,6 +18,8 @@ from impasto.errors import (
     RequestTimeoutError,
     UnavailableError,
 )
+from impasto.families.flux3.settings import Flux3Settings
+from impasto.families.z_image.settings import ZImageSettings
 from impasto.messages import Admit, Decode, Done, Drop, Encode, Preview, Step
 from tests.support.pretend import CRASHED, KILLED, OVERLAPPING, Bench
 
@@ -201,6 +203,17 @@ def test_the_watchdog_follows_the_time_of_a_step(seconds):
     assert bench.losses == 1
     bench.finish()
     assert bench.is_right(ticket)
+
+
+@pytest.mark.parametrize(("family", "allowed"), [(ZImageSettings, 15), (Flux3Settings, 15 + 70)])
+def test_the_watchdog_waits_for_an_encoder_that_writes_a_long_caption(family, allowed):
+    bench = Bench(watchdog_timeout=5)
+    bench.submit(family=family)
+    bench.until(Encode)
+    bench.wait(allowed - 1)
+    assert bench.losses == 0
+    bench.wait(5)
+    assert bench.losses == 1
 
 
 def test_the_watchdog_spares_a_first_step_a_suspended_engine_and_anything_when_off():

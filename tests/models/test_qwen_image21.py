@@ -198,6 +198,13 @@ def test_comfyuis_three_files_give_the_folders_picture(checkpoint, rank, tmp_pat
     assert levels_apart(Rank(folder, component_paths=paths).one(**EDIT), rank().one(**EDIT)) == 0
 
 
+def test_a_text_encoder_without_a_vision_tower_borrows_the_folders(checkpoint, rank, tmp_path):
+    folder = checkpoint("qwen21")
+    weights = load_file(weights_file(folder, "text_encoder"))
+    blind = saved({key: each for key, each in weights.items() if "visual" not in key}, tmp_path / "blind.safetensors")
+    assert levels_apart(Rank(folder, component_paths=dict(text_encoder=blind)).one(**EDIT), rank().one(**EDIT)) == 0
+
+
 @pytest.mark.slow
 def test_the_server_takes_and_gives_transparency(checkpoint, stock):
     settings = dict(output_resolution=64, seed=3)

@@ -81,8 +81,8 @@ def test_no_stage_reads_anothers_weights(family, rank):
     for stage, other in [(Stage.ENCODE, Stage.DECODE), (Stage.DECODE, Stage.ENCODE)]:
         assert [key for part, key in read[stage] if part.endswith("vae") and key.startswith(VAE_HALVES[other])] == []
     in_both = {key for _, key in read[Stage.ENCODE] & read[Stage.DECODE]}
-    # Both halves of a VAE need the statistics of its latents, which MMAudio and FLUX.2 store as tensors.
-    assert in_both <= {"data_mean", "data_std", "bn.running_mean", "bn.running_var"}
+    # Both halves of a VAE need the statistics of its latents, which MMAudio, LTX-2 and FLUX.2 store as tensors.
+    assert in_both <= {"data_mean", "data_std", "latents_mean", "latents_std", "bn.running_mean", "bn.running_var"}
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)

@@ -175,8 +175,8 @@ class Bench:
         teams = {index: group.queued_team for index, group in serving.items() if self.device != "cpu"}
         return [index for index, team in teams.items() if team and not set(map(int, team.members)) <= serving.keys()]
 
-    def submit(self, steps=2, count=1, tokens=10, poison=None, during=Step, **options):
-        name, kind = str(len(self.entries)), ZImageSettings(prompt="", num_inference_steps=steps)
+    def submit(self, steps=2, count=1, tokens=10, poison=None, during=Step, family=ZImageSettings, **options):
+        name, kind = str(len(self.entries)), family(prompt="", num_inference_steps=steps)
         jobs = [Job(f"{name}/{n}", kind, Noise(0), tokens, **options) for n in range(count)]
         entry = self.entries[name] = Entry(Ticket(name), jobs, lambda *report: self.progress[name].append(report))
         entry.ticket.add_done_callback(lambda _: self.answers.update([name]))

@@ -22,6 +22,8 @@ GAINS = {
     r"^hunyuan.*_layernorm\.": 1.5,
     r"/vae\.decoder\.conv_out\.": 0.6,  # good contrast, little clipping
 }
+# Norms that add one to their weight. Drawn like others, they would make attention six times as sharp, and chaotic.
+_STORED_LESS_ONE = re.compile(r"^krea2.*/transformer\..*norm")
 
 
 def randomise(model: torch.nn.Module, prefix: str) -> None:
@@ -41,7 +43,7 @@ def randomise(model: torch.nn.Module, prefix: str) -> None:
         elif leaf in ("bias", "learnable_gain", "alpha", "beta"):
             mean, std = 0.0, 0.05
         elif leaf in ("gamma", "weight_g") or tensor.ndim <= 1:  # norm scales
-            mean, std = gain, 0.1
+            mean, std = gain - 1 if _STORED_LESS_ONE.search(name) else gain, 0.1
         else:
             mean, std = 0.0, gain * tensor[0].numel() ** -0.5
         tensor.data.normal_(mean, std, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))

@@ -34,8 +34,8 @@ def refuse_wrong_folders(checkpoint: Checkpoint, family: FamilySpec) -> None:
     for component, replacement in checkpoint.replaced.items():
         if replacement.folder is None:
             continue
-        if component == "scheduler":
-            fault = _scheduler_fault(checkpoint, family)
+        if component.endswith("scheduler"):
+            fault = _scheduler_fault(checkpoint, family, component)
         elif has_weights(component):
             fault = _class_fault(checkpoint, family, component) or _width_fault(checkpoint, component)
         elif component in ("image_processor", "feature_extractor", "guider"):
@@ -102,11 +102,11 @@ def _text_part(config: dict[str, Any]) -> dict[str, Any]:
     return text if isinstance(text := config.get("text_config"), dict) else config
 
 
-def _scheduler_fault(checkpoint: Checkpoint, family: FamilySpec) -> str | None:
-    if not (checkpoint.path("scheduler") / config_name("scheduler")).is_file():
-        return f"it has no {config_name('scheduler')}"
-    config = checkpoint.config("scheduler")
-    if (found := str(config.get("_class_name"))) in (_FLOW_EULER, _base_class(checkpoint, "scheduler")):
+def _scheduler_fault(checkpoint: Checkpoint, family: FamilySpec, component: str) -> str | None:
+    if not (checkpoint.path(component) / config_name(component)).is_file():
+        return f"it has no {config_name(component)}"
+    config = checkpoint.config(component)
+    if (found := str(config.get("_class_name"))) in (_FLOW_EULER, _base_class(checkpoint, component)):
         return None
     if not family.takes_any_flow_scheduler:
         return f"it holds a {found!r:.80}, where a {_FLOW_EULER} is needed"

@@ -34,6 +34,7 @@ class FamilySpec:
     has_stock_pipeline: bool = True  # in diffusers, for `impasto check` to compare with
     inputs: str = "none"  # the pictures that it takes, for the docs
     checkpoint_defaults: Callable[[Checkpoint], dict[str, Any]] | None = None  # the settings that its configs give
+    text_encoder_sees: bool = False  # it is shown any input pictures, in a family that may go without them
     warm_up: dict[str, Any] = field(default_factory=dict)  # settings that keep the warm-up short
     controlnet: ControlNetSpec | None = None  # the kind that it takes
 

@@ -97,7 +97,8 @@ def with_files_examined(checkpoint: Checkpoint, family: FamilySpec, download: bo
             _check_transformer(checkpoint, family, component, {key: shapes[key] for key in own or shapes})
             replaced |= _supplied(replace(checkpoint, replaced=replaced), source, groups)
         replaced[component] = replace(replaced[component], keys=own)
-        if download and family.needs_pictures and "vision_config" in checkpoint.config(component):
+        sees = family.needs_pictures or (family.text_encoder_sees and component == family.text[0])
+        if download and sees and "vision_config" in checkpoint.config(component):
             replaced[component] = _with_vision_tower(checkpoint, component, replaced[component], own or shapes)
     return replace(checkpoint, replaced=replaced)
 

@@ -73,6 +73,12 @@ def as_list(value: Any) -> Any:
         return value
 
 
+def one_or_more(value: Any) -> Any:
+    """As `as_list`, where a lone value is a list of one."""
+    value = as_list(value)
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _noise_levels(given: Any, most: int) -> list[float]:
     """One level for each step. A final zero is where the last step ends, so it is left out."""
     levels = as_list(given)

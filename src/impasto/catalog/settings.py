@@ -267,6 +267,11 @@ class Settings(BaseModel):
         length = sum(len(prompt.encode()) for prompt in self.prompts) / len(self.prompts)
         return ceil(length / _BYTES_PER_TOKEN) + _TEMPLATE_TOKENS
 
+    @property
+    def written_tokens(self) -> int:
+        """The most text that the encoder may write, where that can take longer than the watchdog would wait."""
+        return 0
+
     def tokens(self, side: int) -> int:
         """The tokens that are expected to pass through the blocks in one step, over all rows."""
         text = self.text_tokens * self.rows if self.text_in_sequence else 0

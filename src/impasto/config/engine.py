@@ -80,7 +80,9 @@ class EngineConfig(BaseModel):
     model_card: str | None = Field(
         default=None, description="the id whose defaults apply (see `impasto models`), or none; by default inferred"
     )
-    model_class_name: str | None = Field(default=None, description="refuse a checkpoint of any other pipeline class")
+    model_class_name: str | None = Field(
+        default=None, description="refuse a checkpoint of any other pipeline class; or choose one of LTX-2's recipes"
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         default="auto", description="auto is bfloat16 on a GPU that has it, and otherwise mostly float32"
     )

@@ -166,6 +166,9 @@ class GroupState:
         pending = Pending(command, lane, tasks, loads, degree, now, self._costs.expected(type(command), loads, degree))
         queued = step.loads if (step := self._timings.last_step) else ()
         pending.deadline = now + self._watchdog.allowance(pending.kind, loads, queued)
+        if command.stage is Stage.ENCODE:
+            written = sum(task.job.settings.written_tokens for task in tasks)
+            pending.deadline += self._watchdog.writing_allowance(written)
         for task in tasks:
             task.is_pending = True
         for other in self.pending.values():

@@ -10,6 +10,7 @@ from impasto.messages import Course, StartProfile, Step, StopProfile
 _PROBE_INTERVAL = 2.0
 _SHORTEST_RESTART = 10.0  # seconds that a restart is taken to cost, however quick the start was
 _SLOWDOWN = 10  # times its expected duration that a command may take, besides `watchdog_timeout`
+_WRITTEN_TOKENS = 256  # for which an encoder gets `watchdog_timeout` once more
 _FIRST_TIME = 3  # times `watchdog_timeout` for a new shape, whose kernels may have to be compiled or tuned
 
 
@@ -34,6 +35,10 @@ class Watchdog:
         if not self._costs.is_familiar(kind, loads):
             grace *= _FIRST_TIME
         return grace + _SLOWDOWN * (self._costs.at_worst(kind, loads) + self._at_worst(queued))
+
+    def writing_allowance(self, tokens: int) -> float:
+        """More, for an encoder that may write so much text. No estimate knows how long a token takes."""
+        return self._config.watchdog_timeout * tokens / _WRITTEN_TOKENS
 
     def probe_allowance(self, queued: Sequence[Course]) -> float:
         """For a probe's answer. After that the group is unresponsive."""

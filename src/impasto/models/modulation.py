@@ -48,7 +48,7 @@ class Modulation(nn.Module):
 
     def forward(self, times: Tensor, bias: Tensor | None) -> Tensor:
         """A row for each time, and a last one for time zero."""
-        time = self.embed_time(torch.cat([times, torch.zeros_like(times[:1])]))
+        time = self.embed_time(torch.cat([times, times.new_zeros(1, *times.shape[1:])]))
         time = self.activation(time if bias is None else time + bias)
         table = torch.cat([layer(time) for layer in self.layers], dim=1)
         if self.offload is not None:

@@ -54,6 +54,10 @@ class Flux3Settings(CfgSettings):
         expected = max(super().text_tokens, _CAPTION_TOKENS // self.rows if self.enable_prompt_rewrite else 0)
         return min(ceil(expected / TEXT_MULTIPLE) * TEXT_MULTIPLE, self.max_sequence_length)
 
+    @property
+    def written_tokens(self) -> int:
+        return self.max_new_tokens if self.enable_prompt_rewrite else 0
+
     @classmethod
     def picture_counts(cls, checkpoint: Checkpoint) -> range:
         return range(MAX_PICTURES + 1)

@@ -67,7 +67,7 @@ def _distilled(full: Release) -> Release:
     """The distilled twin of a release, with which it shares all but the transformer."""
     card = dict(UNGUIDED, num_inference_steps=len(DISTILLED_SIGMAS))
     facts = full.facts | dict(distilled=True)
-    return replace(full, named="ltx2.*distill|^ltx25$", unless="(?!)", facts=facts, distilled=True, card=card)
+    return replace(full, named="ltx2.*distill|ltx25$", unless="(?!)", facts=facts, distilled=True, card=card)
 
 
 _LTX_2 = _full("Lightricks/LTX-2", cross_attn_mod=False, ff_bias=True)
@@ -81,7 +81,7 @@ FAMILIES = [
         implementation="impasto.families.ltx2.stages:Ltx2",
         settings=LtxSettings,
         token_side=_token_side,
-        inputs="0 or 1",
+        inputs="0 to 1",
         warm_up=dict(num_frames=9),
         parts=("connectors", "audio_vae", "vocoder"),
         extras=extras.NAMES,
@@ -94,7 +94,7 @@ FAMILIES = [
             "diffusers/LTX-2.3-Diffusers": _LTX_2_3,
             "diffusers/LTX-2.3-Distilled-Diffusers": _distilled(_LTX_2_3),
             "Lightricks/LTX-2.5-Diffusers": _distilled(_LTX_2_5),
-            "Lightricks/LTX-2.5-Diffusers/transformer_full": replace(_LTX_2_5, unless="distill|^ltx25$"),
+            "Lightricks/LTX-2.5-Diffusers/transformer_full": replace(_LTX_2_5, unless="distill|ltx25$"),
         },
     )
 ]

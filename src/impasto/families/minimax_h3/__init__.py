@@ -31,6 +31,7 @@ FAMILIES = [
         inputs="0 to 9; and up to 3 videos and 3 recordings",
         warm_up=dict(num_frames=FEWEST_FRAMES, count_final_level=False),
         text=("text_encoder", "tokenizer", "processor"),
+        text_encoder_sees=True,
         parts=("audio_vae", "audio_scheduler"),
         optional=("transformer", FOR_REFERENCES),
         architecture=_ARCHITECTURE,

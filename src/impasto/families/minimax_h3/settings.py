@@ -1,5 +1,6 @@
 """The settings and rules of MiniMax-H3."""
 
+import re
 from collections.abc import Iterator, Mapping
 from math import ceil
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -8,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from impasto.catalog.checkpoint import FOR_REFERENCES, Checkpoint
 from impasto.catalog.inputs import Given, Inputs
+from impasto.catalog.samplers import one_or_more
 from impasto.catalog.settings import Shift, Side
 from impasto.catalog.settings_kinds import ClipSettings
 from impasto.errors import ConfigError, RequestError
@@ -48,8 +50,8 @@ def _ratio(value: Any) -> Any:
         raise ValueError("must be a ratio, such as 16:9") from None
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+def _words(value: Any) -> Any:
+    return re.findall(r"\w+", value) if isinstance(value, str) else value
 
 
 def _lower(value: Any) -> Any:
@@ -88,8 +90,8 @@ class H3Settings(ClipSettings):
     aspect_ratio: Annotated[Ratio | None, BeforeValidator(_ratio)] = None
     short_edge: Side | None = None
     task: Annotated[Task, BeforeValidator(_lower)] | None = None  # None follows from the inputs
-    frame_indices: Annotated[list[int], BeforeValidator(_listed)] | None = None  # of the keyframes: 0, -1, or both
-    reference_order: list[Kind] | None = None  # None is the pictures, then the videos, then the recordings
+    frame_indices: Annotated[list[int], BeforeValidator(one_or_more)] | None = None  # of keyframes: 0, -1, or both
+    reference_order: Annotated[list[Kind], BeforeValidator(_words)] | None = None  # None is in the order of Kind
     count_final_level: bool = True  # as stock does, whose 50 steps are 50 noise levels and 49 predictions
     audio_flow_shift: Shift | None = None
     audio_mode: Literal["native"] = "native"
@@ -224,6 +226,8 @@ class H3Settings(ClipSettings):
             yield "aspect_ratio has no effect, since the size or the first image gives the shape"
         if self.short_edge and has_both_sides:
             yield "short_edge has no effect beside width and height"
+        elif self.short_edge and min(self.width, self.height) < self.short_edge - given.token_side:
+            yield f"short_edge is cut to fit the model's largest area: {self.size}; width and height may go beyond it"
 
     def _task(self, given: Given) -> Task:
         """The task that is named, or else the one that the inputs and the loaded transformers suggest."""

@@ -42,6 +42,7 @@ FAMILIES = [
         settings=QwenImage21Settings,
         token_side=_token_side,
         inputs="0 to 10",
+        text_encoder_sees=True,
         text=("text_encoder", "processor"),
         encoder_types={"text_encoder": ("qwen3_vl",)},
         architecture=_QwenImage21Architecture(

@@ -1,7 +1,7 @@
 """The settings and rules of Wan VACE."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 from PIL import Image
 from pydantic import BeforeValidator, Field, PlainSerializer
@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, nearest_size, opaque
 from impasto.catalog.pipeline import size_within
-from impasto.catalog.samplers import as_list
+from impasto.catalog.samplers import one_or_more
 from impasto.catalog.settings import Extent
 from impasto.config.ceilings import MAX_PICTURES
 from impasto.errors import RequestError
@@ -20,19 +20,13 @@ T = TypeVar("T")
 _STOCK_LAYERS = range(0, 40, 5)  # the class's default
 
 
-def _listed(value: Any) -> Any:
-    """A lone number as a list of one."""
-    value = as_list(value)
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def _as_in_stock(scales: tuple[float, ...]) -> float | list[float]:
     return scales[0] if len(scales) == 1 else list(scales)
 
 
 HintScale = Annotated[float, Field(ge=-1000, le=1000)]
-Scales = Annotated[tuple[HintScale, ...], BeforeValidator(_listed), PlainSerializer(_as_in_stock)]
-FrameIndices = Annotated[tuple[int, ...], BeforeValidator(_listed)]
+Scales = Annotated[tuple[HintScale, ...], BeforeValidator(one_or_more), PlainSerializer(_as_in_stock)]
+FrameIndices = Annotated[tuple[int, ...], BeforeValidator(one_or_more)]
 
 
 class VaceSettings(WanClipSettings):
