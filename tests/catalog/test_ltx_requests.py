@@ -164,6 +164,30 @@ def test_two_stages_cost_what_their_steps_do(checkpoint):
     assert forecast.latency - alone.latency == pytest.approx(8 * forecast.costs.step.seconds([first.estimate]))
 
 
+def opened_from_hub(repos, settings, home):
+    """What each of these settings opens, and the files that were fetched."""
+    hub = MockHub({repo: {"main": folder} for repo, folder in repos.items()})
+    try:
+        command = [sys.executable, "-m", "tests.support.open_model", json.dumps(settings)]
+        result = subprocess.run(command, env=os.environ | hub.environment(home), capture_output=True, text=True)
+    finally:
+        hub.close()
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout), hub.downloads
+
+
+def test_the_full_transformer_of_2_5_is_served_by_its_own_id(checkpoint, tmp_path):
+    base = "Lightricks/LTX-2.5-Diffusers"
+    folder = shutil.copytree(checkpoint("ltx25"), tmp_path / "repo")
+    shutil.copytree(folder / "transformer", folder / "transformer_full")
+    settings = [dict(model=FULL_2_5), dict(model=FULL_2_5, transformer_weights_path="mine.safetensors")]
+    (opened, twice), downloads = opened_from_hub({base: folder}, settings, tmp_path)
+    assert (opened["base"], opened["card"]) == (base, FULL_2_5)
+    assert f"transformer_full/{WEIGHTS}" in downloads
+    assert f"transformer/{WEIGHTS}" not in downloads
+    assert "given twice" in twice["error"]
+
+
 @pytest.mark.slow
 def test_a_recipe_fetches_the_makers_files_from_their_repository(checkpoint, tmp_path):
     files = tmp_path / "files"
@@ -179,14 +203,7 @@ def test_a_recipe_fetches_the_makers_files_from_their_repository(checkpoint, tmp
         dict(model="acme/other"),
         dict(model="Lightricks/LTX-2.3/mine.safetensors"),
     ]
-    hub = MockHub({repo: {"main": folder} for repo, folder in repos.items()})
-    try:
-        command = [sys.executable, "-m", "tests.support.open_model", json.dumps(settings)]
-        result = subprocess.run(command, env=os.environ | hub.environment(tmp_path), capture_output=True, text=True)
-    finally:
-        hub.close()
-    assert result.returncode == 0, result.stderr
-    found = json.loads(result.stdout)
+    found, downloads = opened_from_hub(repos, settings, tmp_path)
     assert [each.get("latent_upsampler", each.get("error")) for each in found] == [
         upsampler.name,
         WEIGHTS,
@@ -194,4 +211,4 @@ def test_a_recipe_fetches_the_makers_files_from_their_repository(checkpoint, tmp
         None,
     ]
     assert found[3]["base"] == base
-    assert lora.name in hub.downloads
+    assert lora.name in downloads

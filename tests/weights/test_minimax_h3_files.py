@@ -1,6 +1,7 @@
 """MiniMax-H3's single files and adapters, under the names that ComfyUI and the trainers give them."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from impasto.config.build import build_config
 from impasto.errors import CheckpointError
 from impasto.weights.lora_formats import read_adapter
 from tests.support.loras import assert_applied_both_ways, kohya_lora, matrices, save_lora, stock_with
-from tests.support.minimax_h3 import FAMILY
+from tests.support.minimax_h3 import FAMILY, assert_same_clip_and_sound
 from tests.support.original_layout import to_original
 from tests.support.quantized import quantize
 from tests.support.rank import Rank
@@ -46,6 +47,65 @@ def test_a_file_alone_is_the_transformer_of_its_name_and_the_other_stays_out(nam
     config = with_base_model(build_config(model=saved(weights, tmp_path / f"{name}.safetensors")))
     assert config.model == "MiniMaxAI/MiniMax-H3"
     assert (list(config.component_weights_paths), config.component_paths) == ([component], {other: "none"})
+
+
+@pytest.mark.parametrize(("name", "is_warned"), [("my_h3_mix", True), ("my_h3_fl2va_mix", False)])
+def test_a_file_alone_is_warned_of_if_its_name_has_no_task(name, is_warned, tmp_path, caplog):
+    weights = {key: torch.zeros(1) for key in to_original(CLASS, numbered_rows(CLASS))}
+    config = with_base_model(build_config(model=saved(weights, tmp_path / f"{name}.safetensors")))
+    assert list(config.component_weights_paths) == ["transformer"]
+    assert ("does not say which transformer" in caplog.text) == is_warned
+
+
+def statistics_of(vae):
+    return {name: torch.tensor(vae.config[name]) for name in ("latents_mean", "latents_std")}
+
+
+def comfy_vae(vae):
+    """As ComfyUI's modules read it: a head's query, key and value side by side, and an MLP's gate first."""
+    own = vae.state_dict()
+    weights = statistics_of(vae) | {"decoder.mask_token": torch.zeros(1, 1, 8)}
+    names = {
+        "down_blocks": "down",
+        "resnets": "block",
+        "conv_shortcut": "nin_shortcut",
+        "downsamplers.0": "downsample",
+        "proj_in": "x_embedder",
+        "to_out.0": "to_out",
+        "net.0.proj": "w1",
+        "net.2": "w2",
+        "to_q": "to_qkv",
+    }
+    heads = vae.config.decoder_num_attention_heads
+    for key, weight in own.items():
+        if ".to_q." in key:
+            parts = [own[key.replace("to_q", f"to_{part}")].unflatten(0, (heads, -1)) for part in "qkv"]
+            weight = torch.cat(parts, dim=1).flatten(0, 1)
+        if ".net.0.proj." in key:
+            weight = torch.cat(weight.chunk(2)[::-1])
+        if not re.search(r"\.to_[kv]\.", key):
+            weights[re.sub("|".join(names), lambda match: names[match[0]], key)] = weight
+    return weights
+
+
+def comfy_audio_vae(vae):
+    """With plain weights, where diffusers has each one's length and direction."""
+    own = vae.state_dict()
+    weights = statistics_of(vae) | {key: each for key, each in own.items() if not key.endswith(("_g", "_v"))}
+    for name in (key.removesuffix("_g") for key in own if key.endswith("_g")):
+        direction = F.normalize(own[f"{name}_v"].flatten(1)).view_as(own[f"{name}_v"])
+        weights[name] = own[f"{name}_g"] * direction
+    return weights
+
+
+def test_comfyuis_files_of_both_vaes_give_stocks_picture_and_sound(checkpoint, stock, tmp_path):
+    pipe = stock(FAMILY).pipe
+    assert pipe.vae.config.decoder_num_attention_heads > 1
+    files = dict(vae=comfy_vae(pipe.vae), audio_vae=comfy_audio_vae(pipe.audio_vae))
+    paths = {name: str(saved(weights, tmp_path / f"{name}.safetensors")) for name, weights in files.items()}
+    request = REQUEST | dict(pictures=[sample_picture()])
+    (ours,) = Rank(checkpoint(FAMILY), component_paths=paths).outputs([request])
+    assert_same_clip_and_sound(ours, stock(FAMILY).call(output_type="np", **request))
 
 
 def test_a_file_that_is_named_for_the_other_transformer_is_warned_of(checkpoint, tmp_path, caplog):

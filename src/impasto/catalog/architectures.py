@@ -36,7 +36,7 @@ class Architecture:
     blocks: str = "transformer_blocks"  # the list whose length tells its sizes apart
     blocks_key: str = "num_layers"  # that length, in its config
     switches: Mapping[str, str] = field(default_factory=dict)  # config keys, each with a pattern that shows it is on
-    original_layouts: Mapping[str, OriginalLayout] = field(default_factory=dict)  # by the transformer's class
+    original_layouts: Mapping[str, OriginalLayout] = field(default_factory=dict)  # by the network's class
     renamings: Mapping[str, Renaming] = field(default_factory=dict)  # by the class of another component
     bundled: tuple[BundledPart, ...] = ()  # besides a VAE and text encoders
     accessories: Mapping[str, str] = field(default_factory=dict)  # files that go with it, in words, each with its sign

@@ -14,7 +14,7 @@ _ADAPTER = r"lora[_.](?:[AB]|down|up)|lokr_w1(?:_a)?|hada_w1_a|diff(?:_b|_m)?"
 _OTHER_KINDS = {
     UNET: r"input_blocks\.0|down_blocks\.0\.resnets\.0\.time_emb_proj",
     TEXT_ENCODER: r"embed_tokens|token_embd|token_embedding|encoder\.block\.0\.layer",
-    VAE: r"decoder\.(?:conv_in|conv1)",
+    VAE: r"decoder\.(?:conv_in|conv1|register_tokens)|dec_in_proj",
 }
 
 

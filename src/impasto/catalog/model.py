@@ -22,7 +22,7 @@ from impasto.catalog.pipeline_calls import blocks_named, describe_pipeline, with
 from impasto.catalog.pipeline_files import with_stock_files_examined, with_stock_replacements
 from impasto.catalog.registry import installed
 from impasto.catalog.replacements import with_files_examined, with_replacements
-from impasto.catalog.single_file import with_base_model
+from impasto.catalog.single_file import with_base_model, with_base_of_subfolder
 from impasto.catalog.sources import cached_snapshot, is_cache_folder, names_a_file
 from impasto.config.engine import PATH_SETTINGS, EngineConfig
 from impasto.config.parallel import DiffusionParallelConfig
@@ -75,8 +75,7 @@ def open_model(config: EngineConfig, weights: bool = True) -> Model:
     Its index comes first, then its configs, then its weights, so that a mistake shows before the large files.
     """
     installed().warn_of_faults()
-    if names_a_file(config.model):
-        config = with_base_model(config)
+    config = with_base_model(config) if names_a_file(config.model) else with_base_of_subfolder(config)
     checkpoint = _find_checkpoint(config).with_configs()
     pipeline = checkpoint.pipeline
     family = None if config.diffusion_load_format == "diffusers" else family_of(checkpoint, config)

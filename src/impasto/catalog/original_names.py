@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 Shapes = Mapping[str, tuple[int, ...]]  # of tensors, by key
 Names = dict[str, str]
@@ -13,7 +14,7 @@ FINAL_LAYER = {"norm_out.linear": "final_layer.adaLN_modulation.1", "proj_out": 
 
 @dataclass(frozen=True)
 class OriginalLayout:
-    """How a transformer's authors name and fuse its tensors.
+    """How a network's authors name and fuse its tensors.
 
     `names` gives the original name for the beginning of a diffusers name, and the longest beginning wins. `#` is a
     block's number. Names that share an original are stacked in it, in the table's order.
@@ -25,6 +26,10 @@ class OriginalLayout:
     def has_swapped_halves(self, key: str, original: str, shapes: Shapes) -> bool:
         """Whether the tensor is of a closing modulation: diffusers has its scale first, and the originals its shift."""
         return key.startswith("norm_out.linear.")
+
+    def rows_per_turn(self, original: str, config: Mapping[str, Any]) -> int | None:
+        """Where the tensors that share an original take turns, as a head's query, key and value may: a turn's rows."""
+        return None
 
 
 def within(ours: str, theirs: str, names: Names) -> Names:

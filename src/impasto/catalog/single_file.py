@@ -1,4 +1,4 @@
-"""Finds the base model of a transformer that is given alone, as one file."""
+"""Finds the base model of a transformer that is given alone, as one file or as a release's subfolder."""
 
 import logging
 
@@ -46,10 +46,32 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
     releases = installed().releases_of(found, config.model_class_name)
     base = _base_of(source, found, found.facts_of_weights(own), releases, config)
     component = _which_transformer(source, base, config) if releases[base].facts.get("two_stages") else "transformer"
-    component = found.transformer_named(source.path.name) or component
+    if named := found.transformer_named(source.path.name):
+        component = named
+    elif found.named_transformers:
+        logger.warning(
+            "The name of %r does not say which transformer of %s it is, so it is taken for the %s. If it is another,"
+            " serve the base model with --component-paths.NAME and this file, where NAME is %s",
+            str(source),
+            base,
+            component,
+            " or ".join(found.named_transformers),
+        )
     config = _on_base(config, source, releases[base].base or base, component, found.name)
     unasked = found.named_transformers.keys() - set(config.replaced_components)  # the base's own stay out
     return config.model_copy(update=dict(component_paths=config.component_paths | dict.fromkeys(unasked, "none")))
+
+
+def with_base_of_subfolder(config: EngineConfig) -> EngineConfig:
+    """The same settings. A release that is a second transformer in its base's repository becomes that base's."""
+    base = config.model.rpartition("/")[0]
+    releases = (family.releases.get(config.model) for family in installed().families.values())
+    if not any(release and release.base == base for release in releases):
+        return config
+    if "transformer" in config.replaced_components:
+        raise ConfigError(f"the model {config.model!r} is a transformer, so the transformer is given twice")
+    paths = config.component_paths | {"transformer": find_source(config.model, config.revision).pinned}
+    return config.model_copy(update=dict(model=base, component_paths=paths))
 
 
 def _on_base(config: EngineConfig, source: Source, base: str, component: str, kind: str) -> EngineConfig:

@@ -14,7 +14,7 @@ from impasto.catalog.headers import is_gguf
 from impasto.catalog.original_names import Shapes, renamed
 from impasto.catalog.registry import installed
 from impasto.weights.files import endings_of, metadata_of
-from impasto.weights.original_layouts import Origin, all_origins
+from impasto.weights.original_layouts import Origin, all_origins, in_turns
 from impasto.weights.stored import Rows, Shifted, Stored
 
 Weights = Mapping[str, Stored]
@@ -66,7 +66,7 @@ def other_layouts(model: nn.Module, shapes: Shapes, stored: Weights) -> Iterator
     """What is found of the model under each layout that it is known to come in."""
     architecture = type(model).__name__
     for places in all_origins(architecture, shapes):
-        yield _original_transformer(places, shapes, stored)
+        yield _original_network(in_turns(places, model), shapes, stored)
     if rules := installed().renaming(architecture):
         yield by_endings({name: renamed(name, rules) for name in shapes}, stored)
     if converter := _CONVERTERS.get(architecture):
@@ -76,7 +76,7 @@ def other_layouts(model: nn.Module, shapes: Shapes, stored: Weights) -> Iterator
             yield _llama_cpp(metadata_of(file).get("general.architecture"), model.config, shapes, stored)
 
 
-def _original_transformer(places: Mapping[str, Origin], shapes: Shapes, stored: Weights) -> Layout:
+def _original_network(places: Mapping[str, Origin], shapes: Shapes, stored: Weights) -> Layout:
     heights: Counter[str] = Counter()
     for place in places.values():
         heights[place.key] += sum(map(len, place.rows))

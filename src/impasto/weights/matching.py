@@ -22,6 +22,7 @@ _UNNEEDED = (
     r"[kv]_scale|\w+_quantizer\._amax",  # for a cache of keys and values in fp8, and from ModelOpt's calibration
     r"norm_added_q\.weight|norm_final\.weight",  # in Wan's and Z-Image's files, and never run
     r"per_channel_statistics\.(channel|mean-of-stds.*)",  # of LTX's VAE
+    r"decoder\.mask_token|latents_(mean|std)",  # of MiniMax-H3's VAEs: for training, and copies from their configs
 )
 # And those that a family may do without in an encoder.
 _SPARE_PARTS = (

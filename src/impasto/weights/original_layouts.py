@@ -1,8 +1,9 @@
-"""Where each tensor of a diffusers transformer lies in the layout of the model's authors, by its family's table."""
+"""Where each tensor of a diffusers network lies in the layout of the model's authors, by its family's table."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from impasto.catalog.original_names import Names, Shapes
 from impasto.catalog.registry import installed
@@ -46,6 +47,19 @@ def origins(architecture: str, shapes: Shapes, names: Names | None = None) -> di
         else:
             found[key] = Origin(original, (rows,))
     return {key: found[key] for key in shapes}
+
+
+def in_turns(places: dict[str, Origin], model: Any) -> dict[str, Origin]:
+    """The same origins, where the parts of a fused tensor are interleaved and not stacked."""
+    layout = installed().original_layout(type(model).__name__)
+    parts = Counter(place.key for place in places.values())
+    moved = {}
+    for name, place in places.items():
+        if layout and (turn := layout.rows_per_turn(place.key, model.config)):
+            (rows,) = place.rows
+            starts = range(rows.start // len(rows) * turn, parts[place.key] * len(rows), parts[place.key] * turn)
+            moved[name] = Origin(place.key, tuple(range(start, start + turn) for start in starts))
+    return places | moved
 
 
 def _renamed(key: str, names: Names) -> tuple[str, str]:

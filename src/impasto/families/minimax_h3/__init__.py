@@ -18,7 +18,10 @@ _ARCHITECTURE = Architecture(
     name="MiniMax-H3",
     signs=("audio_patch_proj|audio_proj_in", "token_refiner", "adaln_proj"),
     blocks="(?<!token_refiner\\.)blocks|transformer_blocks",
-    original_layouts={"MiniMaxH3Transformer3DModel": original_names.TRANSFORMER},
+    original_layouts={
+        "MiniMaxH3Transformer3DModel": original_names.TRANSFORMER,
+        "AutoencoderKLMiniMaxH3": original_names.VAE,
+    },
     named_transformers={"transformer": "fl2v", FOR_REFERENCES: "ref2v"},
 )
 FAMILIES = [

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from impasto.config.stages import Stage
 from impasto.families.minimax_h3.settings import CHUNK_FRAMES, CHUNK_LATENTS, TAIL_LATENTS, latent_frames_of
+from impasto.families.minimax_h3.weights import stock_sound_vae
 from impasto.models.loader import Loader
 from impasto.models.vae import Autoencoder
 from impasto.parallel.tiles import run_shared
@@ -115,7 +116,7 @@ class SoundVae(nn.Module):
 
     def __init__(self, loader: Loader) -> None:
         super().__init__()
-        stock = loader.diffusers_model("audio_vae", diffusers.AutoencoderKLMiniMaxH3Audio, torch.float32)
+        stock = stock_sound_vae(loader)
         encoding = ("encoder", "pre_block", "mean_proj", "logs_proj")
         for name in ("dec_in_proj", "decoder") if loader.stage is Stage.ENCODE else encoding:
             setattr(stock, name, None)

@@ -1,4 +1,4 @@
-"""Builds one of MiniMax-H3's transformers in the form that its files have."""
+"""Builds MiniMax-H3's networks in the form that their files have."""
 
 from typing import Any
 
@@ -27,6 +27,23 @@ def stock_transformer(loader: Loader, component: str) -> Any:
         return stock if curve_shape is None else _pruned(stock, curve_shape)
 
     return loader.model(component, build)
+
+
+def stock_sound_vae(loader: Loader) -> Any:
+    """The stock model, with placeholders. ComfyUI's file has each weight's length and direction multiplied out."""
+    checkpoint = loader.checkpoint
+    is_folded = False
+    if "audio_vae" in checkpoint.replaced and loader.config.diffusion_load_format != "dummy":
+        is_folded = any(key.endswith("decoder.conv_pre.weight") for key in checkpoint.shapes("audio_vae"))
+
+    def build() -> nn.Module:
+        stock = build_model(checkpoint, "audio_vae", diffusers.AutoencoderKLMiniMaxH3Audio)
+        for layer in stock.modules():
+            if is_folded and hasattr(layer, "weight_g"):
+                nn.utils.remove_weight_norm(layer)
+        return stock
+
+    return loader.model("audio_vae", build, torch.float32)
 
 
 def _pruned(stock: Any, curve_shape: tuple[int, ...]) -> nn.Module:
