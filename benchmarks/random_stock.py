@@ -35,7 +35,11 @@ def _model(kind: Any, folder: Path, dtype: torch.dtype, device: torch.device) ->
         read = inner
     for part in (model, read) if isinstance(model, transformers.PreTrainedModel) else (model,):
         attach(part, None, lambda name: torch.float32 if exact & set(name.split(".")) else dtype)
+    if (head := getattr(model, "lm_head", None)) is not None:
+        head.weight = torch.nn.Parameter(torch.empty(0))  # its result is never read, and drawing it takes gigabytes
     fill(model, device)
+    if head is not None:
+        head.weight = model.get_input_embeddings().weight
     return model.eval()
 
 
@@ -77,7 +81,6 @@ class RandomStock:
         type(self._pipeline).text_encoder_layer = encoder.config.text_config.num_hidden_layers
         encoder.config.text_config.num_hidden_layers += 1
         encoder.model.language_model.norm = torch.nn.Identity()
-        encoder.lm_head = None  # which never runs, and takes 3 GB
 
     def compile(self) -> None:
         """Compiles the blocks at their next call, with a graph for each size: their best case."""

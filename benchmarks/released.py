@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
@@ -22,7 +23,10 @@ from benchmarks.gpu_report.workloads import WORKLOADS, Body, Workload
 from benchmarks.random_stock import RandomStock
 from impasto import Omni
 from impasto.bench.check import psnr
+from impasto.catalog.model import open_model
+from impasto.config.build import build_config
 from tests.support.checkpoints import build
+from tests.support.families.ltx import NO_GUIDANCE
 from tests.support.released import write_released
 from tests.support.requests import sample_picture
 
@@ -32,7 +36,7 @@ _PICTURE = sample_picture(size=(256, 256))
 REQUESTS: dict[str, Body] = {family: workload.body for family, workload in WORKLOADS.items()} | {
     "wan21": _CLIP,
     "minimax-h3": dict(height=768, width=1344, num_frames=124, num_inference_steps=10, count_final_level=False),
-    "ltx25": dict(_CLIP, spatio_temporal_guidance_blocks=[1]),
+    "ltx25": dict(_CLIP, **NO_GUIDANCE),  # it is distilled, which stock must be told
     "qwen21": _SQUARE,
     "krea2": _SQUARE,
     "flux3": _SQUARE,
@@ -71,9 +75,11 @@ def time_stock(folder: Path, workload: Workload, is_shallow: bool) -> list[Figur
     return [eager, measure("compiled diffusers", stock.generate, workload)]
 
 
-def time_impasto(folder: Path, workload: Workload, settings: Body) -> Figure:
+def time_impasto(folder: Path, workload: Workload, settings: Body, shallow_needs: Body) -> Figure:
     absent = dict.fromkeys(_LEFT_OUT.get(workload.title, ()), "none")
-    with Omni(folder, diffusion_load_format="dummy", component_paths=absent, **settings) as omni:
+    own = dict(diffusion_load_format="dummy", component_paths=absent)
+    warm_up = open_model(build_config(model=folder, **own)).family.warm_up
+    with patch.dict(warm_up, shallow_needs), Omni(folder, **own, **settings) as omni:
 
         def generate(prompt: str, seed: int, **body: Any) -> Answer:
             started = time.perf_counter()
@@ -107,14 +113,15 @@ def main() -> None:
         for family in args.families:
             tiny = build(family, Path(scratch))
             folder = write_released(family, tiny, Path(scratch, f"full-{family}"), args.shallow)
-            body = REQUESTS[family] | (_ONLY_IF_SHALLOW.get(family, {}) if args.shallow else {}) | args.request
+            shallow_needs = _ONLY_IF_SHALLOW.get(family, {}) if args.shallow else {}
+            body = REQUESTS[family] | shallow_needs | args.request
             workload = Workload(family, body, new_lengths=0, repeats=args.rounds)
             figures = []
             if not args.without_stock:  # one after the other, since a card may not hold both
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     figures = process.submit(time_stock, folder, workload, args.shallow).result()
             for settings in args.engine or [{}]:
-                figures.append(time_impasto(folder, workload, settings))
+                figures.append(time_impasto(folder, workload, settings, shallow_needs))
             report(workload, figures)
 
 

@@ -12,15 +12,16 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.random_stock import random_pipeline
+from benchmarks.random_stock import RandomStock, random_pipeline
 from benchmarks.released import REQUESTS
 from impasto.parallel import mesh
 from impasto.parallel.group import Group, SequenceGroup
+from tests.support.families.ltx import NO_GUIDANCE
 from tests.support.rank import Rank
 from tests.support.released import RELEASED, FakeCuda, silence_streams, write_released
 from tests.support.requests import plain_request
 from tests.support.selection import slow_except
-from tests.support.stock import Stock
+from tests.support.stock import Stock, assert_same_picture
 from tests.support.world import World
 
 # A fake tensor has no storage to move.
@@ -154,7 +155,20 @@ def test_hunyuans_eighty_billion_weights_fit_eight_cards_by_their_experts(axis, 
 
 @pytest.mark.parametrize("family", slow_except(REQUESTS, "z-image"))
 def test_the_benchmarks_stock_pipeline_has_our_random_weights(family, checkpoint):
-    request, stock = plain_request(family), Stock(checkpoint(family))
+    # Stock guides a distilled LTX-2.5 unless it is told not to, and has MiniMax-H3's keyframes among its latents.
+    changes = {"ltx25": NO_GUIDANCE, "minimax-h3": dict(pictures=[])}.get(family, {})
+    request, stock = plain_request(family, **changes), Stock(checkpoint(family))
     stock.pipe = random_pipeline(checkpoint(family), torch.float32, torch.device("cpu"))
     ours = Rank(checkpoint(family), diffusion_load_format="dummy").one(**request, decode=False)
     torch.testing.assert_close(ours, stock.latents(**request), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", REQUESTS)
+@pytest.mark.slow
+def test_a_benchmarks_request_means_the_same_to_both_contenders(family, checkpoint):
+    small = {name: value for name, value in plain_request(family).items() if name in ("height", "width", "num_frames")}
+    body = REQUESTS[family] | small | dict(prompt="a cat", seed=1, num_inference_steps=2)
+    expected = RandomStock(checkpoint(family)).generate(**body).pixels
+    pictures = [body.pop("image")] if "image" in body else []
+    ours = Rank(checkpoint(family), diffusion_load_format="dummy").one(**body, pictures=pictures)
+    assert_same_picture(ours, expected)

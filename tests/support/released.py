@@ -105,7 +105,7 @@ RELEASED = {
 def _shallow(config):
     """Two of each kind of block: the others repeat their shapes."""
     depths = ("num_layers", "n_layers", "num_single_layers", "num_hidden_layers", "layers_per_block", "depth")
-    depths += ("decoder_num_layers",)
+    depths += ("decoder_num_layers", "video_connector_num_layers", "audio_connector_num_layers")
     cut = {key: 2 for key in depths if isinstance(config.get(key), int)}
     cut |= {"vace_layers": [0, 1]} if "vace_layers" in config else {}
     cut |= {"text_proj_in_factor": 3} if "text_proj_in_factor" in config else {}

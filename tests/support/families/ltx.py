@@ -71,7 +71,7 @@ def _write(parts: Parts, folder: Path) -> None:
 
 def _call(pipe, pictures, two_stage=False, upsampler=None, distilled_lora=None, **settings):
     """One run, or two with the upsampler between them. `upsampler` is its folder, if that is not the checkpoint's."""
-    upsampler = upsampler or Path(pipe.name_or_path, "latent_upsampler")
+    folder = pipe.name_or_path
     pipe = (df.LTX2ImageToVideoPipeline if pictures else df.LTX2Pipeline)(**pipe.components)
     pipe.set_progress_bar_config(disable=True)
     if pictures:
@@ -81,6 +81,7 @@ def _call(pipe, pictures, two_stage=False, upsampler=None, distilled_lora=None, 
     sigmas = settings.pop("stage_2_sigmas", STAGE_2_DISTILLED_SIGMA_VALUES)
     half = dict(height=settings["height"] // 2, width=settings["width"] // 2)
     video, sound = pipe(**settings | half | dict(output_type="latent", return_dict=False))
+    upsampler = upsampler or Path(folder, "latent_upsampler")
     network = df.LTX2LatentUpsamplerModel.from_pretrained(upsampler, dtype=pipe.dtype)
     (video,) = df.LTX2LatentUpsamplePipeline(pipe.vae, network)(latents=video, output_type="latent", return_dict=False)
     if distilled_lora:

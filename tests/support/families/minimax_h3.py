@@ -55,6 +55,8 @@ def _call(pipe, pictures=(), count_final_level=True, negative_prompt=None, **set
     settings["num_frames"] = max(22, settings.get("num_frames", 124))
     settings["num_inference_steps"] += 0 if count_final_level else 1
     with patch.object(type(pipe), "min_duration", 0.0):
+        if settings.get("output_type") == "latent":  # which stock's decoder refuses
+            return Made(pipe(**settings | dict(output_type="np"), output="latents"), None)
         return Made(**pipe(**settings, output=["videos", "audio"]))
 
 
