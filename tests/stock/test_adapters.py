@@ -5,6 +5,7 @@ import logging
 
 import diffusers as df
 import numpy as np
+import peft
 import pytest
 import torch
 from PIL import Image, ImageOps
@@ -53,13 +54,13 @@ def shelf(other, tmp_path_factory):
     save_lora(kohya(pipe, 0, original=True), root / "ink.safetensors")
     save_lora(kohya(pipe, 1, original=False), root / "chalk.safetensors")
     layers = ["to_q", "to_k", "to_v"]
-    peft = random_lora(pipe, ("unet",), ranks=(2,), wanted=lambda name: name.endswith(tuple(layers)))
+    plain = random_lora(pipe, ("unet",), ranks=(2,), wanted=lambda name: name.endswith(tuple(layers)))
     config = {"unet.r": 2, "unet.lora_alpha": 8, "unet.target_modules": layers}
-    save_lora(peft, root / "oil.safetensors", config)
-    save_lora({key: each[:, :5].contiguous() for key, each in peft.items()}, root / "narrow.safetensors")
+    save_lora(plain, root / "oil.safetensors", config)
+    save_lora({key: each[:, :5].contiguous() for key, each in plain.items()}, root / "narrow.safetensors")
     save_lora(random_lora(Stock(other("chroma")).pipe), root / "foreign.safetensors")
-    save_lora(peft | {"unet.conv_in.lora_mid.weight": torch.ones(2, 2)}, root / "tucker.safetensors")
-    save_lora({key: each * np.nan for key, each in peft.items()}, root / "nan.safetensors")
+    save_lora(plain | {"unet.conv_in.lora_mid.weight": torch.ones(2, 2)}, root / "tucker.safetensors")
+    save_lora({key: each * np.nan for key, each in plain.items()}, root / "nan.safetensors")
     return root
 
 
@@ -167,3 +168,17 @@ def test_a_script_names_an_adapter_by_its_path(other, shelf):
     with describing_here(), Omni(other("sdxl"), dtype="float32", enforce_eager=True) as omni:
         (output,) = omni.generate("a cat", seed=0, lora=str(shelf / "ink.safetensors"), **REQUEST)
     assert_same_picture(output.images[0], stock_pixels(stock_with(other("sdxl"), shelf, ink=1.0), **REQUEST))
+
+
+def test_pefts_dora_of_convolutions_has_a_magnitude_for_each_output(other, tmp_path):
+    pipe = Stock(other("sdxl")).pipe
+    torch.manual_seed(0)
+    model = peft.get_peft_model(pipe.unet, peft.LoraConfig(r=4, use_dora=True, target_modules=["conv1", "conv2"]))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name or "magnitude" in name:
+            weight.data += 0.05 * torch.randn_like(weight)
+    model.save_pretrained(tmp_path / "dora")
+    model.merge_and_unload()
+    expected = stock_pixels(pipe, **REQUEST)
+    assert_same_picture(StockRank(other("sdxl"), lora_dir=tmp_path).pixels(**REQUEST, lora={"name": "dora"}), expected)
+    assert_same_picture(StockRank(other("sdxl"), lora_path=tmp_path / "dora").pixels(**REQUEST), expected)

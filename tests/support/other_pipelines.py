@@ -188,7 +188,8 @@ class StockRank:
     def job(self, prompt="a cat", seed=0, image=None, mask_image=None, **settings):
         request = Request(prompt, settings, pictures=[image] if image else [], mask=mask_image)
         defaults = resolve_defaults(self.model, self.config.default_sampling_params)
-        resolved = resolve_settings(self.model, defaults, request, LoraLibrary(self.model, self.config))
+        library = LoraLibrary(self.model, self.config)
+        resolved = resolve_settings(self.model, defaults, request, library, self.config.max_generated_image_size)
         return Job("job", resolved, Noise(seed), 0)
 
     def output(self, **request):

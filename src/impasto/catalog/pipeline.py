@@ -49,6 +49,11 @@ def _typed(name: str, value: Any, kind: str) -> Any:
         raise RequestError(describe_invalid([problem]), param=name) from None
 
 
+def _grid_of(checkpoint: Checkpoint) -> int:
+    """What the sides are multiples of: a UNet takes any latents, and most transformers take them in pairs."""
+    return 8 if {"unet", "vae"} <= set(checkpoint.components()) else 16
+
+
 class PipelineSettings(Settings):
     """The settings of a stock pipeline: any argument of its call that has a plain type."""
 
@@ -103,6 +108,11 @@ class PipelineSettings(Settings):
         return {name: getattr(self, name) for name in _SIDES if name in self.model_fields_set}
 
     @property
+    def crops_to_mask(self) -> bool:
+        """Whether the pipeline redraws only the part around the mask, and pastes that into the picture."""
+        return "padding_mask_crop" in self._arguments
+
+    @property
     def extent(self) -> Extent:
         width, height = (self._sides.get(name, _LEAST_USUAL_SIDE) for name in _SIDES)
         pixels = max([width * height, *areas_of(self._arguments).values()])
@@ -119,8 +129,15 @@ class PipelineSettings(Settings):
         return range(int(image["required"]), 2 if image.get("redrawn") else MAX_PICTURES + 1)
 
     def size_from_pictures(self, given: Given) -> Size:
-        zoom = UPSCALERS.get(given.checkpoint.pipeline, 1)
-        return given.pictures[0].width * zoom, given.pictures[0].height * zoom
+        """The first picture's shape: at the one side that is asked for, or else at its own size, within the limit."""
+        picture = given.pictures[0]
+        if "width" in given.names:
+            return self.width, max(1, round(picture.height * self.width / picture.width))
+        if "height" in given.names:
+            return max(1, round(picture.width * self.height / picture.height)), self.height
+        if zoom := UPSCALERS.get(given.checkpoint.pipeline):
+            return picture.width * zoom, picture.height * zoom
+        return size_within(picture, given.max_pixels)
 
     def check(self, given: Given) -> None:
         call = call_for(given)
@@ -182,7 +199,8 @@ class PipelineSettings(Settings):
         call = call_for(given)
         chosen = self.model_dump(exclude_unset=True, exclude_none=True)
         if given.pictures and call["image"].get("redrawn"):  # or some would make a square of it
-            chosen = {name: max(16, getattr(self, name) // 16 * 16) for name in _SIDES} | chosen
+            grid = _grid_of(given.checkpoint)
+            chosen = {name: max(16, getattr(self, name) // grid * grid) for name in _SIDES} | chosen
         if chosen.pop("seconds", None):
             chosen["num_frames"] = self.num_frames
         # Where the call lacks these, they are applied here, or say nothing.
@@ -201,7 +219,7 @@ class PipelineSettings(Settings):
 
     def scale_inputs(self, given: Given) -> Inputs:
         """The pictures within the operator's limit; or, where the output's size follows theirs, at the size for it."""
-        if "width" in call_for(given):
+        if "width" in call_for(given) and not self.crops_to_mask:  # for a crop, the picture has the mask's size
             sizes = [size_within(picture, given.max_pixels) for picture in given.pictures]
         else:
             zoom = UPSCALERS.get(given.checkpoint.pipeline, 1)

@@ -88,8 +88,9 @@ def check_call(given: Given) -> None:
     """Refuses a request's setting that only a request with other inputs could use. A default is for those that can."""
     calls = given.checkpoint.calls
     call = call_for(given)
-    if "strength" in given.names and not given.pictures and call.get("image", {}).get("redrawn"):
-        raise RequestError("strength needs an input image to start from", param="strength")
+    for name in ("strength", "denoising_start"):
+        if name in given.names and not given.pictures and call.get("image", {}).get("redrawn"):
+            raise RequestError(f"{name} needs an input image to start from", param=name)
     for name in sorted(given.names & given.checkpoint.call.keys() - call.keys() - {"width", "height"}):
         other = next(each for each in calls.values() if name in each)
         if "mask_image" in other and given.mask is None:

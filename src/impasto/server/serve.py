@@ -158,7 +158,8 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             engine, admission, names, frozenset(each.lower() for each in options.allowed_hosts), jobs, options.http
         )
         server = _Server(service, options, tls, middleware)
-        defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True)
+        is_stock = not engine.model.has_family  # whose pipeline chooses what is not set
+        defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True, exclude_unset=is_stock)
         pools = [spec.name for spec in config.groups if not spec.is_replica]
         layout = ", and ".join([config.parallel_config.describe(), *pools])
         _log_phases("Found the model after", phases)

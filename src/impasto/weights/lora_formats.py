@@ -154,6 +154,8 @@ def _by_layer(weights: dict[str, Tensor]) -> dict[tuple[str, str], dict[str, Ten
             raise AdapterError(f"has weights that would not be applied, such as {key!r:.200}")
         if parsed.role != "alpha" and not tensor.float().isfinite().all():  # an alpha is checked if it is used
             raise AdapterError(f"has weights for {parsed.layer!r:.200} that are not finite")
+        if "lora_magnitude_vector" in key:  # peft's are always the outputs', though a convolution's look like a row
+            tensor = tensor.flatten()
         if layers[parsed.component, parsed.layer].setdefault(parsed.role, tensor) is not tensor:
             raise AdapterError(f"has {key!r:.200} twice, under two names")
     return layers

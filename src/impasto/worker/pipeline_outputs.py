@@ -104,6 +104,8 @@ def _check_verdicts(fields: dict[str, Any]) -> None:
 
 def _levels(pixels: Any, is_clip: bool) -> np.ndarray:
     """The one picture or clip, from 0 to 255. Some pipelines return a clip without a batch around it."""
+    if isinstance(pixels, list) and isinstance(pixels[0], Image.Image):
+        return np.array(pixels[0].convert("RGB"))
     data = _finite(_array(pixels))
     if not (is_clip and data.ndim == 4):
         data = data[0]

@@ -89,7 +89,8 @@ class _Call:
     def progress_bar(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> Any:
         steps = len(iterable) if total is None and isinstance(iterable, Sized) else total
         if not self._has_bar:
-            if steps == 0 and "strength" in self.job.settings.model_fields_set:
+            settings = self.job.settings
+            if steps == 0 and (settings.inputs.references or "strength" in settings.model_fields_set):
                 raise RequestError("strength leaves no step to run; raise it, or num_inference_steps", param="strength")
             self._steps = self._steps_done + steps if steps else self._steps
         self.began_steps = self._has_bar = True
@@ -255,8 +256,12 @@ class PipelineRunner:
                 raise error
             case RequestError() | GenerationError():
                 done.failures[call.job.id] = error
-            case ValueError() | TypeError() | IndexError() if not call.began_steps:  # inputs are checked first
+            # A pipeline checks its inputs first.
+            case ValueError() | TypeError() | IndexError() | ZeroDivisionError() if not call.began_steps:
                 done.failures[call.job.id] = RequestError(f"the pipeline refused the settings: {one_line(error)}")
+            case RuntimeError() if self._guard(call.job).is_tiny:
+                problem = f"the size seems too small for this pipeline, which failed with {one_line(error)}"
+                done.failures[call.job.id] = RequestError(problem, param="size")
             case Exception():
                 logger.error("Job %s failed", call.job.id, exc_info=error)
                 done.failures[call.job.id] = GenerationError(one_line(error))
@@ -269,7 +274,8 @@ class PipelineRunner:
             raise RequestError("this pipeline needs a seed, or one generator for each output", param="generator")
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)  # which is the thread's own
-        arguments = settings.arguments | {"output_type": "np" if job.decode else "latent"}
+        decoded = "pil" if settings.crops_to_mask else "np"  # only into a PIL picture do pipelines paste the crop back
+        arguments = settings.arguments | {"output_type": decoded if job.decode else "latent"}
         call = self._arguments_of(settings)
         if "generator" in call:
             arguments["generator"] = generator_of(noise, self.device)

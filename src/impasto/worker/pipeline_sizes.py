@@ -12,6 +12,7 @@ from impasto.errors import RequestError
 # A pipeline may round a side to its grid: by less than this many pixels, or this share of the side.
 _ROUNDING_PIXELS = 64
 _ROUNDING_SHARE = 1 / 8
+_WIDEST_TOKEN = 32  # in pixels. Of a shorter side, a pipeline may be left with no latents
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class SizeGuard:
     settings: PipelineSettings
     max_pixels: int | None
     bins_sizes: bool  # it works at the nearest size that it was trained on, and may scale the result back
+
+    @property
+    def is_tiny(self) -> bool:
+        return any(length < _WIDEST_TOKEN for length in self.settings.asked_sides.values())
 
     def check_planned(self, width: int, height: int) -> None:
         """Checks the size of the noise to be drawn. Some pipelines give it in latents, so it may be less."""
