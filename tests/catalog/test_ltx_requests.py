@@ -164,6 +164,13 @@ def test_two_stages_cost_what_their_steps_do(checkpoint):
     assert forecast.latency - alone.latency == pytest.approx(8 * forecast.costs.step.seconds([first.estimate]))
 
 
+@pytest.mark.parametrize(("seconds", "kept"), [(5, None), (1, 1)])
+def test_seconds_that_the_frames_overrule_are_warned_of_and_not_reported(seconds, kept, checkpoint):
+    settings = job_of(checkpoint("ltx2"), dict(seconds=seconds, num_frames=25)).settings
+    assert (settings.frames_made, settings.seconds) == (25, kept)
+    assert any("seconds has no effect" in each for each in settings.warnings) == (kept is None)
+
+
 def opened_from_hub(repos, settings, home):
     """What each of these settings opens, and the files that were fetched."""
     hub = MockHub({repo: {"main": folder} for repo, folder in repos.items()})

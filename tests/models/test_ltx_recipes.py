@@ -24,7 +24,7 @@ from tests.support.families.ltx import NO_GUIDANCE
 from tests.support.loras import random_lora, save_lora
 from tests.support.original_layout import to_original
 from tests.support.rank import Rank
-from tests.support.requests import LONG_PROMPT, plain_request, sample_picture
+from tests.support.requests import LONG_PROMPT, as_file, plain_request, sample_picture
 from tests.support.selection import slow
 from tests.support.server import Server
 from tests.support.stock import Stock, assert_same_clip, assert_same_picture, levels_apart
@@ -304,6 +304,15 @@ def test_a_video_job_has_the_length_that_the_head_chose(checkpoint, stock, tmp_p
         )
     assert (job.num_frames, job.seconds) == (len(expected), f"{len(expected) / 24:.4g}")
     assert (longer.status_code, "--max-steps" in longer.text) == (400, True)
+
+
+def test_a_first_frame_of_a_usual_size_arrives_over_http(checkpoint, rank, tmp_path):
+    picture = sample_picture(size=(1280, 720))
+    settings = dict(CLIP, num_inference_steps=2)
+    with Server(checkpoint("ltx25"), "--dtype=float32", "--enforce-eager", "--video-store", tmp_path) as server:
+        fields = settings | dict(spatio_temporal_guidance_blocks=0)
+        answer = server.http.post("/v1/videos/sync", data=fields, files=dict(input_reference=as_file(picture)))
+    assert_same_clip(answer.content, rank("ltx25").one(**settings, pictures=[picture]), 24)
 
 
 def run_mixed(folder, settings):

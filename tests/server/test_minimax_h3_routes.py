@@ -58,6 +58,17 @@ def test_a_job_takes_mixed_references_in_one_field(server, from_references):
     assert_file_of(server.http.get(f"/v1/videos/{job['id']}/content").content, from_references)
 
 
+def test_reference_images_are_references_with_no_task_named(server, rank, checkpoint):
+    (expected,) = rank.outputs([CLIP | dict(pictures=[PICTURE], task="ref2va")])
+    answer = server.http.post("/v1/videos/sync", data=CLIP, files=dict(reference_images=as_file(PICTURE)))
+    assert_file_of(answer.content, expected)
+    settings = dict(CLIP)
+    prompt = dict(prompt=settings.pop("prompt"), multi_modal_data=dict(reference_images=[PICTURE]))
+    with Omni(checkpoint(FAMILY), dtype="float32", enforce_eager=True) as omni:
+        (output,) = omni.generate(prompt, **settings, output_type="pil")
+    assert_same_picture(np.asarray(output.images[0]), expected.data)
+
+
 def test_a_last_image_needs_no_first(server, rank):
     answer = server.http.post("/v1/videos/sync", data=CLIP, files=dict(last_image=as_file(PICTURE)))
     assert_file_of(answer.content, rank.outputs([CLIP | dict(pictures=[PICTURE], frame_indices=[-1])])[0])

@@ -165,7 +165,7 @@ def build_request(prompt: Any, options: Mapping[str, Any], kind: type[Settings] 
     control = _take_one("control_image", media, settings)
     videos = [read_video(each, "video", "video") for each in _videos(_take_one("video", media, settings))]
     mask_video = _take_mask_video(media, settings)
-    inputs = (*_pictures(media, settings, kind.places_keyframes()), voices)
+    inputs = (*_pictures(media, settings, kind), voices)
     return Request(
         parts["prompt"],
         settings,
@@ -227,7 +227,7 @@ def lora_fields(request: Any) -> dict[str, Any]:
 
 
 def _pictures(
-    media: dict[str, Any], settings: dict[str, Any], places_keyframes: bool
+    media: dict[str, Any], settings: dict[str, Any], kind: type[Settings]
 ) -> tuple[list[Image.Image], Image.Image | None]:
     """From `multi_modal_data`; or, in the older form of the call, from among the settings."""
 
@@ -242,6 +242,9 @@ def _pictures(
     first = read("image", "pil_image")
     references = read("reference_image", "reference_images")
     last = read("last_image")
+    if references and kind.task_of_references:
+        settings.setdefault("task", kind.task_of_references)
+    places_keyframes = kind.places_keyframes()
     if last and places_keyframes:
         settings |= merge_settings(settings, keyframe_settings(len(first)))
     elif last and not (first or references):

@@ -21,6 +21,7 @@ from impasto.catalog.model import Model
 from impasto.catalog.pipeline_calls import check_call
 from impasto.catalog.samplers import first_rise
 from impasto.catalog.settings import Settings
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.engine import EngineConfig
 from impasto.errors import RequestError, describe_invalid
 from impasto.request import Request
@@ -201,9 +202,17 @@ def _scaled_inputs(settings: Settings, given: Given) -> Inputs:
 
 def _with_warnings(settings: Settings, asked: dict[str, Any], given: Given) -> Settings:
     warnings = (*settings.warnings, *_unused_guidance_name(settings, asked), *settings.guidance_warnings(given))
+    if isinstance(settings, ClipSettings) and "num_frames" in given.names and _misses_its_seconds(settings):
+        warnings += (f"seconds has no effect beside num_frames: the clip has {settings.frames_made} frames",)
+        settings = settings.derive(seconds=None)
     if rise := first_rise(settings.sigmas or ()):
         warnings += (f"sigmas usually descend, but {rise}, so that step adds noise",)
     return settings.derive(_warnings=warnings)
+
+
+def _misses_its_seconds(settings: ClipSettings) -> bool:
+    """Whether the clip is further from `seconds` than the rounding of its frames explains."""
+    return settings.seconds is not None and abs(settings.seconds - settings.frames_made / settings.fps) >= 1
 
 
 def _unused_guidance_name(settings: Settings, asked: dict[str, Any]) -> Iterator[str]:

@@ -105,6 +105,7 @@ class Settings(BaseModel):
     aliases: ClassVar[dict[str, str]] = {}  # other names of settings
     voice_counts: ClassVar[range] = range(1)
     video_counts: ClassVar[range] = range(1)  # that it reads as references
+    task_of_references: ClassVar[str | None] = None  # the `task` that `reference_images` imply, if the model has tasks
     cfg_scale_name: ClassVar[str] = "guidance_scale"  # the setting that turns the negative branch on
     guidance_counts_from_zero: ClassVar[bool] = False  # so its scale is one less than the same guidance in most models
     takes_mask: ClassVar[bool] = False

@@ -86,3 +86,10 @@ class Outline(Image.Image):
 
     def tobytes(self, *_: Any, **__: Any) -> bytes:
         return b""
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """One black value, for every pixel. Pillow's own would have numpy read past the end of `tobytes`."""
+        bands = len(self.getbands())
+        shape = (self.height, self.width, bands) if bands > 1 else (self.height, self.width)
+        return dict(version=3, typestr="|u1", shape=shape, strides=(0,) * len(shape), data=bytes(1))

@@ -22,7 +22,7 @@ from impasto.errors import RequestError
 from impasto.media.images import ImageFormat, image_encoding_bytes
 from impasto.request import Output, Request, Result, merge_settings, parse_size
 from impasto.server.bodies.forms import validated
-from impasto.server.bodies.uploads import Uploads, take_uploads
+from impasto.server.bodies.uploads import REFERENCE_FIELDS, Uploads, take_uploads
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.footprint import encoding_bytes, input_bytes, output_bytes
 from impasto.server.guards.limits import check_limits
@@ -174,6 +174,8 @@ class Service:
         folder = self.options.allowed_local_media_path
         kind = self.engine.model.family.settings
         most_videos = max(1, *kind.video_counts)
+        if kind.task_of_references and any(map(fields.get, REFERENCE_FIELDS)):
+            fields.setdefault("task", kind.task_of_references)
         return await take_uploads(
             fields, self.allowed_hosts, most, self.admission.reserve, folder, most_videos, kind.places_keyframes()
         )

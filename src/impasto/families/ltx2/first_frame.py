@@ -7,11 +7,14 @@ import numpy as np
 from PIL import Image
 
 from impasto.errors import RequestError, one_line
+from impasto.media.deferred_pictures import Outline
 
 
 def as_compressed_frame(picture: Image.Image, crf: int) -> Image.Image:
     """The picture after H.264, whose artefacts the model saw in training. An odd side loses its last line."""
     width, height = (side - side % 2 for side in picture.size)
+    if isinstance(picture, Outline):
+        return picture.resize((width, height))  # which counts the memory that its copies take
     file = io.BytesIO()
     try:
         frame = av.VideoFrame.from_ndarray(np.array(picture)[:height, :width], format="rgb24")

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, opaque
-from impasto.catalog.samplers import Sigmas, check_gaps, first_rise, predictions_for, sampler_of
+from impasto.catalog.samplers import Sigmas, check_gaps, first_rise, one_or_more, predictions_for, sampler_of
 from impasto.catalog.settings import FrameRate, Phase, Scale, Share, Side, Steps
 from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.ceilings import MAX_FRAMES
@@ -36,7 +36,7 @@ _VLLM_OMNI_NAMES = {
     "v2a_guidance_scale": "audio_modality_scale",
 }
 
-_Blocks = Annotated[list[NonNegativeInt], BeforeValidator(lambda given: [given] if isinstance(given, int) else given)]
+_Blocks = Annotated[list[NonNegativeInt], BeforeValidator(one_or_more)]
 _Seconds = Annotated[float, Field(ge=0.25)]
 
 

@@ -81,6 +81,7 @@ class H3Settings(ClipSettings):
     read_by_vllm_omni = _READ_BY_VLLM_OMNI
     voice_counts = range(4)
     video_counts = range(4)
+    task_of_references = "ref2va"
 
     height: Side = 768
     width: Side = 1344
@@ -244,7 +245,8 @@ class H3Settings(ClipSettings):
         kinds = _kinds(given.pictures, given.videos, given.voices)
         for name, own_task in (("frame_indices", "fl2va"), ("reference_order", "ref2va")):
             if getattr(self, name) is not None and task != own_task:
-                raise RequestError(f"{name} belongs to the task {own_task}, and the task is {task}", param=name)
+                what = f"{name}, which a last_image implies," if name == "frame_indices" else name
+                raise RequestError(f"{what} belongs to the task {own_task}, and the task is {task}", param=name)
         if task == "t2va" and kinds:
             raise RequestError("the task t2va takes no image, video or audio", param="task")
         if task == "fl2va":

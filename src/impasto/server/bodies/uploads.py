@@ -26,8 +26,8 @@ from impasto.server.bodies.local_files import is_file_url, read_local_file
 
 # The names that OpenAI's and vLLM-Omni's clients use, in the order that the pictures are taken.
 _PICTURE_FIELDS = ("image", "images", "url", "input_reference", "input_references", "image_reference")
-_REFERENCE_FIELDS = ("reference_image", "reference_images")
-_LATER_FIELDS = (*_REFERENCE_FIELDS, "last_image")
+REFERENCE_FIELDS = ("reference_image", "reference_images")
+_LATER_FIELDS = (*REFERENCE_FIELDS, "last_image")
 _MASK_FIELDS = ("mask", "mask_image")
 _VOICE_FIELDS = ("audio", "audio_reference")
 _CONTROL_FIELDS = ("control_image",)
@@ -188,7 +188,7 @@ def _place_keyframes(pictures: list[tuple[str, bytes]], fields: dict[str, Any]) 
     if "last_image" in names:
         implied = keyframe_settings(sum(name in _PICTURE_FIELDS for name in names))
         fields |= merge_settings({"frame_indices": fields.get("frame_indices")}, implied)
-    pictures.sort(key=lambda picture: picture[0] not in _REFERENCE_FIELDS)
+    pictures.sort(key=lambda picture: picture[0] not in REFERENCE_FIELDS)
 
 
 def _check_counts(files: dict[str, list[tuple[str, Any]]], most: int, most_videos: int) -> None:
