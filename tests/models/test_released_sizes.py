@@ -16,7 +16,6 @@ from benchmarks.random_stock import RandomStock, random_pipeline
 from benchmarks.released import REQUESTS
 from impasto.parallel import mesh
 from impasto.parallel.group import Group, SequenceGroup
-from tests.support.families.ltx import NO_GUIDANCE
 from tests.support.rank import Rank
 from tests.support.released import RELEASED, FakeCuda, silence_streams, write_released
 from tests.support.requests import plain_request
@@ -77,17 +76,18 @@ def one_step(folder, request, layout, rank_index):
     assert pixels.shape[-2:] == (request["height"], request["width"])
 
 
-def count_graphs(folder, sides):
+def count_graphs(folder, sides, request):
     """Dynamo traces the blocks, whole or not at all; no kernel is built."""
     silence_streams()
     torch.compiler.reset()
     (counters := torch._dynamo.utils.counters).clear()
     with FakeCuda():
         rank = Rank(folder, True, torch.device("cuda", 0), **FAKE)
-        jobs = [rank.job("only", "a cat", 0, height=side, width=side) for side in sides]
-        batches = [rank.family.denoiser.branches(rank.prepared(job)) for job in jobs]
+        on_grid = [side - side % rank.model.token_side for side in sides]
+        jobs = [rank.job("only", "a cat", 0, height=side, width=side, **request) for side in on_grid]
         counts = []
         with torch.compiler.set_stance(force_backend="eager"):
+            batches = [rank.family.denoiser.branches(rank.prepared(job)) for job in jobs]
             for rows in (*batches, [row for batch in batches for row in batch]):
                 rank.family.denoiser(rows, SequenceGroup())
                 counts.append(counters["stats"]["unique_graphs"])
@@ -124,13 +124,19 @@ RUNS = sorted({*zip(RELEASED, cycle(LAYOUTS)), *product(["qwen-image", "wan22"],
 @pytest.mark.parametrize(("family", "layout"), slow_except(RUNS, ("qwen-image", "tensor")))
 def test_a_full_sized_request_runs_at_released_widths(family, layout, released, process):
     request = RELEASED[family][1] | {name: plain_request(family).get(name, [])[:1] for name in ("pictures", "voices")}
-    process.run(one_step, released(family, True), request, LAYOUTS[layout], 7 if layout == "sequence" else 0)
+    recipe = dict(model_class_name="LTX2DistilledTwoStagePipeline") if request.get("two_stage") else {}
+    process.run(one_step, released(family, True), request, LAYOUTS[layout] | recipe, 7 if layout == "sequence" else 0)
 
 
 @pytest.mark.parametrize("family", REQUESTS)
 @pytest.mark.slow
 def test_at_released_widths_no_graph_breaks_and_no_size_compiles_again(family, released, process):
-    ((first, *later),) = process.run(count_graphs, released(family, True), [1024, 512, 1328])
+    needs = {name: value for name, value in RELEASED[family][1].items() if name == "text_encoder_out_layers"}
+    if family == "flux1-fill":
+        needs = {name: plain_request(family)[name] for name in ("pictures", "mask")}
+    if family == "ltx25":
+        needs = dict(num_frames=121)  # which its duration head would read off a tensor
+    ((first, *later),) = process.run(count_graphs, released(family, True), [1024, 512, 1328], needs)
     assert later == [first] * 3
     assert first >= 2
 
@@ -155,8 +161,7 @@ def test_hunyuans_eighty_billion_weights_fit_eight_cards_by_their_experts(axis, 
 
 @pytest.mark.parametrize("family", slow_except(REQUESTS, "z-image"))
 def test_the_benchmarks_stock_pipeline_has_our_random_weights(family, checkpoint):
-    # Stock guides a distilled LTX-2.5 unless it is told not to, and has MiniMax-H3's keyframes among its latents.
-    changes = {"ltx25": NO_GUIDANCE, "minimax-h3": dict(pictures=[])}.get(family, {})
+    changes = dict(pictures=[]) if family == "minimax-h3" else {}  # stock has the keyframes among its latents
     request, stock = plain_request(family, **changes), Stock(checkpoint(family))
     stock.pipe = random_pipeline(checkpoint(family), torch.float32, torch.device("cpu"))
     ours = Rank(checkpoint(family), diffusion_load_format="dummy").one(**request, decode=False)

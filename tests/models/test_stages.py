@@ -75,7 +75,9 @@ def test_no_stage_reads_anothers_weights(family, rank):
     read = {stage: tensors_read(rank(family), stage) for stage in Stage}
     components = {stage: {component for component, _ in tensors} for stage, tensors in read.items()}
     transformers = {"transformer", "transformer_2", "transformer_ref"}
-    assert {"transformer"} <= components[Stage.DENOISE] <= transformers
+    for_second_stage = {"latent_upsampler", "vae"} if family == "ltx25" else set()
+    assert {"transformer"} <= components[Stage.DENOISE] <= transformers | for_second_stage
+    assert {key for part, key in read[Stage.DENOISE] if part == "vae"} <= {"latents_mean", "latents_std"}
     assert {"vae"} <= components[Stage.DECODE] <= {"vae", "audio_vae", "sound_vae", "vocoder"}
     assert not components[Stage.ENCODE] & {*transformers, "vocoder"}
     for stage, other in [(Stage.ENCODE, Stage.DECODE), (Stage.DECODE, Stage.ENCODE)]:

@@ -74,7 +74,10 @@ def test_every_family_gets_a_plan_that_counts_its_weights(pipeline, checkpoint):
     loaded = set(Rank(folder).family.state_dict(keep_vars=True).values())  # its buffers take memory too
     whole = Forecast(census, work, H100, build_config(offload_modulation=False)).weight_bytes()
     assert whole == sum(tensor.nbytes for tensor in loaded)
-    on_host = census.modulation_bytes if pipeline.startswith("QwenImage") else 0
+    by_time_alone = (
+        pipeline.startswith(("QwenImage", "MiniMaxH3", "HunyuanVideo")) and pipeline != "QwenImage21Pipeline"
+    )
+    on_host = census.modulation_bytes if by_time_alone else 0
     assert Forecast(census, work, H100, build_config()).weight_bytes() == pytest.approx(whole - on_host)
     if branches := dict(DreamIDOmni=4, LTX2Pipeline=3).get(pipeline):  # this LTX-2 has no branch that perturbs
         assert work.branches == branches

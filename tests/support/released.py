@@ -163,6 +163,9 @@ class FakeCuda(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:  # choosing a kernel would ask the driver
             with self._fake:
                 return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+        if func is torch.where and args[0].is_cuda:  # which makes tensors of plain numbers, on that device
+            with self._fake:
+                return func(*args, **kwargs)
         is_upload = func in (torch.tensor, torch.Tensor.to) and not getattr(args[0], "is_cuda", False)
         self.uploads += is_upload
         if func is torch.linalg.solve and args[0].is_cuda:

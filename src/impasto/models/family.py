@@ -95,6 +95,7 @@ class State(Trajectory, Generic[S]):
     references: Tensor | None = None  # the latents of the input pictures
     revised_prompt: str | None = None
     cache: StepCache | None = None
+    times: Tensor | None = None  # of every step, for a network that is told others than the scheduler's
     # The modulation of some steps, by the first of them and the first condition that has this bias.
     tables: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 

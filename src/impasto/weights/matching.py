@@ -90,7 +90,9 @@ def _own_layout(shapes: Shapes, stored: Weights, naming: Naming) -> Layout:
     # A tied vocabulary or an output layer lies beside those parts.
     beside = {name: name for name in shapes if not name.startswith(tuple(naming.movable))}
     beside |= {name: others[0] for name in shapes if name not in layout and (others := naming.other_names(name))}
-    return by_endings(beside, stored) | layout
+    layout = by_endings(beside, stored) | layout
+    tied = {name: layout[other] for name in shapes for other in naming.other_names(name) if other in layout}
+    return tied | layout
 
 
 def _fitted(found: Found, shape: tuple[int, ...]) -> Stored:

@@ -98,6 +98,9 @@ def _call(pipe, pictures, two_stage=False, upsampler=None, distilled_lora=None, 
 
 _REQUEST = dict(num_inference_steps=4, height=64, width=96, num_frames=9, max_sequence_length=128)
 _REQUEST |= dict(negative_prompt="blurry, low quality", guidance_scale=4.0, spatio_temporal_guidance_blocks=[1])
+# Stock's defaults, which are not ours for a distilled checkpoint.
+_REQUEST |= dict(stg_scale=1.0, modality_scale=3.0, guidance_rescale=0.7)
+_REQUEST |= dict(audio_guidance_scale=7.0, audio_stg_scale=1.0, audio_modality_scale=3.0, audio_guidance_rescale=0.7)
 VARIANTS = {"ltx25": Family("LTX2Pipeline", ltx25, _REQUEST, pictures=1, token_side=32, write=_write)}
 STOCK_CALLS = {"LTX2Pipeline": _call}
 

@@ -87,6 +87,7 @@ class H3Denoiser(Denoiser[H3Settings]):
         )
         state = self.new_state(settings, noise, latents, [condition], len(parts[0]))
         state.latents[0, len(parts[0]) :] *= self._gain(settings, state.sigma)
+        state.times = to_device(torch.tensor(self._times(state)), self.device)  # now, so that no step uploads
         return state
 
     def branches(self, state: State[H3Settings]) -> list[Branch]:
@@ -114,22 +115,27 @@ class H3Denoiser(Denoiser[H3Settings]):
             latents, state.revised_prompt, sound[:, : self.sound_channels] / self._gain(state.settings, 0.0)
         )
 
+    def _times(self, state: State[H3Settings]) -> list[tuple[float, ...]]:
+        """For each step, the times of the video, the sound, the given video and the given sound."""
+        return [
+            (1 - sigma, 1 - sigma / self._gain(state.settings, sigma), max(1 - sigma, _GIVEN_TIME), 1.0)
+            for sigma in state.sigmas[:-1]
+        ]
+
     def _table(self, state: State[H3Settings], first_step: int, bias: Tensor | None) -> Tensor:
-        """The modulation of the steps from this one on, for the times of the video, the sound and what is given."""
+        """The modulation of the steps from this one on."""
         if (first_step, 0) not in state.tables:
             modulation: Any = self.networks[self._network(state.settings)].modulation
-            times = [
-                (1 - sigma, 1 - sigma / self._gain(state.settings, sigma), max(1 - sigma, _GIVEN_TIME), 1.0)
-                for sigma in state.sigmas[:-1][first_step : first_step + STEPS_AT_ONCE]
-            ]
+            steps = slice(first_step, first_step + STEPS_AT_ONCE)
             loras = changing(self.adapters, state.settings.loras, modulation)
 
-            def compute(own_times: list[tuple[float, ...]]) -> Tensor:
+            def compute(_times: list[tuple[float, ...]]) -> Tensor:
+                assert state.times is not None
                 with self.adapters.applied(loras):
-                    return modulation(to_device(torch.tensor(own_times), self.device))
+                    return modulation(state.times[steps])
 
             with modulation.cached.under(loras):
-                state.tables = {(first_step, 0): modulation.cached(compute, times)}
+                state.tables = {(first_step, 0): modulation.cached(compute, self._times(state)[steps])}
         return state.tables[first_step, 0]
 
     def _rope_tables(self, settings: H3Settings, encoded: Encoded) -> list[Tensor]:
