@@ -139,9 +139,8 @@ def test_a_size_may_be_rounded_or_binned_but_not_replaced(resolve):
 HARMLESS = {
     "ar_step", "causal_block_size", "condition_num_frames", "decode_chunk_size", "edit_cooldown_steps",
     "edit_warmup_steps", "frame_index", "jump_length", "mixed_precision_first_steps", "mixed_precision_last_steps",
-    "motion_encode_batch_size", "num_ar_conditional_frames", "num_ar_latent_conditional_frames",
-    "num_latent_conditional_frames", "num_temporal_reasoning_steps", "prev_segment_conditioning_frames",
-    "spatial_patch_size", "temporal_patch_size", "tiles_batch_size", "vae_batch_size", "zero_steps",
+    "num_conditional_frames", "num_first_chunk_conditional_frames", "num_latent_conditional_frames",
+    "num_temporal_reasoning_steps", "spatial_patch_size", "temporal_patch_size", "vae_batch_size", "zero_steps",
 }  # fmt: skip
 
 

@@ -17,17 +17,18 @@ CLIP_ALIASES = {"video_length": "num_frames", "frames": "num_frames", "frame_rat
 
 # Arguments that set the size of a picture that is made or read, with the power that turns each into pixels.
 AREAS = {
-    "max_area": 1,
+    **dict.fromkeys(("max_area", "min_generation_area"), 1),
     **dict.fromkeys(("output_resolution", "processing_resolution", "max_input_image_size", "frame_size"), 2),
     **dict.fromkeys(("resolution", "upsampling_height", "upsampling_width"), 2),
 }
 DURATIONS = ("min_seconds", "max_seconds")  # of a clip whose length the model chooses
 
 _MAX_TEXT_TOKENS = 2048  # a prompt is padded to its length, and attention grows with the square of that
+_MAX_WRITTEN_TOKENS = 8192  # of a prompt upsampler's caption
 _TEXT_LENGTHS = ("max_sequence_length", "tokenizer_max_length", "prompt_max_new_tokens")
 _CHUNK_LENGTHS = (
     "base_num_frames", "num_frames_per_chunk", "num_latent_frames_per_chunk", "segment_frame_length",
-    "latent_window_size",
+    "latent_window_size", "num_video_frames_per_chunk",
 )  # fmt: skip
 _REPEATS = (
     "ensemble_size", "num_prompts_per_image", "prompt_reps", "jump_n_sample", "max_iter_to_alter", "parallel",
@@ -35,6 +36,7 @@ _REPEATS = (
 )  # fmt: skip
 CEILINGS = {
     **dict.fromkeys(_TEXT_LENGTHS, _MAX_TEXT_TOKENS),
+    "max_new_tokens": _MAX_WRITTEN_TOKENS,
     **dict.fromkeys(_CHUNK_LENGTHS, MAX_FRAMES),
     **dict.fromkeys(_REPEATS, MAX_OUTPUTS),
 }
