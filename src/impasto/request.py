@@ -77,9 +77,7 @@ class Request:
     voices: Sequence[Sound] = ()  # mono, at VOICE_RATE
     previews: int = 0  # of each output, spread over its steps; there are fewer where the steps are too few
     control: Image.Image | None = None  # for a ControlNet
-    video: InputVideo | None = (
-        None  # to start from, in place of noise; or the first reference, for a model that reads videos
-    )
+    video: InputVideo | None = None  # to start from; or the first reference, for a model that reads videos
     droppable: frozenset[str] = frozenset()  # settings in vLLM-Omni's own form, which may be set aside by default
     later_videos: Sequence[InputVideo] = ()  # the references after `video`
     mask_video: InputVideo | None = None  # a mask for each frame of `video`: white where that may change

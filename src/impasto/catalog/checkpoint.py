@@ -173,6 +173,11 @@ class Checkpoint:
     def _own_folder(self, component: str) -> Source | None:
         return self.replaced[component].folder if component in self.replaced else None
 
+    @property
+    def has_turbo_blocks(self) -> bool:
+        """Whether a modular index names a Turbo's blocks, by themselves or as its pipeline's own."""
+        return "Turbo" in str(self.read(INDEX).get("_blocks_class_name") or self.pipeline)
+
     def _own_config(self, component: str) -> Mapping[str, Any] | None:
         return self.replaced[component].config if component in self.replaced else self.implied.get(component)
 

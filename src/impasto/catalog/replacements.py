@@ -54,7 +54,7 @@ def with_replacements(checkpoint: Checkpoint, family: FamilySpec, config: Engine
 
 
 def _replacement(component: str, whole: str | None, weights: str | None) -> Replacement:
-    source = _locate(component, whole) if whole else None
+    source = locate(component, whole) if whole else None
     if not has_weights(component):
         if source is None or source.is_file or weights:
             raise ConfigError(f"the {component} has no weights, so give its folder with component_paths.{component}")
@@ -62,10 +62,10 @@ def _replacement(component: str, whole: str | None, weights: str | None) -> Repl
     folder = source if source and config_name(component) in source.file_names() else None
     if source and weights and folder is None:
         raise ConfigError(f"the weights of the {component} are given twice, as {whole!r} and as {weights!r}")
-    return Replacement(folder, _locate(component, weights) if weights else source)
+    return Replacement(folder, locate(component, weights) if weights else source)
 
 
-def _locate(component: str, given: str) -> Source:
+def locate(component: str, given: str) -> Source:
     """Where a component is. A folder with a subfolder of the component's name stands for that subfolder."""
     try:
         source = find_source(given)

@@ -7,7 +7,8 @@ from PIL import Image
 from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
-from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque, sides_for
+from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
+from impasto.catalog.pipeline import size_within
 from impasto.catalog.settings import Scale, Steps, too_many_pixels
 from impasto.errors import RequestError
 from impasto.families.flux1.settings import Flux1Settings
@@ -19,10 +20,8 @@ _KONTEXT_SIZES = tuple(zip(_KONTEXT_SIDES, reversed(_KONTEXT_SIDES), strict=True
 
 def _within_limit(picture: Image.Image, given: Given) -> Image.Image:
     """The picture, opaque and with no more pixels than the operator allows."""
-    if given.max_pixels is None or picture.width * picture.height <= given.max_pixels:
-        return opaque(picture)
-    width, height = (max(1, int(side)) for side in sides_for(picture, given.max_pixels))
-    return opaque(picture).resize((width, height), Image.Resampling.LANCZOS)
+    size = size_within(picture, given.max_pixels)
+    return opaque(picture) if size == picture.size else opaque(picture).resize(size, Image.Resampling.LANCZOS)
 
 
 class KontextSettings(Flux1Settings):

@@ -5,7 +5,7 @@ from impasto.catalog.checkpoint import Checkpoint, Facts
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.releases import UNDISTILLED, Release
 from impasto.families.krea2 import original_names
-from impasto.families.krea2.settings import TURBO_DEFAULTS, Krea2Settings, has_turbo_blocks
+from impasto.families.krea2.settings import TURBO_DEFAULTS, Krea2Settings
 
 
 class _Krea2Architecture(Architecture):
@@ -14,7 +14,7 @@ class _Krea2Architecture(Architecture):
     def facts_of_checkpoint(self, checkpoint: Checkpoint) -> Facts:
         facts = super().facts_of_checkpoint(checkpoint)
         if checkpoint.is_modular and checkpoint.denoiser not in checkpoint.replaced:
-            facts["turbo_blocks"] = has_turbo_blocks(checkpoint)
+            facts["turbo_blocks"] = checkpoint.has_turbo_blocks
         return facts
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from impasto.models.family import Branch, time_owners, times_of
 from impasto.models.layers import GroupedInputs, modulate, swiglu
 from impasto.models.loader import Loader
+from impasto.models.plain_block import PlainBlock
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import QueryKeyValue, Source
+from impasto.parallel.attention import QueryKeyValue
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tensor import TensorSplit
 
@@ -49,23 +50,15 @@ class Layers(nn.Module):
         return tokens + table[rows, _MLP_GATE] * self.mlp(_modulated(self.mlp_norm(tokens), table, rows, _MLP_SCALE))
 
 
-class Block(nn.Module):
+class Block(PlainBlock):
     """One block. It adds offsets of its own to the modulation that all blocks share."""
 
     def __init__(self, loader: Loader, stock: Any) -> None:
-        super().__init__()
-        self.layers = Layers(loader.split, stock)
+        super().__init__(Layers(loader.split, stock), loader.attention)
         self.offsets = stock.scale_shift_table
-        self.attention = loader.attention
 
-    def forward(self, tokens: Tokens, modulation: Tensor) -> Tokens:
-        table = modulation + self.offsets
-        layers = self.layers
-        arguments = layers, tokens.values, table, tokens.rows, tokens.rope
-        (attended,) = self.attention(layers.inputs.heads, Source(Layers.before_attention, arguments, tokens.layout))
-        run = self.attention.regions.run
-        values = run(Layers.after_attention, layers, tokens.values, attended, table, tokens.rows, owners=tokens.owners)
-        return tokens.holding(values)
+    def forward(self, tokens: Tokens, table: Tensor) -> Tokens:
+        return super().forward(tokens, table + self.offsets)
 
 
 class Transformer(nn.Module):

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from impasto.catalog.checkpoint import INDEX, Checkpoint
+from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given
 from impasto.catalog.settings import Scale, Steps
 from impasto.catalog.settings_kinds import CanvasSettings
@@ -13,14 +13,9 @@ from impasto.catalog.settings_kinds import CanvasSettings
 TURBO_DEFAULTS: dict[str, Any] = dict(num_inference_steps=8, guidance_scale=0.0)
 
 
-def has_turbo_blocks(checkpoint: Checkpoint) -> bool:
-    """Whether a modular index names Turbo's blocks, by themselves or as its pipeline's own."""
-    return "Turbo" in str(checkpoint.read(INDEX).get("_blocks_class_name") or checkpoint.pipeline)
-
-
 def is_turbo(checkpoint: Checkpoint) -> bool:
     if checkpoint.distilled is None and checkpoint.is_modular:
-        return has_turbo_blocks(checkpoint)
+        return checkpoint.has_turbo_blocks
     return checkpoint.is_distilled
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from impasto.catalog.checkpoint import INDEX, Checkpoint, Replacement
 from impasto.catalog.headers import read_header
 from impasto.catalog.releases import sounds_distilled, words_of
+from impasto.catalog.replacements import locate
 from impasto.catalog.sources import Source, find_source
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, ConfigError
@@ -72,9 +73,8 @@ def with_extras(checkpoint: Checkpoint, config: EngineConfig) -> Checkpoint:
                 raise ConfigError(f"component_paths.{name} cannot be none, since {config.model_class_name} needs it")
             checkpoint = replace(checkpoint, left_out=checkpoint.left_out | {name})
         elif name in config.replaced_components:
-            whole, weights = (
-                _located(name, paths.get(name)) for paths in (config.component_paths, config.weights_paths)
-            )
+            given = config.component_paths, config.weights_paths
+            whole, weights = (locate(name, paths[name]) if name in paths else None for paths in given)
             checkpoint = _with_part(checkpoint, name, whole or _own_folder(checkpoint, name), weights)
         elif is_needed:
             checkpoint = _with_part(checkpoint, name, _own_folder(checkpoint, name) or _makers_file(checkpoint, name))
@@ -158,21 +158,6 @@ def _makers_file(checkpoint: Checkpoint, name: str) -> Source:
         raise CheckpointError(
             f"two stages need a {name}, and {error}; give one with --component-paths.{name}"
         ) from None
-
-
-def _located(name: str, given: str | None) -> Source | None:
-    """Where a setting says that a part is. A folder with a subfolder of the part's name stands for that."""
-    if given is None:
-        return None
-    try:
-        source = find_source(given)
-    except CheckpointError as error:
-        raise CheckpointError(f"for the {name}, {error}") from None
-    if source.is_file:
-        return source
-    folder = source.child(name) if source.child(name).file_names() else source
-    folder.fetch_small_files()
-    return folder
 
 
 def _with_part(checkpoint: Checkpoint, name: str, whole: Source | None, weights: Source | None = None) -> Checkpoint:

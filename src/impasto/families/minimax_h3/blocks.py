@@ -12,9 +12,10 @@ from impasto.models.family import Branch, Condition
 from impasto.models.layers import AttentionInputs, modulate, swiglu
 from impasto.models.loader import Loader
 from impasto.models.modulation import Modulation, TimeEmbedding
+from impasto.models.plain_block import PlainBlock
 from impasto.models.rope import rotate
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import QueryKeyValue, Source
+from impasto.parallel.attention import QueryKeyValue
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tensor import TensorSplit, unfuse
 
@@ -132,21 +133,6 @@ def _rotate_start(features: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([rotate(features[..., :turning], rope, halves=True), features[..., turning:]], dim=-1)
 
 
-class Block(nn.Module):
-    def __init__(self, stock: Any, loader: Loader) -> None:
-        super().__init__()
-        self.layers = Layers(loader.split, stock)
-        self.attention = loader.attention
-
-    def forward(self, tokens: Tokens, table: Tensor) -> Tokens:
-        layers = self.layers
-        arguments = (layers, tokens.values, table, tokens.rows, tokens.rope)
-        (attended,) = self.attention(layers.inputs.heads, Source(Layers.before_attention, arguments, tokens.layout))
-        run = self.attention.regions.run
-        values = run(Layers.after_attention, layers, tokens.values, attended, table, tokens.rows, owners=tokens.owners)
-        return tokens.holding(values)
-
-
 class Transformer(nn.Module):
     """MiniMax-H3's transformer, over a batch of packed rows. Its first and last projections are in float32."""
 
@@ -157,7 +143,9 @@ class Transformer(nn.Module):
         self.modulation = KindModulation(stock, loader.dtype)
         self.embed_video = stock.proj_in
         self.embed_sound = stock.audio_proj_in
-        self.blocks = nn.ModuleList(Block(block, loader) for block in stock.transformer_blocks)
+        self.blocks = nn.ModuleList(
+            PlainBlock(Layers(loader.split, block), loader.attention) for block in stock.transformer_blocks
+        )
         self.final_norm = stock.norm_out.norm
         self.project_video = stock.proj_out
         self.project_sound = stock.audio_proj_out

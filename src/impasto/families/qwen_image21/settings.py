@@ -21,14 +21,10 @@ TURBO_STEPS = len(_TURBO_SIGMAS)
 _SIGMAS: TypeAdapter[list[float]] = TypeAdapter(Sigmas)
 
 
-def _has_turbo_blocks(checkpoint: Checkpoint) -> bool:
-    return "Turbo" in (checkpoint.read(INDEX).get("_blocks_class_name") or checkpoint.pipeline)
-
-
 def sample_sigmas(checkpoint: Checkpoint) -> list[float] | None:
     """The noise levels that the checkpoint was distilled for, where its pipeline reads them from its index."""
     levels = checkpoint.read(INDEX).get("sample_sigmas")
-    if levels is None or (checkpoint.is_modular and not _has_turbo_blocks(checkpoint)):
+    if levels is None or (checkpoint.is_modular and not checkpoint.has_turbo_blocks):
         return None
     try:
         return _SIGMAS.validate_python(levels)
@@ -109,7 +105,7 @@ class QwenImage21Settings(TrueCfgSettings):
         elif checkpoint.distilled:  # Turbo's weights in the base model's folder, whose scheduler would shift sigmas
             timesteps = [sigma * FULL_NOISE for sigma in _TURBO_SIGMAS]
             settings = self.derive(timesteps=timesteps, num_inference_steps=TURBO_STEPS)
-        elif _has_turbo_blocks(checkpoint) and "num_inference_steps" not in self.model_fields_set:
+        elif checkpoint.has_turbo_blocks and "num_inference_steps" not in self.model_fields_set:
             return self.derive(num_inference_steps=TURBO_STEPS)
         else:
             return self
