@@ -213,7 +213,7 @@ def test_a_store_of_version_1_opens_and_a_newer_one_is_refused_untouched(tmp_pat
     with pytest.raises(ConfigError, match="another server"):
         JobStore(tmp_path, "wan", "127.0.0.1:1")
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
     before = (tmp_path / "jobs.sqlite").read_bytes()
     with pytest.raises(ConfigError, match="a newer Impasto wrote it"):
         JobStore(tmp_path, "wan", "127.0.0.1:2")

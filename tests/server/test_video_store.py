@@ -165,7 +165,7 @@ def test_a_deleted_lock_is_taken_again_so_no_other_server_adopts_the_jobs(front,
 
 @pytest.mark.parametrize(
     ("offset", "data", "reason"),
-    [(18, b"\x03", "readonly"), (63, b"\x03", "a newer Impasto wrote it, in version 3")],
+    [(18, b"\x03", "readonly"), (63, b"\x04", "a newer Impasto wrote it, in version 4")],
     ids=["read-only", "later version"],
 )
 def test_a_store_that_must_not_be_written_shows_and_is_left_alone(offset, data, reason, front, file):

@@ -1,9 +1,10 @@
-"""The store that the release with version 1 wrote, and its way to version 2."""
+"""The stores that the releases with versions 1 and 2 wrote, and their way to version 3."""
 
 import json
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,11 @@ import pytest
 from impasto.errors import ConfigError
 from impasto.server.job_store import JobStore
 from impasto.server.stored_jobs.attempts import Attempts
-from tests.support.stored_jobs import VERSION_1, VERSION_1_MODEL, copy_of_version_1, sql
+from tests.support.stored_jobs import VERSION_1, VERSION_1_MODEL, VERSION_2, sql
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+STORES = {1: VERSION_1, 2: VERSION_2}
 
 
 def contents(folder):
@@ -26,10 +29,15 @@ def contents(folder):
     return jobs, sql(folder, "SELECT * FROM inputs ORDER BY job, kind, position"), clips
 
 
+@pytest.fixture(params=STORES)
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def before(tmp_path):
-    copy_of_version_1(tmp_path)
-    assert sql(tmp_path, "PRAGMA user_version") == [(1,)]
+def before(version, tmp_path):
+    shutil.copytree(STORES[version] / "store", tmp_path, dirs_exist_ok=True)
+    assert sql(tmp_path, "PRAGMA user_version") == [(version,)]
     return contents(tmp_path)
 
 
@@ -44,15 +52,34 @@ def status_of_child(work):
     return child.exitcode
 
 
-def test_every_record_input_and_clip_is_kept(before, tmp_path):
+def test_every_record_input_and_clip_is_kept(version, before, tmp_path):
     store = upgrade(tmp_path)
-    assert (sql(tmp_path, "PRAGMA user_version"), contents(tmp_path)) == ([(2,)], before)
+    assert (sql(tmp_path, "PRAGMA user_version"), contents(tmp_path)) == ([(3,)], before)
     assert list(map(len, before)) == [6, 2, 2]
-    assert store.listed() == json.loads((VERSION_1 / "answers.json").read_text())
-    assert [(job.caller, job.attempts) for job in store.load()] == [({}, Attempts())] * 3
+    assert store.listed() == json.loads((STORES[version] / "answers.json").read_text())
+    assert store.listed([None]) == store.listed()  # none has a customer
+    assert sql(tmp_path, "SELECT * FROM outbox") == []
 
 
-def test_a_kill_before_any_statement_leaves_version_1_whole(before, tmp_path):
+@pytest.mark.parametrize("version", [1])
+def test_the_jobs_of_version_1_have_no_caller_and_no_attempts(before, tmp_path):
+    assert [(job.caller, job.attempts) for job in upgrade(tmp_path).load()] == [({}, Attempts())] * 3
+
+
+@pytest.mark.parametrize("version", [2])
+def test_what_version_2_added_is_kept_and_its_labels_still_restore_their_jobs(before, tmp_path):
+    added = "SELECT caller, attempts, inputs_checksum, clip_checksum, identity FROM jobs, stamp ORDER BY position"
+    was = sql(tmp_path, added)
+    store = upgrade(tmp_path)
+    assert sql(tmp_path, added) == was
+    assert [job.attempts.is_at_work for job in store.load()] == [True, False, False]
+    completed = store.listed()[:2]
+    store.close()
+    (tmp_path / "jobs.sqlite").unlink()
+    assert upgrade(tmp_path).listed([None]) == completed
+
+
+def test_a_kill_before_any_statement_leaves_the_old_version_whole(version, before, tmp_path):
     def upgrade_until(last):
         statements, connect = count(), sqlite3.connect
 
@@ -68,13 +95,13 @@ def test_a_kill_before_any_statement_leaves_version_1_whole(before, tmp_path):
     kills = 0
     while (status := status_of_child(lambda last=kills: upgrade_until(last))) == -signal.SIGKILL:
         kills += 1
-        assert (sql(tmp_path, "PRAGMA user_version"), contents(tmp_path)) == ([(1,)], before)
+        assert (sql(tmp_path, "PRAGMA user_version"), contents(tmp_path)) == ([(version,)], before)
     assert (status, kills > 15) == (0, True)
-    assert (sql(tmp_path, "PRAGMA user_version"), contents(tmp_path)) == ([(2,)], before)
+    assert (sql(tmp_path, "PRAGMA user_version"), contents(tmp_path)) == ([(3,)], before)
 
 
 @pytest.mark.parametrize("room", [0, 5000, 40960])
-def test_a_full_disk_stops_the_start_and_leaves_version_1_whole(room, before, tmp_path):
+def test_a_full_disk_stops_the_start_and_leaves_the_old_version_whole(room, version, before, tmp_path):
     """A limit on file sizes stops the journal's first write, a later one, or the database's growth."""
 
     def upgrade_in_vain():
@@ -83,7 +110,7 @@ def test_a_full_disk_stops_the_start_and_leaves_version_1_whole(room, before, tm
             upgrade(tmp_path)
 
     assert status_of_child(upgrade_in_vain) == 0
-    assert (sql(tmp_path, "PRAGMA user_version"), contents(tmp_path)) == ([(1,)], before)
+    assert (sql(tmp_path, "PRAGMA user_version"), contents(tmp_path)) == ([(version,)], before)
     upgrade(tmp_path)
     assert contents(tmp_path) == before
 
@@ -106,8 +133,8 @@ def test_a_running_server_of_version_1_can_go_on_with_its_own_statements(before,
 
 
 def test_a_later_version_is_refused_by_name_and_untouched(before, tmp_path):
-    sql(tmp_path, "PRAGMA user_version = 3")
+    sql(tmp_path, "PRAGMA user_version = 4")
     file = (tmp_path / "jobs.sqlite").read_bytes()
-    with pytest.raises(ConfigError, match="a newer Impasto wrote it, in version 3; this one reads 2"):
+    with pytest.raises(ConfigError, match="a newer Impasto wrote it, in version 4; this one reads 3"):
         upgrade(tmp_path)
     assert (tmp_path / "jobs.sqlite").read_bytes() == file

@@ -36,7 +36,7 @@ class Disk:
         if self.is_full:
             raise StorageError("the disk is full")
 
-    def add(self, record, request, uploads, caller):
+    def add(self, record, request, uploads, caller, customer):
         self.check()
         self.records[record["id"]] = deepcopy(record)
         self._attempts[record["id"]] = Attempts()

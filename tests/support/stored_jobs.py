@@ -1,4 +1,4 @@
-"""Keepers on real stores, and the store of version 1."""
+"""Keepers on real stores, and the stores of versions 1 and 2."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from impasto.server.stored_jobs.keeper import JobKeeper
 
 NOW = 2**33  # so far ahead that nothing expires
 VERSION_1 = Path(__file__).parents[1] / "server" / "store_v1"
+VERSION_2 = VERSION_1.with_name("store_v2")
 VERSION_1_MODEL = "impasto-tests/wan22-5b"
 
 
@@ -30,8 +31,8 @@ def sql(folder, statement, *values):
 class Front:
     """A server's keeper and store, without the server."""
 
-    def __init__(self, folder, address="here", store_class=JobStore):
-        self._open = lambda: store_class(folder, "wan", address)
+    def __init__(self, folder, address="here", store_class=JobStore, destinations=()):
+        self._open = lambda: store_class(folder, "wan", address, destinations)
         self._start()
 
     def _start(self):

@@ -23,8 +23,10 @@ from impasto.server.bodies.uploads import Uploads
 from impasto.server.stored_jobs.attempts import Attempts, Phase
 from impasto.server.stored_jobs.database import Database
 from impasto.server.stored_jobs.files import as_storage_error, sync_folder
-from impasto.server.stored_jobs.job import Record, StoredJob
+from impasto.server.stored_jobs.job import Record, StoredJob, Visible, is_visible
 from impasto.server.stored_jobs.labels import label_of, restore_labelled, write_label
+from impasto.server.stored_jobs.outbox import OUTPUT_STORE, Outbox, add_end
+from impasto.server.stored_jobs.salvage import add_job, read_job
 from impasto.server.stored_jobs.schema import LOST, SCHEMA_VERSION
 
 __all__ = ["SCHEMA_VERSION", "JobStore", "Record"]
@@ -40,21 +42,23 @@ class JobStore:
     """One server's view of the folder: the jobs of its model. It is the keeper's `Store`.
 
     A job's attempt counts as at work only while an empty file in `running` marks it. That can be removed on a full
-    disk, where no row can be changed.
+    disk, where no row can be changed. Each of the `destinations` is owed every job's end, through the outbox.
     """
 
-    def __init__(self, folder: Path, model: str, address: str) -> None:
+    def __init__(self, folder: Path, model: str, address: str, destinations: Sequence[str] = ()) -> None:
         self.folder = folder
-        self._model = model
+        self.model = model
+        self.destinations = destinations
         self._address = address
         self._database = Database(folder / "jobs.sqlite")
+        self.outbox = Outbox(self._database, model, address)
         self._lock: IO[bytes] | None = None
         try:
             self._make_folders()
             with self._database.reopen() as database:  # which also keeps other servers from probing our lock meanwhile
                 if not self._hold_lock():
                     raise ConfigError(f"another server at {address} uses {str(folder)!r}; give each a --video-store")
-                restore_labelled(folder, database)
+                self._restore_labelled(database)
                 self._adopt_orphans(database)
         except StorageError as error:
             raise ConfigError(f"cannot keep video jobs in {str(folder)!r} (--video-store): {error}") from None
@@ -66,15 +70,20 @@ class JobStore:
             self._lock.close()
 
     def add(
-        self, record: Record, request: dict[str, Any], uploads: Uploads, caller: dict[str, str] | None = None
+        self,
+        record: Record,
+        request: dict[str, Any],
+        uploads: Uploads,
+        caller: dict[str, str] | None = None,
+        customer: str | None = None,
     ) -> None:
         with self._database.writing() as database:
-            self._insert(database, StoredJob(record, request, uploads, caller or {}))
+            self._insert(database, StoredJob(record, request, uploads, caller or {}, customer=customer))
 
     def save(self, job: StoredJob) -> bool:
         """Saves a job's record, attempts and checksum. Returns False if the job has been deleted."""
         with self._database.writing() as database:
-            exists = _update(database, job)
+            exists = self._update(database, job)
         if exists and job.attempts.is_at_work:
             self._mark_running(job.id)
         else:
@@ -86,34 +95,47 @@ class JobStore:
     def update(self, record: Record) -> bool:
         """Saves a job's record alone. Returns False if the job has been deleted."""
         with self._database.writing() as database:
-            return _update_record(database, record)
+            return self._update_record(database, record)
 
     def release(self, job_id: str) -> None:
         with as_storage_error(_UNWRITABLE):
             self._marker(job_id).unlink(missing_ok=True)
 
-    def get(self, job_id: str) -> Record | None:
+    def get(self, job_id: str, visible: Visible = None) -> Record | None:
         """A job's record, whichever server of the same model accepted it."""
-        records = self._records("id = :id", id=job_id)
+        records = self._records("id = :id", visible, id=job_id)
         return records[0] if records else None
 
-    def listed(self) -> list[Record]:
+    def listed(self, visible: Visible = None) -> list[Record]:
         """This server's jobs, oldest first."""
-        return self._records(":address IN (origin, owner)")
+        return self._records(":address IN (origin, owner)", visible)
+
+    def row(self, job_id: str) -> dict[str, Any] | None:
+        """All that is stored of a job but its files."""
+        with self._database.reading() as database:
+            if self._select(database, "id", "id = :id", id=job_id):
+                return read_job(database, "id", job_id)
+        return None
+
+    def take_in(self, row: dict[str, Any]) -> None:
+        """Adds an ended job from the output store, as this server's. Its end is owed to nobody."""
+        with self._database.writing() as database:
+            add_job(row | dict(origin=self._address, owner=self._address), database)
 
     def load(self) -> list[StoredJob]:
         """This server's unfinished jobs, oldest first. Their uploads are left on disk."""
         has_inputs = "EXISTS (SELECT 1 FROM inputs WHERE job = id) OR coalesce(inputs_checksum, :empty) != :empty"
-        columns = f"record, request, caller, attempts, {has_inputs}"
+        columns = f"record, request, caller, attempts, customer, {has_inputs}"
         jobs = []
         with self._database.reading() as database:
             rows = self._select(
                 database, columns, "owner = :address AND expires_at IS NULL", empty=_checksum(Uploads())
             )
-            for *texts, has_uploads in rows:
+            for *texts, customer, has_uploads in rows:
                 record, request, caller, attempts = map(json.loads, texts)
                 uploads = None if has_uploads else Uploads()
-                jobs.append(StoredJob(record, request, uploads, caller, self._attempts(record["id"], attempts)))
+                attempts = self._attempts(record["id"], attempts)
+                jobs.append(StoredJob(record, request, uploads, caller, attempts, customer=customer))
         return jobs
 
     def unfinished(self) -> list[tuple[Record, dict[str, Any]]]:
@@ -164,6 +186,9 @@ class JobStore:
         return [record for record in ended if record["status"] == "completed"]
 
     def delete(self, *job_ids: str) -> None:
+        self._delete(job_ids, has_copies=OUTPUT_STORE in self.destinations)
+
+    def _delete(self, job_ids: Sequence[str], has_copies: bool) -> None:
         with as_storage_error(_UNWRITABLE):
             for job_id in job_ids:  # first, since on a full disk the database needs that room
                 self.file(job_id).unlink(missing_ok=True)
@@ -171,6 +196,9 @@ class JobStore:
                 self.release(job_id)
         with self._database.writing() as database:
             database.executemany("DELETE FROM jobs WHERE id = ?", [[job_id] for job_id in job_ids])
+            if has_copies:
+                for job_id in job_ids:
+                    self.outbox.add_deletion(database, job_id, time.time())
 
     def delete_expired(self) -> float | None:
         """Deletes expired jobs of every model, and returns when the next one expires."""
@@ -179,7 +207,7 @@ class JobStore:
             earliest = dict(database.execute(query, [_MOST_EXPIRED + 1]))
         now = time.time()
         if expired := [job_id for job_id, expiry in earliest.items() if expiry <= now][:_MOST_EXPIRED]:
-            self.delete(*expired)
+            self._delete(expired, has_copies=False)  # the output store has its own expiry
         return min((expiry for job_id, expiry in earliest.items() if job_id not in expired), default=None)
 
     def check(self) -> None:
@@ -203,7 +231,7 @@ class JobStore:
             with self._database.reopen() as database:
                 for job in jobs:
                     self._put_back(database, job)
-                restore_labelled(self.folder, database)
+                self._restore_labelled(database)
         for job in jobs:
             if job.attempts.is_at_work:
                 self._mark_running(job.id)
@@ -211,9 +239,9 @@ class JobStore:
     def _insert(self, database: sqlite3.Connection, job: StoredJob) -> None:
         texts = map(json.dumps, (job.request, job.record, job.caller))
         database.execute(
-            "INSERT INTO jobs (id, model, origin, owner, request, record, caller, inputs_checksum)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (job.id, self._model, self._address, self._address, *texts, LOST),
+            "INSERT INTO jobs (id, model, origin, owner, request, record, caller, inputs_checksum, customer)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (job.id, self.model, self._address, self._address, *texts, LOST, job.customer),
         )
         _write_inputs(database, job)
 
@@ -222,19 +250,41 @@ class JobStore:
             _write_inputs(database, job)
         else:
             self._insert(database, job)
-        _update(database, job)
+        self._update(database, job)
+
+    def _update(self, database: sqlite3.Connection, job: StoredJob) -> bool:
+        values = (json.dumps(asdict(job.attempts)), job.clip_checksum, job.id)
+        database.execute("UPDATE jobs SET attempts = ?, clip_checksum = ? WHERE id = ?", values)
+        return self._update_record(database, job.record)
+
+    def _update_record(self, database: sqlite3.Connection, record: Record) -> bool:
+        job_id = record["id"]
+        expires_at = record.get("expires_at")
+        ends_now = expires_at is not None and _column(database, "expires_at", job_id) is None
+        values = (json.dumps(record), expires_at, job_id)
+        exists = database.execute("UPDATE jobs SET record = ?, expires_at = ? WHERE id = ?", values).rowcount > 0
+        if expires_at is not None:
+            database.execute("DELETE FROM inputs WHERE job = ?", [job_id])
+        if ends_now:
+            add_end(database, job_id, self.destinations)
+        return exists
+
+    def _restore_labelled(self, database: sqlite3.Connection) -> None:
+        for job_id in restore_labelled(self.folder, database):
+            add_end(database, job_id, self.destinations)  # what was still owed has been lost with the row
 
     def _label(self, job_id: str) -> None:
         with self._database.reading() as database:
             write_label(self.file(job_id), database)
 
-    def _records(self, condition: str, **values: Any) -> list[Record]:
+    def _records(self, condition: str, visible: Visible = None, **values: Any) -> list[Record]:
         with self._database.reading() as database:
-            return [json.loads(record) for (record,) in self._select(database, "record", condition, **values)]
+            rows = self._select(database, "record, customer", condition, **values)
+            return [json.loads(record) for record, customer in rows if is_visible(customer, visible)]
 
     def _select(self, database: sqlite3.Connection, columns: str, condition: str, **values: Any) -> list[Any]:
         query = f"SELECT {columns} FROM jobs WHERE {_CURRENT} AND {condition} ORDER BY position"
-        known = dict(model=self._model, address=self._address, now=time.time())
+        known = dict(model=self.model, address=self._address, now=time.time())
         return database.execute(query, values | known).fetchall()
 
     def _attempts(self, job_id: str, saved: dict[str, Any]) -> Attempts:
@@ -257,13 +307,15 @@ class JobStore:
                 each.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def _adopt_orphans(self, database: sqlite3.Connection) -> None:
-        """Takes over the jobs of servers that have ended."""
-        others = "SELECT DISTINCT owner FROM jobs WHERE model = ? AND owner != ?"
-        for (owner,) in database.execute(others, (self._model, self._address)).fetchall():
+        """Takes over the jobs and the deliveries of servers that have ended."""
+        owners = "SELECT model, owner FROM jobs UNION SELECT model, owner FROM outbox"
+        others = f"SELECT owner FROM ({owners}) WHERE model = ? AND owner != ?"
+        for (owner,) in database.execute(others, (self.model, self._address)).fetchall():
             if lock := self._try_lock(owner):
                 lock.close()
-                values = (self._address, self._model, owner)
-                database.execute("UPDATE jobs SET owner = ? WHERE model = ? AND owner = ?", values)
+                values = (self._address, self.model, owner)
+                for table in ("jobs", "outbox"):
+                    database.execute(f"UPDATE {table} SET owner = ? WHERE model = ? AND owner = ?", values)
 
     def _hold_lock(self) -> bool:
         """Takes this server's lock unless it has it. Returns False if another server does."""
@@ -297,20 +349,6 @@ class JobStore:
 def _column(database: sqlite3.Connection, name: str, job_id: str) -> str | None:
     row = database.execute(f"SELECT {name} FROM jobs WHERE id = ?", [job_id]).fetchone()
     return row[0] if row else None
-
-
-def _update(database: sqlite3.Connection, job: StoredJob) -> bool:
-    values = (json.dumps(asdict(job.attempts)), job.clip_checksum, job.id)
-    database.execute("UPDATE jobs SET attempts = ?, clip_checksum = ? WHERE id = ?", values)
-    return _update_record(database, job.record)
-
-
-def _update_record(database: sqlite3.Connection, record: Record) -> bool:
-    expires_at = record.get("expires_at")
-    if expires_at is not None:
-        database.execute("DELETE FROM inputs WHERE job = ?", [record["id"]])
-    values = (json.dumps(record), expires_at, record["id"])
-    return database.execute("UPDATE jobs SET record = ?, expires_at = ? WHERE id = ?", values).rowcount > 0
 
 
 def _write_inputs(database: sqlite3.Connection, job: StoredJob) -> None:

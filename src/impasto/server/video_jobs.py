@@ -25,7 +25,7 @@ from impasto.server.preparation import prepare_stored
 from impasto.server.stored_jobs.attempts import Phase
 from impasto.server.stored_jobs.clips import checksum_of, plays_whole
 from impasto.server.stored_jobs.files import as_storage_error
-from impasto.server.stored_jobs.job import Record, StoredJob
+from impasto.server.stored_jobs.job import Record, StoredJob, Visible, is_visible
 from impasto.server.stored_jobs.keeper import JobKeeper
 from impasto.server.stored_jobs.records import ID_PREFIX, clip_details, error_code, new_record
 from impasto.server.stored_jobs.store_thread import HANG_SECONDS, StoreThread
@@ -86,13 +86,13 @@ class VideoJobs:
             if not self._thread.trouble():  # the process may exit next, so what is queued for the store goes first
                 wait([self._thread.submit(lambda: None)], HANG_SECONDS)
 
-    async def create(self, job: Job, request: Request, uploads: Uploads) -> Record:
+    async def create(self, job: Job, request: Request, uploads: Uploads, customer: str | None = None) -> Record:
         record = new_record(job, request.prompt, self._model_name)
         # As they were applied, so that a strict server makes the same clip after a restart.
         applied = {name: value for name, value in request.settings.items() if name not in job.set_aside}
         applied.update(job.adjusted)
         asked = dict(prompt=request.prompt, settings=applied, generator_device=request.generator_device)
-        stored = StoredJob(dict(record), asked, uploads, current_caller())
+        stored = StoredJob(dict(record), asked, uploads, current_caller(), customer=customer)
         try:
             await self._thread.call_unless_hung(self._keeper.add, stored)
         except (asyncio.CancelledError, StorageError):  # it may yet be added, and the client will never learn its id
@@ -103,21 +103,22 @@ class VideoJobs:
         self._changed.set()
         return record
 
-    async def get(self, job_id: str) -> Record | None:
+    async def get(self, job_id: str, visible: Visible = None) -> Record | None:
         def read() -> Record | None:
-            stored = self.store.get(job_id)
+            stored = self.store.get(job_id, visible)
             return stored and self._keeper.freshest(stored)
 
         try:
             return await self._thread.call_unless_hung(read)
         except StorageError:
-            if held := self._keeper.jobs.get(job_id):
+            held = self._keeper.jobs.get(job_id)
+            if held and is_visible(held.customer, visible):  # another's job is answered as an unknown one is
                 return dict(held.record)
             raise
 
-    async def listed(self) -> list[Record]:
+    async def listed(self, visible: Visible = None) -> list[Record]:
         return await self._thread.call_unless_hung(
-            lambda: [self._keeper.freshest(each) for each in self.store.listed()]
+            lambda: [self._keeper.freshest(each) for each in self.store.listed(visible)]
         )
 
     async def delete(self, job_id: str) -> None:

@@ -7,11 +7,13 @@ import os
 import shutil
 import sqlite3
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+from weakref import WeakValueDictionary
 
 from impasto.errors import StorageError
 from impasto.server.stored_jobs.files import as_storage_error, sync_folder
@@ -25,6 +27,10 @@ _SMALL_BYTES = 16 * 2**20  # a routine check reads all of a database up to this 
 _DAMAGE_CODES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _ROWS_PER_CHECK = 1000
 _REPLACED = "the job database has been replaced"
+# SQLite's locks belong to the process, and closing any descriptor of the file drops them all. So the users of one
+# file in this process take turns.
+_TURNS: "WeakValueDictionary[Path, threading.RLock]" = WeakValueDictionary()
+_TURNS_LOCK = threading.Lock()
 
 
 class DamageError(StorageError):
@@ -53,11 +59,13 @@ class Database:
         self._opened: _Opened | None = None
         self._stamp = _Stamp("", 0)
         self._checked_up_to = 0
+        with _TURNS_LOCK:
+            self._turn = _TURNS.setdefault(path.resolve(), threading.RLock())
 
     @contextmanager
     def reopen(self) -> Iterator[sqlite3.Connection]:
         """A transaction on the file that is there now, once that has been made, upgraded or rebuilt."""
-        with as_storage_error("the job database cannot be opened"), _locked(self._path.parent):
+        with as_storage_error("the job database cannot be opened"), _locked(self._path.parent), self._turn:
             if damage := self._find_damage():
                 self._rebuild(damage)
             with _transaction(self._path, "IMMEDIATE", create=True) as database:
@@ -73,7 +81,8 @@ class Database:
 
     def close(self) -> None:
         if self._opened:
-            self._opened.file.close()
+            with self._turn:
+                self._opened.file.close()
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
@@ -102,7 +111,7 @@ class Database:
         if self.damage:
             raise DamageError(self.damage)
         try:
-            with as_storage_error("the job database cannot be reached"):
+            with self._turn, as_storage_error("the job database cannot be reached"):
                 self._check_file()
                 with _transaction(self._path, kind) as database:
                     self._check_stamp(database)
@@ -180,8 +189,10 @@ def _check_tables(database: sqlite3.Connection, version: int) -> None:
         return
     database.execute("SELECT job, kind, position, data FROM inputs LIMIT 0")
     _check_rows(database)
-    if version == SCHEMA_VERSION:
+    if version >= 2:
         _read_stamp(database)
+    if version >= 3:
+        database.execute("SELECT destination, job, model, owner, status, created_at, next_try FROM outbox LIMIT 0")
 
 
 def _check_rows(database: sqlite3.Connection, after: int = 0, most: int = -1) -> int:

@@ -1,6 +1,6 @@
 """A stored job, and what the keeper needs of the store that holds it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,6 +10,12 @@ from impasto.tracing.caller import REQUEST_ID, trace_id_of
 from impasto.tracing.tags import Tag, about
 
 Record = dict[str, Any]  # what clients see; the keeper reads only its `id` and `expires_at`
+# The customers whose jobs a caller may see. None among them stands for the jobs that have none; None alone, for all.
+Visible = Collection[str | None] | None
+
+
+def is_visible(customer: str | None, visible: Visible) -> bool:
+    return visible is None or customer in visible
 
 
 @dataclass(eq=False)
@@ -22,6 +28,7 @@ class StoredJob:
     caller: dict[str, str] = field(default_factory=dict)  # the headers by which the client traces it
     attempts: Attempts = field(default_factory=Attempts)
     clip_checksum: str | None = None
+    customer: str | None = None  # whose key asked for it; no part of the record
 
     @property
     def id(self) -> str:
@@ -40,7 +47,9 @@ class StoredJob:
 class Store(Protocol):
     """All of the keeper's I/O. Any method may raise StorageError, and what has returned is durable."""
 
-    def add(self, record: Record, request: dict[str, Any], uploads: Uploads, caller: dict[str, str]) -> None: ...
+    def add(
+        self, record: Record, request: dict[str, Any], uploads: Uploads, caller: dict[str, str], customer: str | None
+    ) -> None: ...
 
     def load(self) -> list[StoredJob]:
         """This server's unfinished jobs, oldest first, each with its attempts as last saved or released."""

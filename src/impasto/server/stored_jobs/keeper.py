@@ -38,7 +38,7 @@ class JobKeeper:
         """Accepts a job, once it is in the store."""
         assert job.uploads is not None
         with self._noting_trouble():
-            self._store.add(job.record, job.request, job.uploads, job.caller)
+            self._store.add(job.record, job.request, job.uploads, job.caller, job.customer)
         self.jobs[job.id] = job
 
     def delete(self, job_id: str) -> None:

@@ -20,12 +20,15 @@ def write_label(clip: Path, database: sqlite3.Connection) -> None:
             label_of(clip).write_text(json.dumps(job))
 
 
-def restore_labelled(folder: Path, database: sqlite3.Connection) -> None:
-    """Gives the database every labelled clip's job that it lacks, or has as unfinished."""
+def restore_labelled(folder: Path, database: sqlite3.Connection) -> list[str]:
+    """Gives the database every labelled clip's job that it lacks, or has as unfinished. Returns their ids."""
+    restored = []
     ended = {job_id for (job_id,) in database.execute("SELECT id FROM jobs WHERE expires_at IS NOT NULL")}
     for clip in sorted(folder.glob("*.mp4")):
         if clip.stem not in ended and (job := _read_label(clip)):
             add_job(job, database)
+            restored.append(job["id"])
+    return restored
 
 
 def _read_label(clip: Path) -> dict[str, Any] | None:

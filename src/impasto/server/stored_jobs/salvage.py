@@ -10,20 +10,22 @@ from impasto.server.stored_jobs.schema import LOST
 
 _UNREADABLE = (sqlite3.DatabaseError, ValueError, TypeError)
 _ENDS = ("completed", "failed")
-_DEFAULTS = {"caller": "{}", "attempts": "{}", "inputs_checksum": None, "clip_checksum": None}  # for version 1
+# For the rows of earlier versions.
+_DEFAULTS = {"caller": "{}", "attempts": "{}", "inputs_checksum": None, "clip_checksum": None, "customer": None}
 _COLUMNS = ("id", "model", "origin", "owner", "request", "record", "expires_at", *_DEFAULTS)
 # A scan ends at the first damaged page, so the table is read from both ends, and through the index of its ids.
 _SCANS = ("ORDER BY position", "ORDER BY position DESC", "ORDER BY id", "ORDER BY id DESC")
 
 
 def salvage(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
-    """Adds the jobs that the target lacks, and the ends of those that it has as unfinished."""
+    """Adds the jobs that the target lacks, and the ends of those that it has as unfinished; and the outbox."""
     with suppress(*_UNREADABLE):
         source.execute("PRAGMA writable_schema = ON")  # or SQLite reads nothing of a file that was cut short
     for position in _positions(source):
         job = read_job(source, "position", position)
         if job and add_job(job, target):
             _copy_inputs(job["id"], source, target)
+    _copy_outbox(source, target)
 
 
 def read_job(source: sqlite3.Connection, key: str, value: str | int) -> dict[str, Any] | None:
@@ -43,7 +45,8 @@ def checked_job(row: dict[str, Any]) -> dict[str, Any] | None:
         record, request, caller = (json.loads(str(job[column])) for column in ("record", "request", "caller"))
         has_its_end = job["expires_at"] is None or record["status"] in _ENDS
         is_record = record["id"] == job["id"] and has_its_end
-        if is_record and isinstance(request, dict) and isinstance(caller, dict):
+        has_its_types = isinstance(request, dict) and isinstance(caller, dict)
+        if is_record and has_its_types and isinstance(job["customer"], str | None):
             return job
     return None
 
@@ -79,6 +82,19 @@ def _positions(source: sqlite3.Connection) -> list[int]:
             for (position,) in source.execute(f"SELECT position FROM jobs {scan}"):
                 found.add(int(position))
     return sorted(found | {max(found, default=0) + 1})  # Python reads a row ahead, so an error hides the one before it
+
+
+def _copy_outbox(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
+    columns = "destination, job, status, model, owner, created_at"
+    rows: list[Any] = []
+    for scan in _SCANS[:2]:
+        with suppress(*_UNREADABLE):  # as it is before version 3
+            rows.extend(source.execute(f"SELECT {columns} FROM outbox {scan}"))
+    target.executemany(
+        f"INSERT OR IGNORE INTO outbox ({columns}) SELECT ?, ?, ?, ?, ?, ?"
+        " WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE destination = ? AND job = ? AND status = ?)",
+        [(*row, *row[:3]) for row in rows],
+    )
 
 
 def _copy_inputs(job_id: str, source: sqlite3.Connection, target: sqlite3.Connection) -> None:

@@ -34,7 +34,22 @@ _VERSION_2 = (
     "CREATE TABLE stamp (identity TEXT NOT NULL, writes INTEGER NOT NULL)",
     "INSERT INTO stamp VALUES (hex(randomblob(16)), 0)",
 )
-_VERSIONS = (_VERSION_1, _VERSION_2)
+_VERSION_3 = (
+    "ALTER TABLE jobs ADD COLUMN customer TEXT",
+    """CREATE TABLE outbox (
+        position INTEGER PRIMARY KEY AUTOINCREMENT,
+        destination TEXT NOT NULL,
+        job TEXT NOT NULL,  -- no foreign key, since a delivery may outlast its job
+        model TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        status TEXT NOT NULL,  -- completed, failed or deleted
+        created_at INTEGER NOT NULL,
+        tries INTEGER NOT NULL DEFAULT 0,
+        next_try REAL NOT NULL DEFAULT 0
+    )""",
+    "CREATE INDEX outbox_by_job ON outbox (destination, job)",
+)
+_VERSIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 
 SCHEMA_VERSION = len(_VERSIONS)
 LOST = "lost"  # a checksum that no inputs have
