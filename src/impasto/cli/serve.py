@@ -6,12 +6,18 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.cli.http_flags import add_http_flags, http_options
 from impasto.cli.interrupt import exit_on_interrupt
 from impasto.cli.log_flags import add_log_flags, log_format, start_logging, with_worker_logging
 from impasto.errors import ConfigError, ImpastoError
+
+if TYPE_CHECKING:
+    from impasto.server.delivery.destinations import DestinationOptions
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +45,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video-store", type=Path, default=store, metavar="FOLDER", help="for video jobs and their files")
     lifetime = os.environ.get("VLLM_OMNI_SERVER_STORAGE__FILE_TTL") or 86400
     add("--video-ttl", type=float, default=lifetime, metavar="SECONDS", help="keep a finished job (default: a day)")
+    add("--output-store", metavar="URL", help="s3://BUCKET/PREFIX or a folder, for pictures behind URLs and for clips")
+    spool = state / "impasto/spool"
+    add("--output-spool", type=Path, default=spool, metavar="FOLDER", help="where pictures wait for that store")
+    add("--output-spool-size", metavar="SIZE", help="with this much waiting, no more URLs are given (default: 10GiB)")
+    add(
+        "--webhook-url",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="URL",
+        help="is told of each video job's end; repeat for more",
+    )
+    add("--webhook-secret", metavar="SECRET", help="whsec_..., which signs the events (or IMPASTO_WEBHOOK_SECRET)")
     add(
         "--api-key",
         action="extend",
@@ -97,10 +116,29 @@ def _serve(args: argparse.Namespace) -> None:
         has_stats=not args.disable_log_stats,
         traces_endpoint=args.otlp_traces_endpoint,
         began=began,
+        destinations=_destinations(args),
     )
     settings = engine_settings(args) | {"model": args.model or args.model_flag, "seed": args.seed}
     config = planned_config(args.num_gpus, args.gpu, **settings)
     serve(with_worker_logging(config, args), options)
+
+
+def _destinations(args: argparse.Namespace) -> "DestinationOptions":
+    from impasto.server.delivery.destinations import SPOOL_BYTES, DestinationOptions
+
+    size = args.output_spool_size
+    if size is not None and args.output_store is None:
+        raise ConfigError("--output-spool-size needs --output-store")
+    try:
+        spool_bytes = SPOOL_BYTES if size is None else TypeAdapter(ByteSize).validate_python(size)
+    except ValidationError:
+        spool_bytes = 0
+    if spool_bytes <= 0:
+        raise ConfigError(f"--output-spool-size must be a positive size, such as 10GiB (got {size!r:.60})")
+    secret = args.webhook_secret
+    if secret is None and args.webhook_url:
+        secret = os.environ.get("IMPASTO_WEBHOOK_SECRET")
+    return DestinationOptions(args.output_store, args.output_spool, spool_bytes, args.webhook_url, secret)
 
 
 def _api_keys(flags: list[str] | None) -> list[str]:

@@ -18,10 +18,13 @@ class PictureUrls:
 
     def keep(self, files: list[bytes], suffix: str) -> list[str]:
         """Stores the files and returns their paths. Older pictures make room, and those of one answer are all kept."""
+        return self.keep_as([f"{secrets.token_urlsafe(24)}.{suffix}" for _ in files], files)
+
+    def keep_as(self, names: list[str], files: list[bytes]) -> list[str]:
+        """As `keep`, for pictures that have their names."""
         self._bytes += sum(map(len, files))
         while self._files and self._bytes > self._most_bytes:
             self._forget(next(iter(self._files)))
-        names = [f"{secrets.token_urlsafe(24)}.{suffix}" for _ in files]
         for name, file in zip(names, files, strict=True):
             self._files[name] = file, asyncio.get_running_loop().call_later(self._lifetime, self._forget, name)
         return [PICTURES_PATH + name for name in names]

@@ -24,6 +24,8 @@ from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, UnavailableError
 from impasto.logs import phase_logger
 from impasto.server.app import build_app
+from impasto.server.delivery.destinations import DestinationOptions, Destinations
+from impasto.server.delivery.metrics import DeliveryMetrics
 from impasto.server.drain_log import DrainLog
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.connection import Connection
@@ -61,6 +63,7 @@ class ServerOptions:
     traces_endpoint: str | None = field(default=None, repr=False)
     began: float = field(default_factory=time.monotonic)  # when the command started
     unlogged_paths: Sequence[str] = ()  # in uvicorn's access log
+    destinations: DestinationOptions = field(default_factory=DestinationOptions)
 
 
 class _Server(uvicorn.Server):
@@ -91,6 +94,7 @@ class _Server(uvicorn.Server):
         self.config.ssl = tls
         self._engine = service.engine
         self._admission = service.admission
+        self._destinations = service.destinations
         self._shutdown_timeout = options.shutdown_timeout
         self._deadline = math.inf
         self._is_signalled = False
@@ -109,7 +113,7 @@ class _Server(uvicorn.Server):
             self.drain_log.progress(self._admission.count)
         elif self._is_signalled:  # not in the signal's handler, which may have interrupted another line
             self.drain_log = DrainLog(self._admission.count, self._deadline - time.monotonic())
-        drained = self._admission.draining and self._admission.empty
+        drained = self._admission.draining and self._admission.empty and not self._destinations.is_busy
         return await super().on_tick(counter) or drained or time.monotonic() >= self._deadline
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -140,6 +144,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             from impasto.tracing.spans import sending_spans
 
             stack.enter_context(sending_spans(options.traces_endpoint))
+        destinations = stack.enter_context(closing(Destinations(options.destinations)))
         set_up = time.monotonic()
         engine = stack.enter_context(closing(Engine(config)))
         found = time.monotonic()
@@ -149,14 +154,17 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         count = {"n": config.default_sampling_params.get("num_outputs_per_prompt")}
         check_defaults(dict(engine.intake.defaults) | count, options.http)
         admission = AdmissionControl(engine, options.http)
+        engine.metrics.registry.register(DeliveryMetrics(destinations))
         jobs = None
         if engine.makes_video:
             folder = Path(config.model).expanduser()
-            store = JobStore(options.video_store, str(folder.resolve()) if folder.is_dir() else config.model, address)
-            jobs = VideoJobs(engine, admission, store, names[0], options.video_ttl)
-        service = Service(
-            engine, admission, names, frozenset(each.lower() for each in options.allowed_hosts), jobs, options.http
-        )
+            model = str(folder.resolve()) if folder.is_dir() else config.model
+            store = JobStore(options.video_store, model, address, destinations.names)
+            jobs = VideoJobs(engine, admission, store, names[0], options.video_ttl, destinations)
+        elif destinations.webhooks:
+            logger.warning("--webhook-url is for video jobs, and %s makes pictures, so no event is sent", names[0])
+        allowed_hosts = frozenset(each.lower() for each in options.allowed_hosts)
+        service = Service(engine, admission, names, allowed_hosts, jobs, options.http, destinations)
         server = _Server(service, options, tls, middleware)
         is_stock = not engine.model.has_family  # whose pipeline chooses what is not set
         defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True, exclude_unset=is_stock)

@@ -23,6 +23,7 @@ from impasto.media.images import ImageFormat, image_encoding_bytes
 from impasto.request import Output, Request, Result, merge_settings, parse_size
 from impasto.server.bodies.forms import validated
 from impasto.server.bodies.uploads import REFERENCE_FIELDS, Uploads, take_uploads
+from impasto.server.delivery.destinations import Destinations
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.footprint import encoding_bytes, input_bytes, output_bytes
 from impasto.server.guards.limits import check_limits
@@ -138,15 +139,26 @@ class Service:
     allowed_hosts: frozenset[str]  # that input pictures may be fetched from
     jobs: VideoJobs | None  # for a model that makes video
     options: HttpOptions = field(default_factory=HttpOptions)
+    destinations: Destinations = field(default_factory=Destinations)
 
     @cached_property
     def picture_urls(self) -> PictureUrls:
         return PictureUrls(self.options.image_url_ttl, self.options.image_url_memory)
 
     def publish(self, files: list[bytes], suffix: str, http: HttpRequest) -> list[str]:
-        """Stores the pictures, and returns their URLs."""
+        """Keeps the pictures in memory, and returns their URLs."""
+        return self._urls(self.picture_urls.keep(files, suffix), http)
+
+    async def publish_and_store(self, files: list[bytes], suffix: str, http: HttpRequest) -> list[str]:
+        """As `publish`, and the output store gets the pictures too, if there is one."""
+        if self.destinations.pictures is None:
+            return self.publish(files, suffix, http)
+        names = await self.destinations.pictures.keep(files, suffix, self.options.image_url_ttl)
+        return self._urls(self.picture_urls.keep_as(names, files), http)
+
+    def _urls(self, paths: list[str], http: HttpRequest) -> list[str]:
         base = (self.options.public_url or str(http.base_url)).rstrip("/")
-        return [base + path for path in self.picture_urls.keep(files, suffix)]
+        return [base + path for path in paths]
 
     def answers_to(self, name: object) -> bool:
         return name in self.names or (isinstance(name, str) and bool(_ANY_MODEL.fullmatch(name)))

@@ -18,6 +18,8 @@ from impasto.media.videos import encode_video
 from impasto.messages import Job
 from impasto.request import Request, Result
 from impasto.server.bodies.uploads import Uploads
+from impasto.server.delivery.destinations import Destinations
+from impasto.server.delivery.job_deliveries import JobDeliveries
 from impasto.server.guards.admission import AdmissionControl, Reservation
 from impasto.server.guards.footprint import clip_encoding_bytes
 from impasto.server.job_store import JobStore
@@ -52,7 +54,13 @@ class VideoJobs:
     """Its methods run on the server's event loop."""
 
     def __init__(
-        self, engine: Engine, admission: AdmissionControl, store: JobStore, model_name: str, lifetime: float
+        self,
+        engine: Engine,
+        admission: AdmissionControl,
+        store: JobStore,
+        model_name: str,
+        lifetime: float,
+        destinations: Destinations | None = None,
     ) -> None:
         self.store = store
         self._admission = admission
@@ -60,6 +68,8 @@ class VideoJobs:
         self._model_name = model_name
         self._keeper = JobKeeper(store, lifetime)
         self._thread = StoreThread()
+        self._deliveries = JobDeliveries(destinations or Destinations(), store, self._thread)
+        self._copies = self._deliveries.copies
         self._runners: dict[str, _Runner] = {}
         self._changed = asyncio.Event()  # so another job may have its turn
         self.breakdown: str | None = None  # of the upkeep, which only a new process mends
@@ -79,12 +89,19 @@ class VideoJobs:
             async with asyncio.TaskGroup() as upkeep:
                 for duty in (self._watch_store, self._start_jobs, self._notice_stop, self._check_old_clips):
                     upkeep.create_task(duty())
+                upkeep.create_task(self._deliveries.run())
         except Exception:
             logger.exception("The upkeep of the video jobs has failed")
             self.breakdown = "an internal error; the server's log has the details"
         finally:
             if not self._thread.trouble():  # the process may exit next, so what is queued for the store goes first
                 wait([self._thread.submit(lambda: None)], HANG_SECONDS)
+
+    async def close(self) -> None:
+        """Lets go of the store and its thread, once `maintain` and the jobs' tasks have ended."""
+        closed = self._thread.submit(self.store.close)
+        self._thread.close()
+        await asyncio.wrap_future(closed)
 
     async def create(self, job: Job, request: Request, uploads: Uploads, customer: str | None = None) -> Record:
         record = new_record(job, request.prompt, self._model_name)
@@ -109,12 +126,15 @@ class VideoJobs:
             return stored and self._keeper.freshest(stored)
 
         try:
-            return await self._thread.call_unless_hung(read)
+            record = await self._thread.call_unless_hung(read)
         except StorageError:
             held = self._keeper.jobs.get(job_id)
             if held and is_visible(held.customer, visible):  # another's job is answered as an unknown one is
                 return dict(held.record)
             raise
+        if record is None and self._copies:
+            return await self._copies.record(job_id, visible)
+        return record
 
     async def listed(self, visible: Visible = None) -> list[Record]:
         return await self._thread.call_unless_hung(
@@ -122,9 +142,19 @@ class VideoJobs:
         )
 
     async def delete(self, job_id: str) -> None:
+        if self._copies:
+            self._copies.forget(job_id)
         await self._thread.call_unless_hung(self._keeper.delete, job_id)
+        self._deliveries.wake()
         self._drop_runners()
         self._changed.set()
+
+    async def has_clip(self, job_id: str) -> bool:
+        """Whether a completed job's clip is on this machine, once the output store has been asked for a missing one."""
+        is_here = self.store.file(job_id).is_file
+        if self._copies and not await asyncio.to_thread(is_here):
+            await self._copies.bring_back(job_id)
+        return await asyncio.to_thread(is_here)
 
     async def is_intact(self, record: Record) -> bool:
         """Whether a completed job's clip is the one that was written. One with no checksum gets one, if it plays."""
@@ -186,6 +216,7 @@ class VideoJobs:
             turn = asyncio.Event()
             task = asyncio.create_task(self._run(job, turn))
             task.add_done_callback(lambda _: self._changed.set())
+            task.add_done_callback(lambda _: self._deliveries.wake())
             self._runners[job.id] = _Runner(self._admission.enter(task, job.uploads.size if job.uploads else 0), turn)
         return self._runners[job.id]
 

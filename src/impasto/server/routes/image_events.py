@@ -86,7 +86,8 @@ class ImageEvents:
         files = await self._service.encode_stills([output], body.kind, body.encode, self._http)
         own: list[dict[str, Any]] = [{"layer": layer} if output.data.ndim == 4 else {} for layer in range(len(files))]
         if name == "completed" and body.response_format == "url":
-            for fields, url in zip(own, self._service.publish(files, body.kind, self._http), strict=True):
+            urls = await self._service.publish_and_store(files, body.kind, self._http)
+            for fields, url in zip(own, urls, strict=True):
                 fields["url"] = url
         details |= dict(created_at=int(time.time()), size=size_of(pixels), quality="auto", output_format=body.kind)
         is_transparent = pixels.shape[2] == 4 and not body.flattens

@@ -50,7 +50,10 @@ async def edit_images(http: HttpRequest, service: Served) -> Response:
 @router.get(PICTURES_PATH + "{name}")
 async def download_image(name: str, service: Served) -> Response:
     """A picture that was asked for with `response_format=url`. It needs no key."""
-    if (file := service.picture_urls.get(name)) is None:
+    file = service.picture_urls.get(name)
+    if file is None and service.destinations.pictures:
+        file = await service.destinations.pictures.get(name, service.admission.outputs)
+    if file is None:
         raise HTTPException(404, "there is no such picture; its URL may have expired")
     return Download(file, f"image/{name.rpartition('.')[2]}", service.admission.outputs)
 
@@ -68,6 +71,8 @@ async def _answer(
             "background=transparent needs a model with transparency, and png or webp", param="background"
         )
         request = service.set_aside_or_raise(request, "background", body.background, refusal)
+    if body.response_format == "url" and service.destinations.pictures:
+        service.destinations.pictures.check_room()
     if body.stream:
         return ImageEvents(topic, body, await service.prepare(request, uploads, body.kind), http, service).response()
     prepared = await service.prepare(request, uploads, body.kind)
@@ -79,7 +84,7 @@ async def _answer(
         response = await service.admission.compute(0, partial(_attachment, files, body.kind))
         response.headers["X-Seed"] = str(result.outputs[0].seed)
     else:
-        urls = service.publish(files, body.kind, http) if body.response_format == "url" else None
+        urls = await service.publish_and_store(files, body.kind, http) if body.response_format == "url" else None
         response = await service.admission.compute(0, partial(_listing, files, urls, body.kind, result, usage))
     response.headers["X-Request-Id"] = ticket.id
     return response

@@ -1,6 +1,5 @@
 """`/v1/videos`: jobs that are created, polled, listed, downloaded and deleted; and one route that waits."""
 
-import asyncio
 import json
 import time
 from dataclasses import replace
@@ -96,7 +95,7 @@ async def download_video(video_id: str, service: Served, variant: Literal["video
         raise HTTPException(422, f"the job failed: {record['error']['message']}")
     if record["status"] != "completed":
         raise HTTPException(404, f"the video is not ready: it is {record['status']}, at {record['progress']}%")
-    if not await asyncio.to_thread(path.is_file):
+    if not await service.video_jobs().has_clip(video_id):
         raise HTTPException(404, "the video's file is gone: it is missing from the store")
     if not await service.video_jobs().is_intact(record):
         raise HTTPException(410, "the video's file is damaged: it has been cut short or changed in the store")

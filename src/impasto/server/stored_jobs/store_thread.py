@@ -22,7 +22,7 @@ class StoreThread:
     """Makes calls in their order, and cancels none. Unlike an executor's thread, it cannot hold up the exit."""
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._busy_since: float | None = None
         threading.Thread(target=self._work, name="impasto-store", daemon=True).start()
 
@@ -51,13 +51,18 @@ class StoreThread:
         finally:
             answer.cancel()
 
+    def close(self) -> None:
+        """Ends the thread after the calls that are queued. No later one is made."""
+        self._calls.put(None)
+
     def _check(self) -> None:
         if trouble := self.trouble():
             raise StorageError(trouble)
 
     def _work(self) -> None:
-        while True:
-            self._make(*self._calls.get())
+        while queued := self._calls.get():
+            self._make(*queued)
+            del queued  # or a job's files would be held until the next call
 
     def _make(self, call: Callable[[], Any], future: Future[Any]) -> None:
         self._busy_since = time.monotonic()
