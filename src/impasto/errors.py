@@ -29,7 +29,11 @@ class RequestError(ImpastoError, ValueError):
 
 
 class ContentFilteredError(RequestError):
-    """The model's own safety checker withheld the output."""
+    """The model's own safety checker, or the operator's filter, withheld the output."""
+
+
+class RefusedError(ContentFilteredError):
+    """A filter refuses a prompt or a result. The client reads the message."""
 
 
 class OvertakenError(RequestError):
@@ -42,6 +46,10 @@ class GenerationError(ImpastoError, RuntimeError):
 
 class NotFiniteError(GenerationError):
     """The model gave NaN or infinity, as it would again."""
+
+
+class FilterError(GenerationError):
+    """A filter raised, or returned something unusable. Only the log has the details."""
 
 
 class OutOfMemoryError(GenerationError):

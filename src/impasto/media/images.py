@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from impasto.catalog.inputs import opaque
+from impasto.media import notes
 from impasto.media.png import uncompressed_png
 
 ImageFormat = Literal["png", "jpeg", "webp"]
@@ -19,15 +20,20 @@ def image_encoding_bytes(pixels: int, kind: ImageFormat) -> int:
     return 2**20 + pixels * _ENCODER_BYTES[kind]
 
 
-def encode_image(pixels: np.ndarray, kind: ImageFormat = "png", quality: int = 100, flatten: bool = False) -> bytes:
-    """`quality` is the API's `output_compression`. A PNG is lossless at any value; at 100 it is largest and fastest."""
+def encode_image(
+    pixels: np.ndarray, kind: ImageFormat = "png", quality: int = 100, flatten: bool = False, note: str | None = None
+) -> bytes:
+    """`quality` is the API's `output_compression`. A PNG is lossless at any value; at 100 it is largest and fastest.
+
+    `note` is printable ASCII for the file's metadata: see `media.notes`.
+    """
     has_alpha = pixels.shape[2:] == (4,)
     if has_alpha and (flatten or kind == "jpeg"):
         pixels = np.asarray(opaque(Image.fromarray(pixels)))
     level = 9 - quality // 11
     if kind == "png" and level == 0:
-        return uncompressed_png(pixels)
+        return uncompressed_png(pixels, notes.png_text(note) if note else b"")
     buffer = io.BytesIO()
     options = dict(compress_level=level) if kind == "png" else dict(quality=quality)
-    Image.fromarray(pixels).save(buffer, kind, **options)
+    Image.fromarray(pixels).save(buffer, kind, **options, **(notes.save_options(kind, note) if note else {}))
     return buffer.getvalue()

@@ -10,13 +10,15 @@ _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by channels: grey and RGB, each with
 _CHUNK_BYTES = 2**20
 
 
-def uncompressed_png(pixels: np.ndarray) -> bytes:
-    """`pixels` are bytes, as (height, width) or (height, width, channels)."""
+def uncompressed_png(pixels: np.ndarray, text: bytes = b"") -> bytes:
+    """`pixels` are bytes, as (height, width) or (height, width, channels). `text` is the data of a tEXt chunk."""
     height, width, channels = np.atleast_3d(pixels).shape
     rows = np.zeros((height, 1 + width * channels), np.uint8)  # each begins with its filter, and 0 is none
     rows[:, 1:] = pixels.reshape(height, -1)
     stream = memoryview(zlib.compress(rows.data, level=0))
     parts = [SIGNATURE, *_chunk(b"IHDR", struct.pack("!IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0))]
+    if text:
+        parts += _chunk(b"tEXt", text)
     for start in range(0, len(stream), _CHUNK_BYTES):
         parts += _chunk(b"IDAT", stream[start : start + _CHUNK_BYTES])
     return b"".join([*parts, *_chunk(b"IEND", b"")])

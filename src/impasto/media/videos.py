@@ -10,6 +10,7 @@ import numpy as np
 from av.container import OutputContainer
 
 from impasto.media.images import image_encoding_bytes
+from impasto.media.notes import MP4_TAG
 from impasto.request import Sound
 
 _BT709 = 1  # FFmpeg's number. Untagged, players guess the colour space from the size.
@@ -28,14 +29,17 @@ def thumbnail_bytes(pixels: int) -> int:
     return 2**24 + 40 * pixels + image_encoding_bytes(pixels, "webp")
 
 
-def encode_video(frames: np.ndarray, fps: float, sound: Sound | None = None) -> bytes:
-    """H.264 and AAC in MP4, from uint8 (frames, height, width, 3)."""
+def encode_video(frames: np.ndarray, fps: float, sound: Sound | None = None, note: str | None = None) -> bytes:
+    """H.264 and AAC in MP4, from uint8 (frames, height, width, 3). `note` is printable ASCII, for its comment."""
     buffer = io.BytesIO()
     if sound is not None:
         sound = replace(sound, samples=sound.samples[:, : max(1, round(len(frames) / fps * sound.rate))])
     # Room for the index at the start, so that a player need not fetch the whole file first.
     packets = len(frames) + (0 if sound is None else sound.samples.shape[1] // 1024)
-    with av.open(buffer, "w", format="mp4", options={"moov_size": str(4096 + 48 * packets)}) as container:
+    moov_size = 4096 + 48 * packets + len(note or "")  # the metadata lies there too
+    with av.open(buffer, "w", format="mp4", options={"moov_size": str(moov_size)}) as container:
+        if note:
+            container.metadata[MP4_TAG] = note
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=_X264)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
