@@ -93,6 +93,11 @@ def one_line(error: BaseException) -> str:
     return text if isinstance(error, ImpastoError) else f"{type(error).__name__}: {text}"
 
 
+def printable(text: str) -> str:
+    """A stranger's text with its control characters escaped, for a log line or a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def as_failure(error: Exception) -> ImpastoError:
     """What a worker tells the engine, which cannot import torch's own errors."""
     if isinstance(error, ImpastoError):

@@ -28,6 +28,7 @@ class Prompt:
     texts: Mapping[str, str]  # by setting: prompt, negative_prompt, prompt_2 and so on; or revised_prompt alone
     pictures: tuple[Image.Image, ...] = ()  # the input pictures, and then any control picture
     videos: tuple[InputVideo, ...] = ()
+    sounds: tuple[Sound, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

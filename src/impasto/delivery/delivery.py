@@ -1,6 +1,5 @@
 """Screens requests, and turns their outputs into files."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -8,16 +7,13 @@ from typing import Self
 
 import numpy as np
 
-from impasto.delivery.hooks import Hook, load_hook, read_only, through
+from impasto.delivery.hooks import PROMPT_NAME, Hook, load_hooks, read_only, through
 from impasto.delivery.origin import Origin, origin_of
 from impasto.engine.engine import Engine, Prepared
 from impasto.filters import Clip, Context, File, Picture, Prompt
 from impasto.media.images import ImageFormat, encode_image
 from impasto.media.videos import encode_video
 from impasto.request import Output, Request
-
-# The settings that are text for the model. A stock pipeline's are known only by their names.
-_PROMPT_NAME = re.compile(r"(?!use_|enable_|max_|num_).*(prompt|caption|instruction|message|lyrics).*")
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class Delivery:
     @classmethod
     def load(cls, filters: Sequence[str] = (), embeds_settings: bool = False, records_paths: bool = False) -> Self:
         """Imports each `package.module:name`, and raises `ConfigError` for one that cannot serve."""
-        return cls(tuple(map(load_hook, filters)), embeds_settings, records_paths)
+        return cls(load_hooks(filters), embeds_settings, records_paths)
 
     @property
     def has_filters(self) -> bool:
@@ -48,8 +44,8 @@ class Delivery:
         others = {name: value for name, value in request.settings.items() if _is_prompt(name, value)}
         pictures = tuple(each for each in (*request.pictures, request.control) if each is not None)
         videos = tuple(each for each in (request.video, *request.later_videos) if each is not None)
-        asked = Prompt(context, MappingProxyType(others | {"prompt": request.prompt}), pictures, videos)
-        texts = dict(through(self.hooks, asked).texts)
+        asked = MappingProxyType(others | {"prompt": request.prompt})
+        texts = dict(through(self.hooks, Prompt(context, asked, pictures, videos, tuple(request.voices))).texts)
         prompt = texts.pop("prompt")
         rest = {name: value for name, value in request.settings.items() if name not in others}
         return replace(request, prompt=prompt, settings=rest | texts)
@@ -94,4 +90,4 @@ class Delivery:
 
 
 def _is_prompt(name: str, value: object) -> bool:
-    return isinstance(value, str) and bool(_PROMPT_NAME.fullmatch(name))
+    return isinstance(value, str) and bool(PROMPT_NAME.fullmatch(name))

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from impasto.errors import ConfigError, FilterError, RefusedError, one_line
+from impasto.errors import ConfigError, FilterError, RefusedError, one_line, printable
 from impasto.filters import Clip, File, Filter, Picture, Prompt
 from impasto.request import Sound
 
@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 Kind = TypeVar("Kind", Prompt, Picture, Clip, File)
 
 _CHANGEABLE = {"texts", "pixels", "frames", "sound", "data"}
+# The settings that are text for the model. A stock pipeline's are known only by their names.
+PROMPT_NAME = re.compile(r"(?!use_|enable_|max_|num_)\w{0,80}(prompt|caption|instruction|message|lyrics)\w{0,80}")
 _SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG"),
     "image/jpeg": re.compile(rb"\xff\xd8\xff"),
@@ -37,7 +39,15 @@ class Hook:
     call: Filter
 
 
-def load_hook(name: str) -> Hook:
+def load_hooks(names: Sequence[str]) -> tuple[Hook, ...]:
+    hooks = tuple(map(_load_hook, names))
+    for hook in hooks[:-1]:
+        if getattr(hook.call, "must_be_last", False):
+            raise ConfigError(f"--filter {hook.name} must be the last filter, since a later one could undo its work")
+    return hooks
+
+
+def _load_hook(name: str) -> Hook:
     """The function or instance at `package.module:name`. A class is made once, with no arguments."""
     if not re.fullmatch(r"[\w.]+:[\w.]+", name):
         raise ConfigError(f"--filter takes package.module:name (got {name!r:.200})")
@@ -62,7 +72,9 @@ def through(hooks: Sequence[Hook], item: Kind) -> Kind:
             answer = hook.call(item)
             item = item if answer is None else _checked(answer, item)
         except RefusedError as refusal:
-            raise RefusedError(_printable(refusal) or "refused by a filter", param=refusal.param) from None
+            reason = printable(one_line(refusal))  # it often quotes the prompt
+            param = refusal.param if isinstance(refusal.param, str) else None
+            raise RefusedError(reason or "refused by a filter", param=param) from None
         except BaseException as error:  # a filter's sys.exit() must not end the server
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
                 raise
@@ -88,11 +100,6 @@ def _takes_one_argument(call: Any) -> bool:
     return True
 
 
-def _printable(refusal: RefusedError) -> str:
-    """A refusal often quotes the prompt, and goes to the log and the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in one_line(refusal))
-
-
 def _checked(answer: Any, item: Kind) -> Kind:
     """A filter's answer, unless it is of another kind or has a change that cannot apply."""
     kind = type(item).__name__
@@ -115,10 +122,11 @@ def _checked(answer: Any, item: Kind) -> Kind:
 def _checked_texts(texts: Any, before: Mapping[str, str]) -> Mapping[str, str]:
     if not isinstance(texts, Mapping) or not all(isinstance(each, str) for each in (*texts, *texts.values())):
         raise TypeError("texts must map the names of settings to text")
-    if "prompt" in before and "prompt" not in texts:
-        raise ValueError("texts must keep its prompt")
-    if "prompt" not in before and "revised_prompt" not in texts:
-        raise ValueError("texts must keep its revised_prompt")
+    if "prompt" not in before:
+        if texts.keys() != before.keys():
+            raise ValueError("the texts of a prompt that the model wrote must be revised_prompt alone")
+    elif "prompt" not in texts or not all(map(PROMPT_NAME.fullmatch, texts)):
+        raise ValueError("texts must hold a prompt, and no settings but prompts")
     return MappingProxyType(dict(texts))
 
 

@@ -19,13 +19,21 @@ from impasto.catalog.lora_choices import lora_choices
 from impasto.catalog.pipeline import PipelineSettings
 from impasto.catalog.resolve import present
 from impasto.catalog.settings import Settings
-from impasto.delivery.record import PLAIN_SETTINGS, VERSION, WEIGHT_SETTINGS, Adapter, Record
+from impasto.delivery.record import (
+    NOT_AMONG_SETTINGS,
+    PLAIN_SETTINGS,
+    VERSION,
+    WEIGHT_SETTINGS,
+    Adapter,
+    InputFlag,
+    Record,
+)
 from impasto.engine.engine import Engine, Prepared
 from impasto.filters import Context
 from impasto.messages import Job
 from impasto.request import InputVideo, Request, Sound
 
-_NOT_OF_THE_PICTURE = ("priority", "slo_ms", "lora", "prompt")  # the last two have places of their own
+_ROWS_AT_ONCE = 64  # so that a checksum needs no second copy of a picture
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,7 @@ def origin_of(engine: Engine, request: Request, prepared: Prepared, context: Con
         seed=None,
         generator_device=(request.generator_device or _accelerator(engine)) if job.noise.on_device else "cpu",
         settings=resolved_values(job.settings),
-        asked={name: value for name, value in asked.items() if name not in (*job.set_aside, *_NOT_OF_THE_PICTURE)},
+        asked={name: value for name, value in asked.items() if name not in (*job.set_aside, *NOT_AMONG_SETTINGS)},
         engine=_plain_settings(engine),
         weights=_weights(engine, place),
         merged_adapters=[_adapter(lora.name, lora.scale, lora, has_paths) for lora in engine.model.loras],
@@ -74,9 +82,9 @@ def resolved_values(settings: Settings) -> dict[str, Any]:
     return json.loads(json.dumps(values, default=str))
 
 
-def input_checksums(request: Request) -> dict[str, list[str]]:
+def input_checksums(request: Request) -> dict[InputFlag, list[str]]:
     """By the flag of `impasto generate` that gives them."""
-    inputs: dict[str, list[Any]] = {
+    inputs: dict[InputFlag, list[Any]] = {
         "image": list(request.pictures),
         "mask": [request.mask],
         "control-image": [request.control],
@@ -84,7 +92,7 @@ def input_checksums(request: Request) -> dict[str, list[str]]:
         "video": [request.video, *request.later_videos],
         "mask-video": [request.mask_video],
     }
-    return {flag: list(map(_checksum, each)) for flag, each in inputs.items() if each and each[0] is not None}
+    return {flag: list(map(_checksum, each)) for flag, each in inputs.items() if each and each[0]}
 
 
 def fingerprint(lora: Lora) -> str:
@@ -93,16 +101,16 @@ def fingerprint(lora: Lora) -> str:
 
 def without_folders(name: str) -> str:
     """The last part of a local path. A hub id or a served name stays whole."""
-    is_path = name.startswith(("/", "~", ".")) or _is_local(name)
+    is_path = name.startswith(("/", "~", ".")) or is_local(name)
     return Path(name).name if is_path else name
 
 
 def _absolute(name: str) -> str:
     """A local path as it reads from any folder."""
-    return os.path.normpath(Path(name).expanduser().absolute()) if _is_local(name) else name
+    return os.path.normpath(Path(name).expanduser().absolute()) if is_local(name) else name
 
 
-def _is_local(name: str) -> bool:
+def is_local(name: str) -> bool:
     return name not in (DEMO, NONE) and os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111  # any text
 
 
@@ -156,10 +164,14 @@ def _adapter(name: str, scale: float, lora: Lora | None, has_paths: bool) -> Ada
 
 def _checksum(given: Image.Image | Sound | InputVideo) -> str:
     """Of a picture's pixels and a voice's samples, so that other metadata makes no other input; of a video's file."""
+    digest = hashlib.sha256()
     if isinstance(given, Image.Image):
-        content = f"{given.mode}{given.size}".encode() + given.tobytes()
+        digest.update(str(given.size).encode())
+        for top in range(0, given.height, _ROWS_AT_ONCE):  # as RGBA, since a server may read an opaque one so
+            rows = given.crop((0, top, given.width, min(top + _ROWS_AT_ONCE, given.height)))
+            digest.update(rows.convert("RGBA").tobytes())
     elif isinstance(given, Sound):
-        content = given.samples.tobytes()
+        digest.update(given.samples.tobytes())
     else:  # an animated WebP keeps no file
-        content = getattr(given, "file", b"") or given.frames(given.frame_count, (32, 32)).tobytes()
-    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+        digest.update(getattr(given, "file", b"") or given.frames(given.frame_count, (32, 32)).tobytes())
+    return f"sha256:{digest.hexdigest()}"

@@ -1,9 +1,9 @@
 """The record of how a file was made, as it is embedded: versioned JSON."""
 
 import json
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 VERSION = 1  # raised when an earlier reader would make another picture of a record
 
@@ -13,10 +13,12 @@ PLAIN_SETTINGS = (
     *("quantization", "cache_backend", "cache_config", "lora_backend", "vae_use_tiling"),
 )
 WEIGHT_SETTINGS = ("transformer_weights_path", "controlnet", "component_paths", "component_weights_paths")
+InputFlag = Literal["image", "mask", "control-image", "audio", "video", "mask-video"]
+NOT_AMONG_SETTINGS = ("priority", "slo_ms", "lora", "prompt")  # the last two have places of their own
 
 
 class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True)
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
 
 class Adapter(_Part):
@@ -38,13 +40,13 @@ class Record(_Part):
     prompt: str
     seed: int | None
     generator_device: str
-    settings: dict[str, Any]  # as they were resolved
+    settings: Annotated[dict[str, Any], Field(max_length=256)]  # as they were resolved
     asked: dict[str, Any]  # as the request gave them; some mean another thing when they are spelled out
     engine: dict[str, Any]  # of PLAIN_SETTINGS
     weights: dict[str, str | dict[str, str]]  # of WEIGHT_SETTINGS
     merged_adapters: list[Adapter]
     adapters: list[Adapter]
-    inputs: dict[str, list[str]]  # checksums, by the flag that gives them
+    inputs: dict[InputFlag, list[str]]  # checksums, by the flag that gives them
 
     def as_note(self) -> str:
         """JSON in printable ASCII, which every format holds as it is."""
