@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from impasto.errors import ConfigError, FilterError, RefusedError, one_line, printable
-from impasto.filters import Clip, File, Filter, Picture, Prompt
+from impasto.filters import Clip, File, Filter, Item, Picture, Prompt
 from impasto.request import Sound
 
 logger = logging.getLogger(__name__)
@@ -108,15 +108,21 @@ def _checked(answer: Any, item: Kind) -> Kind:
     for name in (field.name for field in fields(item) if field.name not in _CHANGEABLE):
         if getattr(answer, name) != getattr(item, name):
             raise ValueError(f"a filter cannot change a {kind}'s {name}")
-    if isinstance(item, Prompt):
-        return replace(item, texts=_checked_texts(answer.texts, item.texts))
-    if isinstance(item, Picture):
-        return replace(item, pixels=_checked_pixels(answer.pixels, item.pixels))
-    if isinstance(item, Clip):
-        return replace(item, frames=_checked_pixels(answer.frames, item.frames), sound=_checked_sound(answer.sound))
-    if not isinstance(answer.data, bytes) or not _SIGNATURES[item.media_type].match(answer.data):
-        raise ValueError(f"data must be the bytes of a file of type {item.media_type}")
-    return replace(item, data=answer.data)
+    return replace(item, **_changes(answer, item))
+
+
+def _changes(answer: Any, item: Item) -> dict[str, Any]:
+    match item:
+        case Prompt():
+            return {"texts": _checked_texts(answer.texts, item.texts)}
+        case Picture():
+            return {"pixels": _checked_pixels(answer.pixels, item.pixels)}
+        case Clip():
+            return {"frames": _checked_pixels(answer.frames, item.frames), "sound": _checked_sound(answer.sound)}
+        case File():
+            if not isinstance(answer.data, bytes) or not _SIGNATURES[item.media_type].match(answer.data):
+                raise ValueError(f"data must be the bytes of a file of type {item.media_type}")
+            return {"data": answer.data}
 
 
 def _checked_texts(texts: Any, before: Mapping[str, str]) -> Mapping[str, str]:

@@ -55,7 +55,7 @@ class Origin:
 
 def origin_of(engine: Engine, request: Request, prepared: Prepared, context: Context, has_paths: bool) -> Origin:
     job = prepared.jobs[0]
-    place = _absolute if has_paths else without_folders
+    place = _absolute if has_paths else _without_folders
     asked = present(request.settings) | dict(job.adjusted)
     record = Record(
         impasto=VERSION,
@@ -99,15 +99,20 @@ def fingerprint(lora: Lora) -> str:
     return ",".join("{}:{:08x}".format(*file.fingerprint) for file in lora.files)
 
 
-def without_folders(name: str) -> str:
+def _without_folders(name: str) -> str:
     """The last part of a local path. A hub id or a served name stays whole."""
     is_path = name.startswith(("/", "~", ".")) or is_local(name)
-    return Path(name).name if is_path else name
+    return Path(name).name if is_path else _without_query(name)
 
 
 def _absolute(name: str) -> str:
     """A local path as it reads from any folder."""
-    return os.path.normpath(Path(name).expanduser().absolute()) if is_local(name) else name
+    return os.path.normpath(Path(name).expanduser().absolute()) if is_local(name) else _without_query(name)
+
+
+def _without_query(name: str) -> str:
+    """A hub URL's query may hold a token."""
+    return name.partition("?")[0] if name.startswith("https://") else name
 
 
 def is_local(name: str) -> bool:
@@ -155,10 +160,10 @@ def _adapter(name: str, scale: float, lora: Lora | None, has_paths: bool) -> Ada
     if lora and not any(file.path.is_relative_to(path) for file in lora.files):  # a name in --lora-dir, or a module
         path = os.path.commonpath([file.path for file in lora.files])
     return Adapter(
-        name=without_folders(name),
+        name=_without_folders(name),
         scale=float(scale),
         path=path if has_paths else None,
-        fingerprint=lora and fingerprint(lora),
+        fingerprint=fingerprint(lora) if lora else None,
     )
 
 
