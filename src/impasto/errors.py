@@ -29,7 +29,11 @@ class RequestError(ImpastoError, ValueError):
 
 
 class ContentFilteredError(RequestError):
-    """The model's own safety checker withheld the output."""
+    """The model's own safety checker, or the operator's filter, withheld the output."""
+
+
+class RefusedError(ContentFilteredError):
+    """A filter refuses a prompt or a result. The client reads the message."""
 
 
 class OvertakenError(RequestError):
@@ -42,6 +46,10 @@ class GenerationError(ImpastoError, RuntimeError):
 
 class NotFiniteError(GenerationError):
     """The model gave NaN or infinity, as it would again."""
+
+
+class FilterError(GenerationError):
+    """A filter raised, or returned something unusable. Only the log has the details."""
 
 
 class OutOfMemoryError(GenerationError):
@@ -83,6 +91,11 @@ class ProfileError(ImpastoError, RuntimeError):
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())[:500]
     return text if isinstance(error, ImpastoError) else f"{type(error).__name__}: {text}"
+
+
+def printable(text: str) -> str:
+    """A stranger's text with its control characters escaped, for a log line or a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def as_failure(error: Exception) -> ImpastoError:
