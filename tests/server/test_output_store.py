@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from impasto.errors import ConfigError, OverloadedError, StorageError
-from impasto.server.delivery.destinations import DestinationOptions, Destinations
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.budget import Budget
 from impasto.server.job_store import JobStore
+from impasto.server.outbound.destinations import DestinationOptions, Destinations
 from impasto.server.outputs import layout
 from impasto.server.outputs.backend import OutputStoreError
 from impasto.server.outputs.pictures import StoredPictures

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from impasto.errors import StorageError
-from impasto.server.delivery.courier import Courier
 from impasto.server.job_store import JobStore
+from impasto.server.outbound.courier import Courier
 from impasto.server.stored_jobs.attempts import Phase
 from impasto.server.stored_jobs.job import StoredJob
 from impasto.server.stored_jobs.outbox import OUTPUT_STORE

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from impasto.errors import ConfigError
-from impasto.server.delivery.webhooks import make_webhooks, next_try
+from impasto.server.outbound.webhooks import make_webhooks, next_try
 from impasto.server.stored_jobs.outbox import Delivery
 from tests.server.test_video_jobs import CLIP, FAMILY, content, create, finished, serve
 from tests.support.faults import Faults

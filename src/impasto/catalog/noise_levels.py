@@ -18,7 +18,7 @@ _TECHNICAL = re.compile(
     r"|adapter|pytorch|weights|checkpoint|ckpt|last|best"
 )
 _LEVELS = ("high", "low")
-_SPELLED_OUT = {"hi": "high", "lo": "low"}
+SPELLED_OUT = {"hi": "high", "lo": "low"}
 _LABELS = {"high": "high", "low": "low", "hn": "high", "ln": "low"}
 
 
@@ -67,7 +67,7 @@ def _level_in(name: str) -> NoiseLevel:
 
 def _levels_before_noise(name: str) -> set[str]:
     """The levels that stand before the word noise, as in `low_noise` and `styleLoNoise`, but not `flow_noise`."""
-    name = _SHORT_BEFORE_NOISE.sub(lambda match: f"_{_SPELLED_OUT[match[1].lower()]}", name)
+    name = _SHORT_BEFORE_NOISE.sub(lambda match: f"_{SPELLED_OUT[match[1].lower()]}", name)
     levels = set()
     for match in _BEFORE_NOISE.finditer(name):
         last_word = _WORD.findall(match[1] + match[2])[-1].lower()

@@ -27,7 +27,7 @@ from impasto.errors import RequestError, describe_invalid
 from impasto.request import Request
 
 # A request that gives one of these sets aside the defaults for the others, which would beat it or contradict it.
-_SPELLED_OUT = {
+SPELLED_OUT = {
     "num_inference_steps": ("sigmas", "timesteps"),
     "sigmas": ("num_inference_steps", "timesteps"),
     "timesteps": ("num_inference_steps", "sigmas", "flow_shift"),
@@ -177,7 +177,7 @@ def _merged(model: Model, defaults: dict[str, Any], asked: dict[str, Any]) -> Se
     kind = model.family.settings
     # Alone first: a default must not make a setting that the model lacks look deliberate.
     own = validated(model, kind, asked).model_dump(exclude_unset=True)
-    set_aside = {other for name in own for other in _SPELLED_OUT.get(name, ())}
+    set_aside = {other for name in own for other in SPELLED_OUT.get(name, ())}
     kept = {name: value for name, value in present(defaults).items() if name not in set_aside}
     return validated(model, kind, kept | own)
 

@@ -17,7 +17,7 @@ from impasto.cli.log_flags import add_log_flags, log_format, start_logging, with
 from impasto.errors import ConfigError, ImpastoError
 
 if TYPE_CHECKING:
-    from impasto.server.delivery.destinations import DestinationOptions
+    from impasto.server.outbound.destinations import DestinationOptions
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ def _serve(args: argparse.Namespace) -> None:
 
 
 def _destinations(args: argparse.Namespace) -> "DestinationOptions":
-    from impasto.server.delivery.destinations import SPOOL_BYTES, DestinationOptions
+    from impasto.server.outbound.destinations import SPOOL_BYTES, DestinationOptions
 
     size = args.output_spool_size
     if size is not None and args.output_store is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from impasto.catalog.lora import Lora
 from impasto.catalog.lora_choices import LoraChoice, lora_choices
-from impasto.catalog.resolve import _SPELLED_OUT, resolve_settings
+from impasto.catalog.resolve import SPELLED_OUT, resolve_settings
 from impasto.delivery.origin import fingerprint, input_checksums, resolved_values
 from impasto.delivery.record import Adapter, Record
 from impasto.delivery.replay_engine import is_here
@@ -34,7 +34,7 @@ def recorded_request(record: Record, flags: Request, engine: Engine) -> Request:
     """The request of the `flags`, with all that they leave open as the record has it."""
     aliases = engine.model.family.settings.aliases
     beaten = {aliases.get(name, name) for name in flags.settings}
-    beaten |= {rival for name in beaten for rival in _SPELLED_OUT.get(name, ())}
+    beaten |= {rival for name in beaten for rival in SPELLED_OUT.get(name, ())}
     recorded = _pinned(record, flags, engine, beaten)
     settings = {name: value for name, value in recorded.items() if aliases.get(name, name) not in beaten}
     settings |= flags.settings

@@ -24,14 +24,14 @@ from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, UnavailableError
 from impasto.logs import phase_logger
 from impasto.server.app import build_app
-from impasto.server.delivery.destinations import DestinationOptions, Destinations
-from impasto.server.delivery.metrics import DeliveryMetrics
 from impasto.server.drain_log import DrainLog
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.connection import Connection
 from impasto.server.guards.limits import check_defaults
 from impasto.server.job_store import JobStore
 from impasto.server.options import HttpOptions
+from impasto.server.outbound.destinations import DestinationOptions, Destinations
+from impasto.server.outbound.metrics import OutboundMetrics
 from impasto.server.outer_layers import Layer, OuterLayers, import_middleware
 from impasto.server.request_tracing import hide_secrets, is_logged
 from impasto.server.service import Service
@@ -154,7 +154,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         count = {"n": config.default_sampling_params.get("num_outputs_per_prompt")}
         check_defaults(dict(engine.intake.defaults) | count, options.http)
         admission = AdmissionControl(engine, options.http)
-        engine.metrics.registry.register(DeliveryMetrics(destinations))
+        engine.metrics.registry.register(OutboundMetrics(destinations))
         jobs = None
         if engine.makes_video:
             folder = Path(config.model).expanduser()

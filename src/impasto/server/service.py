@@ -23,11 +23,11 @@ from impasto.media.images import ImageFormat, image_encoding_bytes
 from impasto.request import Output, Request, Result, merge_settings, parse_size
 from impasto.server.bodies.forms import validated
 from impasto.server.bodies.uploads import REFERENCE_FIELDS, Uploads, take_uploads
-from impasto.server.delivery.destinations import Destinations
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.footprint import encoding_bytes, input_bytes, output_bytes
 from impasto.server.guards.limits import check_limits
 from impasto.server.options import HttpOptions
+from impasto.server.outbound.destinations import Destinations
 from impasto.server.picture_urls import PictureUrls
 from impasto.server.preparation import decode, forecast
 from impasto.server.video_jobs import VideoJobs

@@ -18,11 +18,11 @@ from impasto.media.videos import encode_video
 from impasto.messages import Job
 from impasto.request import Request, Result
 from impasto.server.bodies.uploads import Uploads
-from impasto.server.delivery.destinations import Destinations
-from impasto.server.delivery.job_deliveries import JobDeliveries
 from impasto.server.guards.admission import AdmissionControl, Reservation
 from impasto.server.guards.footprint import clip_encoding_bytes
 from impasto.server.job_store import JobStore
+from impasto.server.outbound.destinations import Destinations
+from impasto.server.outbound.job_deliveries import JobDeliveries
 from impasto.server.preparation import prepare_stored
 from impasto.server.stored_jobs.attempts import Phase
 from impasto.server.stored_jobs.clips import checksum_of, plays_whole

@@ -5,9 +5,9 @@ import logging
 import time
 
 from impasto.errors import StorageError
-from impasto.server.delivery.courier import Courier
-from impasto.server.delivery.destinations import Destinations, store_pause
 from impasto.server.job_store import JobStore
+from impasto.server.outbound.courier import Courier
+from impasto.server.outbound.destinations import Destinations, store_pause
 from impasto.server.outputs.backend import OutputStoreError
 from impasto.server.outputs.job_copies import JobCopies
 from impasto.server.stored_jobs.outbox import OUTPUT_STORE, Delivery

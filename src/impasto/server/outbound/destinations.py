@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from impasto.server.delivery.courier import Courier
-from impasto.server.delivery.webhooks import make_webhooks
+from impasto.server.outbound.courier import Courier
+from impasto.server.outbound.webhooks import make_webhooks
 from impasto.server.outputs.backend import OutputStoreError
 from impasto.server.outputs.pictures import StoredPictures
 from impasto.server.outputs.store import OutputStore

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from impasto.server.delivery.destinations import Destinations
+from impasto.server.outbound.destinations import Destinations
 from impasto.server.stored_jobs.outbox import OUTPUT_STORE
 
 
 @dataclass(eq=False)
-class DeliveryMetrics(Collector):
+class OutboundMetrics(Collector):
     destinations: Destinations
 
     def collect(self) -> Iterator[Metric]:
