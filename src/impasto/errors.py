@@ -36,7 +36,11 @@ class RefusedError(ContentFilteredError):
     """A filter refuses a prompt or a result. The client reads the message."""
 
 
-class OvertakenError(RequestError):
+class ConflictError(RequestError):
+    """An operator's call clashes with another, or with what is loaded."""
+
+
+class OvertakenError(ConflictError):
     """A sleep or a wake-up was followed by its opposite before the weights had moved."""
 
 

@@ -6,10 +6,11 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from impasto.cli.delivery_flags import add_delivery_flags, read_delivery
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.cli.http_flags import add_http_flags, http_options
 from impasto.cli.interrupt import exit_on_interrupt
@@ -17,9 +18,13 @@ from impasto.cli.log_flags import add_log_flags, log_format, start_logging, with
 from impasto.errors import ConfigError, ImpastoError
 
 if TYPE_CHECKING:
+    from impasto.config.engine import EngineConfig
+    from impasto.server.fleet.fleet import FleetOptions
     from impasto.server.outbound.destinations import DestinationOptions
 
 logger = logging.getLogger(__name__)
+
+_TURN_SECONDS = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,11 +70,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="guards all but health; repeat for more (or IMPASTO_API_KEY)",
     )
+    add("--keys-file", type=_path, metavar="FILE", help="customers' names and keys, in YAML; may change while serving")
+    add(
+        "--models-file",
+        type=_path,
+        metavar="FILE",
+        help="several models and their settings, in YAML, in place of MODEL",
+    )
+    add(
+        "--model-turn-seconds",
+        type=float,
+        metavar="SECONDS",
+        help=f"that a busy model keeps devices for which another waits (default: {_TURN_SECONDS})",
+    )
     add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
     add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
     add("--seed", type=int, help="makes the seeds that are drawn for requests the same in every run")
     add("--num-gpus", metavar="N", help="with no layout, the planner chooses one for this many devices")
     add("--gpu", metavar="NAME", help="the card that the planner assumes, such as h100 (default: this machine's)")
+    add_delivery_flags(parser, embeds_settings=False)
     add_log_flags(parser)
     add_http_flags(parser)
     add_engine_flags(parser)
@@ -117,10 +136,44 @@ def _serve(args: argparse.Namespace) -> None:
         traces_endpoint=args.otlp_traces_endpoint,
         began=began,
         destinations=_destinations(args),
+        delivery=read_delivery(args, records_paths=False),
+        keys_file=args.keys_file,
     )
+    if args.models_file:
+        return serve(_fleet(args), options)
+    if args.model_turn_seconds is not None:
+        raise ConfigError("--model-turn-seconds needs --models-file")
     settings = engine_settings(args) | {"model": args.model or args.model_flag, "seed": args.seed}
     config = planned_config(args.num_gpus, args.gpu, **settings)
     serve(with_worker_logging(config, args), options)
+
+
+def _path(word: str) -> Path:
+    if not word.strip():  # as from a variable that is not set
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(word)
+
+
+def _fleet(args: argparse.Namespace) -> "FleetOptions":
+    from impasto.config.build import gather_settings
+    from impasto.config.upstream import overlay
+    from impasto.plan.launch import planned_config
+    from impasto.server.fleet.fleet import FleetOptions
+    from impasto.server.fleet.models_file import read_models
+
+    of_one_model = {"MODEL": args.model or args.model_flag, "--served-model-name": args.served_model_name}
+    for name, value in (of_one_model | {"--num-gpus": args.num_gpus, "--gpu": args.gpu}).items():
+        if value is not None:
+            raise ConfigError(f"{name} cannot stand beside --models-file, which names each model and its devices")
+    turn_seconds = _TURN_SECONDS if args.model_turn_seconds is None else args.model_turn_seconds
+    if not 0 <= turn_seconds < 2**40:
+        raise ConfigError(f"--model-turn-seconds must be zero or more seconds (got {turn_seconds})")
+    common = gather_settings(engine_settings(args) | {"seed": args.seed})
+
+    def configure(own: dict[str, Any]) -> "EngineConfig":
+        return with_worker_logging(planned_config(**overlay(common, own)), args)
+
+    return FleetOptions(read_models(args.models_file), configure, turn_seconds)
 
 
 def _destinations(args: argparse.Namespace) -> "DestinationOptions":

@@ -12,12 +12,27 @@ from fastapi import FastAPI, HTTPException
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from impasto.server.customers.keys_file import KeysFile
+from impasto.server.directory import Directory, OneModel
 from impasto.server.errors import handle_errors
+from impasto.server.fleet.fleet import Fleet
 from impasto.server.guards.admission_middleware import AdmissionMiddleware
 from impasto.server.guards.keys import KeyCheck
 from impasto.server.playground import routes as playground
 from impasto.server.request_tracing import SET_ASIDE_HEADER, RequestTracing
-from impasto.server.routes import admin, chat, docs_page, health, images, loras, metrics, profile, sleep, videos
+from impasto.server.routes import (
+    admin,
+    admin_models,
+    chat,
+    docs_page,
+    health,
+    images,
+    loras,
+    metrics,
+    profile,
+    sleep,
+    videos,
+)
 from impasto.server.routes.openapi import describe_api
 from impasto.server.service import Service
 
@@ -26,31 +41,35 @@ class _TracedApp(FastAPI):
     """An application whose tracing stands outside Starlette's handler of 500s, where `add_middleware` cannot put it."""
 
     def build_middleware_stack(self) -> ASGIApp:
-        return RequestTracing(super().build_middleware_stack(), self.state.service.engine.metrics.registry)
+        return RequestTracing(super().build_middleware_stack(), self.state.models.registry)
 
 
 def build_app(
-    service: Service, api_keys: Sequence[str] = (), client_timeout: float = 60, has_stats: bool = True
+    served: Service | Directory,
+    api_keys: Sequence[str] = (),
+    client_timeout: float = 60,
+    has_stats: bool = True,
+    keys_file: KeysFile | None = None,
 ) -> FastAPI:
+    models = OneModel(served) if isinstance(served, Service) else served
+    options = models.options
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        upkeep = asyncio.create_task(service.jobs.maintain()) if service.jobs else None
+        upkeep = asyncio.create_task(models.maintain())
         yield
-        if upkeep:
-            upkeep.cancel()
+        upkeep.cancel()
 
-    has_docs = not service.options.disable_fastapi_docs
+    has_docs = not options.disable_fastapi_docs
     pages: dict[str, Any] = dict(docs_url=None, redoc_url=None, openapi_url="/openapi.json" if has_docs else None)
     app = _TracedApp(title="Impasto", version=version("impasto"), lifespan=lifespan, **pages)
-    app.openapi = cache(partial(describe_api, app, service, keyed=bool(api_keys)))  # type: ignore[method-assign]
-    app.state.service = service
+    describe = partial(describe_api, app, models, keyed=bool(api_keys or keys_file))
+    app.openapi = describe if isinstance(models, Fleet) else cache(describe)  # type: ignore[method-assign]
+    app.state.models = models
     app.state.has_stats = has_stats
     handle_errors(app)
-    app.add_middleware(
-        AdmissionMiddleware, admission=service.admission, options=service.options, client_timeout=client_timeout
-    )
-    app.add_middleware(KeyCheck, keys=api_keys)  # runs before admission, so that a stranger takes no room
-    options = service.options
+    app.add_middleware(AdmissionMiddleware, admission=models.admission, options=options, client_timeout=client_timeout)
+    app.add_middleware(KeyCheck, keys=api_keys, keys_file=keys_file)  # before admission: a stranger takes no room
     if options.allowed_origins:  # before the key, which a browser's preflight never has
         app.add_middleware(
             CORSMiddleware,
@@ -70,22 +89,24 @@ def build_app(
     for routes in (health, metrics, docs_page, images, chat, videos, loras, sleep, admin, playground):
         if has_docs or routes is not docs_page:
             app.include_router(routes.router)
-    if service.engine.config.profiler_config.profiler:
+    app.include_router(admin_models.router, include_in_schema=isinstance(models, Fleet))
+    if models.may_profile:
         app.include_router(profile.router)
     created = int(time.time())
 
-    def model_card(name: str) -> dict[str, Any]:
+    def model_card(name: str, service: Service) -> dict[str, Any]:
         known = {"object": "model", "created": created, "owned_by": "impasto", "root": service.engine.config.model}
         return {"id": name, **known, "parent": None, "max_model_len": None, "permission": []}
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [model_card(name) for name in service.names]}
+        return {"object": "list", "data": [model_card(name, each) for each in models.services for name in each.names]}
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> dict[str, Any]:
-        if not service.answers_to(name):
+        named = [service for service in models.services if name in service.names]
+        if not (found := named or [service for service in models.services if service.answers_to(name)]):
             raise HTTPException(404, f"the model {name!r:.80} is not served here")
-        return model_card(name)
+        return model_card(name, found[0])
 
     return app

@@ -9,11 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from impasto.errors import (
+    ConflictError,
     ContentFilteredError,
     GenerationError,
     ImpastoError,
     OverloadedError,
-    OvertakenError,
     ProfileError,
     RequestError,
     RequestTimeoutError,
@@ -55,7 +55,7 @@ def response_for(error: BaseException) -> JSONResponse:
         case ContentFilteredError():
             kind = "image_generation_user_error"
             return error_response(400, str(error), None, error.param, type=kind, code=MODERATION_BLOCKED)
-        case OvertakenError():
+        case ConflictError():
             return error_response(409, str(error))
         case RequestError():
             return error_response(400, str(error), param=error.param)

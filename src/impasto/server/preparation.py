@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from math import prod
 
+from impasto.delivery import Context, Delivery, Origin
 from impasto.engine.admission import held_bytes
 from impasto.engine.engine import Engine, Prepared
 from impasto.media.deferred_pictures import PIXEL_BYTES, Shelf
@@ -19,6 +20,34 @@ class Forecast:
 
     outlined: Prepared
     working_bytes: int  # that decoding and scaling take
+
+
+@dataclass(frozen=True)
+class Screened:
+    """A request's jobs as the filters have left them, and what its files will say of their making."""
+
+    prepared: Prepared
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Screening:
+    """The operator's filters and embedding, for one request."""
+
+    delivery: Delivery
+    context: Context
+
+    @property
+    def may_block(self) -> bool:
+        return self.delivery.has_filters or self.delivery.embeds_settings
+
+    def prepare(self, engine: Engine, request: Request, request_id: str | None = None) -> Screened:
+        request = self.delivery.screen(request, self.context)
+        prepared = engine.prepare(request, request_id)
+        return Screened(prepared, self.delivery.origin(engine, request, prepared, self.context))
+
+
+UNSCREENED = Screening(Delivery(), Context(""))
 
 
 async def forecast(
@@ -51,14 +80,19 @@ def _page_bytes(engine: Engine, request: Request, uploads: Uploads) -> int:
 
 
 async def decode(
-    engine: Engine, admission: AdmissionControl, request: Request, uploads: Uploads, expected: Forecast
-) -> Prepared:
+    engine: Engine,
+    admission: AdmissionControl,
+    request: Request,
+    uploads: Uploads,
+    expected: Forecast,
+    screening: Screening = UNSCREENED,
+) -> Screened:
     """The request's jobs, with its files decoded and scaled once there is room for that."""
     request_id = expected.outlined.id
     shelf = Shelf()
     try:
         return await admission.compute(
-            expected.working_bytes, lambda: engine.prepare(uploads.added_to(request, shelf), request_id)
+            expected.working_bytes, lambda: screening.prepare(engine, uploads.added_to(request, shelf), request_id)
         )
     except asyncio.CancelledError:  # its thread goes on, but only to the end of the picture in hand
         shelf.is_wanted = False
@@ -66,8 +100,13 @@ async def decode(
 
 
 async def prepare_stored(
-    engine: Engine, admission: AdmissionControl, request: Request, uploads: Uploads, request_id: str
-) -> Prepared:
+    engine: Engine,
+    admission: AdmissionControl,
+    request: Request,
+    uploads: Uploads,
+    request_id: str,
+    screening: Screening,
+) -> Screened:
     """The jobs of a stored request, in the task that runs it. It has been accepted, so it waits for its memory."""
     reservation = admission.current()
     assert reservation is not None
@@ -76,6 +115,6 @@ async def prepare_stored(
     jobs = expected.outlined.jobs
     if reservation.output is None:  # the queue's own budget cannot be waited for, so this one holds the inputs too
         reservation.output = await admission.outputs.wait_for(output_bytes(jobs) + input_bytes(jobs, engine.config))
-    if uploads == Uploads():
-        return expected.outlined
-    return await decode(engine, admission, request, uploads, expected)
+    if uploads == Uploads() and not screening.may_block:
+        return Screened(expected.outlined, Origin(screening.context))
+    return await decode(engine, admission, request, uploads, expected, screening)

@@ -20,23 +20,28 @@ from typing import Any
 import uvicorn
 
 from impasto.config.engine import EngineConfig
+from impasto.delivery import Delivery
 from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, UnavailableError
 from impasto.logs import phase_logger
 from impasto.server.app import build_app
+from impasto.server.customers.keys_file import KeysFile
+from impasto.server.customers.metrics import CustomerMetrics
+from impasto.server.directory import Directory, OneModel
 from impasto.server.drain_log import DrainLog
+from impasto.server.fleet.deployment import Deployment
+from impasto.server.fleet.fleet import Fleet, FleetOptions
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.connection import Connection
-from impasto.server.guards.limits import check_defaults
-from impasto.server.job_store import JobStore
 from impasto.server.options import HttpOptions
 from impasto.server.outbound.destinations import DestinationOptions, Destinations
 from impasto.server.outbound.metrics import OutboundMetrics
 from impasto.server.outer_layers import Layer, OuterLayers, import_middleware
+from impasto.server.publisher import Publisher
 from impasto.server.request_tracing import hide_secrets, is_logged
-from impasto.server.service import Service
-from impasto.server.video_jobs import VideoJobs
+from impasto.server.site import Site, log_loading
 from impasto.tracing.summary import describe_times
+from impasto.tracing.trace import ON_END
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +69,8 @@ class ServerOptions:
     began: float = field(default_factory=time.monotonic)  # when the command started
     unlogged_paths: Sequence[str] = ()  # in uvicorn's access log
     destinations: DestinationOptions = field(default_factory=DestinationOptions)
+    delivery: Delivery = field(default_factory=Delivery)
+    keys_file: Path | None = None
 
 
 class _Server(uvicorn.Server):
@@ -73,9 +80,14 @@ class _Server(uvicorn.Server):
     """
 
     def __init__(
-        self, service: Service, options: ServerOptions, tls: ssl.SSLContext | None, middleware: Sequence[Layer] = ()
+        self,
+        models: Directory,
+        options: ServerOptions,
+        tls: ssl.SSLContext | None,
+        middleware: Sequence[Layer],
+        keys_file: KeysFile | None,
     ) -> None:
-        app = build_app(service, options.api_keys, options.client_timeout, options.has_stats)
+        app = build_app(models, options.api_keys, options.client_timeout, options.has_stats, keys_file)
         connection: Any = partial(Connection, client_timeout=options.client_timeout)
         config = uvicorn.Config(
             OuterLayers(app, middleware, options.http.root_path),
@@ -92,9 +104,9 @@ class _Server(uvicorn.Server):
             logging.getLogger(name).addFilter(hide_secrets)
         self.config.load()
         self.config.ssl = tls
-        self._engine = service.engine
-        self._admission = service.admission
-        self._destinations = service.destinations
+        self._models = models
+        self._admission = models.admission
+        self._destinations = models.publisher.destinations
         self._shutdown_timeout = options.shutdown_timeout
         self._deadline = math.inf
         self._is_signalled = False
@@ -120,7 +132,8 @@ class _Server(uvicorn.Server):
         if self.drain_log:
             self.drain_log.close(self._admission.count)
         self._admission.cancel_all()
-        threading.Thread(target=self._engine.close).start()  # frees the devices while slow clients still read
+        self._models.cancel_operations()
+        threading.Thread(target=self._models.close).start()  # frees the devices while slow clients still read
         dropping = asyncio.create_task(self._drop_clients_at_deadline())
         await super().shutdown(sockets)
         dropping.cancel()
@@ -133,61 +146,72 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def serve(config: EngineConfig, options: ServerOptions) -> None:
+def serve(served: EngineConfig | FleetOptions, options: ServerOptions) -> None:
     host = options.host
-    names = options.names or [config.model]
     tls = _tls(options.http)
     middleware = [import_middleware(path) for path in options.http.middleware]
     with ExitStack() as stack:
+        keys = (
+            stack.enter_context(KeysFile(options.keys_file, options.api_keys).watching()) if options.keys_file else None
+        )
         listener = stack.enter_context(_bind(host, options.port))
+        port = listener.getsockname()[1]
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         if options.traces_endpoint is not None:
             from impasto.tracing.spans import sending_spans
 
             stack.enter_context(sending_spans(options.traces_endpoint))
         destinations = stack.enter_context(closing(Destinations(options.destinations)))
+        site = Site(
+            address=address,
+            options=options.http,
+            allowed_hosts=frozenset(each.lower() for each in options.allowed_hosts),
+            video_store=options.video_store,
+            video_ttl=options.video_ttl,
+            publisher=Publisher(options.http, destinations),
+            delivery=options.delivery,
+            has_customers=keys is not None,
+        )
         set_up = time.monotonic()
-        engine = stack.enter_context(closing(Engine(config)))
+        models: Directory
+        if isinstance(served, FleetOptions):
+            models = stack.enter_context(closing(Fleet(served, site)))
+        else:
+            models = _one_model(stack.enter_context(closing(Engine(served))), options.names or [served.model], site)
         found = time.monotonic()
         phases = {"setup": set_up - options.began, "find_model": found - set_up}
-        port = listener.getsockname()[1]
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        count = {"n": config.default_sampling_params.get("num_outputs_per_prompt")}
-        check_defaults(dict(engine.intake.defaults) | count, options.http)
-        admission = AdmissionControl(engine, options.http)
-        engine.metrics.registry.register(OutboundMetrics(destinations))
-        jobs = None
-        if engine.makes_video:
-            folder = Path(config.model).expanduser()
-            model = str(folder.resolve()) if folder.is_dir() else config.model
-            store = JobStore(options.video_store, model, address, destinations.names)
-            jobs = VideoJobs(engine, admission, store, names[0], options.video_ttl, destinations)
-        elif destinations.webhooks:
-            logger.warning("--webhook-url is for video jobs, and %s makes pictures, so no event is sent", names[0])
-        allowed_hosts = frozenset(each.lower() for each in options.allowed_hosts)
-        service = Service(engine, admission, names, allowed_hosts, jobs, options.http, destinations)
-        server = _Server(service, options, tls, middleware)
-        is_stock = not engine.model.has_family  # whose pipeline chooses what is not set
-        defaults = engine.intake.defaults.model_dump(exclude={"prompt"}, exclude_none=True, exclude_unset=is_stock)
-        pools = [spec.name for spec in config.groups if not spec.is_replica]
-        layout = ", and ".join([config.parallel_config.describe(), *pools])
-        _log_phases("Found the model after", phases)
-        logger.info("Loading %s (%s) with %s", config.model, engine.model.family.name, layout)
-        logger.info("Defaults: %s", ", ".join(f"{name}={value!r}" for name, value in defaults.items()))
+        models.registry.register(OutboundMetrics(destinations))
+        if keys:
+            ON_END.set(CustomerMetrics(models.registry, keys, models.admission.open_by_customer).count)
+        server = _Server(models, options, tls, middleware, keys)
+        if isinstance(models, OneModel):
+            _log_phases("Found the model after", phases)
+            log_loading(models.services[0].engine)
 
         def announce(started: Future[None]) -> None:
             if started.exception():
                 server.stop_within(0)
-            else:
-                _log_phases("Start-up took", phases | {"start_workers": time.monotonic() - found})
-                logger.info("Serving %s at %s://%s", names[0], "https" if tls else "http", address)
+                return
+            _log_phases("Start-up took", phases | {"start_workers": time.monotonic() - found})
+            names = ", ".join(service.names[0] for service in models.services)
+            logger.info("Serving %s at %s://%s", names, "https" if tls else "http", address)
 
-        engine.started.add_done_callback(announce)
+        models.started.add_done_callback(announce)
         server.run([listener])
-        if engine.started.done():
+        if models.started.done():
             with suppress(UnavailableError):  # stopped by the user while it loaded
-                engine.started.result()
+                models.started.result()
     if server.drain_log:
         server.drain_log.stopped()
+
+
+def _one_model(engine: Engine, names: list[str], site: Site) -> OneModel:
+    site.check_defaults(engine)
+    store = site.open_store(engine.config.model, site.address) if engine.makes_video else None
+    if store is None and site.publisher.destinations.webhooks:
+        logger.warning("--webhook-url is for video jobs, and %s makes pictures, so no event is sent", names[0])
+    deployment = Deployment(engine) if site.has_customers else None
+    return OneModel(site.service(engine, AdmissionControl(engine, site.options), names, store, deployment))
 
 
 def _log_phases(event: str, phases: dict[str, float]) -> None:

@@ -1,137 +1,67 @@
-"""What the routes have in common: the settings that they take, and the wait for the engine."""
+"""One model as the routes use it: from a request, through its wait for the engine, to its files."""
 
 import asyncio
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Annotated, Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
-from fastapi import Depends
 from fastapi import Request as HttpRequest
-from pydantic import BaseModel, ConfigDict, Field
 
 from impasto.catalog.inputs import Inputs
-from impasto.catalog.settings import Scale
+from impasto.delivery import Context, Delivery, Origin
 from impasto.engine.admission import held_bytes
 from impasto.engine.engine import Engine, Prepared
 from impasto.engine.ledger import Ticket
-from impasto.errors import RequestError
+from impasto.engine.status import Status
+from impasto.errors import RequestError, RequestTimeoutError
 from impasto.media.images import ImageFormat, image_encoding_bytes
-from impasto.request import Output, Request, Result, merge_settings, parse_size
-from impasto.server.bodies.forms import validated
+from impasto.request import Output, Request, Result
 from impasto.server.bodies.uploads import REFERENCE_FIELDS, Uploads, take_uploads
-from impasto.server.guards.admission import AdmissionControl
+from impasto.server.customers.customer import customer_of
+from impasto.server.fleet.deployment import Deployment
+from impasto.server.guards.admission import AdmissionControl, Reservation
 from impasto.server.guards.footprint import encoding_bytes, input_bytes, output_bytes
 from impasto.server.guards.limits import check_limits
 from impasto.server.options import HttpOptions
-from impasto.server.outbound.destinations import Destinations
-from impasto.server.picture_urls import PictureUrls
-from impasto.server.preparation import decode, forecast
+from impasto.server.preparation import Screened, Screening, decode, forecast
+from impasto.server.publisher import Publisher
+from impasto.server.sampling import SentRequest, clients_name
 from impasto.server.video_jobs import VideoJobs
+from impasto.tracing.trace import current_trace
 
-
-class Sampling(BaseModel):
-    """The fields that every route takes. Any other goes to the model, which applies it or refuses it by name."""
-
-    model_config = ConfigDict(extra="allow")
-
-    size: str | None = None
-    negative_prompt: str | None = None
-    num_inference_steps: Annotated[int, Field(ge=1)] | None = None
-    guidance_scale: Scale | None = None
-    true_cfg_scale: Scale | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    generator_device: str | None = None
-    n: Annotated[int, Field(ge=1)] | None = None
-    priority: Annotated[int, Field(ge=-1000, le=1000, description="lower goes first")] | None = None
-    slo_ms: Annotated[float, Field(gt=0, description="the time within which the answer is wanted")] | None = None
-
-
-# Other names of settings, and objects that hold more of them.
-_ALIASES = {"cfg_scale": "true_cfg_scale", "num_outputs_per_prompt": "n"}
-_CONTAINERS = ("extra_body", "extra_params", "extra_args")
-# OpenAI's and vLLM-Omni's fields that have no meaning here.
-_IGNORED = {
-    *("user", "quality", "style", "moderation", "complexity", "safety_identifier", "input_fidelity"),
-    *("return_stage_metrics", "vae_use_slicing", "vae_use_tiling"),
-}
-# OpenAI's fields for GIF and SVG, at the values that ask for neither. A form has them as text.
-_STILL: dict[str, tuple[Any, ...]] = {"svg": (False, "false", "False", {}), "frame_count": (1, "1")}
 # Some clients cannot name any other model than OpenAI's, and vLLM-Omni's benchmark says "default".
 _ANY_MODEL = re.compile(r"(gpt-image|chatgpt-image|dall-e|sora)-[\w.-]+|default|")
-# Where the client gave the first, it is to blame for a fault in the second.
-_DERIVED = {"sigmas": "num_inference_steps", "timesteps": "num_inference_steps", "seconds": "num_frames"}
-_MAX_SETTINGS = 2**13  # with the items of their lists; validation makes an error of a kilobyte for each that is wrong
+
+
+def is_any_model(name: object) -> bool:
+    return isinstance(name, str) and bool(_ANY_MODEL.fullmatch(name))
 
 
 @dataclass(frozen=True)
-class SentRequest(Request):
-    """A request from a body, which remembers the client's names for the settings that have others here."""
+class Accepted(Screened):
+    """A request that is ready to submit, with what it takes to prepare it again if the weights are swapped first."""
 
-    sent_as: Mapping[str, str] = field(default_factory=dict)
-
-
-def build_request(prompt: str, fields: dict[str, Any]) -> SentRequest:
-    """A request from a body's fields. The limits hold for a setting wherever in the body it was put."""
-    containers = {name: fields.pop(name, None) or {} for name in _CONTAINERS}
-    for name, container in containers.items():
-        if not isinstance(container, dict):
-            raise RequestError(f"{', '.join(_CONTAINERS)} must be JSON objects", param=name)
-    given = [item for source in (fields, *containers.values()) for item in source.items() if item[0] != "user"]
-    if sum(_item_count(value) for _, value in given) > _MAX_SETTINGS:
-        largest, _ = max(given, key=lambda item: _item_count(item[1]))
-        raise RequestError(f"the settings may hold at most {_MAX_SETTINGS} values, as in {largest:.80}", param=largest)
-    merged = merge_settings(*({_ALIASES.get(name, name): value} for name, value in given))
-    merged = {name: value for name, value in merged.items() if value not in _STILL.get(name, ())}
-    sent_as = _sent_as({name for name, value in given if value is not None})
-    settings = validated(Sampling, merged, sent_as).model_dump(exclude_none=True, exclude=_IGNORED)
-    count = settings.pop("n", None)
-    seed = settings.pop("seed", None)
-    device = settings.pop("generator_device", None)
-    with blaming("size"):
-        size = parse_size(settings.pop("size", None))
-        if not {"height", "width"} <= settings.keys():  # as in vLLM-Omni, the two together beat `size`
-            settings = merge_settings(settings, size)
-    return SentRequest(prompt, settings, count, seed, device, sent_as=sent_as)
+    request: Request
+    uploads: Uploads
 
 
-def _item_count(value: Any) -> int:
-    if isinstance(value, dict):
-        value = list(value.values())
-    return 1 + sum(map(_item_count, value)) if isinstance(value, list) else 1
+class Made(NamedTuple):
+    result: Result
+    origin: Origin
 
 
-def _sent_as(names: set[str]) -> dict[str, str]:
-    """For each setting that the client gave by another name, that name."""
-    others = [*_ALIASES.items(), *_DERIVED.items(), ("size", "width"), ("size", "height")]
-    others.append(("n", "num_outputs_per_prompt"))  # which is the engine's name
-    return {setting: name for name, setting in others if name in names and setting not in names}
+class Encoding(NamedTuple):
+    """The kind of file that a request's pictures become."""
 
-
-def _clients_name(param: str, request: Request, uploads: Uploads) -> str:
-    """The field in which the client sent a setting, or its inputs of one kind."""
-    fields = {name for (kind, _), name in uploads.params.items() if kind == param}
-    if len(fields) == 1:
-        return fields.pop()
-    return request.sent_as.get(param, param) if isinstance(request, SentRequest) else param
-
-
-@contextmanager
-def blaming(param: str) -> Iterator[None]:
-    """Names this field in any refusal."""
-    try:
-        yield
-    except RequestError as error:
-        error.param = param
-        raise
+    kind: ImageFormat = "png"
+    quality: int = 100
+    flatten: bool = False
 
 
 @dataclass(frozen=True)
 class Service:
-    """What a route works with: the engine, and the server's own state and options."""
+    """What a route works with: one model's engine, and the server's own state and options."""
 
     engine: Engine
     admission: AdmissionControl
@@ -139,35 +69,33 @@ class Service:
     allowed_hosts: frozenset[str]  # that input pictures may be fetched from
     jobs: VideoJobs | None  # for a model that makes video
     options: HttpOptions = field(default_factory=HttpOptions)
-    destinations: Destinations = field(default_factory=Destinations)
-
-    @cached_property
-    def picture_urls(self) -> PictureUrls:
-        return PictureUrls(self.options.image_url_ttl, self.options.image_url_memory)
-
-    def publish(self, files: list[bytes], suffix: str, http: HttpRequest) -> list[str]:
-        """Keeps the pictures in memory, and returns their URLs."""
-        return self._urls(self.picture_urls.keep(files, suffix), http)
-
-    async def publish_and_store(self, files: list[bytes], suffix: str, http: HttpRequest) -> list[str]:
-        """As `publish`, and the output store gets the pictures too, if there is one."""
-        if self.destinations.pictures is None:
-            return self.publish(files, suffix, http)
-        names = await self.destinations.pictures.keep(files, suffix, self.options.image_url_ttl)
-        return self._urls(self.picture_urls.keep_as(names, files), http)
-
-    def _urls(self, paths: list[str], http: HttpRequest) -> list[str]:
-        base = (self.options.public_url or str(http.base_url)).rstrip("/")
-        return [base + path for path in paths]
+    publisher: Publisher = field(default_factory=Publisher)
+    delivery: Delivery = field(default_factory=Delivery)
+    deployment: Deployment | None = None  # with customers or several models, the queue in front of the engine
 
     def answers_to(self, name: object) -> bool:
-        return name in self.names or (isinstance(name, str) and bool(_ANY_MODEL.fullmatch(name)))
+        return name in self.names or is_any_model(name)
 
     def check_name(self, name: object) -> None:
         if name is not None and not self.answers_to(name):
             raise RequestError(
                 f"the model {name!r:.80} is not served here; this server has {self.names[0]!r}", param="model"
             )
+
+    def status(self) -> Status:
+        return (self.deployment or self.engine).status()
+
+    def breakdown(self) -> str | None:
+        """Why only a restart would help, if that is so."""
+        if not self.engine.alive:
+            return self.engine.trouble() or "the engine has stopped"
+        return self.jobs.trouble() if self.jobs and self.jobs.breakdown else None
+
+    def check_steady(self) -> None:
+        """Raises unless the operator may put the model to sleep, resize it or profile it now."""
+        self.admission.check_open()
+        if self.deployment:
+            self.deployment.check_steady()
 
     def video_jobs(self) -> VideoJobs:
         self.check_kind(video=True)
@@ -198,72 +126,116 @@ class Service:
             raise refusal
         return replace(request, settings=request.settings | {name: value})
 
-    async def prepare(self, request: Request, uploads: Uploads, kind: ImageFormat = "png") -> Prepared:
-        """The request, resolved and ready to submit. `kind` is the format of its pictures.
+    async def prepare(
+        self, request: Request, uploads: Uploads, http: HttpRequest, kind: ImageFormat = "png"
+    ) -> Accepted:
+        """The request, screened, resolved and ready to submit. `kind` is the format of its pictures.
 
         The limits are checked as given, and again as resolved: `sigmas` sets the steps, and `seconds` the frames.
         No file is decoded before that, nor before its memory is counted.
         """
+        screening = self.screening(http)
         try:
             check_limits(request.settings | {"prompt": request.prompt, "n": request.count}, self.options)
-            if uploads == Uploads():
-                return self._checked(self.engine.prepare(request), kind)
-            expected = await forecast(self.engine, self.admission, request, uploads)
-            jobs = self._checked(expected.outlined, kind).jobs
-            self.admission.workspace.budget.check(expected.working_bytes, "decoding the inputs")
-            self.admission.reserve(input_bytes(jobs, self.engine.config))
-            return await decode(self.engine, self.admission, request, uploads, expected)
+            if uploads == Uploads() and not screening.may_block:
+                screened = screening.prepare(self.engine, request)
+                self._check(screened.prepared, kind)
+            else:
+                expected = await forecast(self.engine, self.admission, request, uploads)
+                self._check(expected.outlined, kind)
+                self.admission.workspace.budget.check(expected.working_bytes, "decoding the inputs")
+                self.admission.reserve(input_bytes(expected.outlined.jobs, self.engine.config))
+                screened = await decode(self.engine, self.admission, request, uploads, expected, screening)
         except RequestError as error:
             if error.param:
-                error.param = _clients_name(error.param, request, uploads)
+                error.param = clients_name(error.param, request, uploads)
             raise
+        if self.deployment:
+            self.deployment.check_room(customer_of(http.scope))
+        http.state.warnings = screened.prepared.jobs[0].warnings
+        http.state.set_aside = screened.prepared.jobs[0].set_aside
+        return Accepted(screened.prepared, screened.origin, request, uploads)
 
-    def _checked(self, prepared: Prepared, kind: ImageFormat) -> Prepared:
-        """The same, unless its settings are over a limit or its outputs could never fit."""
+    def screening(self, http: HttpRequest) -> Screening:
+        return Screening(self.delivery, Context(self.names[0], customer_of(http.scope).name))
+
+    def submit(self, accepted: Accepted, http: HttpRequest, **callbacks: Any) -> asyncio.Future[Made]:
+        """Queues the request. If the client goes away, the route's task is cancelled, and with it the work."""
+        reservation = http.state.reservation
+        if self.deployment:
+            made = asyncio.ensure_future(self._run_in_turn(self.deployment, accepted, http, callbacks))
+        else:
+            reservation.output = self.admission.outputs.take(output_bytes(accepted.prepared.jobs))
+            ticket = self.engine.submit(accepted.prepared, **callbacks)
+            _hand_over(reservation, ticket, accepted.prepared)
+            made = asyncio.ensure_future(self._outcome(ticket, accepted.origin, reservation))
+        reservation.task.add_done_callback(lambda _: made.cancel())
+        return made
+
+    async def encode_stills(
+        self, outputs: list[Output], origin: Origin, encoding: Encoding, http: HttpRequest, is_preview: bool = False
+    ) -> list[bytes]:
+        """The file of each picture or layer. They are made one by one, so a large request holds nobody up for long."""
+        files = []
+        for output in outputs:
+            for pixels in output.stills:
+                needed = image_encoding_bytes(pixels.shape[0] * pixels.shape[1], encoding.kind)
+                encode = partial(self.delivery.still, pixels, origin, output.seed, *encoding, is_preview)
+                files.append(await self.admission.compute(needed, encode, http.state.reservation))
+        return files
+
+    def _check(self, prepared: Prepared, kind: ImageFormat) -> None:
+        """Raises if its settings are over a limit, or its outputs could never fit."""
         settings = prepared.jobs[0].settings
         check_limits(dict(settings), self.options)
         check_limits({"num_inference_steps": settings.expected_steps}, self.options)  # over all its phases
         self.admission.outputs.check(output_bytes(prepared.jobs), "the outputs")
         self.admission.workspace.budget.check(encoding_bytes(settings, kind), "encoding an output")
-        return prepared
 
-    def submit(self, prepared: Prepared, http: HttpRequest, **callbacks: Any) -> Ticket:
-        """Queues the request. If the client goes away, the route's task is cancelled, and with it the work."""
+    async def _run_in_turn(
+        self, deployment: Deployment, accepted: Accepted, http: HttpRequest, callbacks: dict[str, Any]
+    ) -> Made:
         reservation = http.state.reservation
-        reservation.output = self.admission.outputs.take(output_bytes(prepared.jobs))
-        ticket = self.engine.submit(prepared, **callbacks)
-        reservation.submitted = True
-        if prepared.jobs[0].settings.inputs != Inputs():  # the engine counts them now; their copies stay here
-            reservation.size = max(0, reservation.size - held_bytes(prepared.jobs))
-        http.state.request_id = ticket.id
-        http.state.warnings = prepared.jobs[0].warnings
-        http.state.set_aside = prepared.jobs[0].set_aside
-        reservation.task.add_done_callback(lambda _: ticket.cancel())
-        return ticket
+        seconds = self.engine.config.request_timeout
+        if trace := current_trace():
+            trace.begin("queue")
+        turn_of_its_own = deployment.turn(customer_of(http.scope).name, accepted.prepared.jobs[0].priority)
+        try:
+            async with asyncio.timeout(seconds), turn_of_its_own as turn:
+                screened = await self._prepared_for(turn.engine, accepted, http)
+                reservation.output = await self.admission.outputs.wait_for(output_bytes(screened.prepared.jobs))
+                ticket = deployment.submit(turn, screened.prepared, **callbacks)
+                _hand_over(reservation, ticket, screened.prepared)
+                await asyncio.wrap_future(ticket)
+        except TimeoutError:
+            raise RequestTimeoutError(f"not finished within {seconds:g} s (request_timeout)") from None
+        return await self._outcome(ticket, screened.origin, reservation)
 
-    async def run(
-        self, request: Request, uploads: Uploads, http: HttpRequest, kind: ImageFormat = "png"
-    ) -> tuple[str, Result]:
-        """The request's id and result."""
-        ticket = self.submit(await self.prepare(request, uploads, kind), http)
-        return ticket.id, await asyncio.wrap_future(ticket)
+    async def _prepared_for(self, engine: Engine, accepted: Accepted, http: HttpRequest) -> Screened:
+        """The request for the engine of its turn. New weights may bring other defaults."""
+        if engine is self.engine:
+            return accepted
+        expected = await forecast(engine, self.admission, accepted.request, accepted.uploads, accepted.prepared.id)
+        return await decode(engine, self.admission, accepted.request, accepted.uploads, expected, self.screening(http))
 
-    async def encode_stills(
-        self, outputs: list[Output], kind: ImageFormat, encode: Callable[[np.ndarray], bytes], http: HttpRequest
-    ) -> list[bytes]:
-        """The file of each picture or layer. They are made one by one, so a large request holds nobody up for long."""
-        files = []
-        for pixels in (each for output in outputs for each in output.stills):
-            needed = image_encoding_bytes(pixels.shape[0] * pixels.shape[1], kind)
-            files.append(await self.admission.compute(needed, partial(encode, pixels), http.state.reservation))
-        return files
+    async def _outcome(self, ticket: Ticket, origin: Origin, reservation: Reservation) -> Made:
+        """The ticket's result, with any prompt that the model wrote as the filters leave it."""
+        result = await asyncio.wrap_future(ticket)
+        if self.delivery.has_filters and any(output.revised_prompt for output in result.outputs):
+            result = await self.admission.compute(0, partial(self._with_screened_prompts, result, origin), reservation)
+        return Made(result, origin)
 
-
-async def _service(http: HttpRequest) -> Service:
-    return http.app.state.service
+    def _with_screened_prompts(self, result: Result, origin: Origin) -> Result:
+        screen = self.delivery.revised_prompt
+        return replace(result, outputs=[replace(each, revised_prompt=screen(each, origin)) for each in result.outputs])
 
 
-Served = Annotated[Service, Depends(_service)]
+def _hand_over(reservation: Reservation, ticket: Ticket, prepared: Prepared) -> None:
+    """Notes that the engine counts a request now, and ties its work to its task."""
+    reservation.submitted = True
+    if prepared.jobs[0].settings.inputs != Inputs():  # the engine counts them now; their copies stay here
+        reservation.size = max(0, reservation.size - held_bytes(prepared.jobs))
+    reservation.task.add_done_callback(lambda _: ticket.cancel())
 
 
 def metrics(result: Result) -> dict[str, Any]:

@@ -6,24 +6,27 @@ The keeper decides, on the store's thread. This is the event loop's side: a task
 import asyncio
 import logging
 import time
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from impasto.engine.engine import Engine
+from impasto.delivery import Context, Delivery, Origin
+from impasto.engine.engine import Engine, Prepared
+from impasto.engine.ledger import Progress, Ticket
 from impasto.errors import ImpastoError, StorageError, UnavailableError, one_line
-from impasto.media.videos import encode_video
 from impasto.messages import Job
 from impasto.request import Request, Result
 from impasto.server.bodies.uploads import Uploads
+from impasto.server.fleet.deployment import Deployment
 from impasto.server.guards.admission import AdmissionControl, Reservation
 from impasto.server.guards.footprint import clip_encoding_bytes
 from impasto.server.job_store import JobStore
 from impasto.server.outbound.destinations import Destinations
 from impasto.server.outbound.job_deliveries import JobDeliveries
-from impasto.server.preparation import prepare_stored
+from impasto.server.preparation import Screening, prepare_stored
 from impasto.server.stored_jobs.attempts import Phase
 from impasto.server.stored_jobs.clips import checksum_of, plays_whole
 from impasto.server.stored_jobs.files import as_storage_error
@@ -40,6 +43,8 @@ logger = logging.getLogger(__name__)
 _CHECK_SECONDS = 2.0  # between checks of the store; with HANG_SECONDS, well within the 10 s that health promises
 _SAVE_SECONDS = 1.0  # between saves of a job's progress, which also notice that another server deleted it
 _MOMENT = 0.1
+
+_Submit = Callable[[Prepared, Progress], Ticket]
 
 
 @dataclass(frozen=True)
@@ -61,16 +66,21 @@ class VideoJobs:
         model_name: str,
         lifetime: float,
         destinations: Destinations | None = None,
+        delivery: Delivery | None = None,
+        deployment: Deployment | None = None,
     ) -> None:
         self.store = store
         self._admission = admission
-        self._engine = engine
+        self._first_engine = engine
+        self._deployment = deployment
+        self._delivery = delivery or Delivery()
         self._model_name = model_name
         self._keeper = JobKeeper(store, lifetime)
         self._thread = StoreThread()
         self._deliveries = JobDeliveries(destinations or Destinations(), store, self._thread)
         self._copies = self._deliveries.copies
         self._runners: dict[str, _Runner] = {}
+        self._arriving = 0  # jobs on their way into the store
         self._changed = asyncio.Event()  # so another job may have its turn
         self.breakdown: str | None = None  # of the upkeep, which only a new process mends
 
@@ -81,7 +91,11 @@ class VideoJobs:
 
     @property
     def has_unfinished(self) -> bool:
-        return any(not runner.reservation.task.done() for runner in self._runners.values())
+        return self._arriving > 0 or any(not runner.reservation.task.done() for runner in self._runners.values())
+
+    @property
+    def _engine(self) -> Engine:
+        return self._deployment.engine if self._deployment else self._first_engine
 
     async def maintain(self) -> None:
         """Watches the store and starts the jobs, with those that an earlier server left, until it is cancelled."""
@@ -110,11 +124,16 @@ class VideoJobs:
         applied.update(job.adjusted)
         asked = dict(prompt=request.prompt, settings=applied, generator_device=request.generator_device)
         stored = StoredJob(dict(record), asked, uploads, current_caller(), customer=customer)
+        self._arriving += 1
         try:
             await self._thread.call_unless_hung(self._keeper.add, stored)
         except (asyncio.CancelledError, StorageError):  # it may yet be added, and the client will never learn its id
             self._thread.submit(self._keeper.withdraw, stored.id)
             raise
+        finally:
+            self._arriving -= 1
+        if posting := self._admission.current():
+            posting.customer = None  # the job counts against its customer from here on, and not twice
         self._engine.metrics.set_aside.note(job.set_aside)
         self._runner_of(stored)
         self._changed.set()
@@ -217,7 +236,8 @@ class VideoJobs:
             task = asyncio.create_task(self._run(job, turn))
             task.add_done_callback(lambda _: self._changed.set())
             task.add_done_callback(lambda _: self._deliveries.wake())
-            self._runners[job.id] = _Runner(self._admission.enter(task, job.uploads.size if job.uploads else 0), turn)
+            reservation = self._admission.enter(task, job.uploads.size if job.uploads else 0, job.customer)
+            self._runners[job.id] = _Runner(reservation, turn)
         return self._runners[job.id]
 
     def _drop_runners(self) -> None:
@@ -245,11 +265,12 @@ class VideoJobs:
         """Takes the job to its end, unless the engine is unavailable."""
         trace.begin("queue")
         await turn.wait()
-        trace.begin("prepare")
         try:
-            result = await self._generate(job)
+            async with self._on_an_engine(job) as (engine, submit):
+                trace.begin("prepare")
+                result, origin = await self._generate(job, engine, submit)
             await self._advance(job, Phase.ENCODING)
-            store_video = partial(self._store_video, job, result)
+            store_video = partial(self._store_video, job, result, origin)
             await asyncio.wrap_future(await self._admission.compute(clip_encoding_bytes(result), store_video))
         except UnavailableError:
             raise
@@ -261,14 +282,25 @@ class VideoJobs:
                 logger.exception("%s met an internal error", job.id)
             await self._thread.call(self._keeper.fail, job.id, error_code(error), one_line(error), time.time())
 
-    async def _generate(self, job: StoredJob) -> Result:
+    @asynccontextmanager
+    async def _on_an_engine(self, job: StoredJob) -> AsyncIterator[tuple[Engine, _Submit]]:
+        """Waits in the model's queue, if it has one. The job has been accepted already, so nothing refuses it."""
+        if self._deployment is None:
+            yield self._engine, partial(self._engine.submit, patient=True)
+            return
+        await self._advance(job, Phase.WAITING)  # so that the keeper lets other customers' jobs into that queue
+        async with self._deployment.turn(job.customer, job.request["settings"].get("priority", 0)) as turn:
+            await self._advance(job, Phase.DECODING)
+            yield turn.engine, partial(self._deployment.submit, turn)
+
+    async def _generate(self, job: StoredJob, engine: Engine, submit: _Submit) -> tuple[Result, Origin]:
         loop = asyncio.get_running_loop()
         has_left_queue = loop.create_future()
         steps_done: int | None = None
 
         def on_progress(done: int, total: int) -> None:
             nonlocal steps_done
-            share = int(99 * self._engine.share_done(prepared.id))
+            share = int(99 * engine.share_done(prepared.id))
             job.record.update(status="in_progress", progress=max(job.record["progress"], share))
             if steps_done is None:
                 loop.call_soon_threadsafe(has_left_queue.set_result, None)
@@ -278,21 +310,23 @@ class VideoJobs:
         assert uploads is not None
         reservation = self._runners[job.id].reservation
         request = Request(**job.request, count=1, seed=job.record["seed"])
-        prepared = await prepare_stored(self._engine, self._admission, request, uploads, job.id)
+        screening = Screening(self._delivery, Context(self._model_name, job.customer))
+        screened = await prepare_stored(engine, self._admission, request, uploads, job.id, screening)
+        prepared = screened.prepared
         await self._advance(job, Phase.RUNNING)  # an idle engine begins at once
-        ticket = self._engine.submit(prepared, on_progress, patient=True)  # it has been accepted already
+        ticket = submit(prepared, on_progress)
         reservation.submitted = True
         answer = asyncio.wrap_future(ticket)
         try:
-            await self._wait_in_queue(job, [answer, has_left_queue])
+            await self._wait_in_queue(job, engine, [answer, has_left_queue])
             while not answer.done():
                 await self._advance(job, Phase.RUNNING, steps_done or 0)
                 await asyncio.wait([answer], timeout=_SAVE_SECONDS)
-            return answer.result()
+            return answer.result(), screened.origin
         finally:
             ticket.cancel()
 
-    async def _wait_in_queue(self, job: StoredJob, until: list[asyncio.Future[Any]]) -> None:
+    async def _wait_in_queue(self, job: StoredJob, engine: Engine, until: list[asyncio.Future[Any]]) -> None:
         """Waits for any of those, and meanwhile records whether the job only waits.
 
         At the head of the queue it counts as running, since its prompt is encoded before it leaves.
@@ -302,8 +336,8 @@ class VideoJobs:
         recorded = Phase.RUNNING
         while not (await asyncio.wait(until, timeout=pause, return_when=asyncio.FIRST_COMPLETED))[0]:
             pause = _SAVE_SECONDS
-            is_behind_others = is_behind_others or self._engine.status()["running"] > 0
-            phase = Phase.WAITING if is_behind_others or self._engine.trouble() else Phase.RUNNING
+            is_behind_others = is_behind_others or engine.status()["running"] > 0
+            phase = Phase.WAITING if is_behind_others or engine.trouble() else Phase.RUNNING
             if phase is not recorded:
                 await self._advance(job, phase)
                 recorded = phase
@@ -312,11 +346,11 @@ class VideoJobs:
         await self._thread.call(self._keeper.advance, job.id, phase, steps)
         self._changed.set()
 
-    def _store_video(self, job: StoredJob, result: Result) -> Future[None]:
+    def _store_video(self, job: StoredJob, result: Result, origin: Origin) -> Future[None]:
         """Encodes and writes the clip. It tells the keeper itself, since the job's task may be cancelled meanwhile."""
         (output,) = result.outputs
         fps = job.record["fps"]
-        checksum = self.store.write_file(job.id, encode_video(output.data, fps, output.sound))
+        checksum = self.store.write_file(job.id, self._delivery.clip(replace(output, fps=fps), origin))
         details = clip_details(result, fps, self.store.file(job.id).name)
         if details["num_frames"] != job.record["num_frames"]:  # the model has chosen the length
             details["seconds"] = f"{details['duration_s']:.4g}"

@@ -9,6 +9,7 @@ Caller = dict[str, str]
 REQUEST_ID = "x-request-id"
 TRACEPARENT = "traceparent"
 TRACESTATE = "tracestate"
+CUSTOMER = "customer"  # the name of its key, which no header can set
 MAX_ID_LENGTH = 200
 _MAX_STATE_LENGTH = 512  # what W3C Trace Context asks to be passed on
 _PRINTABLE = bytes(range(0x20, 0x7F))

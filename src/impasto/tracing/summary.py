@@ -68,6 +68,7 @@ class Summary:
     replica: int | None
     reason: str | None
     param: str | None
+    customer: str | None = None
 
     @property
     def seconds(self) -> float:
@@ -91,6 +92,8 @@ class Summary:
 
     def line(self) -> str:
         subject = f"Request {self.id}"
+        if self.customer:
+            subject += f" of {self.customer!r}"
         if self.work:
             subject += f" ({self.work.describe()})"
         elif self.http:

@@ -16,6 +16,7 @@ class Tag(NamedTuple):
     id: str  # the server's own, which is unique
     request_id: str  # as in the answer's X-Request-Id: the client's if it gave one, which two may share
     trace_id: str | None = None
+    customer: str | None = None
 
 
 CURRENT_TAGS: ContextVar[tuple[Tag, ...]] = ContextVar("tags", default=())  # a worker's batch has several

@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from impasto.errors import one_line
-from impasto.tracing.caller import REQUEST_ID, Caller, trace_id_of
+from impasto.tracing.caller import CUSTOMER, REQUEST_ID, Caller, trace_id_of
 from impasto.tracing.summary import Http, Outcome, Stretch, Summary, Work, is_a_name, without_input, without_name
 from impasto.tracing.tags import CURRENT_TAGS, Tag, about
 
@@ -33,6 +33,8 @@ class OpenSpan(NamedTuple):
 
 # Set for the server's whole run, if it sends spans. It is given the caller, and whether the request came by HTTP.
 START_SPAN: ContextVar[Callable[[Caller, bool], OpenSpan] | None] = ContextVar("start_span", default=None)
+# Likewise, if it keeps accounts. It is told of each request's end, on any thread.
+ON_END: ContextVar[Callable[[Summary], None] | None] = ContextVar("on_end", default=None)
 _CURRENT: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
@@ -49,7 +51,8 @@ class Trace:
         start_span = None if is_quiet else START_SPAN.get()
         self._span = start_span(caller, http is not None) if start_span else None
         self.caller = {REQUEST_ID: own_id} | caller | (self._span.parent_headers if self._span else {})
-        self.tag = Tag(own_id, self.caller[REQUEST_ID], trace_id_of(self.caller))
+        self.tag = Tag(own_id, self.caller[REQUEST_ID], trace_id_of(self.caller), caller.get(CUSTOMER))
+        self._on_end = ON_END.get()
         self._is_id_taken = False
         self._has_ended = False
         self._work: Work | None = None
@@ -67,6 +70,12 @@ class Trace:
         """Makes the rest of the current task, and the tasks and threads that it starts, part of this request."""
         _CURRENT.set(self)
         CURRENT_TAGS.set((self.tag,))
+
+    def name_customer(self, name: str) -> None:
+        """Notes whose key the current request has, also for any work that is stored with its caller."""
+        self.caller[CUSTOMER] = name
+        self.tag = self.tag._replace(customer=name)
+        self.make_current()
 
     def take_id(self) -> str:
         """Its id for the engine, which must never see one twice."""
@@ -120,10 +129,13 @@ class Trace:
             replica=self._replica,
             reason=self._reason,
             param=self._param,
+            customer=self.tag.customer,
         )
         level = logging.DEBUG if summary.outcome == "answered" else logging.INFO
         if logger.isEnabledFor(level):
             logger.log(level, "%s", summary.line(), extra={**about(self.tag), "summary": summary.fields()})
+        if self._on_end:
+            self._on_end(summary)
         if self._span:
             self._span.end(self.tag, summary)
 

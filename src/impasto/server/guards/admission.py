@@ -10,14 +10,18 @@ encoded. Used on the server's event loop only.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from starlette.exceptions import HTTPException
 
-from impasto.engine.engine import Engine
+from impasto.config.engine import EngineConfig
 from impasto.errors import OverloadedError, UnavailableError
+from impasto.server.customers.customer import OPERATOR, Customer
+from impasto.server.customers.shares import check_limit, check_share
 from impasto.server.guards.budget import Budget, Claim, in_mib
 from impasto.server.guards.workspace import Workspace
 from impasto.server.options import HttpOptions
@@ -27,12 +31,31 @@ T = TypeVar("T")
 _STOPPING = "the server is shutting down"
 
 
+class Backend(Protocol):
+    """What requests are admitted to: an engine, or a fleet as if it were one."""
+
+    @property
+    def config(self) -> EngineConfig:
+        """For the queue's bounds."""
+
+    @property
+    def started(self) -> Future[None]: ...
+
+    @property
+    def open_requests(self) -> int: ...
+
+    def trouble(self) -> str | None: ...
+
+    def check_room(self, size: int = 0) -> None: ...
+
+
 @dataclass(eq=False)
 class Reservation:
     """One request's or video job's share of the queue, held until its task ends."""
 
     task: asyncio.Task[Any]
     size: int  # bytes
+    customer: str | None = None
     submitted: bool = False  # from then on the engine counts the request
     output: Claim | None = None
     unsent: int = 0  # bytes of its answer that the client has yet to read
@@ -42,7 +65,7 @@ class Reservation:
 class AdmissionControl:
     """Admits work while the queue has room for it, and knows when all that was admitted has ended."""
 
-    def __init__(self, engine: Engine, options: HttpOptions | None = None) -> None:
+    def __init__(self, engine: Backend, options: HttpOptions | None = None) -> None:
         options = options or HttpOptions()
         self._engine = engine
         self._reservations: dict[asyncio.Task[Any], list[Reservation]] = {}
@@ -62,24 +85,27 @@ class AdmissionControl:
         if not self._engine.started.done():
             raise UnavailableError("the model is loading")
 
-    def admit(self, size: int) -> Reservation:
+    def admit(self, size: int, customer: Customer = OPERATOR) -> Reservation:
         """A reservation of `size` bytes for as long as the current task runs. Raises if there is no room."""
         self.check_open()
         self._check_room(size, more=size, what="the body takes")
         most = self._engine.config.max_queued_requests
         unsubmitted = [reservation for reservation in self._in_use if not reservation.submitted]
-        if self._engine.open_requests + len(unsubmitted) >= most:
+        free = most - self._engine.open_requests - len(unsubmitted)
+        if free <= 0:
             raise OverloadedError(f"the queue is full: {most} requests are open (max_queued_requests)")
-        return self.enter(None, size)
+        if customer.name is not None:
+            self._check_customer(customer, free)
+        return self.enter(None, size, customer.name)
 
-    def enter(self, task: asyncio.Task[Any] | None, size: int) -> Reservation:
+    def enter(self, task: asyncio.Task[Any] | None, size: int, customer: str | None = None) -> Reservation:
         """A reservation that is never refused, for work that needs no room or has been accepted already.
 
         By default the task is the current one.
         """
         task = task or asyncio.current_task()
         assert task is not None
-        reservation = Reservation(task, size)
+        reservation = Reservation(task, size, customer)
         self._in_use.add(reservation)
         if task not in self._reservations:
             task.add_done_callback(self._end)
@@ -141,6 +167,9 @@ class AdmissionControl:
     def count(self) -> int:
         return len(self._reservations)
 
+    def open_by_customer(self) -> Counter[str]:
+        return Counter(each.customer for held in self._reservations.values() for each in held if each.customer)
+
     def cancel_all(self) -> None:
         """Cancels all admitted work. Requests get 503, and video jobs stay in the store for the next start."""
         for task in self._reservations:
@@ -157,6 +186,16 @@ class AdmissionControl:
         self._in_use.discard(reservation)
         self.workspace.note_freed(reservation.size + (reservation.output.size if reservation.output else 0))
         self.note_unsent(reservation, reservation.unsent)
+
+    def _check_customer(self, customer: Customer, free_places: int) -> None:
+        assert customer.name is not None
+        config = self._engine.config
+        count = self.open_by_customer()[customer.name]
+        check_limit(customer, count)
+        check_share(customer, count, free_places, f"{config.max_queued_requests} requests (max_queued_requests)")
+        own_bytes = sum(each.size for each in self._in_use if each.customer == customer.name)
+        free_bytes = config.max_queued_bytes - sum(each.size for each in self._in_use)
+        check_share(customer, own_bytes, free_bytes, f"{config.max_queued_bytes:d} bytes (max_queued_bytes)")
 
     def _check_room(self, size: int, more: int, what: str) -> None:
         if size > (most := self._engine.config.max_queued_bytes):  # so trying again would not help

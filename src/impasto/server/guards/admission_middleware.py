@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from impasto.errors import ImpastoError, UnavailableError
 from impasto.server.bodies.forms import check_body_size, check_control_size
+from impasto.server.customers.customer import customer_of
 from impasto.server.errors import response_for
 from impasto.server.events import EVENT_STREAM, error_event
 from impasto.server.guards.admission import AdmissionControl, Reservation
@@ -76,7 +77,10 @@ class AdmissionMiddleware:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         size = int(Headers(scope=scope).get("content-length", 0))
         self._check_size(scope, size)
-        reservation = self._admission.admit(size) if _brings_work(scope) else self._admission.enter(None, size)
+        if _brings_work(scope):
+            reservation = self._admission.admit(size, customer_of(scope))
+        else:
+            reservation = self._admission.enter(None, size)
         scope["state"] = {**scope.get("state", {}), "reservation": reservation}
         body = await self._read(scope, receive, reservation)
 

@@ -8,8 +8,8 @@ from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from fastapi.responses import FileResponse
 
+from impasto.server.directory import Served
 from impasto.server.playground.form import describe_form
-from impasto.server.service import Served
 
 router = APIRouter(include_in_schema=False)
 

@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from impasto.server.bodies.forms import read_json, validated
-from impasto.server.service import Served
+from impasto.server.directory import Served
 
 router = APIRouter(prefix="/admin")
 
@@ -21,13 +21,13 @@ class Resizing(BaseModel):
 
 @router.get("/replicas")
 async def describe_replicas(service: Served) -> JSONResponse:
-    return JSONResponse(service.engine.status())
+    return JSONResponse(service.status())
 
 
 @router.post("/replicas", status_code=202)
 async def resize(http: HttpRequest, service: Served) -> JSONResponse:
     """Sets the number of replicas, and answers at once. New ones then load; leaving ones finish their requests."""
     body = validated(Resizing, await read_json(http, service.options))
-    service.admission.check_open()
+    service.check_steady()
     service.engine.resize(int(body.num_replicas))
-    return JSONResponse(service.engine.status(), 202)
+    return JSONResponse(service.status(), 202)

@@ -9,14 +9,15 @@ from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ConfigDict, Field
 
 from impasto.errors import RequestError
-from impasto.media.images import encode_image
 from impasto.request import merge_settings
 from impasto.server.bodies.forms import read_json, validated
 from impasto.server.bodies.uploads import UPLOAD_FIELDS, Uploads
+from impasto.server.directory import Models
 from impasto.server.options import ChatFormat
 from impasto.server.routes.chat_answers import chat_answer
 from impasto.server.routes.conversation import Conversation, Message
-from impasto.server.service import Served, Service, blaming, build_request
+from impasto.server.sampling import blaming, build_request
+from impasto.server.service import Encoding, Service
 
 router = APIRouter()
 
@@ -43,7 +44,7 @@ class ChatCompletion(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     messages: list[Message] = Field(fail_fast=True)  # an error for each of a great many would fill the memory
-    model: str | None = None  # not checked, as in vLLM-Omni, whose benchmark sends "default"
+    model: str | None = None  # with one model not checked, as in vLLM-Omni
     stream: bool | None = Field(default=None, description="The finished answer in server-sent events")
     response_format: TextFormat | None = None
     chat_format: ChatFormat | None = Field(default=None, description="Where the answer has its pictures")
@@ -57,10 +58,11 @@ class _Format(BaseModel):
 
 
 @router.post("/v1/chat/completions")
-async def complete_chat(http: HttpRequest, service: Served) -> Response:
+async def complete_chat(http: HttpRequest, models: Models) -> Response:
     """Pictures from the user's last turn, as data URLs."""
-    service.check_kind(video=False)
-    body = validated(ChatCompletion, await read_json(http, service.options))
+    models.check_kind(video=False)
+    body = validated(ChatCompletion, await read_json(http, models.options))
+    service = models.choose(body.model, video=False)
     conversation = Conversation(body.messages)
     prompt = conversation.prompt()
     fields = _merged(body.model_extra or {}, body.extra_body or {}, {"chat_format": body.chat_format})
@@ -74,9 +76,10 @@ async def complete_chat(http: HttpRequest, service: Served) -> Response:
     ignored = _TEXT_FIELDS.difference(kind.model_fields, kind.aliases)
     request = build_request(prompt, {name: value for name, value in fields.items() if name not in ignored})
     request = replace(request, sent_as={**request.sent_as, "prompt": "messages"})
-    request_id, result = await service.run(request, uploads, http)
-    files = await service.encode_stills(result.outputs, "png", encode_image, http)
-    render = partial(chat_answer, request_id, service.names[0], prompt, result, files)
+    accepted = await service.prepare(request, uploads, http)
+    result, origin = await service.submit(accepted, http)
+    files = await service.encode_stills(result.outputs, origin, Encoding(), http)
+    render = partial(chat_answer, accepted.prepared.id, service.names[0], prompt, result, files)
     return await service.admission.compute(0, partial(render, form or service.options.chat_format, bool(body.stream)))
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
+from impasto.server.directory import Directory, Models
 from impasto.server.errors import RETRY_LATER
-from impasto.server.service import Served, Service
 
 router = APIRouter()
 
@@ -18,31 +18,23 @@ _PUBLIC = ("index", "device", "stages", "state", "restarts", "waiting", "running
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
-async def health(service: Served) -> JSONResponse:
+async def health(models: Models) -> JSONResponse:
     """Readiness, in vLLM-Omni's shape."""
-    return _verdict("healthy", "unhealthy", _trouble(service))
+    return _verdict("healthy", "unhealthy", models.trouble())
 
 
 @router.head("/health/live", include_in_schema=False)
 @router.get("/health/live")
-async def live(service: Served) -> JSONResponse:
+async def live(models: Models) -> JSONResponse:
     """Liveness. Fails only when restarting the server would help."""
-    trouble = service.jobs.trouble() if service.jobs and service.jobs.breakdown else None
-    if not service.engine.alive:
-        trouble = service.engine.trouble() or "the engine has stopped"
-    return _verdict("alive", "dead", trouble, **_load(service))
+    return _verdict("alive", "dead", models.breakdown(), **_load(models))
 
 
 @router.head("/health/ready", include_in_schema=False)
 @router.get("/health/ready")
-async def ready(service: Served) -> JSONResponse:
+async def ready(models: Models) -> JSONResponse:
     """Readiness. Fails while loading or draining, and while a stage has no worker up or the video store is broken."""
-    return _verdict("ready", "not ready", _trouble(service), **_load(service))
-
-
-def _trouble(service: Service) -> str | None:
-    """Why the server is not ready, or None if it is."""
-    return service.admission.trouble() or (service.jobs.trouble() if service.jobs else None)
+    return _verdict("ready", "not ready", models.trouble(), **_load(models))
 
 
 def _verdict(good: str, bad: str, trouble: str | None, **details: Any) -> JSONResponse:
@@ -52,13 +44,13 @@ def _verdict(good: str, bad: str, trouble: str | None, **details: Any) -> JSONRe
     return JSONResponse({"status": good, **details})
 
 
-def _load(service: Service) -> dict[str, Any]:
-    status = service.engine.status()
+def _load(models: Directory) -> dict[str, Any]:
+    statuses = [service.status() for service in models.services]
     return {
-        "waiting": status["waiting"],
-        "running": status["running"],
-        "replicas": [_public(each) for each in status["replicas"]],
-        "pool_workers": [_public(each) for each in status["pool_workers"]],
+        "waiting": sum(status["waiting"] for status in statuses),
+        "running": sum(status["running"] for status in statuses),
+        "replicas": [_public(each) for status in statuses for each in status["replicas"]],
+        "pool_workers": [_public(each) for status in statuses for each in status["pool_workers"]],
     }
 
 

@@ -9,13 +9,14 @@ from typing import Any
 from fastapi import Request as HttpRequest
 from fastapi.responses import StreamingResponse
 
-from impasto.engine.engine import Prepared
+from impasto.delivery import Origin
+from impasto.errors import ImpastoError
 from impasto.request import Output
 from impasto.server.events import EVENT_STREAM, KEEP_ALIVE, error_event, event
 from impasto.server.json_files import Base64
 from impasto.server.routes.image_fields import ImageFields, size_of
 from impasto.server.routes.image_usage import Usage
-from impasto.server.service import Service
+from impasto.server.service import Accepted, Service
 
 _QUIET_SECONDS = 15  # proxies end a connection that says nothing for long
 
@@ -30,12 +31,14 @@ class ImageEvents:
     The engine's thread only queues updates here, so no reader can hold it up.
     """
 
-    def __init__(self, topic: str, body: ImageFields, prepared: Prepared, http: HttpRequest, service: Service) -> None:
+    def __init__(self, topic: str, body: ImageFields, accepted: Accepted, http: HttpRequest, service: Service) -> None:
         self._topic = topic
         self._body = body
         self._http = http
         self._service = service
-        self._usage = Usage.of(prepared.jobs[0].settings, service.engine.model.token_side)
+        self._request_id = accepted.prepared.id
+        self._origin = accepted.origin
+        self._usage = Usage.of(accepted.prepared.jobs[0].settings, service.engine.model.token_side)
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -45,33 +48,42 @@ class ImageEvents:
         def on_progress(step: int, steps: int) -> None:
             post(event(f"{topic}.progress", step=step, steps=steps))
 
-        ticket = service.submit(
-            prepared,
+        self._made = service.submit(
+            accepted,
             http,
             on_progress=on_progress if body.progress else None,
             on_preview=lambda *preview: post(preview),
         )
-        self._result = asyncio.wrap_future(ticket)
-        self._result.add_done_callback(lambda _: self._updates.put_nowait(None))
+        self._made.add_done_callback(lambda _: self._updates.put_nowait(None))
 
     def response(self) -> StreamingResponse:
-        headers = {"X-Request-Id": self._http.state.request_id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        headers = {"X-Request-Id": self._request_id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(self._events(), headers=headers, media_type=EVENT_STREAM)
 
     async def _events(self) -> AsyncIterator[bytes]:
+        try:
+            async for each in self._events_until_error():
+                yield each
+        except ImpastoError as error:  # a filter's comes while the work goes on
+            self._made.cancel()
+            yield error_event(error)
+
+    async def _events_until_error(self) -> AsyncIterator[bytes]:
         while (update := await self._next_update()) is not None:
             if isinstance(update, bytes):
                 yield update
             else:
                 index, number, output = update
-                yield await self._pictures("partial_image", output, image_index=index, partial_image_index=number)
-        if error := self._result.exception():
+                place = dict(image_index=index, partial_image_index=number)
+                yield await self._pictures("partial_image", output, self._origin, **place)
+        if error := self._made.exception():
             yield error_event(error)
             return
-        for index, output in enumerate(self._result.result().outputs):
+        result, origin = self._made.result()
+        for index, output in enumerate(result.outputs):
             usage = self._usage.with_outputs(output.stills[:1])  # each layer has an event of its own
             details = dict(image_index=index, revised_prompt=output.revised_prompt, usage=usage)
-            yield await self._pictures("completed", output, **details)
+            yield await self._pictures("completed", output, origin, **details)
 
     async def _next_update(self) -> Update:
         try:
@@ -79,14 +91,14 @@ class ImageEvents:
         except TimeoutError:
             return KEEP_ALIVE
 
-    async def _pictures(self, name: str, output: Output, **details: Any) -> bytes:
+    async def _pictures(self, name: str, output: Output, origin: Origin, **details: Any) -> bytes:
         """One event, or one for each layer."""
         body = self._body
         pixels = output.stills[0]
-        files = await self._service.encode_stills([output], body.kind, body.encode, self._http)
+        files = await self._service.encode_stills([output], origin, body.encoding, self._http, name != "completed")
         own: list[dict[str, Any]] = [{"layer": layer} if output.data.ndim == 4 else {} for layer in range(len(files))]
         if name == "completed" and body.response_format == "url":
-            urls = await self._service.publish_and_store(files, body.kind, self._http)
+            urls = await self._service.publisher.publish(files, body.kind, self._http)
             for fields, url in zip(own, urls, strict=True):
                 fields["url"] = url
         details |= dict(created_at=int(time.time()), size=size_of(pixels), quality="auto", output_format=body.kind)

@@ -6,8 +6,9 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from impasto.errors import RequestError
-from impasto.media.images import ImageFormat, encode_image
-from impasto.server.service import Sampling
+from impasto.media.images import ImageFormat
+from impasto.server.sampling import Sampling
+from impasto.server.service import Encoding
 
 
 class ImageFields(Sampling):
@@ -55,9 +56,10 @@ class ImageFields(Sampling):
     def flattens(self) -> bool:
         return self.background == "opaque" or self.kind == "jpeg"
 
-    def encode(self, pixels: np.ndarray) -> bytes:
+    @property
+    def encoding(self) -> Encoding:
         quality = 100 if self.output_compression is None else self.output_compression
-        return encode_image(pixels, self.kind, quality, self.flattens)
+        return Encoding(self.kind, quality, self.flattens)
 
 
 def size_of(pixels: np.ndarray) -> str:

@@ -1,6 +1,5 @@
 """`POST /v1/images/generations` and `/v1/images/edits`, and the pictures behind the URLs that they give."""
 
-import asyncio
 import io
 import time
 import zipfile
@@ -16,30 +15,34 @@ from impasto.media.images import ImageFormat
 from impasto.request import Result
 from impasto.server.bodies.forms import read_fields, read_json, validated
 from impasto.server.bodies.uploads import Uploads
+from impasto.server.directory import Models
 from impasto.server.downloads import Download
 from impasto.server.json_files import Base64, to_json
 from impasto.server.picture_urls import PICTURES_PATH
 from impasto.server.routes.image_events import ImageEvents
 from impasto.server.routes.image_fields import ImageFields, size_of
 from impasto.server.routes.image_usage import Usage
-from impasto.server.service import Served, Service, build_request, metrics
+from impasto.server.sampling import build_request
+from impasto.server.service import Service, metrics
 
 router = APIRouter()
 
 
 @router.post("/v1/images/generations")
-async def generate_images(http: HttpRequest, service: Served) -> Response:
+async def generate_images(http: HttpRequest, models: Models) -> Response:
     """Pictures from a prompt."""
-    service.check_kind(video=False)
-    fields = await read_json(http, service.options)
+    models.check_kind(video=False)
+    fields = await read_json(http, models.options)
+    service = models.choose(fields.get("model"), video=False)
     return await _answer("image_generation", fields, await service.take_uploads(fields), http, service)
 
 
 @router.post("/v1/images/edits")
-async def edit_images(http: HttpRequest, service: Served) -> Response:
+async def edit_images(http: HttpRequest, models: Models) -> Response:
     """A form, or JSON, with the fields of a generation and one or more pictures."""
-    service.check_kind(video=False)
-    fields = await read_fields(http, service.options)
+    models.check_kind(video=False)
+    fields = await read_fields(http, models.options)
+    service = models.choose(fields.get("model"), video=False)
     uploads = await service.take_uploads(fields)
     if not uploads.pictures:
         raise RequestError("image is required: a file, several as image[], or a data URL", param="image")
@@ -48,14 +51,11 @@ async def edit_images(http: HttpRequest, service: Served) -> Response:
 
 @router.head(PICTURES_PATH + "{name}", include_in_schema=False)
 @router.get(PICTURES_PATH + "{name}")
-async def download_image(name: str, service: Served) -> Response:
+async def download_image(name: str, models: Models) -> Response:
     """A picture that was asked for with `response_format=url`. It needs no key."""
-    file = service.picture_urls.get(name)
-    if file is None and service.destinations.pictures:
-        file = await service.destinations.pictures.get(name, service.admission.outputs)
-    if file is None:
+    if (file := await models.publisher.get(name, models.admission.outputs)) is None:
         raise HTTPException(404, "there is no such picture; its URL may have expired")
-    return Download(file, f"image/{name.rpartition('.')[2]}", service.admission.outputs)
+    return Download(file, f"image/{name.rpartition('.')[2]}", models.admission.outputs)
 
 
 async def _answer(
@@ -71,22 +71,21 @@ async def _answer(
             "background=transparent needs a model with transparency, and png or webp", param="background"
         )
         request = service.set_aside_or_raise(request, "background", body.background, refusal)
-    if body.response_format == "url" and service.destinations.pictures:
-        service.destinations.pictures.check_room()
+    if body.response_format == "url":
+        service.publisher.check_room()
+    accepted = await service.prepare(request, uploads, http, body.kind)
     if body.stream:
-        return ImageEvents(topic, body, await service.prepare(request, uploads, body.kind), http, service).response()
-    prepared = await service.prepare(request, uploads, body.kind)
-    usage = Usage.of(prepared.jobs[0].settings, service.engine.model.token_side)
-    ticket = service.submit(prepared, http)
-    result = await asyncio.wrap_future(ticket)
-    files = await service.encode_stills(result.outputs, body.kind, body.encode, http)
+        return ImageEvents(topic, body, accepted, http, service).response()
+    usage = Usage.of(accepted.prepared.jobs[0].settings, service.engine.model.token_side)
+    result, origin = await service.submit(accepted, http)
+    files = await service.encode_stills(result.outputs, origin, body.encoding, http)
     if body.response_format == "file":
         response = await service.admission.compute(0, partial(_attachment, files, body.kind))
         response.headers["X-Seed"] = str(result.outputs[0].seed)
     else:
-        urls = await service.publish_and_store(files, body.kind, http) if body.response_format == "url" else None
+        urls = await service.publisher.publish(files, body.kind, http) if body.response_format == "url" else None
         response = await service.admission.compute(0, partial(_listing, files, urls, body.kind, result, usage))
-    response.headers["X-Request-Id"] = ticket.id
+    response.headers["X-Request-Id"] = accepted.prepared.id
     return response
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from impasto.server.service import Served
+from impasto.server.directory import Served
 
 router = APIRouter()
 

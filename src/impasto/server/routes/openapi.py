@@ -1,4 +1,7 @@
-"""The OpenAPI document of this server: its model's settings and defaults, under its operator's limits."""
+"""The OpenAPI document of this server: its model's settings and defaults, under its operator's limits.
+
+With several models, those are of the first that makes pictures, and of the first that makes video.
+"""
 
 from typing import Any
 
@@ -8,17 +11,20 @@ from pydantic import BaseModel
 
 from impasto.catalog.canvas import accepted_pictures
 from impasto.catalog.lora_choices import lora_schema
+from impasto.server.directory import Directory
 from impasto.server.guards.keys import is_open
 from impasto.server.guards.limits import LIMIT_OF
 from impasto.server.routes import answer_schemas
 from impasto.server.routes.admin import Resizing
+from impasto.server.routes.admin_models import BODIES
 from impasto.server.routes.answer_schemas import Schema
 from impasto.server.routes.chat import ChatCompletion, TextFormat
 from impasto.server.routes.conversation import Message
 from impasto.server.routes.image_fields import ImageFields
 from impasto.server.routes.profile import ProfiledStages
 from impasto.server.routes.sleep import Rest, Stages
-from impasto.server.service import Sampling, Service
+from impasto.server.sampling import Sampling
+from impasto.server.service import Service
 
 _JSON = "application/json"
 _FORM = "multipart/form-data"
@@ -32,19 +38,23 @@ _FILE = {"type": "string", "format": "binary"}
 _CALL_TYPES = {"bool": "boolean", "int": "integer", "float": "number", "str": "string"}
 
 
-def describe_api(app: FastAPI, service: Service, keyed: bool) -> Schema:
+def describe_api(app: FastAPI, models: Directory, keyed: bool) -> Schema:
     about = (
-        f"A body has at most {service.options.max_body_size:d} bytes. A setting that the model lacks is refused by"
+        f"A body has at most {models.options.max_body_size:d} bytes. A setting that the model lacks is refused by"
         " name. vLLM-Omni's names for settings, and OpenAI's fields that have no meaning here, are accepted too."
         " Every answer has the header X-Request-Id, with the request's own value if it has one."
     )
     document = get_openapi(title=app.title, version=app.version, description=about, routes=app.routes)
-    foreign = _PICTURE_PATHS if service.engine.makes_video else _VIDEO_PATHS
-    document["paths"] = {path: each for path, each in document["paths"].items() if not path.startswith(foreign)}
+    bodies = {path: {_JSON: {"schema": schema}} for path, schema in BODIES.items()}
+    for is_video, paths in ((False, _PICTURE_PATHS), (True, _VIDEO_PATHS)):
+        if service := next((each for each in models.services if each.engine.makes_video == is_video), None):
+            bodies |= {path: body for path, body in _bodies(service).items() if path.startswith(paths)}
+        else:
+            document["paths"] = {path: each for path, each in document["paths"].items() if not path.startswith(paths)}
+    bodies["/admin/replicas"] = {_JSON: {"schema": Resizing.model_json_schema()}}
     kinds = Message, TextFormat, Rest, Stages
     parts = {kind.__name__: kind.model_json_schema() for kind in kinds}
     document["components"] = {"schemas": parts, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
-    bodies = _bodies(service)
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             operation["responses"] = answer_schemas.responses(method, path, operation["responses"])
@@ -79,7 +89,6 @@ def _bodies(service: Service) -> dict[str, Schema]:
         "/v1/chat/completions": {_JSON: _body(chat, messages)},
         "/v1/videos": clip,
         "/v1/videos/sync": clip,
-        "/admin/replicas": {_JSON: {"schema": Resizing.model_json_schema()}},
     }
 
 

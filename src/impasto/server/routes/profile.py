@@ -8,7 +8,8 @@ from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ConfigDict
 
 from impasto.server.bodies.forms import read_json, validated
-from impasto.server.service import Served, Service
+from impasto.server.directory import Served
+from impasto.server.service import Service
 
 router = APIRouter()
 
@@ -25,7 +26,7 @@ class ProfiledStages(BaseModel):
 async def start_profile(http: HttpRequest, service: Served) -> dict[str, Any]:
     """Answers once every worker records. A profile that is running already goes on."""
     await _check_body(http, service)
-    service.admission.check_open()
+    service.check_steady()
     await asyncio.wrap_future(service.engine.start_profile())
     return {"status": "SUCCESS"}
 

@@ -13,16 +13,19 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi import Request as HttpRequest
 from fastapi.responses import FileResponse, JSONResponse
 
-from impasto.errors import RequestError
-from impasto.media.images import encode_image
-from impasto.media.videos import encode_video, first_frame, thumbnail_bytes
+from impasto.delivery import Origin
+from impasto.errors import ImpastoError, RequestError
+from impasto.media.videos import first_frame, thumbnail_bytes
 from impasto.request import Request, parse_size
 from impasto.server.bodies.forms import read_fields
 from impasto.server.bodies.uploads import Uploads
+from impasto.server.customers.customer import customer_of
+from impasto.server.directory import Directory, Models
 from impasto.server.downloads import Download
 from impasto.server.guards.footprint import clip_encoding_bytes
 from impasto.server.job_store import Record
-from impasto.server.service import Served, Service, build_request
+from impasto.server.sampling import build_request
+from impasto.server.service import Service
 from impasto.server.video_jobs import ID_PREFIX
 
 router = APIRouter(prefix="/v1/videos")
@@ -31,40 +34,42 @@ _POLL_HINT = {"openai-poll-after-ms": "500"}
 
 
 @router.post("")
-async def create_video(http: HttpRequest, service: Served) -> Response:
-    request, uploads = await _read(http, service)
-    (job,) = (await service.prepare(request, uploads)).jobs
-    http.state.warnings = job.warnings
-    http.state.set_aside = job.set_aside
-    return JSONResponse(await service.video_jobs().create(job, request, uploads))
+async def create_video(http: HttpRequest, models: Models) -> Response:
+    service, request, uploads = await _read(http, models)
+    (job,) = (await service.prepare(request, uploads, http)).prepared.jobs
+    return JSONResponse(await service.video_jobs().create(job, request, uploads, customer_of(http.scope).name))
 
 
 @router.post("/sync")
-async def generate_video(http: HttpRequest, service: Served) -> Response:
+async def generate_video(http: HttpRequest, models: Models) -> Response:
     started = time.perf_counter()
-    request_id, result = await service.run(*await _read(http, service), http)
+    service, request, uploads = await _read(http, models)
+    accepted = await service.prepare(request, uploads, http)
+    result, origin = await service.submit(accepted, http)
     output = result.outputs[0]
     headers = {
-        "X-Request-Id": request_id,
+        "X-Request-Id": accepted.prepared.id,
         "X-Model": quote(service.names[0]),
         "X-Seed": str(output.seed),
         "X-Inference-Time-S": f"{time.perf_counter() - started:.3f}",
         "X-Stage-Durations": json.dumps(result.stage_durations),
         "X-Peak-Memory-MB": f"{result.peak_memory_mb:.1f}",
     }
-    assert output.fps is not None
-    encode = partial(encode_video, output.data, output.fps, output.sound)
+    encode = partial(service.delivery.clip, output, origin)
     return Response(await service.admission.compute(clip_encoding_bytes(result), encode), 200, headers, "video/mp4")
 
 
 @router.get("")
 async def list_videos(
-    service: Served,
+    http: HttpRequest,
+    models: Models,
     after: str | None = None,
     limit: Annotated[int | None, Query(ge=0, le=100)] = None,
     order: Literal["asc", "desc"] = "desc",
 ) -> dict[str, Any]:
-    records = sorted(await service.video_jobs().listed(), key=itemgetter("id"), reverse=order == "desc")
+    visible = customer_of(http.scope).visible_jobs
+    records = [record for service in models.with_video_jobs() for record in await service.video_jobs().listed(visible)]
+    records.sort(key=itemgetter("id"), reverse=order == "desc")
     if after is not None:  # ids sort by age, so one that has been deleted still marks its place
         follows = gt if order == "asc" else lt
         records = [record for record in records if after.startswith(ID_PREFIX) and follows(record["id"], after)]
@@ -75,21 +80,24 @@ async def list_videos(
 
 
 @router.get("/{video_id}")
-async def retrieve_video(video_id: str, service: Served) -> Response:
-    return JSONResponse(await _find(video_id, service), headers=_POLL_HINT)
+async def retrieve_video(video_id: str, http: HttpRequest, models: Models) -> Response:
+    _, record = await _find(video_id, http, models)
+    return JSONResponse(record, headers=_POLL_HINT)
 
 
 @router.delete("/{video_id}")
-async def delete_video(video_id: str, service: Served) -> dict[str, Any]:
-    await _find(video_id, service)
+async def delete_video(video_id: str, http: HttpRequest, models: Models) -> dict[str, Any]:
+    service, _ = await _find(video_id, http, models)
     await service.video_jobs().delete(video_id)
     return {"id": video_id, "deleted": True, "object": "video.deleted"}
 
 
 @router.head("/{video_id}/content", include_in_schema=False)
 @router.get("/{video_id}/content")
-async def download_video(video_id: str, service: Served, variant: Literal["video", "thumbnail"] = "video") -> Response:
-    record = await _find(video_id, service)
+async def download_video(
+    video_id: str, http: HttpRequest, models: Models, variant: Literal["video", "thumbnail"] = "video"
+) -> Response:
+    service, record = await _find(video_id, http, models)
     path = service.video_jobs().store.file(video_id)
     if record["status"] == "failed":
         raise HTTPException(422, f"the job failed: {record['error']['message']}")
@@ -101,20 +109,29 @@ async def download_video(video_id: str, service: Served, variant: Literal["video
         raise HTTPException(410, "the video's file is damaged: it has been cut short or changed in the store")
     if variant == "thumbnail":
         needed = thumbnail_bytes(prod(parse_size(record["size"]).values()))
-        file = await service.admission.compute(needed, lambda: encode_image(first_frame(path), "webp", 90))
+        origin = Origin(service.screening(http).context)
+        still = partial(service.delivery.still, origin=origin, kind="webp", quality=90)
+        file = await service.admission.compute(needed, lambda: still(first_frame(path)))
         return Download(file, "image/webp", service.admission.outputs)
     return FileResponse(path, media_type="video/mp4", filename=path.name)
 
 
-async def _find(video_id: str, service: Service) -> Record:
-    if (record := await service.video_jobs().get(video_id)) is None:
-        raise HTTPException(404, f"there is no video {video_id!r:.80}; it may have expired or been deleted")
-    return record
+async def _find(video_id: str, http: HttpRequest, models: Directory) -> tuple[Service, Record]:
+    """A job and its model. Another customer's job is answered as an unknown one is."""
+    trouble = None
+    for service in models.with_video_jobs():
+        try:
+            if record := await service.video_jobs().get(video_id, customer_of(http.scope).visible_jobs):
+                return service, record
+        except ImpastoError as error:  # as from an output store that is down; a later model may still have the job
+            trouble = error
+    raise trouble or HTTPException(404, f"there is no video {video_id!r:.80}; it may have expired or been deleted")
 
 
-async def _read(http: HttpRequest, service: Service) -> tuple[Request, Uploads]:
-    service.check_kind(video=True)
-    fields = await read_fields(http, service.options)
+async def _read(http: HttpRequest, models: Directory) -> tuple[Service, Request, Uploads]:
+    models.check_kind(video=True)
+    fields = await read_fields(http, models.options)
+    service = models.choose(fields.get("model"), video=True)
     service.check_name(fields.pop("model", None))
     if not isinstance(prompt := fields.pop("prompt", None), str):
         raise RequestError("prompt is required, in a form (multipart or URL-encoded) or in JSON", param="prompt")
@@ -129,4 +146,4 @@ async def _read(http: HttpRequest, service: Service) -> tuple[Request, Uploads]:
             "num_outputs_per_prompt must be 1 on the video routes, which give one file", param=count_field
         )
         request = service.set_aside_or_raise(request, "num_outputs_per_prompt", request.count, refusal)
-    return replace(request, count=1), uploads
+    return service, replace(request, count=1), uploads

@@ -37,7 +37,7 @@ class StoredJob:
     @property
     def about(self) -> Mapping[str, Tag]:
         """The `extra` of a log line about it."""
-        return about(Tag(self.id, self.caller.get(REQUEST_ID, self.id), trace_id_of(self.caller)))
+        return about(Tag(self.id, self.caller.get(REQUEST_ID, self.id), trace_id_of(self.caller), self.customer))
 
     @property
     def has_ended(self) -> bool:

@@ -1,0 +1,1 @@
+"""Named keys: who a request is from, and that customer's share of the server."""
