@@ -21,13 +21,13 @@ def main() -> None:
 def parse(words: list[str]) -> argparse.Namespace:
     from importlib.metadata import version
 
-    from impasto.cli import bench, check, generate, models, plan, serve, sweep
+    from impasto.cli import batch, bench, check, generate, models, plan, serve, sweep
     from impasto.cli.words import complete_serve, normalise, refuse_abbreviations, refuse_unknown
 
     parser = argparse.ArgumentParser(prog="impasto", description="Serve and run diffusion image and video models.")
     parser.add_argument("--version", action="version", version=version("impasto"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    modules = dict(serve=serve, generate=generate, check=check, plan=plan, models=models, bench=bench)
+    modules = dict(serve=serve, generate=generate, batch=batch, check=check, plan=plan, models=models, bench=bench)
     modules["bench sweep"] = sweep
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
