@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from impasto.delivery.hooks import PROMPT_NAME
 from impasto.errors import RequestError
 
 _ALIASES = {
@@ -14,7 +15,6 @@ _ALIASES = {
     "num_outputs_per_prompt": "n",
     "mask_image": "mask",
 }
-_FREE_TEXT = re.compile(r"id|(?!use_|enable_|max_|num_).*(prompt|caption|instruction|message|lyrics).*")
 _WHOLE_NUMBERS = ("seed", "n", "width", "height", "num_inference_steps", "num_frames")
 # In these a comma stands between two numbers.
 _LISTS = ("sigmas", "timesteps", "frame_indices", "skip_guidance_layers", "spatio_temporal_guidance_blocks")
@@ -30,7 +30,7 @@ def field_name(heading: str) -> str:
 
 def is_free_text(name: str) -> bool:
     """Whether a field is taken letter for letter, and never as a number or as JSON."""
-    return bool(_FREE_TEXT.fullmatch(name))
+    return name == "id" or bool(PROMPT_NAME.fullmatch(name))
 
 
 def cell_value(name: str, text: str) -> Any:
@@ -41,7 +41,7 @@ def cell_value(name: str, text: str) -> Any:
         return text
     if name in _WHOLE_NUMBERS:
         return _whole_number(name, text)
-    if text.startswith(("{", '["')) or re.match(r"\[\s*[-\d{\]\"]", text):  # a file's name may begin with a [tag]
+    if re.match(r'\{|\[\s*[-\d{\]"]', text):  # a file's name may begin with a [tag]
         return _json(name, text)
     if name not in _LISTS and re.fullmatch(r"-?\d+,\d+", text):
         return _with_decimal_point(name, text)

@@ -44,7 +44,7 @@ def _read(lines: Lines, form: str | None, encoding: str, ignored: Collection[str
     if (first := next(lines, None)) is None:
         return iter(())
     number, text = first
-    if "\0" in text or text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+    if text.count("\0") > len(text) // 4 or text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
         raise ConfigError(f'it is not {encoding} text; for Excel\'s "Unicode text", pass --encoding utf-16')
     lines = chain([first], lines)
     form = form or _form_of(text)
