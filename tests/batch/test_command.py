@@ -46,7 +46,7 @@ def test_the_pages_recipe_runs_as_written(tmp_path):
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_a_run_that_is_ended_and_taken_up_gives_the_files_of_a_whole_one(tmp_path, ending):
     (source := tmp_path / "rows.txt").write_text("".join(f"a red circle {index}\n" for index in range(40)))
-    words = ["batch", "demo", source, "--steps=3", "--size=64x64", "--max-num-seqs=1", "--enforce-eager", "-o"]
+    words = ["batch", "demo", source, "--steps=3", "--size=64x64", "--enforce-eager", "-o"]
     assert impasto(*words, tmp_path / "whole").returncode == 0
     out = tmp_path / "out"
     process = subprocess.Popen(FORK_SERVER.wrap([*COMMAND, *map(str, words), out]), stderr=subprocess.PIPE, text=True)

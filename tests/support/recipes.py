@@ -5,13 +5,24 @@ import subprocess
 from pathlib import Path
 
 
-def recipe(page, replacements):
-    """The page's first shell block and first Python block, with the test's own addresses in place of the page's."""
+def blocks(page, language, replacements):
+    """The page's blocks in a language, with the test's own addresses in place of the page's."""
     text = (Path(__file__).parents[2] / "docs" / page).read_text()
     for theirs, ours in replacements.items():
         assert theirs in text
         text = text.replace(theirs, str(ours))
-    return [re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1] for language in ("sh", "python")]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def recipe(page, replacements):
+    """The page's first shell block and first Python block."""
+    return [blocks(page, language, replacements)[0] for language in ("sh", "python")]
+
+
+def run_against(server, page, folder):
+    """The output of the page's second shell block, which is the client's."""
+    script = blocks(page, "sh", {"localhost:8000": f"127.0.0.1:{server.port}"})[1]
+    return subprocess.run(["bash", "-ec", script], cwd=folder, capture_output=True, text=True, check=True).stdout
 
 
 def served_by(script):

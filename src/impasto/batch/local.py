@@ -45,7 +45,7 @@ class LocalMaker:
     def __init__(self, config: EngineConfig, delivery: Delivery, base: Path, concurrency: int | None = None) -> None:
         model = open_model(config)
         makes_video = issubclass(model.family.settings, ClipSettings)
-        each = _OPEN_CLIPS if makes_video else min(2 * config.max_num_seqs, _OPEN_PICTURES)
+        each = _OPEN_CLIPS if makes_video else min(max(_OPEN_CLIPS, 2 * config.max_num_seqs), _OPEN_PICTURES)
         self.suffix = ".mp4" if makes_video else ".png"
         self.concurrency = concurrency or each * config.most_replicas
         self._config = config

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from impasto.batch.cells import field_name
-from impasto.catalog.resolve import _SPELLED_OUT, present
+from impasto.catalog.resolve import SPELLED_OUT, present
 from impasto.config.ceilings import MAX_OUTPUTS
 from impasto.errors import RequestError
 from impasto.request import merge_settings, parse_size
@@ -89,7 +89,7 @@ def _over_defaults(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
     """A row's settings, and the defaults that would neither beat nor contradict them."""
     size = own.pop("size", None)
     own = merge_settings(own, parse_size(None if size is None else str(size)))
-    overruled = {other for name in own for other in _SPELLED_OUT.get(name, ())}
+    overruled = {other for name in own for other in SPELLED_OUT.get(name, ())}
     if size is not None:  # even `auto`
         overruled |= {"width", "height"}
     return {name: value for name, value in present(defaults).items() if name not in overruled} | own

@@ -14,7 +14,7 @@ from impasto.cli.delivery_flags import add_delivery_flags, read_delivery
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
 from impasto.cli.interrupt import exit_on_interrupt
 from impasto.cli.request_flags import add_request_flags, read_request
-from impasto.config.build import build_config
+from impasto.config.build import build_config, gather_settings
 from impasto.config.vae_default import with_default_bands
 from impasto.errors import ConfigError
 from impasto.logs import configure_logging, level_from_environment
@@ -118,7 +118,9 @@ def _local(args: argparse.Namespace, defaults: "Defaults") -> tuple["Maker", "De
     """The maker, and the defaults with the engine's own seed and count, which a row would otherwise beat."""
     from impasto.batch.local import LocalMaker
 
-    config = with_default_bands(build_config(model=args.model, **engine_settings(args)))
+    # Which rows would share a step depends on timing, and changes the rounding, so a second run would differ.
+    settings = {"max_num_seqs": 1} | gather_settings(engine_settings(args) | {"model": args.model})
+    config = with_default_bands(build_config(**settings))
     args.embed_settings = args.embed_settings is not False
     maker = LocalMaker(config, read_delivery(args, records_paths=True), args.file.parent, args.concurrency)
     engines = config.default_sampling_params

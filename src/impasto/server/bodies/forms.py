@@ -136,7 +136,7 @@ async def _counted(http: HttpRequest, size: int, parse: Callable[[], dict[str, A
 
 
 def _admission(http: HttpRequest) -> AdmissionControl:
-    return http.app.state.service.admission
+    return http.app.state.models.admission
 
 
 def _reservation(http: HttpRequest) -> Reservation | None:
