@@ -260,6 +260,16 @@ def test_a_model_that_cannot_load_stops_the_start(tmp_path):
     assert "the model 'b' cannot be loaded" in ended.stderr
 
 
+@pytest.mark.gpu(1)
+def test_two_models_take_turns_on_a_card_and_one_is_swapped(checkpoint, tmp_path):
+    qwen = checkpoint("qwen-image")
+    with serve(tmp_path, f"qwen: {qwen}\nz: {checkpoint('z-image')}\n") as server:
+        first = {name: pictures(server, name)[0] for name in ("qwen", "z")}
+        assert swap(server, "qwen", model=shutil.copytree(qwen, tmp_path / "copy")).status_code == 200
+        for name, picture in first.items():
+            assert_same_picture(pictures(server, name)[0], picture)
+
+
 @pytest.mark.slow
 def test_the_recipe(tmp_path):
     (tmp_path / "models.yaml").write_text(blocks("several-models.md", "yaml", {})[0])
