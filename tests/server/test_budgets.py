@@ -197,3 +197,18 @@ def test_a_url_encoded_form_is_the_standard_librarys_wherever_its_pieces_end(mar
 def test_a_url_encoded_form_has_a_limit_on_fields():
     with pytest.raises(RequestError, match="1000"):
         parse_url_encoded(b"a=1&" * 1001)
+
+
+def test_one_customers_blocked_work_leaves_threads_for_another():
+    async def scenario():
+        workspace = Workspace(2**26)
+        release = threading.Event()
+        flood = [asyncio.create_task(workspace.start(0, release.wait, "flood")) for _ in range(40)]
+        try:
+            await asyncio.sleep(0)
+            assert await asyncio.wait_for(await workspace.start(0, lambda: "done", "quiet"), 120) == "done"
+        finally:
+            release.set()
+        await asyncio.gather(*await asyncio.gather(*flood))
+
+    asyncio.run(scenario())

@@ -30,6 +30,7 @@ class Engine:
         place = min(self.priorities, key=self.priorities.get)
         self.queue.note_started(place)
         self.work[place] -= 1
+        place.share_done = 1 - self.work[place] / place.work
         if not self.work[place]:
             del self.priorities[place]
             self.queue.remove(place)
@@ -66,13 +67,25 @@ def test_two_backlogs_get_equal_work_however_long_one_was_alone(first, second, a
     assert abs(left - sum(map(engine.work.get, early)) - 300) <= first + second
 
 
+def test_work_that_is_cancelled_is_not_held_against_its_customer():
+    engine = Engine()
+    for _ in range(100):
+        engine.send("flood", 5)
+    huge = engine.send("quiet", 10_000)
+    engine.tick()
+    del engine.priorities[huge]
+    engine.queue.remove(huge)
+    engine.finish(small := engine.send("quiet", 5))
+    assert engine.finished[small] <= 10
+
+
 def test_priority_orders_a_customers_own_requests_and_one_that_leaves_frees_its_place():
     queue = FairQueue()
     usual, gone, later, urgent = Place("a"), Place("a"), Place("a"), Place("a", priority=-1)
     for place in (usual, gone, later, urgent):
         queue.add(place)
     queue.remove(gone)
-    assert (queue.release(1), queue.release(1), queue.count_of("a")) == ([urgent], [], 3)
+    assert (queue.release(1), queue.release(1), queue.waiting) == ([urgent], [], 2)
     queue.remove(urgent)
     assert queue.release(2) == [usual, later]
 

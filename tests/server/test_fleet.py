@@ -1,10 +1,12 @@
 """Several models behind one port, on real servers."""
 
 import base64
+import os
 import re
 import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -117,7 +119,7 @@ def test_a_swap_keeps_what_it_does_not_name_and_never_hides_the_new_weights():
     with pytest.raises(ConfigError, match="cannot change 'devices'"):
         entry.with_weights(dict(devices=1), current)
     swapped = entry.with_weights(dict(model="Org/B", transformer_weights_path=None), current)
-    assert swapped.settings == dict(model="Org/B", dtype="float16")
+    assert swapped.settings == dict(model="Org/B", dtype="float16", revision=None, transformer_weights_path=None)
 
 
 @pytest.fixture(scope="module")
@@ -258,6 +260,50 @@ def test_a_model_that_cannot_load_stops_the_start(tmp_path):
     ended = impasto("serve", "--models-file", file, "--port=0", "--enforce-eager", timeout=120)
     assert (ended.returncode, "Traceback" in ended.stderr) == (1, False)
     assert "the model 'b' cannot be loaded" in ended.stderr
+
+
+@pytest.mark.slow
+def test_a_sleeping_model_whose_workers_could_not_restart_comes_back_by_itself(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen-image"), tmp_path / "qwen")
+    with serve(tmp_path, f"Qwen: {folder}\nother: demo\n") as server:
+        pictures(server, "other")
+        away = (folder / "transformer").rename(tmp_path / "away")
+        os.kill(described(server)["Qwen"]["replicas"][0]["pids"][0], signal.SIGKILL)
+        assert server.generate(model="Qwen", prompt="a cat", **SMALL).status_code == 503
+        pictures(server, "other")
+        assert "could not be restarted" in described(server)["Qwen"]["trouble"]
+        assert "Replica 0 of 'Qwen' is down" in server.log
+        away.rename(folder / "transformer")
+        wait_until(lambda: server.generate(model="Qwen", prompt="a cat", **SMALL).is_success or time.sleep(0.5))
+
+
+@pytest.mark.slow
+def test_null_in_a_swap_removes_a_setting_of_the_command_line(checkpoint, stock, tmp_path):
+    qwen = checkpoint("qwen-image")
+    other = changed_copy(qwen, tmp_path / "other", lambda weight: weight * 1.5) / "transformer"
+    plain = stock("qwen-image").pixels("a cat", 3, **SMALL)
+    with serve(tmp_path, f"m: {qwen}\n", "--component-paths.transformer", other) as server:
+        assert levels_apart(pictures(server, "m")[0], plain) > 1
+        assert server.http.post("/admin/models/m/swap", json=dict(component_paths=None)).status_code == 200
+        assert_same_picture(pictures(server, "m")[0], plain)
+
+
+@pytest.mark.slow
+def test_a_burst_for_one_model_leaves_room_for_other_customers_and_models(checkpoint, tmp_path):
+    (tmp_path / "keys.yaml").write_text("a: {key: sk-a}\nb: {key: sk-b}")
+    models = f"wan: {{model: {checkpoint(FAMILY)}, max-queued-requests: 8}}\nother: demo\n"
+
+    def status(key):
+        headers = {"Authorization": f"Bearer {key}"}
+        return server.http.post("/v1/videos", json=dict(CLIP, prompt="a"), headers=headers).status_code
+
+    with serve(tmp_path, models, "--keys-file", tmp_path / "keys.yaml") as server, ThreadPoolExecutor(16) as pool:
+        with server.paused():
+            statuses = list(pool.map(status, ["sk-a"] * 16))
+            assert (set(statuses), statuses.count(200) <= 4, status("sk-b")) == ({200, 429}, True, 200)
+        assert pictures(server, "other")
+        cards = server.openai.with_options(api_key="sk-b").models.list()
+        assert [card.root for card in cards] == ["wan", "other"]
 
 
 @pytest.mark.gpu(1)

@@ -171,7 +171,8 @@ def _fleet(args: argparse.Namespace) -> "FleetOptions":
     common = gather_settings(engine_settings(args) | {"seed": args.seed})
 
     def configure(own: dict[str, Any]) -> "EngineConfig":
-        return with_worker_logging(planned_config(**overlay(common, own)), args)
+        inherited = {name: value for name, value in common.items() if own.get(name, value) is not None}
+        return with_worker_logging(planned_config(**overlay(inherited, own)), args)
 
     return FleetOptions(read_models(args.models_file), configure, turn_seconds)
 

@@ -215,6 +215,7 @@ class EngineConfig(BaseModel):
     )
     seed: int | None = None  # of the seeds that requests without one get; only `serve` has it as a flag
     env: dict[str, str] = {}
+    served_as: str | None = None  # on a server of several models, its name for messages about its workers
     stored_formats: dict[str, str] = {}  # by component, how vLLM-Omni's quantization setting says that it is stored
     parallel_config: DiffusionParallelConfig = DiffusionParallelConfig()
 
@@ -423,9 +424,10 @@ class EngineConfig(BaseModel):
         """Every group of workers that there can be, by its index: the replicas, and then the pools' workers."""
         pools = {Stage.ENCODE: self.encoder_devices, Stage.DECODE: self.decoder_devices}
         unpooled = frozenset(stage for stage in Stage if not pools.get(stage))
-        groups = [GroupSpec(f"replica {index}", unpooled, ids) for index, ids in enumerate(self.replica_devices)]
+        model = f" of {self.served_as!r}" if self.served_as else ""
+        groups = [GroupSpec(f"replica {index}{model}", unpooled, ids) for index, ids in enumerate(self.replica_devices)]
         for device in self.pool_devices:
             stages = [stage for stage, ids in pools.items() if device in ids]
             role = " and ".join(f"{stage}r" for stage in stages)
-            groups.append(GroupSpec(f"the {role} of device {device}", frozenset(stages), (device,)))
+            groups.append(GroupSpec(f"the {role} of device {device}{model}", frozenset(stages), (device,)))
         return groups

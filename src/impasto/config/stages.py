@@ -25,6 +25,11 @@ class GroupSpec:
     def is_replica(self) -> bool:
         return Stage.DENOISE in self.stages
 
+    @property
+    def title(self) -> str:
+        """Its name at the start of a sentence."""
+        return self.name[0].upper() + self.name[1:]
+
     def worker_name(self, rank: int) -> str:
         """One of its workers, for messages."""
         return f"the worker for rank {rank} of {self.name}" if self.is_replica else self.name

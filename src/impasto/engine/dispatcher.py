@@ -331,7 +331,7 @@ class Dispatcher:
             if now - due > _LATE_SECONDS:  # this process was itself suspended, and the answer may lie unread
                 group.postpone(now + _LATE_SECONDS)
             elif group.probe and not group.is_unresponsive and group.cut_off > now:
-                logger.warning("%s answers no probe, and gets no work until it does", group.spec.name.capitalize())
+                logger.warning("%s answers no probe, and gets no work until it does", group.spec.title)
                 group.probe_is_late(now)
                 self._redistribute()
             else:

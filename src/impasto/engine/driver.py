@@ -146,7 +146,7 @@ class Driver:
         self._advance()
 
     def _name(self, index: int) -> str:
-        return self.dispatcher.groups[index].spec.name.capitalize()
+        return self.dispatcher.groups[index].spec.title
 
     def _stop(self, index: int, cause: ImpastoError | None) -> None:
         self._stops[index].set()

@@ -116,7 +116,7 @@ class Engine:
     def check_room(self, size: int = 0) -> None:
         """Raises OverloadedError or UnavailableError if a request with `size` bytes of inputs would be refused now."""
         self._admission.check(size)
-        if reason := self._sleep_refusal() or self._hopeless():
+        if reason := self._sleep_refusal() or self.why_hopeless():
             raise UnavailableError(reason)
 
     @property
@@ -126,7 +126,12 @@ class Engine:
     @property
     def alive(self) -> bool:
         """False when it is closed, or when every worker of a stage has failed to start several times in a row."""
-        return self._thread.is_alive() and not self.closed and not self._hopeless()
+        return self._thread.is_alive() and not self.closed and not self.why_hopeless()
+
+    def why_hopeless(self) -> str | None:
+        """The last failure, if every worker of a stage has failed to start several times in a row."""
+        with self._driver.lock:
+            return self._dispatcher.hopeless
 
     def trouble(self) -> str | None:
         """Why a request cannot run right now, or None if it can."""
@@ -244,10 +249,6 @@ class Engine:
 
     def _sleep_refusal(self) -> str | None:
         return ASLEEP if self.asleep else None
-
-    def _hopeless(self) -> str | None:
-        with self._driver.lock:
-            return self._dispatcher.hopeless
 
     def _release(self, request_id: str, size: int, ticket: Future[Result]) -> None:
         self._admission.release(size)

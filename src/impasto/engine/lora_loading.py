@@ -207,7 +207,7 @@ class LoraLoading:
 
     def _fail(self, group: GroupState, lora: Lora, kind: type[ImpastoError], problem: str) -> None:
         """Answers all who wait for this group to read the adapter, each under the name that they gave it."""
-        logger.warning("%s: the LoRA %.200r %s", group.spec.name.capitalize(), lora.name, problem)
+        logger.warning("%s: the LoRA %.200r %s", group.spec.title, lora.name, problem)
         group.loras.failed.add(lora.files)
         for entry in list(self._ledger.entries.values()):
             if task := next((task for task in entry.unfinished if self._waits_for(task, group, lora)), None):

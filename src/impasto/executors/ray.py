@@ -117,7 +117,7 @@ class RayGroup:
                 cpus = ", and a CPU for each" if resource == "GPU" else ""
                 self._describe(f"waiting for room on Ray: {ranks} {resource}{together}{cpus}")
                 free, total = (view().get(resource, 0) for view in (ray.available_resources, ray.cluster_resources))
-                name = self._spec.name.capitalize()
+                name = self._spec.title
                 logger.warning("%s is %s; %d of %d are free", name, self.description, free, total)
             await placed
         finally:

@@ -8,10 +8,11 @@ from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Request
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from impasto.server.customers.customer import customer_of
 from impasto.server.customers.keys_file import KeysFile
 from impasto.server.directory import Directory, OneModel
 from impasto.server.errors import handle_errors
@@ -94,19 +95,24 @@ def build_app(
         app.include_router(profile.router)
     created = int(time.time())
 
-    def model_card(name: str, service: Service) -> dict[str, Any]:
-        known = {"object": "model", "created": created, "owned_by": "impasto", "root": service.engine.config.model}
+    def model_card(name: str, service: Service, http: Request) -> dict[str, Any]:
+        root = service.engine.config.model if customer_of(http.scope).is_admin else service.names[0]  # may be a path
+        known = {"object": "model", "created": created, "owned_by": "impasto", "root": root}
         return {"id": name, **known, "parent": None, "max_model_len": None, "permission": []}
 
     @app.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [model_card(name, each) for each in models.services for name in each.names]}
+    async def list_models(http: Request) -> dict[str, Any]:
+        # The checkpoint may be a path on the server.
+        return {
+            "object": "list",
+            "data": [model_card(name, each, http) for each in models.services for name in each.names],
+        }
 
     @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> dict[str, Any]:
+    async def retrieve_model(name: str, http: Request) -> dict[str, Any]:
         named = [service for service in models.services if name in service.names]
         if not (found := named or [service for service in models.services if service.answers_to(name)]):
             raise HTTPException(404, f"the model {name!r:.80} is not served here")
-        return model_card(name, found[0])
+        return model_card(name, found[0], http)
 
     return app

@@ -134,6 +134,8 @@ class Service:
         The limits are checked as given, and again as resolved: `sigmas` sets the steps, and `seconds` the frames.
         No file is decoded before that, nor before its memory is counted.
         """
+        if self.deployment:
+            self.deployment.admit(customer_of(http.scope), http.state.reservation.task)
         screening = self.screening(http)
         try:
             check_limits(request.settings | {"prompt": request.prompt, "n": request.count}, self.options)
@@ -150,8 +152,6 @@ class Service:
             if error.param:
                 error.param = clients_name(error.param, request, uploads)
             raise
-        if self.deployment:
-            self.deployment.check_room(customer_of(http.scope))
         http.state.warnings = screened.prepared.jobs[0].warnings
         http.state.set_aside = screened.prepared.jobs[0].set_aside
         return Accepted(screened.prepared, screened.origin, request, uploads)

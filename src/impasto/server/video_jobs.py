@@ -80,7 +80,6 @@ class VideoJobs:
         self._deliveries = JobDeliveries(destinations or Destinations(), store, self._thread)
         self._copies = self._deliveries.copies
         self._runners: dict[str, _Runner] = {}
-        self._arriving = 0  # jobs on their way into the store
         self._changed = asyncio.Event()  # so another job may have its turn
         self.breakdown: str | None = None  # of the upkeep, which only a new process mends
 
@@ -91,7 +90,7 @@ class VideoJobs:
 
     @property
     def has_unfinished(self) -> bool:
-        return self._arriving > 0 or any(not runner.reservation.task.done() for runner in self._runners.values())
+        return any(not runner.reservation.task.done() for runner in self._runners.values())
 
     @property
     def _engine(self) -> Engine:
@@ -124,14 +123,11 @@ class VideoJobs:
         applied.update(job.adjusted)
         asked = dict(prompt=request.prompt, settings=applied, generator_device=request.generator_device)
         stored = StoredJob(dict(record), asked, uploads, current_caller(), customer=customer)
-        self._arriving += 1
         try:
             await self._thread.call_unless_hung(self._keeper.add, stored)
         except (asyncio.CancelledError, StorageError):  # it may yet be added, and the client will never learn its id
             self._thread.submit(self._keeper.withdraw, stored.id)
             raise
-        finally:
-            self._arriving -= 1
         if posting := self._admission.current():
             posting.customer = None  # the job counts against its customer from here on, and not twice
         self._engine.metrics.set_aside.note(job.set_aside)
@@ -238,6 +234,8 @@ class VideoJobs:
             task.add_done_callback(lambda _: self._deliveries.wake())
             reservation = self._admission.enter(task, job.uploads.size if job.uploads else 0, job.customer)
             self._runners[job.id] = _Runner(reservation, turn)
+            if self._deployment:
+                self._deployment.count_in(job.customer, task)
         return self._runners[job.id]
 
     def _drop_runners(self) -> None:

@@ -19,6 +19,8 @@ class Place:
     priority: int = 0  # the client's, which orders that customer's requests alone
     has_started: bool = False
     virtual_start: int | None = None  # once its work is known
+    work: int = 0
+    share_done: float = 0.0
 
 
 P = TypeVar("P", bound=Place)
@@ -38,10 +40,6 @@ class FairQueue(Generic[P]):
     @property
     def is_empty(self) -> bool:
         return not self._waiting and not self.released
-
-    def count_of(self, customer: str | None) -> int:
-        """Its open requests."""
-        return len(self._waiting.get(customer, ())) + sum(place.customer == customer for place in self.released)
 
     def add(self, place: P) -> None:
         insort(self._waiting.setdefault(place.customer, []), place, key=lambda each: each.priority)
@@ -69,6 +67,7 @@ class FairQueue(Generic[P]):
         own = self._virtual_finish.get(place.customer, 0)
         now = min(open_starts, default=max(self._virtual_finish.values(), default=0))
         place.virtual_start = max(now, own)
+        place.work = work
         self._virtual_finish[place.customer] = place.virtual_start + work
         return place.virtual_start + work
 
@@ -78,9 +77,12 @@ class FairQueue(Generic[P]):
             self._unstarted[place.customer] -= 1
 
     def remove(self, place: P) -> None:
+        """Takes a request out. Its customer gets back the work that was not done, as for one that was cancelled."""
         if place in self.released:
             self.note_started(place)
             self.released.remove(place)
+            if place.virtual_start is not None:
+                self._virtual_finish[place.customer] -= round(place.work * (1 - place.share_done))
             return
         self._waiting[place.customer].remove(place)
         if not self._waiting[place.customer]:

@@ -1,4 +1,7 @@
-"""`--keys-file`: customers' names and keys, in YAML, read again whenever the file changes. No message quotes a key."""
+"""`--keys-file`: customers' names and keys, in YAML, read again whenever the file changes.
+
+A fault is named by its line alone, since a key may have been put where a name belongs.
+"""
 
 import hashlib
 import logging
@@ -24,7 +27,13 @@ _EXPECTED = dict(
     admin="must be true or false",
     max_open_requests="must be a whole number, and not negative",
 )
-_QUOTED_SYNTAX = re.compile(r"(alias|tag|character|but found|but got) '.*")  # as PyYAML quotes a key like *abc
+_TEMPLATE = re.compile(r"\$\{.*|\$[A-Z_]+|\{\{.*|<.*>")
+# In place of the YAML reader's messages that would quote a key, or mislead here.
+_SYNTAX_HINTS = {
+    r"(found undefined alias|could not determine a constructor|found undefined tag).*": "put quotes round the key",
+    r"(?<=\d: )['\"].* is given twice": "a name or a field is given twice",
+    r"a comma ends a value.*": "what stands in { } is no list of fields; fill in a template, or put quotes round a key",
+}
 
 
 class _Entry(BaseModel):
@@ -45,7 +54,10 @@ def read_keys(path: Path, api_keys: Collection[str] = ()) -> dict[bytes, Custome
     try:
         written = read_yaml(path)
     except ConfigError as error:
-        raise ConfigError(_QUOTED_SYNTAX.sub(r"\1 ...; put quotes round the key", str(error))) from None
+        message = str(error)
+        for pattern, hint in _SYNTAX_HINTS.items():
+            message = re.sub(pattern, hint, message)
+        raise ConfigError(message) from None
     if not written:  # as a failed export leaves it
         raise ConfigError(f"the --keys-file {str(path)!r} names no customer")
     customers: dict[bytes, Customer] = {}
@@ -53,15 +65,15 @@ def read_keys(path: Path, api_keys: Collection[str] = ()) -> dict[bytes, Custome
         entry = _read_entry(name, fields)
         digest = digest_of(entry.key.encode())
         if digest in customers:
-            raise fault(name, f"{name!r} has the same key as {customers[digest].name!r}")
+            raise fault(name, "this customer has the same key as an earlier one")
         if entry.key in api_keys:
-            raise fault(name, f"the key of {name!r} is also an --api-key, which would open everything")
+            raise fault(name, "this customer's key is also an --api-key, which would open everything")
         customers[digest] = Customer(str(name), entry.admin, entry.max_open_requests)
     return customers
 
 
 def _read_entry(name: str, fields: Any) -> _Entry:
-    if not isinstance(fields, dict):  # so the name may well be a key
+    if not isinstance(fields, dict):
         raise fault(name, "each name needs a line such as `key: sk-...` under it, indented")
     if not _NAME.fullmatch(name):
         raise fault(name, "a name has up to 64 letters, digits, spaces and . @ + - _")
@@ -70,19 +82,21 @@ def _read_entry(name: str, fields: Any) -> _Entry:
         field = str(written).replace("-", "_")
         if field not in _EXPECTED:
             hint = nearest(field, _EXPECTED)
-            raise fault(written, f"{name!r} has an unknown field{hint}; the fields are {', '.join(_EXPECTED)}")
+            raise fault(written, f"this is an unknown field{hint}; the fields are {', '.join(_EXPECTED)}")
         if field in given:
-            raise fault(written, f"the {field} of {name!r} is given twice, in two spellings")
+            raise fault(written, f"{field} is given twice, in two spellings")
         if value is None:  # often a secret that a template failed to fill in
-            raise fault(written, f"the {field} of {name!r} has no value")
+            raise fault(written, f"{field} has no value")
         given[field] = value
     if "key" not in given:
-        raise fault(name, f"{name!r} has no key")
+        raise fault(name, "this customer has no key")
+    if isinstance(given["key"], str) and _TEMPLATE.fullmatch(given["key"]):
+        raise fault(given["key"], "the key is a template that has not been filled in; this file takes no variables")
     try:
         return _Entry(**given)
     except ValidationError as error:
         field = str(error.errors()[0]["loc"][0])
-        raise fault(given[field], f"the {field} of {name!r} {_EXPECTED[field]}") from None
+        raise fault(given[field], f"{field} {_EXPECTED[field]}") from None
 
 
 class KeysFile:

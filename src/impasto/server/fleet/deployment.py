@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from math import ceil, inf
+from typing import Any
 
 from impasto.engine.engine import Engine, Prepared
 from impasto.engine.ledger import OnPreview, Progress, Ticket
@@ -33,11 +35,16 @@ class Deployment:
         self.engine = engine
         self._has_customers = has_customers
         self._queue: FairQueue[Turn] = FairQueue()
+        self._admitted: Counter[str | None] = Counter()
 
     @property
     def waiting(self) -> int:
         """The requests that the engine has yet to see."""
         return self._queue.waiting
+
+    @property
+    def open_requests(self) -> int:
+        return self._admitted.total()
 
     @property
     def is_idle(self) -> bool:
@@ -57,8 +64,14 @@ class Deployment:
         status["waiting"] += self.waiting
         return status
 
-    def check_room(self, customer: Customer) -> None:
-        """Raises if a new request cannot be taken. With one model, the server's admission has seen to that."""
+    def admit(self, customer: Customer, task: asyncio.Task[Any]) -> None:
+        """Counts a new request in, or raises. With one model, the server's admission has refused what must be."""
+        self.count_in(customer.name, task)
+
+    def count_in(self, customer: str | None, task: asyncio.Task[Any]) -> None:
+        """Counts a request or a video job as open until its task ends."""
+        self._admitted[customer] += 1
+        task.add_done_callback(lambda _: self._admitted.subtract([customer]))
 
     def check_steady(self) -> None:
         """Raises if its replicas are not the operator's to resize or profile just now."""
@@ -86,6 +99,7 @@ class Deployment:
         loop = asyncio.get_running_loop()
 
         def report(done: int, total: int) -> None:
+            turn.share_done = done / max(1, total)
             if not turn.has_started:
                 with suppress(RuntimeError):  # the server has stopped
                     loop.call_soon_threadsafe(self._note_started, turn)

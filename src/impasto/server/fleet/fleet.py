@@ -241,9 +241,8 @@ class Fleet(Directory):
         logger.info("%r now has the weights of %r", member.name, config.model)
 
     async def _unload(self, slot: Slot, member: Member) -> None:
-        jobs = slot.current().jobs
         # Jobs that wait for workers which cannot start stay in the store, for the next load.
-        await poll_until(lambda: member.is_idle and not (jobs and jobs.has_unfinished and member.engine.alive))
+        await poll_until(lambda: member.is_idle and not (member.open_requests and member.engine.alive))
         slot.sharing.cancel()
         await close_engine(member.engine)
         del self.slots[member.name]

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from impasto.engine.engine import Engine
 from impasto.engine.sleep import ASLEEP, States, overtaken
@@ -68,8 +68,10 @@ class Member(Deployment):
         """Why it cannot serve. To wait for devices or for new weights is no trouble."""
         if self._is_suspended:
             return ASLEEP
-        troubles = [engine.trouble() for engine in self._open or [self.engine] if self._open or not engine.alive]
-        return troubles[0] if troubles and all(troubles) else None
+        if not self._open:
+            return self.engine.why_hopeless()
+        troubles = [engine.trouble() for engine in self._open]
+        return troubles[0] if all(troubles) else None
 
     def status(self) -> Status:
         status = super().status()
@@ -80,17 +82,19 @@ class Member(Deployment):
             status["replicas"] += other["replicas"]
         return status
 
-    def check_room(self, customer: Customer) -> None:
+    def admit(self, customer: Customer, task: asyncio.Task[Any]) -> None:
         if self.operation == "unloading":
             raise UnavailableError(f"the model {self.name!r} is being unloaded")
-        if self._is_suspended or not self.engine.alive:
+        # A sleeping engine restarts no worker, so there a request is let in: it is what wakes the model to try again.
+        if self._is_suspended or (self._is_awake and not self.engine.alive):
             raise UnavailableError(self.trouble() or "the model has stopped")
         most = self.engine.config.max_queued_requests
         limit = f"{most} requests for {self.name!r} (max_queued_requests)"
-        free = most - self._queue.waiting - len(self._queue.released)
+        free = most - self.open_requests
         if free <= 0:
             raise OverloadedError(f"the queue is full: it holds at most {limit}")
-        check_share(customer, self._queue.count_of(customer.name), free, limit)
+        check_share(customer, self._admitted[customer.name], free, limit)
+        self.count_in(customer.name, task)
 
     def check_steady(self) -> None:
         if self.operation:
@@ -167,9 +171,11 @@ class Member(Deployment):
         self._changes.notify()
         await self._changes.until(lambda: self._devices.holds(self.name))
         began = time.monotonic()
-        with suppress(UnavailableError):  # its workers cannot start, which the engine tells each request
+        try:
             await asyncio.wrap_future(self.engine.set_asleep(False))
-        logger.info("%r woke in %.2f s", self.name, time.monotonic() - began)
+            logger.info("%r woke in %.2f s", self.name, time.monotonic() - began)
+        except UnavailableError as error:  # the engine tells each request so, and goes on trying
+            logger.error("%r cannot wake: %s", self.name, error)
         self.wake_ups += 1
         self._is_awake = True
         self._turn_is_over = False

@@ -58,8 +58,8 @@ class ModelEntry:
                     "the transformer's weights come from a path of their own, and would hide the new model's;"
                     " give that setting too, or null for it"
                 )
-        kept = {key: value for key, value in self.settings.items() if key not in named}
-        return replace(self, settings=kept | gather_settings(named))
+        # None stays in the settings, where it hides the command line's value too.
+        return replace(self, settings={**self.settings, **dict.fromkeys(named), **gather_settings(named)})
 
     def config(self, configure: Configure) -> EngineConfig:
         try:
@@ -70,7 +70,7 @@ class ModelEntry:
             raise ConfigError(f"the model {self.name!r} needs enable_sleep_mode, to share devices and to swap weights")
         if config.distributed_executor_backend == "ray":
             raise ConfigError(f"the model {self.name!r} cannot run on Ray beside others; give it a server of its own")
-        return config
+        return config.model_copy(update={"served_as": self.name})
 
 
 def read_models(path: Path) -> list[ModelEntry]:

@@ -140,7 +140,7 @@ class AdmissionControl:
         If the caller is cancelled the thread goes on, and so the reservation, by default the task's, stays counted.
         """
         reservation = reservation or self.current()
-        running = await self.workspace.start(size, work)
+        running = await self.workspace.start(size, work, reservation.customer if reservation else None)
         if reservation:
             reservation.users += 1
             running.add_done_callback(lambda _: self._leave(reservation))

@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import ctypes
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -31,6 +32,7 @@ class Workspace:
         self._threads = ThreadPoolExecutor(2 * _THREADS, "impasto-media")
         self._large = asyncio.Semaphore(_THREADS)
         self._huge = asyncio.Semaphore(_THREADS - 1)
+        self._threads_of: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_THREADS))
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, and needs it
         self._freed = 0
         self._running: set[asyncio.Task[object]] = set()
@@ -47,11 +49,17 @@ class Workspace:
             stack.callback(self.note_freed, size)
             yield
 
-    async def start(self, size: int, work: Callable[[], T]) -> asyncio.Future[T]:
-        """Waits for room, and starts the work. No thread can be stopped, so the room stays taken until it ends."""
+    async def start(self, size: int, work: Callable[[], T], customer: str | None = None) -> asyncio.Future[T]:
+        """Waits for room, and starts the work. No thread can be stopped, so the room stays taken until it ends.
+
+        A named customer gets at most half of the threads, so that a flood into a slow filter holds up no other.
+        """
         loop = asyncio.get_running_loop()
-        stack = AsyncExitStack()
-        await stack.enter_async_context(self.room(size))
+        async with AsyncExitStack() as taking:
+            if customer is not None:
+                await taking.enter_async_context(self._threads_of[customer])
+            await taking.enter_async_context(self.room(size))
+            stack = taking.pop_all()
 
         async def run() -> T:
             async with stack:
