@@ -119,6 +119,32 @@ def test_a_bad_json_line_hides_no_other(read, line, message):
     assert message in records[1].problem
 
 
+@pytest.mark.parametrize("cell", ['"a sign, "hi"\nin red,\nat night"', '"a sign\nwith "hi",\nat night"'])
+def test_the_rest_of_a_broken_cell_is_no_row_of_its_own(read, cell):
+    bad, after = read(f"prompt,seed\n{cell},7\na dog,8\n")
+    assert (bad.line, bad.problem.endswith("run to line 4")) == (2, True)
+    assert (after.line, after.fields) == (5, dict(prompt="a dog", seed="8"))
+
+
+def test_two_stray_quotes_that_join_rows_get_a_warning(read, caplog):
+    assert len(read('id,prompt\na,"a cat\nb,a dog\nc,a record of 12"\nd,"a cow\nat night"\n')) == 2
+    assert caplog.messages == ["Lines 2 to 4 are one row, by their quotes, though each looks like a row"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("My prompts\nid\tprompt\na\ta cat\n", "remove any title"), ('[\n"a cat"\n]\n', "begins a JSON document")],
+)
+def test_a_titled_table_or_a_json_list_is_not_taken_for_bare_prompts(read, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(content, name="rows.txt")
+
+
+def test_an_adapters_scale_may_have_a_decimal_comma(tmp_path):
+    row = build_row(2, "a", dict(prompt="a cat", lora="ink:0,5"), Defaults(), tmp_path)
+    assert row.settings["lora"] == dict(path="ink", scale=0.5)
+
+
 def test_bare_prompts_and_a_single_column_keep_their_punctuation(read):
     prompts = ["a cat, sitting; calm", '# 1 "fan"', '{"scene": "a dog"}', "a\u2028b"]
     for content, name in [("\n\n".join(prompts), "rows.txt"), ("\n".join(["Prompt", *prompts]), "rows.csv")]:

@@ -108,6 +108,12 @@ def test_a_changed_row_input_or_model_is_made_again_and_a_moved_or_respelled_row
     assert len(run(out, *rows, model="two").made) == 4
 
 
+def test_a_row_cannot_start_from_a_result_that_the_same_run_may_replace(out):
+    run(out, row("base", n=2), row("gone"))
+    run(out, row("base", "a dog", n=2), row("edit", image="out/base_1.png"), row("other", image="out/gone.png"))
+    assert failures(out) == {2: "its input 'base_1.png' is a result of line 1; put the row in a later batch"}
+
+
 def test_a_stale_file_is_kept_and_is_not_called_done(out, capsys):
     run(out, row("a"), row("gone"))
     run(out, row("a", "fails"), row("b"))

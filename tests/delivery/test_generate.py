@@ -172,3 +172,11 @@ def test_a_refused_output_leaves_no_file_of_its_request(tmp_path):
     result = impasto("generate", "a ring", *flags, cwd=tmp_path, env={"PYTHONPATH": paths})
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "impasto: one is enough")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_filter_that_changes_a_recorded_prompt_again_gets_a_warning(tmp_path):
+    flags = ["--enforce-eager", "--filter=tests.support.house_filter:check", "-o"]
+    assert impasto("generate", "a ring", "--steps=1", *flags, tmp_path / "first.png").returncode == 0
+    again = impasto("generate", "--from", tmp_path / "first.png", *flags, tmp_path / "again.png")
+    assert (again.returncode, "changed the file's prompt" in again.stderr) == (0, True)

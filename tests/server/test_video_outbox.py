@@ -12,6 +12,8 @@ import pytest
 from impasto.errors import StorageError
 from impasto.server.job_store import JobStore
 from impasto.server.outbound.courier import Courier
+from impasto.server.outputs.backend import OutputStoreError
+from impasto.server.outputs.store import OutputStore
 from impasto.server.stored_jobs.attempts import Phase
 from impasto.server.stored_jobs.job import StoredJob
 from impasto.server.stored_jobs.outbox import OUTPUT_STORE
@@ -113,6 +115,23 @@ def test_an_heir_takes_over_the_events_of_deleted_jobs_too_and_drops_those_of_ot
     heir = Front(tmp_path, "heir", destinations=["hook"])
     assert heir.store.outbox.resume(["hook"]) == 1
     assert (owed(heir), owed(heir, "removed")) == ([("a", "completed")], [])
+
+
+def test_a_server_without_the_output_store_keeps_what_that_is_owed(tmp_path):
+    front = Front(tmp_path, destinations=[OUTPUT_STORE])
+    front.add("a")
+    front.complete("a")
+    front.store.close()
+    heir = Front(tmp_path, "heir", destinations=[])
+    assert (heir.store.outbox.resume([]), owed(heir, OUTPUT_STORE)) == (0, [("a", "completed")])
+
+
+def test_a_store_that_is_known_to_be_down_is_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("impasto.server.outputs.store._DOUBTFUL_SECONDS", 0.01)
+    store = OutputStore(str(tmp_path))
+    store.trouble = "it does not answer"
+    with pytest.raises(OutputStoreError, match="does not answer"):
+        asyncio.run(store.look_up(threading.Event().wait, 5))
 
 
 def test_an_event_waits_for_the_first_try_at_the_upload_but_not_for_long(tmp_path):

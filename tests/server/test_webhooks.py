@@ -112,7 +112,7 @@ def test_events_reach_each_receiver_past_a_dead_one_and_over_a_kill(checkpoint, 
         failing.status = silent.status = 200
         with start(secret_url, good.url) as server:
             wait_until(lambda: sql(store, "SELECT * FROM outbox") == [])
-            assert "Dropped 2 deliveries" in server.log
+            assert "Dropped 2 events" in server.log
         assert (set(failing.taken()), len(good.tries), silent.taken(), uninvited.tries) == (expected, 2, [], [])
         tries = [each for each in failing.tries if each.event.data.id == done.id]
         assert len({(each.event.id, each.headers["webhook-id"], each.path) for each in tries}) == 1

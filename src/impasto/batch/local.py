@@ -112,8 +112,10 @@ class LocalMaker:
         return row.settings | {"lora": adapters}
 
     def _beside_the_file(self, name: str) -> str:
-        path = self._base / name
-        return str(path.absolute()) if os.path.exists(path) else name  # noqa: PTH110  # Path's raises for a long name
+        for path in (self._base / name, self._base / f"{name}.safetensors"):
+            if os.path.exists(path):  # noqa: PTH110  # Path's raises for a long name
+                return str(path.absolute())
+        return name
 
 
 def _is_not_about_a_request(record: logging.LogRecord) -> bool:

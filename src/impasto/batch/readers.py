@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, dropwhile
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from impasto.errors import ConfigError, RequestError
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a byte that the encoding lacks
 _BOM = "\N{ZERO WIDTH NO-BREAK SPACE}"
+_TITLE_LINES = 10  # under which a header is still looked for
+_JSON_DOCUMENT = re.compile(r'\s*([\[{]\s*$|\[\s*[{"])')
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods; .xls
 
 
@@ -46,8 +48,9 @@ def _read(lines: Lines, form: str | None, encoding: str, ignored: Collection[str
     number, text = first
     if text.count("\0") > len(text) // 4 or text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
         raise ConfigError(f'it is not {encoding} text; for Excel\'s "Unicode text", pass --encoding utf-16')
-    lines = chain([first], lines)
-    form = form or _form_of(text)
+    head = [first, *islice(lines, _TITLE_LINES)]
+    lines = chain(head, lines)
+    form = form or _form_of([line for _, line in head])
     if form == "csv":
         return read_table(lines, ignored)
     if form == "text":
@@ -57,11 +60,11 @@ def _read(lines: Lines, form: str | None, encoding: str, ignored: Collection[str
     return (_json_record(number, line, ignored) for number, line in lines if line.strip())
 
 
-def _form_of(first_line: str) -> str:
-    """For a file whose suffix does not say: Excel saves tables as .txt too, and a pipe has none."""
-    if "prompt" in _json_record(1, first_line, ()).fields:
+def _form_of(head: list[str]) -> str:
+    """From its first lines, for a file whose suffix does not say: Excel saves tables as .txt, and a pipe has none."""
+    if "prompt" in _json_record(1, head[0], ()).fields or _JSON_DOCUMENT.match(head[0]):
         return "jsonl"
-    return "csv" if begins_a_table(first_line) else "text"
+    return "csv" if any(map(begins_a_table, head)) else "text"
 
 
 def _json_record(number: int, line: str, ignored: Collection[str]) -> Record:

@@ -58,8 +58,8 @@ def build_row(line: int, row_id: str, fields: dict[str, Any], defaults: Defaults
     if count is not None and not 1 <= count <= MAX_OUTPUTS:
         raise RequestError(f"n must be from 1 to {MAX_OUTPUTS} (got {count})")
     inputs = {kind: paths for kind in INPUTS if (paths := _paths(kind, own.pop(kind, []), base))}
-    if isinstance(own.get("lora"), str) and (scaled := re.fullmatch(r"(.+):(-?\d*\.?\d+)", own["lora"])):
-        own["lora"] = {"path": scaled[1], "scale": float(scaled[2])}  # as in --lora
+    if isinstance(own.get("lora"), str) and (scaled := re.fullmatch(r"(.+):(-?\d*[.,]?\d+)", own["lora"])):
+        own["lora"] = {"path": scaled[1], "scale": float(scaled[2].replace(",", "."))}  # as in --lora
     return Row(
         line=line,
         id=row_id,

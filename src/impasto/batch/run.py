@@ -1,6 +1,7 @@
 """One run of a batch: read every row, find those that are missing, and make them."""
 
 import asyncio
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -101,6 +102,7 @@ class Run:
 
     def _compare(self, row: Row, recipe: str) -> bool:
         """Settles a row whose files are there, and refuses one whose cannot be. True if it replaces earlier ones."""
+        self._check_inputs(row)
         earlier = self._journal.result(row.id)
         if earlier is None or earlier.recipe != recipe:
             self._check_free(self._names(row, row.count or 1))  # layers are counted only once they are made
@@ -114,6 +116,15 @@ class Run:
         else:
             self._check_free(names)
         return False
+
+    def _check_inputs(self, row: Row) -> None:
+        """Refuses an input that a row of this run may replace, before or after it is read."""
+        for path in (Path(each).resolve() for paths in row.inputs.values() for each in paths):
+            if path.parent != self._folder.path.resolve() or path.suffix != self._maker.suffix:
+                continue
+            unnumbered = re.sub(r"_\d+$", "", path.stem)
+            if line := self._journal.line_with_id(path.stem) or self._journal.line_with_id(unnumbered):
+                raise RequestError(f"its input {path.name!r} is a result of line {line}; put the row in a later batch")
 
     def _check_free(self, names: list[str]) -> None:
         for name in names:

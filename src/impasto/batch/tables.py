@@ -1,10 +1,11 @@
 """Reads CSV and its kin, whichever delimiter the header shows."""
 
 import csv
+import logging
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from impasto.batch.cells import cell_value, field_name
@@ -12,15 +13,18 @@ from impasto.batch.records import Record
 from impasto.batch.rows import REPEATABLE
 from impasto.errors import ConfigError, RequestError
 
+logger = logging.getLogger(__name__)
+
 Lines = Iterator[tuple[int, str]]  # each with its number
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, where a spreadsheet leaves other countries' delimiters unquoted
+_CELL_LINES = 50  # within which a cell with a broken quote may end
 _DECLARATION = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n?', re.IGNORECASE)
 
 
 def begins_a_table(line: str) -> bool:
-    """Whether a file's first line is a header with a prompt column, or Excel's `sep=`."""
+    """Whether a line is a header with a prompt column, or Excel's `sep=`."""
     return bool(_DECLARATION.fullmatch(line) or _delimiter_of(line))
 
 
@@ -30,10 +34,15 @@ def read_table(lines: Lines, ignored: Collection[str]) -> Iterator[Record]:
     for name in names:
         if name and name not in (*REPEATABLE, *ignored) and names.count(name) > 1:
             raise ConfigError(f"the header has two columns for {name!r:.80}")
-    for line, cells in _split(lines, delimiter):
+    for taken, cells in _split(lines, delimiter):
+        line = taken[0][0]
+        last = taken[-1][0]
         if isinstance(cells, csv.Error):
-            yield Record(line, problem=_quoting_problem(cells))
+            extent = f"; the row seems to run to line {last}" if last > line else ""
+            yield Record(line, problem=_quoting_problem(cells) + extent)
         elif any(cells):
+            if last > line and all(text.count(delimiter) >= len(names) - 1 for _, text in taken):
+                logger.warning("Lines %d to %d are one row, by their quotes, though each looks like a row", line, last)
             yield _record(line, names, cells, ignored)
 
 
@@ -65,8 +74,8 @@ def _names(header: str, delimiter: str) -> list[str]:
         return []
 
 
-def _split(lines: Lines, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each row's first line and its cells. After a broken quote, the lines that it swallowed are read again."""
+def _split(lines: Lines, delimiter: str) -> Iterator[tuple[list[tuple[int, str]], list[str] | csv.Error]]:
+    """Each row's lines and its cells. After a broken quote, the lines that it swallowed are read again."""
     taken: list[tuple[int, str]] = []
     given_back: deque[tuple[int, str]] = deque()
 
@@ -80,12 +89,24 @@ def _split(lines: Lines, delimiter: str) -> Iterator[tuple[int, list[str] | csv.
         try:
             cells = next(csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True), None)
         except csv.Error as error:
-            given_back.extendleft(reversed(taken[1:]))
-            yield taken[0][0], error
+            list(islice(texts(), _CELL_LINES))
+            count = _lines_of_broken_row([text for _, text in taken[:_CELL_LINES]], delimiter)
+            given_back.extendleft(reversed(taken[count:]))
+            yield taken[:count], error
             continue
         if cells is None:
             return
-        yield taken[0][0], [cell.strip() for cell in cells]
+        yield taken, [cell.strip() for cell in cells]
+
+
+def _lines_of_broken_row(texts: list[str], delimiter: str) -> int:
+    """One, unless its quotes pair up at the end of a cell on a later line. The rest of that cell is no new row."""
+    quotes = 0
+    for count, text in enumerate(texts, 1):
+        quotes += text.count('"')
+        if quotes % 2 == 0:
+            return count if text.rpartition('"')[2][:1] in (delimiter, "\n", "") else 1
+    return 1
 
 
 def _quoting_problem(error: csv.Error) -> str:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from impasto.delivery import Delivery, Origin
     from impasto.request import Output
 
+logger = logging.getLogger(__name__)
+
 _IMAGE_FORMATS: dict[str, Any] = {
     ".png": ("png", 33),
     ".jpg": ("jpeg", 95),
@@ -79,6 +81,8 @@ def run(args: argparse.Namespace) -> None:
         request = delivery.screen(recorded_request(record, request, engine) if record else request, context)
         prepared = engine.prepare(request)
         if record:
+            if request.prompt != record.prompt == args.prompt:
+                logger.warning("A filter has changed the file's prompt, so this is another picture")
             warn_of_other_adapters(record, (*engine.model.loras, *prepared.jobs[0].settings.loras))
         origin = delivery.origin(engine, request, prepared, context)
         bar = StepBar(show=True)

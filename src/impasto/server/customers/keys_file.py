@@ -67,7 +67,7 @@ def read_keys(path: Path, api_keys: Collection[str] = ()) -> dict[bytes, Custome
         if digest in customers:
             raise fault(name, "this customer has the same key as an earlier one")
         if entry.key in api_keys:
-            raise fault(name, "this customer's key is also an --api-key, which would open everything")
+            raise fault(name, "this key is also an --api-key, or in IMPASTO_API_KEY, and so would open everything")
         customers[digest] = Customer(str(name), entry.admin, entry.max_open_requests)
     return customers
 

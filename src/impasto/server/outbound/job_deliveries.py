@@ -62,7 +62,7 @@ class JobDeliveries:
             except StorageError:  # which the keeper reports
                 await asyncio.sleep(1)
         if dropped:
-            logger.warning("Dropped %d deliveries to a webhook or an output store that is no longer given", dropped)
+            logger.warning("Dropped %d events for a webhook that is no longer given", dropped)
 
     async def _update_copy(self, delivery: Delivery) -> float | None:
         assert self.copies is not None

@@ -78,7 +78,7 @@ class JobCopies:
             return None
         if await self._thread.call_unless_hung(self._jobs.outbox.is_copy_stale, job_id):
             return None
-        document = await self._outputs.fetch(read, self._backend, layout.record_key(job_id))
+        document = await self._outputs.look_up(read, self._backend, layout.record_key(job_id))
         if document is None:
             return None
         row = _row_of(job_id, document)

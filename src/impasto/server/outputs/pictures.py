@@ -92,7 +92,7 @@ class StoredPictures:
         with suppress(OutputStoreError):  # a broken spool hides nothing that is stored
             if file := await _read_counted(self._spool, key, self._disk.call, outputs):
                 return file
-        return await _read_counted(self._store.backend, key, self._store.fetch, outputs)
+        return await _read_counted(self._store.backend, key, self._store.look_up, outputs)
 
     def upload_spooled(self, now: float) -> None:
         """Uploads all that waits, up to the first failure. It blocks."""

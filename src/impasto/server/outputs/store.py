@@ -1,5 +1,6 @@
 """The output store of a process: its backend, whether that answers, and the expiry of its objects."""
 
+import asyncio
 import io
 import logging
 import threading
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
+_DOUBTFUL_SECONDS = 2
 _SWEEP_SECONDS = 60  # at the most, for the objects of other servers, which may be gone
 
 
@@ -41,6 +43,14 @@ class OutputStore:
     async def fetch(self, function: Callable[..., T], *arguments: Any) -> T:
         """The result of a call that reads from the backend."""
         return await self._readers.call(function, *arguments)
+
+    async def look_up(self, function: Callable[..., T], *arguments: Any) -> T:
+        """As `fetch`, for a short call. A store that is in trouble may still answer reads, but is not waited for."""
+        try:
+            async with asyncio.timeout(_DOUBTFUL_SECONDS if self.trouble else None):
+                return await self.fetch(function, *arguments)
+        except TimeoutError:
+            raise OutputStoreError("it does not answer") from None
 
     async def change(self, function: Callable[..., T], *arguments: Any) -> T:
         """The result of a call that writes to the backend."""

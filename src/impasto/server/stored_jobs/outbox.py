@@ -49,10 +49,13 @@ class Outbox:
         )
 
     def resume(self, destinations: Sequence[str]) -> int:
-        """Makes all that is owed to these due at once, and drops what is owed to others. Returns how many it drops."""
+        """Makes all that is owed to these due at once, and drops other webhooks' events. Returns how many it drops.
+
+        What the output store is owed stays for a server that has one, or a deleted job would come back from it.
+        """
         with self._database.reading() as database:
             rows = database.execute(f"SELECT position, destination FROM outbox WHERE {_OWN}", self._own).fetchall()
-        dropped = [[position] for position, destination in rows if destination not in destinations]
+        dropped = [[position] for position, destination in rows if destination not in (*destinations, OUTPUT_STORE)]
         if rows:
             with self._database.writing() as database:
                 database.executemany("DELETE FROM outbox WHERE position = ?", dropped)
