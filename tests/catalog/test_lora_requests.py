@@ -101,6 +101,7 @@ def test_bad_flags_stop_the_start(settings, message):
         open_model(build_config(**settings))
 
 
+@pytest.mark.slow
 def test_the_picture_routes_apply_an_adapter_over_the_start_up_ones(checkpoint, shelf):
     folder, settings = checkpoint("flux2-klein"), dict(seed=1, num_inference_steps=2, height=64, width=96)
     ink, oil, chalk = (shelf / f"{name}.safetensors" for name in ("ink", "styles/oil", "styles/chalk"))

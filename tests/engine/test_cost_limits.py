@@ -194,6 +194,7 @@ def test_a_stock_pipeline_is_priced_too(asked, message, checkpoint):
     assert message in str(refusal) if message else refusal is None
 
 
+@pytest.mark.slow
 def test_the_server_refuses_a_huge_clip_on_both_routes_and_goes_on(checkpoint, tmp_path):
     with Server(checkpoint("wan21"), "--dtype=float32", "--enforce-eager", "--video-store", tmp_path) as server:
         for path in ("/v1/videos", "/v1/videos/sync"):

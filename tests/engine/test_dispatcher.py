@@ -6,7 +6,14 @@ from itertools import chain
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from impasto.config.build import build_config
 from impasto.config.stages import Stage
@@ -429,4 +436,9 @@ class AnyHistory(RuleBasedStateMachine):
 
 
 TestAnyHistory = AnyHistory.TestCase
-TestAnyHistory.settings = settings(max_examples=200, stateful_step_count=60)
+TestAnyHistory.settings = settings(max_examples=60, stateful_step_count=60)
+
+
+@pytest.mark.slow
+def test_many_more_histories():
+    run_state_machine_as_test(AnyHistory, settings=settings(max_examples=200, stateful_step_count=60))

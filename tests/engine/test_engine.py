@@ -351,6 +351,7 @@ def test_a_worker_that_outlasts_its_kill_does_not_hold_up_the_close(monkeypatch,
     assert f"{stuck.pid}" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_group_outlives_one_rank_out_of_memory_and_then_gives_up_restarting(checkpoint, stock, tmp_path):
     faults = Faults(tmp_path)
     with started(checkpoint("z-image"), faults, ulysses_degree=2) as engine:
@@ -381,6 +382,7 @@ def test_a_group_outlives_one_rank_out_of_memory_and_then_gives_up_restarting(ch
         assert_empty(engine)
 
 
+@pytest.mark.slow
 def test_the_watchdog_ends_a_worker_that_hangs_and_the_request_waits_for_the_restart(checkpoint, faults, stock):
     with started(checkpoint("z-image"), faults, watchdog_timeout=5) as engine:
         (hung,) = workers(engine)

@@ -306,6 +306,7 @@ def test_a_video_job_has_the_length_that_the_head_chose(checkpoint, stock, tmp_p
     assert (longer.status_code, "--max-steps" in longer.text) == (400, True)
 
 
+@pytest.mark.slow
 def test_a_first_frame_of_a_usual_size_arrives_over_http(checkpoint, rank, tmp_path):
     picture = sample_picture(size=(1280, 720))
     settings = dict(CLIP, num_inference_steps=2)

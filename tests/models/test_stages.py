@@ -191,6 +191,7 @@ def test_preparing_under_an_adapter_is_no_fall_back_and_leaves_the_other_lanes_c
     assert adapted.compiler.fallbacks.take() == {}
 
 
+@pytest.mark.slow
 def test_seven_replicas_of_flux2_dev_and_an_encoder_device_hold_the_encoder_once(checkpoint, tmp_path):
     folder = write_released("flux2-dev", checkpoint("flux2-dev"), tmp_path / "released", shallow=False)
     options = dict(model=folder, diffusion_load_format="dummy", num_replicas=7)

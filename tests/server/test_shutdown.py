@@ -67,6 +67,7 @@ def test_the_request_timeout_ends_what_hangs(checkpoint, tmp_path):
     assert JobStore(tmp_path, str(server.model), "heir").unfinished() == []
 
 
+@pytest.mark.slow
 def test_the_shutdown_timeout_ends_what_hangs_and_keeps_its_jobs(checkpoint, tmp_path):
     with serve(checkpoint, tmp_path, "--shutdown-timeout=0.5") as server, server.paused() as workers:
         with server.begin_upload(100, "/v1/videos") as uploading, server.begin("/v1/videos/sync", **CLIP) as waiting:

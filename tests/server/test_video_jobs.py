@@ -155,6 +155,7 @@ def test_a_bad_job_is_refused_before_it_is_accepted(wan):
     assert listed(wan) == before
 
 
+@pytest.mark.slow
 def test_jobs_survive_a_kill_and_leave_another_servers_alone(wan, checkpoint, stock, store):
     picture, theirs = sample_picture(), finished(wan, create(wan))
     with serve(checkpoint, store, *IN_TURN) as doomed:

@@ -13,7 +13,6 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from tests.support.collector import attributes, collecting
 from tests.support.faults import Faults
 from tests.support.loras import random_lora, save_lora
-from tests.support.selection import slow
 from tests.support.server import Server, impasto, read_answer, wait_until
 
 PROMPT = "a private wish"
@@ -263,7 +262,8 @@ def test_start_up_logs_its_phases(traced):
     assert sum(line["seconds"] for line in lines[1:4]) < whole["seconds"]
 
 
-@pytest.mark.parametrize("protocol", ["grpc", slow("http/protobuf")])
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+@pytest.mark.slow
 def test_a_drain_is_logged_and_a_silent_collector_holds_up_nothing(protocol, checkpoint, tmp_path):
     """The exporter would wait for an hour, which no limit of this test allows."""
     env = {"OTEL_EXPORTER_OTLP_PROTOCOL": protocol, "OTEL_EXPORTER_OTLP_TIMEOUT": "3600"}
