@@ -16,7 +16,6 @@ from impasto.batch.rows import Row
 from impasto.catalog.lora import Lora
 from impasto.catalog.lora_choices import lora_choices
 from impasto.catalog.model import Model, open_model
-from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.engine import EngineConfig
 from impasto.delivery import Context, Delivery, Origin
 from impasto.delivery.record import PLAIN_SETTINGS
@@ -44,9 +43,8 @@ class LocalMaker:
 
     def __init__(self, config: EngineConfig, delivery: Delivery, base: Path, concurrency: int | None = None) -> None:
         model = open_model(config)
-        makes_video = issubclass(model.family.settings, ClipSettings)
-        each = _OPEN_CLIPS if makes_video else min(max(_OPEN_CLIPS, 2 * config.max_num_seqs), _OPEN_PICTURES)
-        self.suffix = ".mp4" if makes_video else ".png"
+        each = _OPEN_CLIPS if model.makes_video else min(max(_OPEN_CLIPS, 2 * config.max_num_seqs), _OPEN_PICTURES)
+        self.suffix = ".mp4" if model.makes_video else ".png"
         self.concurrency = concurrency or each * config.most_replicas
         self._config = config
         self._delivery = delivery

@@ -12,9 +12,8 @@ from urllib.parse import quote
 import httpx
 
 from impasto.batch.maker import Made, StoppedError
-from impasto.batch.report import printable
 from impasto.batch.rows import Row
-from impasto.errors import ConfigError, GenerationError, RequestError, one_line
+from impasto.errors import ConfigError, GenerationError, RequestError, one_line, printable
 from impasto.media.pictures import file_bytes
 
 _PICTURES = "/v1/images/generations"

@@ -14,9 +14,9 @@ from impasto.batch.manifest import MANIFESTS, write_manifests
 from impasto.batch.names import checked_id, default_id, stems
 from impasto.batch.recipes import recipe_of
 from impasto.batch.records import Record
-from impasto.batch.report import Report, printable
+from impasto.batch.report import Report
 from impasto.batch.rows import Defaults, Row, build_row
-from impasto.errors import ConfigError, ImpastoError, RequestError
+from impasto.errors import ConfigError, ImpastoError, RequestError, printable
 
 
 @dataclass(frozen=True)

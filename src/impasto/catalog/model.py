@@ -22,6 +22,7 @@ from impasto.catalog.pipeline_calls import blocks_named, describe_pipeline, with
 from impasto.catalog.pipeline_files import with_stock_files_examined, with_stock_replacements
 from impasto.catalog.registry import installed
 from impasto.catalog.replacements import with_files_examined, with_replacements
+from impasto.catalog.settings_kinds import ClipSettings
 from impasto.catalog.single_file import with_base_model, with_base_of_subfolder
 from impasto.catalog.sources import cached_snapshot, is_cache_folder, names_a_file
 from impasto.config.engine import PATH_SETTINGS, EngineConfig
@@ -51,6 +52,10 @@ class Model:
     stored_bytes: int = 0  # of the tensors that its components own; 0 if the weights are not read
     card_id: str | None = None  # the released model whose card gives its defaults
     own_loras: tuple[Lora, ...] = ()  # the checkpoint's `adapters`; none if the weights are not read
+
+    @property
+    def makes_video(self) -> bool:
+        return issubclass(self.family.settings, ClipSettings)
 
     @property
     def has_family(self) -> bool:

@@ -11,7 +11,6 @@ from functools import partial
 from typing import NamedTuple
 
 from impasto.catalog.model import open_model
-from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.engine import EngineConfig
 from impasto.engine.admission import Admission, held_bytes
 from impasto.engine.dispatcher import Dispatcher
@@ -53,7 +52,7 @@ class Engine:
             raise ConfigError("torch_profiler_with_memory cannot apply to a model that runs as its stock pipeline")
         self.intake = Intake(self.model, config)
         self.intake.library.any_path = any_lora_path
-        self.makes_video = issubclass(self.model.family.settings, ClipSettings)
+        self.makes_video = self.model.makes_video
         self.closed = False
         self._dispatcher = Dispatcher(config, time.monotonic, self.model.parameters, batches=self.model.has_family)
         self._admission = Admission(config, self._dispatcher.seconds_to_next_finish)

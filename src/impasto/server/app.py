@@ -102,7 +102,6 @@ def build_app(
 
     @app.get("/v1/models")
     async def list_models(http: Request) -> dict[str, Any]:
-        # The checkpoint may be a path on the server.
         return {
             "object": "list",
             "data": [model_card(name, each, http) for each in models.services for name in each.names],

@@ -7,6 +7,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
+from impasto.errors import printable
 from impasto.tracing.tags import Tag, tags_of
 
 _PLAIN_ID = re.compile(r"[\w.:/@+=%-]+", re.ASCII)
@@ -18,15 +19,11 @@ class TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         message = record.message.rstrip("\n")
         if tags := tags_of(record):
-            message = "".join(map(_escaped, message))  # it may quote a client, who must not begin a line
+            message = printable(message)  # it may quote a client, who must not begin a line
         # The server's own id needs no repeating.
         ids = [_shown(tag) for tag in tags if tag.request_id != tag.id or tag.id not in message]
         prefix = f"[{' '.join(ids)}] " if ids else ""
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {prefix}{message}"
-
-
-def _escaped(character: str) -> str:
-    return character if character.isprintable() else ascii(character)[1:-1]
 
 
 def _shown(tag: Tag) -> str:

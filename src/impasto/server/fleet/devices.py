@@ -1,7 +1,5 @@
 """Which model has which devices, where several have been given the same ones. It does no I/O."""
 
-from collections.abc import Mapping
-
 Devices = frozenset[int]
 
 
@@ -12,10 +10,6 @@ class SharedDevices:
         self._users: dict[str, Devices] = {}
         self._holders: set[str] = set()
         self._waiting: list[str] = []
-
-    @property
-    def users(self) -> Mapping[str, Devices]:
-        return self._users
 
     def join(self, name: str, devices: Devices) -> None:
         self._users[name] = devices

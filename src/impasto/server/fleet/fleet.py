@@ -11,18 +11,17 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 
 from impasto.catalog.model import open_model
-from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.engine import EngineConfig
 from impasto.engine.engine import Engine
 from impasto.errors import CheckpointError, ConflictError, ImpastoError, RequestError, UnavailableError, one_line
-from impasto.promise import promise
+from impasto.promise import in_background, promise
 from impasto.server.directory import Directory
 from impasto.server.fleet.member import Commons, Member
 from impasto.server.fleet.metrics import FleetMetrics
 from impasto.server.fleet.models_file import Configure, ModelEntry, first_taken
 from impasto.server.fleet.swap import Swap
 from impasto.server.fleet.totals import Totals
-from impasto.server.fleet.waiting import close_engine, in_background, poll_until, start_engine
+from impasto.server.fleet.waiting import close_engine, poll_until, start_engine
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.job_store import JobStore
 from impasto.server.service import Service, is_any_model
@@ -179,7 +178,7 @@ class Fleet(Directory):
         try:
             # Before it has its devices, so that neither a download nor a mistake keeps them from a neighbour.
             model = await asyncio.wrap_future(in_background(lambda: open_model(slot.config)))
-            slot.makes_video = issubclass(model.family.settings, ClipSettings)
+            slot.makes_video = model.makes_video
             devices.join(name, slot.devices)
             if neighbours := devices.neighbours(name):
                 logger.info("%r shares devices with %s, so they take turns", name, ", ".join(map(repr, neighbours)))

@@ -1,18 +1,12 @@
-"""Ways for the event loop to wait: for a condition, for a slow call, and for an engine."""
+"""Ways for the event loop to wait: for a condition, and for an engine."""
 
 import asyncio
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import copy_context
-from typing import TypeVar
 
 from impasto.config.engine import EngineConfig
 from impasto.engine.engine import Engine
-from impasto.promise import promise
-
-T = TypeVar("T")
+from impasto.promise import in_background
 
 _POLL_SECONDS = 0.1
 
@@ -36,20 +30,6 @@ async def poll_until(condition: Callable[[], object]) -> None:
     """For a state of which nothing gives notice, such as a replica's."""
     while not condition():
         await asyncio.sleep(_POLL_SECONDS)
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Runs it on a thread that does not hold up the process's exit, as a download on asyncio's threads would."""
-    result: Future[T] = promise()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
-    return result
 
 
 async def start_engine(config: EngineConfig) -> Engine:

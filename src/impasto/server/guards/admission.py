@@ -5,7 +5,7 @@ encoded. Used on the server's event loop only.
 
 | Budget | Holds | When it is full |
 | `--max-queued-bytes` | Bodies, files and scaled inputs | 429 |
-| `--max-output-bytes` | Outputs, from before they are made until they are read | 429; a stored job waits |
+| `--max-output-bytes` | Outputs, from before they are made until they are read | 429; a stored job or a turn waits |
 | `--max-working-bytes` | What parsing, decoding and encoding need while they run | They wait |
 """
 

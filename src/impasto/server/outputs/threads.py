@@ -1,12 +1,10 @@
 """Threads that wait for the output store. Unlike an executor's, they cannot hold up the exit."""
 
 import asyncio
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from impasto.promise import promise
+from impasto.promise import in_background
 from impasto.server.outputs.backend import OutputStoreError
 
 T = TypeVar("T")
@@ -21,14 +19,6 @@ class Threads:
         self._free = asyncio.Semaphore(most)
 
     async def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        future: Future[T] = promise()
-
-        def work() -> None:
-            try:
-                future.set_result(function(*arguments))
-            except Exception as error:
-                future.set_exception(error)
-
         def free(answer: asyncio.Future[T]) -> None:
             self._free.release()
             answer.exception()  # counts as seen, since the caller may have gone
@@ -38,7 +28,6 @@ class Threads:
                 await self._free.acquire()
         except TimeoutError:
             raise OutputStoreError("it is too slow for the calls that wait") from None
-        answer = asyncio.wrap_future(future)
+        answer = asyncio.wrap_future(in_background(lambda: function(*arguments)))
         answer.add_done_callback(free)
-        threading.Thread(target=work, name="impasto-output-store", daemon=True).start()
         return await asyncio.shield(answer)
