@@ -9,7 +9,8 @@ import torch
 from impasto.config.build import build_config
 from impasto.errors import ConfigError
 from impasto.worker import cards, device
-from impasto.worker.device import choose_dtype, claim_assigned_device, claim_device, must_keep_16_bits, settle_memory
+from impasto.worker.device import claim_assigned_device, claim_device, settle_memory
+from impasto.worker.precision import choose_dtype, must_keep_16_bits
 
 GIB = 2**30
 CARD = torch.device("cuda", 0)

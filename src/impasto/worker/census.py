@@ -19,7 +19,7 @@ from impasto.parallel.experts import Experts
 from impasto.parallel.group import Group
 from impasto.parallel.mesh import Mesh
 from impasto.parallel.tensor import Gathered, PairLinear, RowLinear, SpanningNorm
-from impasto.worker.device import choose_dtype
+from impasto.worker.precision import choose_dtype
 
 _SUMS = (RowLinear, PairLinear, Experts)
 

@@ -28,17 +28,11 @@ from impasto.models.loaded_family import load_family, stages_of
 from impasto.parallel.group import Group
 from impasto.parallel.mesh import Mesh, build_mesh
 from impasto.worker.connections import join_ranks, open_connections
-from impasto.worker.device import (
-    choose_dtype,
-    claim_assigned_device,
-    claim_device,
-    lacks_bfloat16,
-    must_keep_16_bits,
-    settle_memory,
-)
+from impasto.worker.device import claim_assigned_device, claim_device, settle_memory
 from impasto.worker.fast_paths import choose_attention, try_fast_paths
 from impasto.worker.lanes import Lanes, overlapping_stages, stage_meshes
 from impasto.worker.pipeline_runner import PipelineRunner
+from impasto.worker.precision import choose_dtype, lacks_bfloat16, must_keep_16_bits
 from impasto.worker.room import measure_room
 from impasto.worker.runner import Runner
 from impasto.worker.team import Teams
