@@ -101,6 +101,11 @@ class Job:
     phases: tuple[Phase, ...] = ()  # as the front estimates them
 
     @property
+    def steps_saved(self) -> int:
+        """The steps that its snapshot holds, after which a new attempt goes on."""
+        return self.resume.steps_done if self.resume else 0
+
+    @property
     def estimate(self) -> Course:
         """The course that serves until the denoiser has reported the real one."""
         return Course(Stage.ENCODE, 0, self.settings.expected_steps, self.rows, self.tokens, phases=self.phases)
@@ -116,6 +121,15 @@ class Launch:
     rank: int
     rendezvous: str  # a private folder that the ranks of the group share
     samples: dict[str, bytes] = field(default_factory=dict, repr=False)  # to warm up on, if a pool encodes
+
+    @property
+    def worker_name(self) -> str:
+        return self.config.groups[self.group].worker_name(self.rank)
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the engine's first worker, which alone logs what all would say alike."""
+        return self.group == 0 and self.rank == 0
 
 
 @dataclass(frozen=True)

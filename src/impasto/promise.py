@@ -15,6 +15,13 @@ def promise() -> Future[T]:
     return future
 
 
+def resolved(value: T) -> Future[T]:
+    """A future that has its result already."""
+    future: Future[T] = promise()
+    future.set_result(value)
+    return future
+
+
 def in_background(work: Callable[[], T]) -> Future[T]:
     """Runs it on a thread that does not hold up the process's exit, as a download on asyncio's threads would."""
     result: Future[T] = promise()

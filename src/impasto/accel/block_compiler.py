@@ -1,6 +1,5 @@
 """Compiles the repeated blocks of a library's model whole, attention included, for a pipeline that has no family."""
 
-import threading
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -73,10 +72,3 @@ class BlockCompiler(Compiler):
             message = f"No graph of the warm-up serves a call of {kind.__name__}, so such calls run eagerly"
             self.fallbacks.note("no_graph", message)
         return result
-
-    def _counts_as_eager(self) -> bool:
-        """Whether this thread is inside `eagerly`, which then learns of one more call."""
-        thread = threading.get_ident()
-        if thread in self._eager_threads:
-            self._eager_threads[thread] += 1
-        return thread in self._eager_threads

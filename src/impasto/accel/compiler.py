@@ -81,10 +81,7 @@ class Compiler:
 
     def run(self, region: Callable[Arguments, T], *args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
         """`region(*args)`. The first dimension of every tensor argument may vary from call to call."""
-        if not self.enabled:
-            return region(*args, **kwargs)
-        if (thread := threading.get_ident()) in self._eager_threads:
-            self._eager_threads[thread] += 1
+        if not self.enabled or self._counts_as_eager():
             return region(*args, **kwargs)
         if any(isinstance(arg, torch.Tensor) and len(arg) < 2 for arg in args):  # 0 and 1 would each need a graph
             return region(*args, **kwargs)
@@ -120,6 +117,13 @@ class Compiler:
         finally:
             if self._eager_threads.pop(thread):
                 self.fallbacks.note(reason, message)
+
+    def _counts_as_eager(self) -> bool:
+        """Whether this thread is inside `eagerly`, which then learns of one more call."""
+        thread = threading.get_ident()
+        if thread in self._eager_threads:
+            self._eager_threads[thread] += 1
+        return thread in self._eager_threads
 
     def _raise_recompile_limit(self) -> None:
         """Sets the limit once in each thread, since torch keeps its settings by thread."""

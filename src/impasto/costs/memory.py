@@ -6,7 +6,7 @@ from impasto.catalog.settings import Extent
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
 from impasto.costs.census import Census
-from impasto.costs.model import Load
+from impasto.costs.model import Load, token_ranks
 from impasto.costs.vae import VaeMemory
 
 _STEP_TENSORS = 18  # of (tokens, width), held at once. The released transformers hold 15 to 23, eagerly
@@ -42,7 +42,7 @@ class MemoryModel:
     def step(self, load: Load) -> float:
         layout = self.config.parallel_config
         tensor = layout.tensor_parallel_size
-        own_tokens = load.tokens / (layout.world_size // tensor)
+        own_tokens = load.tokens / token_ranks(layout)
         tensors = _STEP_TENSORS * (1 + self.census.expert_choices / 4)
         tensors *= (1 + 1 / tensor) / 2  # every tensor rank has half of them whole
         tensors += self.census.control_residuals

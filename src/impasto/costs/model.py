@@ -140,7 +140,7 @@ class CostModel:
 
     def local_bytes(self, load: Load) -> float:
         """The size of one rank's tokens, as they pass from block to block."""
-        return load.tokens / _token_ranks(self._layout) * self._token_bytes
+        return load.tokens / token_ranks(self._layout) * self._token_bytes
 
     def traffic(self, load: Load) -> dict[str, Traffic]:
         """A step's traffic by method. It leaves out the weights, and the predictions, which are gathered once."""
@@ -203,7 +203,7 @@ class CostModel:
         heads = ceil(ceil(self.census.heads / layout.tensor_parallel_size) / ulysses)  # on the rank that has the most
         traffic = self._traffic(layout, rows, self._token_bytes)
         split = self._splits[degree, rows] = _Split(
-            ranks=_token_ranks(layout),
+            ranks=token_ranks(layout),
             attention_share=heads * ulysses / self.census.heads,
             rounds=log2(layout.world_size),
             collectives=sum(each.collectives for each in traffic.values()),
@@ -302,14 +302,14 @@ class CostModel:
         return _DECODE_FLOPS * self.census.vae_weights / self._flops
 
 
-def _token_ranks(layout: DiffusionParallelConfig) -> int:
+def token_ranks(layout: DiffusionParallelConfig) -> int:
     """The ranks that each have their own part of a step's tokens."""
     return layout.world_size // layout.tensor_parallel_size
 
 
 def _ulysses_ranks(layout: DiffusionParallelConfig, rows: int) -> int:
     """The Ulysses degree in a step. Where the rows do not divide among the CFG ranks, those act as more Ulysses."""
-    row_ranks = _token_ranks(layout) // (layout.ulysses_degree * layout.ring_degree)
+    row_ranks = token_ranks(layout) // (layout.ulysses_degree * layout.ring_degree)
     return layout.ulysses_degree * (row_ranks if rows % row_ranks else 1)
 
 

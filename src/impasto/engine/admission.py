@@ -47,12 +47,16 @@ class Admission:
         self._config = config
         self._seconds_to_next_finish = seconds_to_next_finish
 
+    def check_open(self) -> None:
+        """Raises if the engine takes no more work."""
+        if self.refusal:
+            raise UnavailableError(self.refusal)
+
     def check(self, size: int) -> None:
         """Raises if a request with `size` bytes of inputs cannot be taken now."""
         config = self._config
         with self.lock:
-            if self.refusal:
-                raise UnavailableError(self.refusal)
+            self.check_open()
             if self.requests >= config.max_queued_requests:
                 limit = f"{config.max_queued_requests} requests (max_queued_requests)"
             elif self.bytes + size > config.max_queued_bytes:

@@ -9,8 +9,7 @@ from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.costs.census import Census
 from impasto.costs.devices import CPU_CORE, card_named, modest_device
-from impasto.costs.model import CostModel, Formula
-from impasto.costs.model import Load as Load
+from impasto.costs.model import CostModel, Formula, Load
 from impasto.engine.cost_limits import CostLimits
 from impasto.engine.fit import Fit
 from impasto.errors import RequestError

@@ -99,8 +99,7 @@ class Engine:
                 raise RequestError(f"the inputs take {size} bytes, over the limit of {most:d} (max_queued_bytes)")
             self.check_room(size)
         with self._admission.lock:
-            if self._admission.refusal:
-                raise UnavailableError(self._admission.refusal)
+            self._admission.check_open()
             if not patient:
                 self._admission.check(size)  # another thread may have taken the last place
             self._admission.take(size)
@@ -193,8 +192,7 @@ class Engine:
         if not self.config.enable_sleep_mode:
             raise RequestError("sleep needs enable_sleep_mode at start-up")
         with self._driver.lock:
-            if self._admission.refusal:
-                raise UnavailableError(self._admission.refusal)
+            self._admission.check_open()
             moved = self._dispatcher.sleep.turn(asleep)
         self._driver.wake()
         return moved
@@ -241,8 +239,7 @@ class Engine:
     def _check_profiling(self) -> None:
         if not self.config.profiler_config.profiler:
             raise RequestError("profiling needs a profiler_config at start-up")
-        if self._admission.refusal:
-            raise UnavailableError(self._admission.refusal)
+        self._admission.check_open()
         if not self.started.done():
             raise UnavailableError("the model is loading")
 

@@ -99,6 +99,10 @@ class GroupState:
         return self.phase == "ready" and not self.pending
 
     @property
+    def works_on_a_suspect(self) -> bool:
+        return any(task.is_suspect for pending in self.pending.values() for task in pending.tasks)
+
+    @property
     def queued_step(self) -> Pending | None:
         """The step that its device may still be running, though it has been answered."""
         return self._timings.last_step if self._timings.answers_early else None

@@ -140,7 +140,7 @@ class Intake:
                 "priority and slo_ms cannot apply, since scheduling_policy is fifo",
                 param="priority" if urgency.priority else "slo_ms",
             )
-        own = {name: value for name, value in request.settings.items() if name not in _Urgency.model_fields}
+        own = _without(request.settings, _Urgency.model_fields)
         settings = resolve_settings(
             self._model, self.defaults, replace(request, settings=own), self.library, self._max_pixels
         )

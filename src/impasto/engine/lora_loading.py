@@ -127,11 +127,12 @@ class LoraLoading:
         sends = [send for send in self._frees if any(group.index == send.group for group in ready)]
         self._frees = []
         for group in ready:
+            commands: Iterator[ReadLora | FreeLora]
             if may_sleep or not group.is_awake:
-                commands = list(map(group.loras.free, [*group.loras.held, *group.loras.reading]))
-                sends += [Send(group.index, LORA_LANE, command) for command in commands]
+                commands = map(group.loras.free, [*group.loras.held, *group.loras.reading])
             else:
-                sends += [Send(group.index, LORA_LANE, command) for command in self._commands_for(group, now)]
+                commands = self._commands_for(group, now)
+            sends += [Send(group.index, LORA_LANE, command) for command in commands]
         self._answer_callers([group for group in ready if group.state == "ready"])
         if self._removed and not self._ledger.entries:
             self._removed &= self.loaded
@@ -236,7 +237,7 @@ def _runs_a_suspect(group: GroupState) -> bool:
     """Whether a request that may bring the workers down has them to itself, or is about to."""
     if isinstance(group, Replica):
         return group.scheduler.is_kept_for_a_suspect
-    return any(task.is_suspect for pending in group.pending.values() for task in pending.tasks)
+    return group.works_on_a_suspect
 
 
 def _error(kind: type[ImpastoError], lora: Lora, problem: str) -> ImpastoError:

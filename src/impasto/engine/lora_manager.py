@@ -12,7 +12,7 @@ from impasto.catalog.lora_library import LoraLibrary, NamedLora
 from impasto.engine.driver import Driver
 from impasto.engine.sleep import ASLEEP
 from impasto.errors import UnavailableError
-from impasto.promise import promise
+from impasto.promise import promise, resolved
 from impasto.request import Result
 
 
@@ -46,7 +46,7 @@ class LoraManager:
     def add(self, number: int, choice: LoraChoice) -> Future[bool]:
         """True once the workers hold the adapter; False if the id is taken. It reads the file's header."""
         if number in self.ids():
-            return _answer(False)
+            return resolved(False)
         named = NamedLora(choice.name or choice.asked, choice.asked, self._library.find(choice), "added")
 
         def register() -> bool:
@@ -59,7 +59,7 @@ class LoraManager:
     def pin(self, number: int) -> Future[bool]:
         """True once the workers hold the adapter for good, or will when they wake; False if the id is unknown."""
         if (named := self._library.named.get(number)) is None:
-            return _answer(False)
+            return resolved(False)
         lora = self._library.latest(named) if named.origin == "module" else named.lora
 
         def keep() -> bool:
@@ -69,7 +69,7 @@ class LoraManager:
             return is_known
 
         with self._driver.lock:
-            return _answer(keep()) if self._driver.dispatcher.sleep.is_on else self._after_loading(lora, keep)
+            return resolved(keep()) if self._driver.dispatcher.sleep.is_on else self._after_loading(lora, keep)
 
     def remove(self, number: int) -> bool:
         """Forgets the adapter. The workers free it once its requests have ended."""
@@ -134,9 +134,3 @@ class LoraManager:
 def _merged_card(lora: Lora) -> LoraCard:
     name = Path(lora.name).name.removesuffix(".safetensors")
     return LoraCard(id=name, object="lora", source="merged", loaded=True, pinned=True, scale=lora.scale)
-
-
-def _answer(value: bool) -> Future[bool]:
-    answer: Future[bool] = promise()
-    answer.set_result(value)
-    return answer

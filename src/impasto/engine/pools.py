@@ -49,7 +49,7 @@ class Pools:
             worker.has_just_dropped = False
 
     def _give_work(self, worker: PoolWorker, stage: Stage, now: float) -> Pending | None:
-        if stage not in worker.spec.stages or not worker.is_free(stage) or _holds_a_suspect(worker):
+        if stage not in worker.spec.stages or not worker.is_free(stage) or worker.works_on_a_suspect:
             return None
         # A suspect of either stage must find the worker empty in the end, so nothing overtakes it.
         stages = sorted(worker.spec.stages)
@@ -87,10 +87,6 @@ class Pools:
             return False
         others = (other for other in self.workers.values() if other is not worker and other.state == "ready")
         return any(_needed_stage(task) in other.spec.stages for other in others)
-
-
-def _holds_a_suspect(worker: PoolWorker) -> bool:
-    return any(task.is_suspect for pending in worker.pending.values() for task in pending.tasks)
 
 
 def _needed_stage(task: Task) -> Stage:

@@ -14,7 +14,7 @@ from impasto.engine.pending import Pending
 from impasto.engine.replica import Replica
 from impasto.errors import ProfileError, UnavailableError
 from impasto.messages import Done, StartProfile, Step, StopProfile
-from impasto.promise import promise
+from impasto.promise import promise, resolved
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +57,7 @@ class Profiles:
     def stop(self) -> Future[Traces]:
         """A future that is done when the latest profile's traces are written."""
         self._wanted = None
-        if self._open:
-            return self._open[-1].stopped
-        nothing: Future[Traces] = promise()
-        nothing.set_result(Traces(traces=[], lost=[]))
-        return nothing
+        return self._open[-1].stopped if self._open else resolved(Traces(traces=[], lost=[]))
 
     def is_recording(self, group: GroupState) -> bool:
         return group.index in self._recording

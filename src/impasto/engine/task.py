@@ -84,8 +84,7 @@ class Task:
         """The job as it goes back to a queue: at its last snapshot, or done with its steps if its latents are here."""
         if self.is_denoised and self.handoff is not None:
             return Task(self.job, self.course, self.handoff)
-        steps_done = self.job.resume.steps_done if self.job.resume else 0
-        return Task(self.job, replace(self.course, stage=Stage.ENCODE, steps_done=steps_done, preview=None))
+        return Task(self.job, replace(self.course, stage=Stage.ENCODE, steps_done=self.job.steps_saved, preview=None))
 
 
 def urgency(task: Task) -> tuple[float, int]:

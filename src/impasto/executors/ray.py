@@ -54,8 +54,8 @@ class RayGroup:
         from ray.exceptions import RayError
 
         try:
-            await self._place(self._resource)
-            await self._launch(self._resource, samples)
+            await self._place()
+            await self._launch(samples)
         except RayError as error:
             raise as_loss(error, f"Ray could not start {self._spec.name}") from None
         readies: list[Any] = await self.receive()
@@ -99,13 +99,14 @@ class RayGroup:
         self.description = description
         self._on_placed(description, self.pids)
 
-    async def _place(self, resource: str) -> None:
+    async def _place(self) -> None:
         """Reserves the devices and makes the actors. While it waits for room, an autoscaler sees the demand."""
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         from impasto.executors.ray_actor import RankActor
 
+        resource = self._resource
         ranks = len(self._spec.devices)
         size = ranks_per_bundle(self._config.parallel_config) if self._spec.is_replica else 1
         count = ranks // size
@@ -127,9 +128,9 @@ class RayGroup:
             bundle = PlacementGroupSchedulingStrategy(self._placement, rank // size)
             self._actors.append(actor_class.options(scheduling_strategy=bundle).remote())
 
-    async def _launch(self, resource: str, samples: dict[str, bytes]) -> None:
+    async def _launch(self, samples: dict[str, bytes]) -> None:
         config = self._config
-        if resource == "CPU" and config.dtype == "auto":  # which depends on the processor, and nodes may differ
+        if self._resource == "CPU" and config.dtype == "auto":  # which depends on the processor, and nodes may differ
             config = config.model_copy(update={"dtype": "float32"})
         slots: list[Slot] = await asyncio.gather(*(actor.slot.remote() for actor in self._actors))
         order = rank_order(slots)

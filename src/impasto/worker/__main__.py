@@ -60,7 +60,7 @@ def main() -> None:
     with _reporting_failure(channel):
         _start_logging()
         launch = channel.receive_launch()
-        with logs.startup_phase("importing", launch.config.groups[launch.group].worker_name(launch.rank)):
+        with logs.startup_phase("importing", launch.worker_name):
             from impasto.worker.startup import start  # slow, so the channel is already watching for the engine's end
 
         runner, lanes, ready = start(launch)

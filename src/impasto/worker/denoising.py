@@ -190,6 +190,5 @@ class DenoiserRunner:
 
 def _while_preparing(job: Job) -> Course:
     """The front's estimate, at the place where the job will go on."""
-    steps_done = job.resume.steps_done if job.resume else 0
-    steps = max(job.estimate.steps, steps_done + 1)
-    return replace(job.estimate, stage=Stage.DENOISE, steps_done=steps_done, steps=steps)
+    steps = max(job.estimate.steps, job.steps_saved + 1)
+    return replace(job.estimate, stage=Stage.DENOISE, steps_done=job.steps_saved, steps=steps)

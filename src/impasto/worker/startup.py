@@ -18,6 +18,7 @@ from impasto.catalog.families import DEMO
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.config.stages import Stage
+from impasto.costs.model import token_ranks
 from impasto.errors import ConfigError
 from impasto.executors.folder import shared_folder_of
 from impasto.executors.ray_placement import ClusterLaunch
@@ -52,14 +53,14 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Lanes, Ready]:
     gc.freeze()
     gc.enable()
     for warning in ignored_keys(launch.model.checkpoint):
-        if launch.group == launch.rank == 0:
+        if launch.is_first:
             logger.warning("%s", warning)
     if isinstance(launch, ClusterLaunch):
         device = claim_assigned_device(launch.device)
     else:
         device = claim_device(config, launch.group, launch.rank)
     dtype = choose_dtype(config, device, launch.model)
-    if config.dtype == "auto" and lacks_bfloat16(config, device) and launch.group == launch.rank == 0:
+    if config.dtype == "auto" and lacks_bfloat16(config, device) and launch.is_first:
         logger.warning(
             "A card has no bfloat16, so the model computes in %s. --dtype float16 is several times faster than"
             " float32, but many models overflow in it",
@@ -68,22 +69,7 @@ def start(launch: Launch) -> tuple[Runner | PipelineRunner, Lanes, Ready]:
     steer_libraries(config.diffusion_attention_backend, launch.model.has_family)
     if launch.model.has_family:
         return _start_family(launch, device)
-    with startup_phase("loading", config.groups[launch.group].worker_name(launch.rank)):
-        stock = PipelineRunner(launch.model, config, device, dtype, is_first=launch.group == 0)
-    phase = "compiling and warm-up" if stock.compiler.enabled else "warm-up"
-    with startup_phase(phase, config.groups[launch.group].worker_name(launch.rank)):
-        stock.warm_up()
-    ready = Ready(
-        device=device.type,
-        device_name=_product_name(device),
-        dtype=_name(dtype),
-        compiled=stock.compiler.enabled,
-        token_budget=0,
-        weight_bytes=stock.weight_bytes(),
-        rooms=(measure_room(config, device),),
-        threads=torch.get_num_threads(),
-    )
-    return stock, Lanes(frozenset(), device), ready
+    return _start_stock(launch, device, dtype)
 
 
 def load_runner(
@@ -102,6 +88,26 @@ def load_runner(
     return Runner(family, meshes, ranks, None if config.cache_backend == "none" else config.cache_config)
 
 
+def _start_stock(launch: Launch, device: torch.device, dtype: torch.dtype) -> tuple[PipelineRunner, Lanes, Ready]:
+    config = launch.config
+    with startup_phase("loading", launch.worker_name):
+        stock = PipelineRunner(launch.model, config, device, dtype, launch.is_first)
+    phase = "compiling and warm-up" if stock.compiler.enabled else "warm-up"
+    with startup_phase(phase, launch.worker_name):
+        stock.warm_up()
+    ready = Ready(
+        device=device.type,
+        device_name=_product_name(device),
+        dtype=_name(dtype),
+        compiled=stock.compiler.enabled,
+        token_budget=0,
+        weight_bytes=stock.weight_bytes(),
+        rooms=(measure_room(config, device),),
+        threads=torch.get_num_threads(),
+    )
+    return stock, Lanes(frozenset(), device), ready
+
+
 def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, Ready]:
     config = launch.config
     spec = config.groups[launch.group]
@@ -110,16 +116,16 @@ def _start_family(launch: Launch, device: torch.device) -> tuple[Runner, Lanes, 
     # The demo is there to be tried at once, and compiling takes longer than all the rest of its start.
     compiler = Compiler(enabled=spec.is_replica and not config.enforce_eager and config.model != DEMO)
     shared_folder = shared_folder_of(launch.rendezvous) if config.device_count > 1 else None
-    with startup_phase("loading", spec.worker_name(launch.rank)):
+    with startup_phase("loading", launch.worker_name):
         runner = load_runner(launch.model, config, device, meshes, compiler, shared_folder)
     lanes = Lanes(overlapping_stages(config, meshes, device), device)
     if spec.is_replica:
         choose_attention(runner.denoising.denoiser, config, compiler)
-        if device.type != "cpu" and launch.group == launch.rank == 0:
+        if device.type != "cpu" and launch.is_first:
             logger.info("Attention runs through %s", runner.denoising.denoiser.attention.kernel.name)
-    if compiler.enabled and launch.group == launch.rank == 0:
+    if compiler.enabled and launch.is_first:
         logger.info("Compiling and warming up; a later start finds the result in the cache")
-    with startup_phase("compiling and warm-up" if compiler.enabled else "warm-up", spec.worker_name(launch.rank)):
+    with startup_phase("compiling and warm-up" if compiler.enabled else "warm-up", launch.worker_name):
         measured = warm_up(runner, launch.model, lanes, launch.samples)
     if spec.is_replica and config.elastic:
         runner.teams = Teams(launch.rendezvous, device)
@@ -169,8 +175,7 @@ def require_one_dtype(dtype: torch.dtype, ranks: Group) -> None:
 
 def _token_budget(config: EngineConfig, device: torch.device, measured: Measurements, lanes: Lanes) -> int:
     """The most tokens in one step: as many as are useful, and on an accelerator as fit in its memory."""
-    layout = config.parallel_config
-    sharing = layout.world_size // layout.tensor_parallel_size
+    sharing = token_ranks(config.parallel_config)
     if device.type == "cpu":
         return _CPU_TOKEN_BUDGET * sharing
     spare = settle_memory(config, device)
