@@ -22,7 +22,10 @@ _SPARE_TOKENS = 64  # for a layer that pads its input
 
 
 class Regions:
-    """Each tensor that a region takes has a row for each token, or is a small table. Each that it gives, the former."""
+    """Runs one transformer's regions, with its rows' adapters.
+
+    Each tensor that a region takes has a row for each token, or is a small table. Each that it gives has such rows.
+    """
 
     def __init__(self, compiler: Compiler) -> None:
         self.compiler = compiler

@@ -1,4 +1,4 @@
-"""Run a causal video VAE on one frame with 2D convolutions.
+"""Runs a causal video VAE on one frame with 2D convolutions.
 
 A causal kernel meets the first frame with its last time slice only; the other slices see zero padding.
 """
@@ -15,7 +15,7 @@ class FrameConv(nn.Conv2d):
 
 
 def use_frame_convolutions(vae: nn.Module) -> None:
-    """Replace every causal convolution. From then on call the encoder and decoder with no feature cache."""
+    """Replaces every causal convolution. From then on call the encoder and decoder with no feature cache."""
     for name, causal in list(vae.named_modules()):
         if not isinstance(causal, nn.Conv3d):
             continue

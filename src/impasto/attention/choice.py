@@ -94,7 +94,7 @@ def _has_flash(needs: Needs) -> bool:
 
 
 def _sage(needs: Needs) -> Kernel:
-    """It was asked for by name and changes the picture, so nothing stands in for it."""
+    """SageAttention, or an error. It was asked for by name and changes the picture, so nothing stands in for it."""
     if not needs.generation:
         raise ConfigError("--diffusion-attention-backend SAGE_ATTN needs an NVIDIA GPU")
     if not installed(SAGE_MODULE):

@@ -59,7 +59,7 @@ class CostLimits:
             self._check_step(job, load, replica)
 
     def _check_memory(self, job: Job, outputs: int, load: Load, ready: Ready) -> None:
-        """A job's stages follow one another, so each must fit by itself."""
+        """Raises unless each stage that the group holds fits by itself, since a job's stages follow one another."""
         extent = job.settings.extent
         memory = MemoryModel(self._censuses[ready.item_bytes], self._vae, self._config, on_cpu=ready.device == "cpu")
         room, host_room = self._rooms(ready)
@@ -119,7 +119,7 @@ class CostLimits:
         return spread if self._config.enable_layerwise_offload else f"{spread} or --enable-layerwise-offload"
 
     def _check_step(self, job: Job, load: Load, ready: Ready) -> None:
-        """An elastic replica cannot count on helpers, so the step is that of one replica."""
+        """Raises if a step is too long on one replica. An elastic one cannot count on helpers."""
         seconds = self._stock_step_seconds(load, ready) if self._stock else self._step_seconds(load)
         if 0 < (most := self._config.max_step_seconds) < seconds:
             raise RequestError(

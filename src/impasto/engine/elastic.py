@@ -35,6 +35,8 @@ def _blocks(index: int, others: Collection[int]) -> list[range]:
 
 
 class ElasticPlacement(Placement):
+    """One queue for all replicas, and a team for each command that is worth one."""
+
     def __init__(self, config: EngineConfig, costs: Costs, ledger: Ledger, replicas: dict[int, Replica]) -> None:
         super().__init__(config, costs, ledger, replicas)
         self._queue = Queue()

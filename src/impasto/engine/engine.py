@@ -23,7 +23,7 @@ from impasto.engine.profiles import Traces
 from impasto.engine.sleep import ASLEEP, States
 from impasto.engine.status import Status
 from impasto.errors import ConfigError, RequestError, UnavailableError
-from impasto.executors.group import group_maker
+from impasto.executors.group import backend_for
 from impasto.messages import Job, Ready
 from impasto.request import Request, Result
 from impasto.tracing.trace import new_request_id
@@ -56,7 +56,7 @@ class Engine:
         self.closed = False
         self._dispatcher = Dispatcher(config, time.monotonic, self.model.parameters, batches=self.model.has_family)
         self._admission = Admission(config, self._dispatcher.seconds_to_next_finish)
-        self._backend = group_maker(config, self.model)
+        self._backend = backend_for(config, self.model)
         self._driver = Driver(self._dispatcher, self._backend)
         self.loras = LoraManager(self.intake.library, self.model.loras, self._driver, lambda: self._admission.refusal)
         self.metrics = Metrics(self.status, self.model.family.settings.model_fields)

@@ -90,7 +90,7 @@ class GroupState:
 
     @property
     def takes_commands(self) -> bool:
-        """Never while its weights are leaving, though other lanes are free then."""
+        """Whether work may be sent to it. Never while its weights are leaving, though other lanes are free then."""
         return self.phase == "ready" and not self.is_held and self.probe is None and not self._owes(Sleep)
 
     @property

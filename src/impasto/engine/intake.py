@@ -50,7 +50,7 @@ def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, A
 
 
 def _mask_at_the_pictures_size(request: Request) -> Image.Image | None:
-    """vLLM-Omni scales a mask of another size."""
+    """The request's mask, scaled to its first picture as vLLM-Omni scales it."""
     if request.mask is None or request.video or not request.pictures or request.mask.size == request.pictures[0].size:
         return request.mask
     return request.mask.resize(request.pictures[0].size, Image.Resampling.LANCZOS)

@@ -19,7 +19,10 @@ class Reading:
 
 
 class LoraCache:
-    """An adapter counts as held once every rank has answered for it, so the ranks never differ in what they may use."""
+    """The engine's record of one group's adapters.
+
+    An adapter counts as held once every rank has answered for it, so the ranks never differ in what they may use.
+    """
 
     def __init__(self) -> None:
         self.held: dict[LoraFiles, int] = {}  # the number of each one's read; the least recently used first

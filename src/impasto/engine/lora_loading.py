@@ -140,7 +140,7 @@ class LoraLoading:
 
     @property
     def _groups(self) -> list[GroupState]:
-        """All that use adapters. A decoder does not."""
+        """The groups that use adapters. A decoder does not."""
         return [*self._replicas.values(), *self._encoders]
 
     def _commands_for(self, group: GroupState, now: float) -> Iterator[ReadLora | FreeLora]:

@@ -17,7 +17,9 @@ from impasto.messages import Command, Decode, Done, Drop, Encode, Preview, Sleep
 
 
 class PoolWorker(GroupState):
-    has_just_dropped = False
+    """One worker of a pool."""
+
+    has_just_dropped = False  # which shows that it lives, so that it may be given a suspect
 
     def answered(self, answers: list[Done], now: float) -> Pending:
         pending = super().answered(answers, now)

@@ -104,9 +104,9 @@ class Profiles:
         if self._wanted is None or (isinstance(group, Replica) and group.is_leaving and not group.has_jobs):
             return None
         recorded_steps = self._wanted.steps - self._config.delay_iterations
-        if recorded_steps < 0 or recorded_steps >= self._config.max_iterations > 0:
-            return None
-        return self._wanted
+        is_delayed = recorded_steps < 0
+        is_full = self._config.max_iterations > 0 and recorded_steps >= self._config.max_iterations
+        return None if is_delayed or is_full else self._wanted
 
     def _is_changing(self, group: GroupState) -> bool:
         """Whether the group has yet to start or to stop recording."""

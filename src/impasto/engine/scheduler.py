@@ -69,7 +69,8 @@ class Scheduler:
                     continue
                 passed.append(task)
             yield task
-            if not (places := places - 1):
+            places -= 1
+            if places == 0:
                 return
 
     def cancel(self, job_id: str) -> None:

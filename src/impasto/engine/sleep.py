@@ -21,7 +21,10 @@ def overtaken(asleep: bool) -> OvertakenError:
 
 
 class SleepSwitch:
-    """The latest call decides. A call is answered when what it asked for is so, and never before."""
+    """Whether sleep is wanted, and who waits for the weights to move.
+
+    The latest call decides. A call is answered when what it asked for is so, and never before.
+    """
 
     def __init__(self) -> None:
         self.is_on = False  # as wanted; a request that was accepted all the same wakes its replica for a while

@@ -15,7 +15,7 @@ _FIRST_TIME = 3  # times `watchdog_timeout` for a new shape, whose kernels may h
 
 
 class Watchdog:
-    """All answers are seconds. While `watchdog_timeout` is 0, no probe is due and no work is given up.
+    """One group's allowances, in seconds. While `watchdog_timeout` is 0, no probe is due and no work is given up.
 
     `queued` is the step that a device may not have finished, though it has answered it.
     """

@@ -37,14 +37,17 @@ def merged_done(answers: list[Done]) -> Done:
 
 
 class Answers:
+    """The answers of a group's ranks to the commands that some rank has yet to answer."""
+
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._by_lane: dict[tuple[Lane, int | None], dict[int, Done | Ready]] = defaultdict(dict)
+        # A lane has one command pending, but for the adapters', whose reads are told apart by their numbers.
+        self._by_command: dict[tuple[Lane, int | None], dict[int, Done | Ready]] = defaultdict(dict)
 
     def add(self, rank: int, answer: Done | Ready) -> list[Any] | None:
         """All ranks' answers to a command, in their order, if this one is the last."""
-        lane = (answer.lane, answer.read) if isinstance(answer, Done) else (MAIN_LANE, None)
-        self._by_lane[lane][rank] = answer
-        if len(self._by_lane[lane]) < self._ranks:
+        command = (answer.lane, answer.read) if isinstance(answer, Done) else (MAIN_LANE, None)
+        self._by_command[command][rank] = answer
+        if len(self._by_command[command]) < self._ranks:
             return None
-        return [each for _, each in sorted(self._by_lane.pop(lane).items())]
+        return [each for _, each in sorted(self._by_command.pop(command).items())]

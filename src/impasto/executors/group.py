@@ -69,7 +69,7 @@ class LocalBackend:
         """The folder has gone with the last group."""
 
 
-def group_maker(config: EngineConfig, model: Model) -> Backend:
+def backend_for(config: EngineConfig, model: Model) -> Backend:
     """The configured backend. It starts nothing before its first group does."""
     if config.distributed_executor_backend == "ray":
         return RayBackend(config, model)

@@ -83,7 +83,10 @@ def _own_interface() -> Interface:
 
 
 def _find_model(launch: ClusterLaunch, host: str) -> Model:
-    """What comes from the hub goes into this node's own cache, at the commit that the server found."""
+    """The model as this node has it.
+
+    What comes from the hub goes into this node's own cache, at the commit that the server found.
+    """
     config = launch.config
     checkpoint = launch.model.checkpoint
     given = [source for each in checkpoint.replaced.values() for source in (each.folder, each.weights) if source]
@@ -106,7 +109,7 @@ def _find_model(launch: ClusterLaunch, host: str) -> Model:
 
 
 def _environment(launch: ClusterLaunch, interface: Interface) -> dict[str, str]:
-    """Collectives use the interface that Ray uses, unless the operator names another."""
+    """The worker's variables. Collectives use the interface that Ray uses, unless the operator names another."""
     chosen = {"GLOO_SOCKET_IFNAME": interface.name, "NCCL_SOCKET_IFNAME": f"={interface.name}"}
     defaults = {name: value for name, value in chosen.items() if name not in os.environ}
     names = {"CUDA_VISIBLE_DEVICES"} | os.environ.keys() & {"HIP_VISIBLE_DEVICES"}

@@ -23,7 +23,7 @@ def cluster_to_join(address: str | None) -> tuple[str, dict[str, Any] | None]:
 
 
 def import_ray() -> None:
-    """With the settings that Ray reads as it is imported."""
+    """Imports Ray, with the settings that it reads as it is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it prints a stack trace for an orderly SIGTERM
     os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # or a call after `ray.shutdown` would start a cluster
@@ -63,7 +63,10 @@ def reach_cluster() -> bool:
 
 
 def _dial(address: str) -> None:
-    """Ray would retry a closed port for minutes, and would take `local` as an order to start a cluster."""
+    """Raises unless something listens at the address.
+
+    Ray would retry a closed port for minutes, and would take `local` as an order to start a cluster.
+    """
     try:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port or parts.path:

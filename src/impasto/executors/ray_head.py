@@ -17,7 +17,10 @@ def patience() -> int:
 
 
 class HeadWatch:
-    """Counts the seconds that it is told of, so that a pause of this process is not taken for the head's silence."""
+    """How long the head has been silent.
+
+    It counts the seconds that it is told of, so that a pause of this process is not taken for the head's silence.
+    """
 
     def __init__(self, patience: int, is_rejoining: bool = False) -> None:
         self._patience = patience

@@ -25,7 +25,7 @@ _EXIT_SECONDS = 2
 
 
 class Link:
-    """Its own threads do the waiting, so only `close` blocks."""
+    """A bridge's process, and the connection to it. Its own threads do the waiting, so only `close` blocks."""
 
     def __init__(self, join: Join, watch: HeadWatch) -> None:
         self.watch = watch

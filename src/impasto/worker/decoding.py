@@ -20,7 +20,10 @@ from impasto.worker.team import Membership
 
 
 class DecoderRunner:
-    """The VAE's ranks decode each job together. Where there is no such group, the replica's ranks take a job each."""
+    """Carries out Decode and Preview.
+
+    The VAE's ranks decode each job together. Where there is no such group, the replica's ranks take a job each.
+    """
 
     def __init__(self, decoder: Decoder[Any], mesh: Mesh, ranks: Group, inbox: Mailbox[Denoised]) -> None:
         self._decoder = decoder

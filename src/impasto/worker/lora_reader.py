@@ -14,7 +14,7 @@ _CHUNK_BYTES = 2**22
 
 
 class LoraReader:
-    """Each read has a thread of its own, so one that hangs holds up no other."""
+    """Carries out ReadLora and FreeLora. Each read has a thread of its own, so one that hangs holds up no other."""
 
     def __init__(self, stages: Sequence[Adapters], device: torch.device, warns: bool) -> None:
         """With `warns`, it logs what is odd about an adapter."""

@@ -19,7 +19,10 @@ RunRows = Callable[[list[Branch]], list[Tensor]]
 def predict(
     denoiser: Denoiser[Any], states: list[State[Any]], run: RunRows, cache: StepCacheConfig | None, ranks: Group
 ) -> list[list[Tensor]]:
-    """`ranks` are all those that hold these states. A failed forward changes none of them, so it can be tried again."""
+    """For each state, its branches' predictions: from a forward, or guessed by its step cache.
+
+    `ranks` are all those that hold these states. A failed forward changes no state, so it can be tried again.
+    """
     branches = [_adapted(denoiser.branches(state), state.settings.loras) for state in states]
     if cache is None:
         return _run_by_network(denoiser, branches, run)

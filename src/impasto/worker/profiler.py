@@ -75,7 +75,7 @@ class _NsightRecording:
 
 
 class Profiler:
-    """The engine starts and stops it only while every lane is idle, so it needs no lock."""
+    """One rank's profiler. The engine starts and stops it only while every lane is idle, so it needs no lock."""
 
     def __init__(self, device: torch.device, rank: int, course_of: Callable[[str], Course]) -> None:
         self._device = device

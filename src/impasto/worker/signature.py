@@ -34,7 +34,7 @@ _GUIDER_SCALES = {"guider": "guidance_scale", "guider_2": "guidance_scale_2", "a
 
 
 def _kind(annotation: Any, default: Any) -> str | None:
-    """Only plain values may come from a request."""
+    """The name of an argument's type; None unless it is a plain value, which alone may come from a request."""
     options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     if annotation is inspect.Parameter.empty:
         options = (type(default),)

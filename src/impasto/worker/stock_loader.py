@@ -47,7 +47,10 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 class StockLoader(Loader):
-    """A folder's models are read by their library, and a file's by Impasto. Either way one layer moves at a time."""
+    """The loader of a stock pipeline's models.
+
+    A folder's models are read by their library, and a file's by Impasto. Either way one layer moves at a time.
+    """
 
     def __init__(self, load: ModelLoad, compiler: BlockCompiler) -> None:
         super().__init__(load, Stage.DENOISE, Mesh(), compiler)
