@@ -1,6 +1,7 @@
 """A diffusers pipeline that has no family: whole requests at a time, with replicas, cancellation and the API."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 from PIL import Image
@@ -9,7 +10,9 @@ from impasto import Omni
 from impasto.config.build import build_config
 from impasto.engine.engine import Engine
 from impasto.errors import ConfigError, RequestError
+from impasto.messages import Synchronize
 from impasto.request import Request
+from tests.support.other_pipelines import StockRank
 from tests.support.requests import plain_request, sample_picture
 from tests.support.server import Server, wait_until
 from tests.support.stock import assert_same_picture, decode_picture
@@ -85,3 +88,11 @@ def test_video(checkpoint, stock):
         (output,) = omni.generate(**request, fps=8)
     assert output.multimodal_output == {"fps": 8}
     assert_same_picture((output.images[0][0] * 255).round(), stock("cogvideo").pixels(**request))
+
+
+@pytest.mark.slow
+def test_a_probe_waits_for_the_device(checkpoint):
+    runner = StockRank(checkpoint("sdxl")).runner
+    with patch("impasto.worker.pipeline_runner.synchronize") as synchronize:
+        runner.execute(Synchronize())
+    synchronize.assert_called_once_with(runner.device)

@@ -29,6 +29,7 @@ from impasto.messages import (
     StartProfile,
     Step,
     StopProfile,
+    Synchronize,
     Wake,
 )
 from impasto.models.loader import ModelLoad
@@ -143,6 +144,8 @@ class PipelineRunner:
                 self._parked.fetch()
                 synchronize(self.device)
                 self._parked = None
+            case Synchronize():
+                synchronize(self.device)
         self._fallbacks.update(self.compiler.fallbacks.take())
         done = Done(peak_memory_mb=peak_memory_mb(self.device), fallbacks=dict(self._fallbacks))
         if call is None:
