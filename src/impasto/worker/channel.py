@@ -1,5 +1,6 @@
 """A worker's connection to the engine."""
 
+import logging
 import os
 import pickle
 import shutil
@@ -7,8 +8,11 @@ import socket
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
+from typing import BinaryIO
 
 from impasto.messages import HEADER, LANES, Command, Lane, Launch, frame
+
+logger = logging.getLogger(__name__)
 
 
 class Channel:
@@ -43,15 +47,25 @@ class Channel:
     def _read(self) -> None:
         rendezvous = ""
         try:
-            with suppress(ConnectionError), self._socket.makefile("rb") as stream:
-                while header := stream.read(HEADER.size):
-                    message = pickle.loads(stream.read(*HEADER.unpack(header)))
+            with suppress(ConnectionError, EOFError), self._socket.makefile("rb") as stream:
+                while True:
+                    (length,) = HEADER.unpack(_read_exactly(stream, HEADER.size))
+                    message = pickle.loads(_read_exactly(stream, length))
                     if isinstance(message, Launch):
                         rendezvous = message.rendezvous
                         self._launch.put(message)
                     else:
                         lane, command = message
                         self._commands[lane].put(command)
+        except Exception:
+            logger.exception("A worker could not read the engine's message")
         finally:
             shutil.rmtree(rendezvous, ignore_errors=True)
             os._exit(1)
+
+
+def _read_exactly(stream: BinaryIO, size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) < size:  # the engine has gone
+        raise EOFError
+    return data
