@@ -169,7 +169,7 @@ class Adapters:
     def _admit(self, lora: Lora) -> None:
         problem = None
         try:
-            fitted = self._load(lora)
+            fitted = self.fitted(lora)
             if lora.files not in self.held:
                 _keep_with(lora, fitted)
         except RequestError as error:
@@ -186,7 +186,7 @@ class Adapters:
             return True
         try:
             for lora in loras:
-                self._load(lora)
+                self.fitted(lora)
         except RequestError:
             return self._all(False, ranks)
         return self._all(True, ranks)
@@ -194,9 +194,6 @@ class Adapters:
     def applied(self, loras: Loras) -> AbstractContextManager[None]:
         """Puts one request's adapters beside this stage's layers for a while."""
         return applied_in_order([(self.fitted(lora), lora.scale) for lora in loras], self._compiler)
-
-    def fitted(self, lora: Lora) -> FittedAdapter:
-        return self._load(lora)
 
     def clear(self) -> None:
         self.held.clear()
@@ -207,9 +204,9 @@ class Adapters:
         failures = torch.tensor([0.0 if own else 1.0], device=self._device)
         return ranks.sum(failures).item() == 0
 
-    def _load(self, lora: Lora) -> FittedAdapter:
+    def fitted(self, lora: Lora) -> FittedAdapter:
         """The adapter. An engine sends no job before it is held; for a runner that has none, it is read on the spot."""
-        if (fitted := self.held.get(lora.files)) is not None or (fitted := self._unheld.get(lora.files)) is not None:
+        if fitted := self.held.get(lora.files) or self._unheld.get(lora.files):
             return fitted
         with _blaming(lora, RequestError):
             warn = self._stage is Stage.DENOISE and self._ranks.index == 0

@@ -18,7 +18,7 @@ from impasto.models.family import Branch, Denoiser, Encoded, Encoder, Preparatio
 from impasto.models.loader import Loader
 from impasto.models.modulation import STEPS_AT_ONCE, StepModulation
 from impasto.models.residuals import NO_RESIDUALS, Control, ControlledBranch, Residuals
-from impasto.models.sampling import generator_of, sample_of
+from impasto.models.sampling import continued_from, generator_of, sample_of
 from impasto.request import Noise
 from impasto.tensors import to_device
 from impasto.weights.packed import Packed
@@ -172,4 +172,4 @@ def _sampled_first(encoded: ControlledEncoded, noise: Noise) -> tuple[Tensor, No
     generator = generator_of(noise, encoded.control.device)
     for _ in range(2 * noise.skip + 1):  # each earlier output has drawn this, and its latents
         sample = sample_of(encoded.control, encoded.control_deviation, generator)
-    return sample, replace(noise, state=generator.get_state().numpy().tobytes(), skip=0)
+    return sample, replace(continued_from(noise, generator), skip=0)

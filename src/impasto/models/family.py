@@ -24,7 +24,7 @@ from impasto.models.adapter_mixer import AdapterMixer, changing
 from impasto.models.canvas import Mask, clip_pixels, noised, white_pixels
 from impasto.models.loader import Loader
 from impasto.models.modulation import STEPS_AT_ONCE, StepModulation
-from impasto.models.sampling import Schedule, Trajectory, generator_of, pixels_of, sample_of
+from impasto.models.sampling import Schedule, Trajectory, continued_from, generator_of, pixels_of, sample_of
 from impasto.models.schedulers import requested_scheduler
 from impasto.models.vae import Autoencoder, Vae
 from impasto.parallel.group import SequenceGroup
@@ -357,7 +357,7 @@ def _with_sampled_canvas(encoded: Encoded, noise: Noise) -> tuple[Encoded, Noise
         return encoded, noise
     generator = generator_of(noise, mean.device)
     sample = sample_of(mean, encoded.canvas_deviation, generator)
-    return replace(encoded, canvas=sample), replace(noise, state=generator.get_state().numpy().tobytes())
+    return replace(encoded, canvas=sample), continued_from(noise, generator)
 
 
 def _cannot_start() -> RequestError:

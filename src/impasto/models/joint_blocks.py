@@ -3,31 +3,26 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from impasto.models.family import Branch
-from impasto.models.layers import AttentionInputs, GeluLinear, gelu_mlp, layer_norm, modulate, swiglu
+from impasto.models.layers import AttentionInputs, GeluLinear, clip_float16, gelu_mlp, layer_norm, modulate, swiglu
 from impasto.models.loader import Loader
 from impasto.models.modulation import Modulation, TimeEmbedding
+from impasto.models.plain_block import PlainBlock
 from impasto.models.residuals import NO_RESIDUALS, Steer
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import Attention, QueryKeyValue, Source
+from impasto.parallel.attention import QueryKeyValue, Source
 from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tensor import TensorSplit, unfuse
 
 MlpBuilder = Callable[[TensorSplit, Any], nn.Module]
 
-_FLOAT16_MAX = 65504
 # The columns of a modulation table. Each shift is followed by its scale.
 _ATTENTION_SHIFT = 0
 _ATTENTION_GATE = 2
 _MLP_SHIFT = 3
 _MLP_GATE = 5
-
-
-def _clip_float16(tokens: Tensor) -> Tensor:
-    return tokens.clip(-_FLOAT16_MAX, _FLOAT16_MAX) if tokens.dtype == torch.float16 else tokens
 
 
 def gated_features(split: TensorSplit, stock: Any) -> nn.Module:
@@ -70,7 +65,7 @@ class Stream(nn.Module):
         tokens = tokens + table[rows, _ATTENTION_GATE] * self.out(attended)
         if self.mlp is not None:
             tokens = tokens + table[rows, _MLP_GATE] * self.mlp(self._modulated(tokens, table, rows, _MLP_SHIFT))
-        return _clip_float16(tokens)
+        return clip_float16(tokens)
 
     def _modulated(self, tokens: Tensor, table: Tensor, rows: Tensor, column: int) -> Tensor:
         return modulate(layer_norm(tokens, self.eps), table[rows, column], table[rows, column + 1])
@@ -123,25 +118,14 @@ class SingleStream(Stream):
 
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
         hidden = self.mlp(self._modulated(tokens, table, rows, _ATTENTION_SHIFT))
-        return _clip_float16(tokens + table[rows, _ATTENTION_GATE] * self.out(attended, hidden))
+        return clip_float16(tokens + table[rows, _ATTENTION_GATE] * self.out(attended, hidden))
 
 
-class SingleStreamBlock(nn.Module):
+class SingleStreamBlock(PlainBlock):
     """A block of one `SingleStream`. `table[row]` has a shift, a scale and a gate."""
 
-    def __init__(self, stream: SingleStream, attention: Attention) -> None:
-        super().__init__()
-        self.stream = stream
-        self.attention = attention
-
     def forward(self, tokens: Tokens, table: Tensor) -> Tokens:
-        table = table.unflatten(1, (3, -1))
-        (attended,) = self.attention(self.stream.inputs.heads, self.stream.source(tokens, table))
-        run = self.attention.regions.run
-        values = run(
-            SingleStream.after_attention, self.stream, tokens.values, attended, table, tokens.rows, owners=tokens.owners
-        )
-        return tokens.holding(values)
+        return super().forward(tokens, table.unflatten(1, (3, -1)))
 
 
 class SingleBlock(SingleStreamBlock):

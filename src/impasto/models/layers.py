@@ -13,6 +13,8 @@ from impasto.models.rope import rotate
 from impasto.parallel.attention import QueryKeyValue
 from impasto.parallel.tensor import TensorSplit
 
+_FLOAT16_MAX = 65504
+
 
 class AttentionInputs(nn.Module):
     """Query, key and value from one fused projection, with a norm for each head and rotary positions."""
@@ -148,3 +150,8 @@ def layer_norm(tokens: Tensor, eps: float = 1e-6) -> Tensor:
 
 def modulate(normed: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return normed * (1 + scale) + shift
+
+
+def clip_float16(tokens: Tensor) -> Tensor:
+    """The tokens with any overflow of float16 cut back, as the stock blocks end."""
+    return tokens.clip(-_FLOAT16_MAX, _FLOAT16_MAX) if tokens.dtype == torch.float16 else tokens

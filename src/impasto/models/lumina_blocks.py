@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from impasto.accel.compiler import Compiler
 from impasto.accel.regions import Regions
 from impasto.models.layers import AttentionInputs, GroupedInputs, swiglu
+from impasto.models.plain_block import PlainBlock
 from impasto.models.tokens import Tokens
-from impasto.parallel.attention import Attention, QueryKeyValue, Source
+from impasto.parallel.attention import Attention, QueryKeyValue
 from impasto.parallel.tensor import TensorSplit
 
 
@@ -43,25 +44,16 @@ class ScalesAndGates(nn.Module):
         return torch.stack([1 + scales, gates.tanh()], dim=2).flatten(1)
 
 
-class Block(nn.Module):
+class Block(PlainBlock):
     """One block. With no `attention` of the model's it is the text's own, and runs eagerly."""
 
     def __init__(self, layers: Layers, attention: Attention | None) -> None:
-        super().__init__()
-        self.layers = layers
-        self.attention = attention or Attention(Regions(Compiler(enabled=False)))
+        super().__init__(layers, attention or Attention(Regions(Compiler(enabled=False))))
 
     def forward(self, tokens: Tokens, table: Tensor | None = None) -> Tokens:
         """With no table, the block does not depend on the time."""
         table = tokens.values.new_ones(1, 4, 1) if table is None else table.unflatten(1, (4, -1))
-        layers = self.layers
-        source = Source(
-            Layers.before_attention, (layers, tokens.values, table, tokens.rows, tokens.rope), tokens.layout
-        )
-        (attended,) = self.attention(layers.inputs.heads, source)
-        run = self.attention.regions.run
-        values = run(Layers.after_attention, layers, tokens.values, attended, table, tokens.rows, owners=tokens.owners)
-        return tokens.holding(values)
+        return super().forward(tokens, table)
 
 
 def to_patches(latents: Tensor) -> Tensor:

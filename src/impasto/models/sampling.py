@@ -66,6 +66,11 @@ def generator_of(noise: Noise, device: torch.device) -> torch.Generator:
     return generator.set_state(torch.frombuffer(bytearray(noise.state), dtype=torch.uint8))
 
 
+def continued_from(noise: Noise, generator: torch.Generator) -> Noise:
+    """The output's noise, whose next draws go on from where this generator has stopped."""
+    return replace(noise, state=generator.get_state().numpy().tobytes())
+
+
 def initial_latents(
     noise: Noise,
     shape: tuple[int, ...],

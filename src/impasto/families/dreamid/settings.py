@@ -12,6 +12,8 @@ from impasto.catalog.settings_kinds import ClipSettings
 from impasto.errors import RequestError
 from impasto.request import Sound
 
+TEXT_TOKENS = 512  # every prompt is cut or filled to this
+
 
 class DreamIdSettings(ClipSettings):
     aliases: ClassVar = ClipSettings.aliases | dict(
@@ -43,7 +45,7 @@ class DreamIdSettings(ClipSettings):
 
     @property
     def text_tokens(self) -> int:
-        return 512
+        return TEXT_TOKENS
 
     @property
     def rows(self) -> int:

@@ -16,7 +16,7 @@ from impasto.errors import RequestError
 from impasto.families.dreamid.blocks import DreamIdCondition, StoredNetwork, Transformer, side_by_side
 from impasto.families.dreamid.captions import plain_caption
 from impasto.families.dreamid.mmaudio import LATENTS_PER_SECOND, SoundDecoder, SoundEncoder
-from impasto.families.dreamid.settings import DreamIdSettings
+from impasto.families.dreamid.settings import TEXT_TOKENS, DreamIdSettings
 from impasto.families.wan.stages import Umt5Encoder, WanDecoder
 from impasto.models.family import Branch, Condition, Denoised, Denoiser, Encoded, Stages, State
 from impasto.models.loader import Loader
@@ -26,7 +26,6 @@ from impasto.models.wan_blocks import from_patches, to_patches
 from impasto.request import VOICE_RATE, Noise, Sound
 from impasto.tensors import to_device
 
-_TEXT_TOKENS = 512
 _SOUND_PACE = 0.197265625  # video latents for each sound latent: 31 / 157, which upstream rounds to bfloat16
 # In time, reference k, from 1, starts at k times these.
 _FACE_SPACING = 150
@@ -56,7 +55,7 @@ class DreamIdEncoder(Umt5Encoder[DreamIdSettings]):
         return self.sound_encoder(to_device(torch.tensor(voice.samples), self.device))
 
     def _text(self, prompt: str) -> Tensor:
-        return self.cached(self.encode_prompt, prompt, _TEXT_TOKENS)
+        return self.cached(self.encode_prompt, prompt, TEXT_TOKENS)
 
 
 class DreamIdDenoiser(Denoiser[DreamIdSettings]):

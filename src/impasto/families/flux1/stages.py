@@ -1,5 +1,6 @@
 """FLUX.1: T5 gives the text's tokens, and CLIP and the guidance scale join the time."""
 
+from dataclasses import replace
 from typing import Any
 
 import diffusers
@@ -14,7 +15,7 @@ from impasto.models.joint import Grid, JointDenoiser, JointEncoder, PackedImageD
 from impasto.models.joint_blocks import JointTransformer
 from impasto.models.loader import Loader
 from impasto.models.rope import grid, rope_table
-from impasto.models.sampling import Schedule, even_sigmas, size_shift
+from impasto.models.sampling import Schedule
 
 
 class Flux1Encoder(JointEncoder[Flux1Settings]):
@@ -62,10 +63,8 @@ class Flux1Denoiser(JointDenoiser[Flux1Settings]):
         return stock_transformer(loader, diffusers.FluxTransformer2DModel)
 
     def schedule(self, settings: Flux1Settings, image_tokens: int) -> Schedule:
-        steps = settings.num_inference_steps
-        mu = size_shift(self.scheduler.config, image_tokens)
         is_plain = settings.inputs.canvas is None and settings.inputs.control is None  # the other pipelines never yield
-        return Schedule(steps, even_sigmas(steps), mu, yields_spacing=is_plain)
+        return replace(super().schedule(settings, image_tokens), yields_spacing=is_plain)
 
     def conditions(self, settings: Flux1Settings, encoded: Encoded, grids: list[Grid]) -> list[Condition]:
         # The first axis tells a reference from the output.

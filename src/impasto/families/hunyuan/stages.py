@@ -29,7 +29,7 @@ from impasto.models.family import (
     guide,
 )
 from impasto.models.loader import Loader
-from impasto.models.sampling import Schedule, generator_of, initial_latents, sample_of
+from impasto.models.sampling import Schedule, continued_from, generator_of, initial_latents, sample_of
 from impasto.models.tokens import Tokens
 from impasto.parallel.attention import Keys, Source
 from impasto.parallel.bands import run_banded
@@ -221,7 +221,7 @@ class HunyuanDenoiser(Denoiser[HunyuanSettings]):
             span = Span(torch.cat([drawn, separator, seen]), "all", grids)
             bucket = conversation.buckets.nearest(reference.image.size)
             pictures.append(InputPicture(bucket, self.time_token(zero), span))
-        return pictures, replace(noise, state=generator.get_state().numpy().tobytes())
+        return pictures, continued_from(noise, generator)
 
 
 class HunyuanDecoder(Decoder[HunyuanSettings]):

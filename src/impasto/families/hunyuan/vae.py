@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from impasto.models.clip_resampling import averaged, repeated, to_channels, to_pixels
 from impasto.models.loader import Loader
 from impasto.models.vae import Autoencoder
 
@@ -21,9 +22,7 @@ def _convolution(channels: int, width: int) -> nn.Conv3d:
 
 def _to_width(clip: Tensor, width: int) -> Tensor:
     """A shortcut with no weights: each channel repeated, or neighbours averaged."""
-    if width >= clip.shape[1]:
-        return clip.repeat_interleave(width // clip.shape[1], dim=1)
-    return clip.unflatten(1, (width, -1)).mean(2)
+    return repeated(clip, width) if width >= clip.shape[1] else averaged(clip, width)
 
 
 class Residual(nn.Module):
@@ -67,12 +66,8 @@ class Down(nn.Module):
         self.frames = frames
 
     def forward(self, clip: Tensor) -> Tensor:
-        folded = self._fold(self.conv(clip))
-        return folded + _to_width(self._fold(clip), folded.shape[1])
-
-    def _fold(self, clip: Tensor) -> Tensor:
-        cells = clip.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, self.frames))
-        return cells.permute(0, 3, 5, 7, 1, 2, 4, 6).flatten(1, 4)
+        folded = to_channels(self.conv(clip), self.frames)
+        return folded + _to_width(to_channels(clip, self.frames), folded.shape[1])
 
 
 class Up(nn.Module):
@@ -84,8 +79,7 @@ class Up(nn.Module):
         self.frames = frames
 
     def forward(self, clip: Tensor) -> Tensor:
-        cells = (self.conv(clip) + _to_width(clip, self.conv.out_channels)).unflatten(1, (self.frames, 2, 2, -1))
-        return cells.permute(0, 4, 5, 1, 6, 2, 7, 3).flatten(6, 7).flatten(4, 5).flatten(2, 3)
+        return to_pixels(self.conv(clip) + _to_width(clip, self.conv.out_channels), self.frames)
 
 
 def _named_sequence(**layers: nn.Module) -> nn.Module:

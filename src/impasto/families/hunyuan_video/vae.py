@@ -12,30 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from impasto.accel.channel_norm import use_channel_norms
+from impasto.models.clip_resampling import averaged, repeated, to_channels, to_pixels
 from impasto.models.loader import Loader
 from impasto.models.vae import Autoencoder
-
-
-def _to_pixels(features: Tensor, frames: int) -> Tensor:
-    """Trades channels for twice the height and the width, and for `frames` times the length."""
-    parts = features.unflatten(1, (frames, 2, 2, -1)).permute(0, 4, 5, 1, 6, 2, 7, 3)
-    return parts.flatten(6, 7).flatten(4, 5).flatten(2, 3)
-
-
-def _to_channels(features: Tensor, frames: int) -> Tensor:
-    """The reverse of `_to_pixels`."""
-    parts = features.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, frames))
-    return parts.permute(0, 3, 5, 7, 1, 2, 4, 6).flatten(1, 4)
-
-
-def _repeated(features: Tensor, channels: int) -> Tensor:
-    """A shortcut to more channels."""
-    return features.repeat_interleave(channels // features.shape[1], dim=1)
-
-
-def _averaged(features: Tensor, channels: int) -> Tensor:
-    """A shortcut to fewer channels."""
-    return features.unflatten(1, (channels, -1)).mean(2)
 
 
 class _Pass:
@@ -46,7 +25,7 @@ class _Pass:
 
     def decode(self, decoder: Any, latents: Tensor, is_first: bool) -> Tensor:
         features = self._convolve(decoder.conv_in, latents)
-        features = self._middle(decoder.mid_block, features + _repeated(latents, features.shape[1]))
+        features = self._middle(decoder.mid_block, features + repeated(latents, features.shape[1]))
         for block in decoder.up_blocks:
             for resnet in block.resnets:
                 features = self._resnet(resnet, features)
@@ -63,7 +42,7 @@ class _Pass:
                 features = self._downsample(downsampler, features, is_first)
         features = self._middle(encoder.mid_block, features)
         moments = self._convolve(encoder.conv_out, F.silu(encoder.norm_out(features)))
-        return moments + _averaged(features, moments.shape[1])
+        return moments + averaged(features, moments.shape[1])
 
     def _convolve(self, layer: Any, features: Tensor) -> Tensor:
         """Before the clip, and around each frame, the edge is repeated."""
@@ -94,19 +73,19 @@ class _Pass:
     def _upsample(self, layer: Any, features: Tensor, is_first: bool) -> Tensor:
         hidden = self._convolve(layer.conv, features)
         if not layer.add_temporal_upsample:
-            return _to_pixels(hidden + _repeated(features, hidden.shape[1]), 1)
+            return to_pixels(hidden + repeated(features, hidden.shape[1]), 1)
         if is_first:  # which stays one frame, and leaves half of its channels unused
-            hidden = _to_pixels(hidden, 1).chunk(2, dim=1)[0]
-            return hidden + _repeated(_to_pixels(features, 1), hidden.shape[1])
-        hidden = _to_pixels(hidden, 2)
-        return hidden + _repeated(_to_pixels(features, 2), hidden.shape[1])
+            hidden = to_pixels(hidden, 1).chunk(2, dim=1)[0]
+            return hidden + repeated(to_pixels(features, 1), hidden.shape[1])
+        hidden = to_pixels(hidden, 2)
+        return hidden + repeated(to_pixels(features, 2), hidden.shape[1])
 
     def _downsample(self, layer: Any, features: Tensor, is_first: bool) -> Tensor:
         frames = 2 if layer.add_temporal_downsample and not is_first else 1
-        hidden = _to_channels(self._convolve(layer.conv, features), frames)
+        hidden = to_channels(self._convolve(layer.conv, features), frames)
         if layer.add_temporal_downsample and is_first:
             hidden = torch.cat([hidden, hidden], dim=1)
-        return hidden + _averaged(_to_channels(features, frames), hidden.shape[1])
+        return hidden + averaged(to_channels(features, frames), hidden.shape[1])
 
 
 class HunyuanVideoVae(Autoencoder):

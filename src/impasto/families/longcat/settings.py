@@ -9,6 +9,8 @@ from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque, sides_f
 from impasto.catalog.settings import Scale, Share
 from impasto.catalog.settings_kinds import CfgSettings
 
+PROMPT_TOKENS = 512  # every prompt is cut or padded to this
+
 
 class LongCatBaseSettings(CfgSettings):
     rounds_size_down = True
@@ -18,7 +20,7 @@ class LongCatBaseSettings(CfgSettings):
     @property
     def text_tokens(self) -> int:
         """The padded prompt, and the picture as Qwen2.5-VL sees it."""
-        return 512 + self.inputs.vision_tokens(side=28)
+        return PROMPT_TOKENS + self.inputs.vision_tokens(side=28)
 
 
 class LongCatSettings(LongCatBaseSettings):

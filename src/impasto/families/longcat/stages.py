@@ -9,7 +9,7 @@ from diffusers.pipelines.longcat_image import pipeline_longcat_image as stock_te
 from torch import Tensor, nn
 
 from impasto.catalog.inputs import Picture
-from impasto.families.longcat.settings import LongCatBaseSettings, LongCatEditSettings, LongCatSettings
+from impasto.families.longcat.settings import PROMPT_TOKENS, LongCatBaseSettings, LongCatEditSettings, LongCatSettings
 from impasto.models.family import Condition, Encoded, Stages
 from impasto.models.joint import Grid, JointDenoiser, JointEncoder, PackedImageDecoder, pack, stock_transformer
 from impasto.models.joint_blocks import JointTransformer
@@ -22,7 +22,6 @@ from impasto.request import Noise
 
 S = TypeVar("S", bound=LongCatBaseSettings)
 
-PROMPT_TOKENS = 512
 _MAX_REWRITTEN_CHARACTERS = 4000  # of a prompt, which bounds the encoder's memory
 
 

@@ -23,7 +23,7 @@ from impasto.families.ltx2.upsampler import Upsampler
 from impasto.models.config_keys import OneOf
 from impasto.models.family import Branch, Condition, Denoised, Denoiser, Encoded, State
 from impasto.models.loader import Loader
-from impasto.models.sampling import Schedule, draw_in_turn, even_sigmas, size_shift
+from impasto.models.sampling import Schedule, continued_from, draw_in_turn, even_sigmas, size_shift
 from impasto.models.vae import latent_channels
 from impasto.request import Noise
 
@@ -228,7 +228,7 @@ class Ltx2Denoiser(Denoiser[LtxSettings]):
         noises = list(map(_joined, videos, sounds))
         if not settings.use_diffusion_decoder:
             return noises, None
-        return noises, replace(noise, state=generator.get_state().numpy().tobytes())
+        return noises, continued_from(noise, generator)
 
     def _start(
         self,

@@ -1,5 +1,6 @@
 """Ovis-Image: FLUX.1's layout, with gated MLPs and a Qwen3 encoder."""
 
+from dataclasses import replace
 from typing import Any
 
 import diffusers
@@ -13,7 +14,7 @@ from impasto.models.joint_blocks import DoubleBlock, JointTransformer, SingleBlo
 from impasto.models.layers import swiglu
 from impasto.models.loader import Loader
 from impasto.models.rope import diagonal, grid, rope_table
-from impasto.models.sampling import Schedule, even_sigmas, size_shift
+from impasto.models.sampling import Schedule
 from impasto.parallel.tensor import TensorSplit, unfuse
 
 
@@ -66,8 +67,7 @@ class OvisDenoiser(JointDenoiser[OvisSettings]):
         self.networks = nn.ModuleList([loader.load_transformer(transformer)])
 
     def schedule(self, settings: OvisSettings, image_tokens: int) -> Schedule:
-        steps = settings.num_inference_steps
-        return Schedule(steps, even_sigmas(steps), size_shift(self.scheduler.config, image_tokens), yields_spacing=True)
+        return replace(super().schedule(settings, image_tokens), yields_spacing=True)
 
     def conditions(self, settings: OvisSettings, encoded: Encoded, grids: list[Grid]) -> list[Condition]:
         image_rope = rope_table(grid(range(1), *map(range, grids[0]), device=self.device), self.rope_widths)

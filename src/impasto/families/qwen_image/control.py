@@ -5,7 +5,7 @@ from typing import Any
 import diffusers
 from torch import Tensor, nn
 
-from impasto.families.qwen_image.stages import QwenDecoder, QwenDenoiser, QwenEncoder, _block
+from impasto.families.qwen_image.stages import QwenDecoder, QwenDenoiser, QwenEncoder, blocks_of
 from impasto.models.control import ControlDenoiser, ControlEncoder, ControlInputs, stock_controlnet
 from impasto.models.family import Encoded, Stages, State
 from impasto.models.joint import pack
@@ -22,7 +22,7 @@ class QwenControlDenoiser(ControlDenoiser, QwenDenoiser[Any]):
         stock = stock_controlnet(loader, diffusers.QwenImageControlNetModel, diffusers.QwenImageTransformer2DModel)
         super().__init__(loader)
         self.control_text = loader.load_text_side(nn.Sequential(stock.txt_norm, stock.txt_in))
-        blocks = [_block(loader, each, last=each is stock.transformer_blocks[-1]) for each in stock.transformer_blocks]
+        blocks = blocks_of(loader, stock)
         self.attach(loader, JointControlNet(loader, stock, stock.img_in, blocks, [], self.networks[0]))
 
     def control_inputs(self, state: State[Any], encoded: Encoded, latents: Tensor) -> ControlInputs:

@@ -32,6 +32,11 @@ def _block(loader: Loader, stock: Any, last: bool) -> DoubleBlock:
     return DoubleBlock(loader, image, text, (stock.img_mod[1], stock.txt_mod[1]))
 
 
+def blocks_of(loader: Loader, stock: Any) -> list[DoubleBlock]:
+    """The blocks of a stock transformer or ControlNet."""
+    return [_block(loader, each, last=each is stock.transformer_blocks[-1]) for each in stock.transformer_blocks]
+
+
 class QwenEncoder(JointEncoder[S]):
     """Qwen2.5-VL, and the VAE's encoder."""
 
@@ -67,7 +72,7 @@ class QwenDenoiser(JointDenoiser[S]):
         timing = stock.time_text_embed
         self.embed_text = loader.load_text_side(nn.Sequential(stock.txt_norm, stock.txt_in))
         self.time_biases = loader.load_whole(timing.addition_t_embedding) if timing.use_additional_t_cond else None
-        blocks = [_block(loader, each, last=each is stock.transformer_blocks[-1]) for each in stock.transformer_blocks]
+        blocks = blocks_of(loader, stock)
         transformer = JointTransformer(loader, stock, timing, stock.img_in, blocks, [], by_time_alone=True)
         self.networks = nn.ModuleList([loader.load_transformer(transformer)])
 

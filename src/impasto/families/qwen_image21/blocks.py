@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from impasto.families.qwen_image21.prefix import PrefixReader, Span
 from impasto.models.family import Branch
-from impasto.models.layers import AttentionInputs, layer_norm, swiglu
+from impasto.models.layers import AttentionInputs, clip_float16, layer_norm, swiglu
 from impasto.models.loader import Loader
 from impasto.models.modulation import Modulation, StepModulation, TimeEmbedding
 from impasto.models.tokens import Tokens
@@ -19,7 +19,6 @@ from impasto.parallel.group import SequenceGroup
 from impasto.parallel.tensor import TensorSplit
 from impasto.tensors import join
 
-_FLOAT16_MAX = 65504
 _ATTENTION_SCALE, _ATTENTION_GATE, _MLP_SCALE, _MLP_GATE = range(4)  # the columns of the modulation's table
 
 
@@ -42,7 +41,7 @@ class Layers(nn.Module):
     def after_attention(self, tokens: Tensor, attended: Tensor, table: Tensor, rows: Tensor) -> Tensor:
         tokens = tokens + table[rows, _ATTENTION_GATE] * self.out(attended)
         tokens = tokens + table[rows, _MLP_GATE] * self.mlp(layer_norm(tokens, self.eps) * table[rows, _MLP_SCALE])
-        return tokens.clip(-_FLOAT16_MAX, _FLOAT16_MAX) if tokens.dtype == torch.float16 else tokens
+        return clip_float16(tokens)
 
 
 class Block(nn.Module):

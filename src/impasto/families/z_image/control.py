@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from impasto.catalog.checkpoint import CONTROLNET
 from impasto.families.z_image.control_settings import BY_MAIN_BLOCKS
-from impasto.families.z_image.stages import PATCH, ZImageDenoiser, ZImageEncoder, _block, _filled
+from impasto.families.z_image.stages import PATCH, ZImageDenoiser, ZImageEncoder, block_of, filled
 from impasto.models.control import ControlDenoiser, ControlEncoder, ControlInputs, Projection, stock_controlnet
 from impasto.models.family import Branch, Encoded, Stages, State
 from impasto.models.joint import ImageDecoder
@@ -31,7 +31,7 @@ class _ControlBlock(nn.Module):
         super().__init__()
         regions = loader.attention.regions
         self.before = Projection(stock.before_proj, regions) if hasattr(stock, "before_proj") else None
-        self.block = _block(stock, loader.split, loader.attention)
+        self.block = block_of(stock, loader.split, loader.attention)
         self.after = Projection(stock.after_proj, regions) if hasattr(stock, "after_proj") else None
 
     def forward(self, control: Tokens, noisy: Tensor, table: Tensor, is_read: bool) -> tuple[Tokens, Tensor | None]:
@@ -81,7 +81,7 @@ class ControlNet(nn.Module):
         refiner_tables = tables[: len(self.refiner)]
         block_tables = tables[len(self.refiner) :]
         noisy = chosen.of(embedded)
-        pictures = [_filled(self.embed_control(each.picture), transformer.filler) for each in chosen.controls]
+        pictures = [filled(self.embed_control(each.picture), transformer.filler) for each in chosen.controls]
         control = noisy.holding(noisy.layout.take(pictures))
         first = (self.blocks, block_tables) if self._design == BY_MAIN_BLOCKS else (self.refiner, refiner_tables)
         control, early = _through(*first, control, noisy, self._refiner_places)

@@ -7,6 +7,8 @@ from pydantic import Field
 from impasto.catalog.settings import Scale
 from impasto.catalog.settings_kinds import CanvasSettings
 
+FILL_TO = 32  # the model fills image and text to a multiple of this with learned tokens, and attends to them
+
 
 class ZImageSettings(CanvasSettings):
     read_by_vllm_omni = frozenset({"cfg_normalize"})  # which is cfg_normalization here
@@ -22,5 +24,5 @@ class ZImageSettings(CanvasSettings):
 
     @property
     def text_tokens(self) -> int:
-        """The caption's tokens, filled to a multiple of 32."""
-        return ceil(min(super().text_tokens, self.max_sequence_length) / 32) * 32
+        """The caption's tokens, filled to a multiple of `FILL_TO`."""
+        return ceil(min(super().text_tokens, self.max_sequence_length) / FILL_TO) * FILL_TO

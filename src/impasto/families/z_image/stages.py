@@ -1,12 +1,13 @@
 """Z-Image: image and text are each refined alone, and then run as one stream."""
 
+from math import ceil
 from typing import Any
 
 import diffusers
 import torch
 from torch import Tensor, nn
 
-from impasto.families.z_image.settings import ZImageSettings
+from impasto.families.z_image.settings import FILL_TO, ZImageSettings
 from impasto.models.encoders import language_model
 from impasto.models.family import Branch, Condition, Denoiser, Encoded, Encoder, Stages, State
 from impasto.models.joint import ImageDecoder
@@ -23,18 +24,17 @@ from impasto.parallel.group import Group, SequenceGroup
 from impasto.parallel.tensor import TensorSplit
 from impasto.request import Noise
 
-FILL_TO = 32  # the model fills image and text to a multiple of this with learned tokens, and attends to them
 PATCH = "2-1"  # the stock model's name for patches of 2 x 2 latents in one frame
 
 
-def _block(stock: Any, split: TensorSplit, attention: Attention | None) -> Block:
+def block_of(stock: Any, split: TensorSplit, attention: Attention | None) -> Block:
     mlp = stock.feed_forward
     norms = [stock.attention_norm1, stock.attention_norm2, stock.ffn_norm1, stock.ffn_norm2]
     layers = Layers(split, stock.attention, [mlp.w1, mlp.w3, mlp.w2], norms)
     return Block(layers, attention)
 
 
-def _filled(tokens: Tensor, filler: Tensor) -> Tensor:
+def filled(tokens: Tensor, filler: Tensor) -> Tensor:
     """The tokens, then the filler up to a multiple of `FILL_TO`."""
     return torch.cat([tokens, filler.expand(-len(tokens) % FILL_TO, -1)])
 
@@ -47,10 +47,10 @@ class CaptionRefiner(nn.Module):
         self.embed = stock.cap_embedder
         self.filler = stock.cap_pad_token
         whole = TensorSplit(Group())
-        self.blocks = nn.ModuleList(_block(block, whole, None) for block in stock.context_refiner)
+        self.blocks = nn.ModuleList(block_of(block, whole, None) for block in stock.context_refiner)
 
     def forward(self, features: Tensor, rope: Tensor) -> Tensor:
-        tokens = Tokens.of([_filled(self.embed(features), self.filler)], [rope], SequenceGroup())
+        tokens = Tokens.of([filled(self.embed(features), self.filler)], [rope], SequenceGroup())
         for block in self.blocks:
             tokens = block(tokens)
         return tokens.values
@@ -63,8 +63,8 @@ class Transformer(nn.Module):
         super().__init__()
         self.embed_image = stock.all_x_embedder[PATCH]
         self.filler = stock.x_pad_token
-        self.refiner = nn.ModuleList(_block(block, loader.split, loader.attention) for block in stock.noise_refiner)
-        self.blocks = nn.ModuleList(_block(block, loader.split, loader.attention) for block in stock.layers)
+        self.refiner = nn.ModuleList(block_of(block, loader.split, loader.attention) for block in stock.noise_refiner)
+        self.blocks = nn.ModuleList(block_of(block, loader.split, loader.attention) for block in stock.layers)
         final = stock.all_final_layer[PATCH]
         self.final_norm = final.norm_final
         self.project = final.linear
@@ -78,7 +78,7 @@ class Transformer(nn.Module):
     def forward(self, branches: list[Branch], group: SequenceGroup) -> list[Tensor]:
         tables = self.modulation.tables([branch.modulation for branch in branches])
         embedded = [
-            _filled(self.adapters.for_row(row, self.embed_image, branch.tokens), self.filler)
+            filled(self.adapters.for_row(row, self.embed_image, branch.tokens), self.filler)
             for row, branch in enumerate(branches)
         ]
         image = Tokens.of(embedded, [branch.condition.image_rope for branch in branches], group)
@@ -159,11 +159,11 @@ class ZImageDenoiser(Denoiser[ZImageSettings]):
         return -from_patches(prediction, state.latents.shape)
 
     def _condition(self, features: Tensor, rows: int, columns: int) -> Condition:
-        length = len(features) + -len(features) % FILL_TO
+        length = ceil(len(features) / FILL_TO) * FILL_TO
         text_rope = self._rope(grid(range(1, length + 1), range(1), range(1), device=self.device))
         # On the first axis the picture follows its caption. Its filling sits at the origin.
         positions = grid(range(length + 1, length + 2), range(rows), range(columns), device=self.device)
-        image_rope = self._rope(_filled(positions, positions.new_zeros(1, 3)))
+        image_rope = self._rope(filled(positions, positions.new_zeros(1, 3)))
         return Condition(self.refine_caption(features, text_rope), image_rope, text_rope)
 
     def _rope(self, positions: Tensor) -> Tensor:
