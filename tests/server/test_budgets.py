@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from impasto.catalog.settings_kinds import ClipSettings
+from impasto.delivery import Context, Delivery
 from impasto.engine.engine import Prepared
 from impasto.errors import OverloadedError, RequestError
 from impasto.families.flux2.settings import Flux2KleinSettings
@@ -24,7 +25,7 @@ from impasto.server.guards.budget import Budget
 from impasto.server.guards.footprint import encoding_bytes, output_bytes
 from impasto.server.guards.workspace import Workspace
 from impasto.server.options import HttpOptions
-from impasto.server.preparation import Forecast, decode
+from impasto.server.preparation import Forecast, Screening, decode
 from tests.support.requests import as_file, sample_picture
 
 
@@ -123,7 +124,8 @@ def test_decoding_ends_with_the_picture_in_hand_when_its_client_leaves():
         uploads = Uploads([as_file(sample_picture(seed)) for seed in range(3)])
         expected = Forecast(Prepared("id", []), working_bytes=100)
         engine = SimpleNamespace(prepare=prepare)
-        request = asyncio.create_task(decode(engine, admission, Request("a cat"), uploads, expected))
+        screening = Screening(Delivery(), Context("tiny"))
+        request = asyncio.create_task(decode(engine, admission, Request("a cat"), uploads, expected, screening))
         await asyncio.to_thread(has_begun.wait)
         request.cancel()
         await asyncio.wait([request])

@@ -47,9 +47,6 @@ class Screening:
         return Screened(prepared, self.delivery.origin(engine, request, prepared, self.context))
 
 
-UNSCREENED = Screening(Delivery(), Context(""))
-
-
 async def forecast(
     engine: Engine, admission: AdmissionControl, request: Request, uploads: Uploads, request_id: str | None = None
 ) -> Forecast:
@@ -85,7 +82,7 @@ async def decode(
     request: Request,
     uploads: Uploads,
     expected: Forecast,
-    screening: Screening = UNSCREENED,
+    screening: Screening,
 ) -> Screened:
     """The request's jobs, with its files decoded and scaled once there is room for that."""
     request_id = expected.outlined.id

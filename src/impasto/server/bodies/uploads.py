@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import binascii
 import io
 import ssl
 from collections.abc import Callable, Collection, Iterator
@@ -176,9 +175,16 @@ async def take_uploads(
     if places_keyframes:
         _place_keyframes(files["image"], fields)
     params = {(kind, index): name for kind, own in files.items() for index, (name, _) in enumerate(own)}
-    pictures, masks, voices, controls, videos, mask_videos = ([data for _, data in own] for own in files.values())
+    contents = {kind: [data for _, data in own] for kind, own in files.items()}
     return Uploads(
-        pictures, _only(masks), voices, params, _only(controls), _only(videos), videos[1:], _only(mask_videos)
+        pictures=contents["image"],
+        mask=_only(contents["mask"]),
+        voices=contents["audio"],
+        params=params,
+        control=_only(contents["control"]),
+        video=_only(contents["video"]),
+        later_videos=contents["video"][1:],
+        mask_video=_only(contents["mask_video"]),
     )
 
 
@@ -218,7 +224,7 @@ def _pop_sources(fields: dict[str, Any], names: tuple[str, ...]) -> list[tuple[s
 
 
 async def _bytes_of(
-    name: str, source: Any, allowed_hosts: Collection[str], reserve: Reserve, folder: Path | None = None
+    name: str, source: Any, allowed_hosts: Collection[str], reserve: Reserve, folder: Path | None
 ) -> bytes:
     while isinstance(source, dict):
         if source.get("file_id"):
@@ -249,7 +255,7 @@ async def _from_base64(name: str, text: str) -> bytes:
             await asyncio.sleep(0)
     except RequestError:
         raise
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise _refusal(name, "is neither a data URL, base64 nor an http URL") from None
     return data.getvalue()
 

@@ -31,17 +31,16 @@ def chat_answer(
         "created": int(time.time()),
         "model": model,
     }
-    headers = {"X-Request-Id": request_id}
     if not as_stream:
         completion = head | _choices("stop", message=message) | totals
-        return Response(to_json(completion), headers=headers, media_type="application/json")
+        return Response(to_json(completion), media_type="application/json")
     if form == "parts":
         first = head | _choices("stop", delta=message) | totals
         rest = _DONE
     else:  # as OpenAI ends a stream; LiteLLM drops the pictures of a chunk that has a finish_reason
         first = head | _choices(None, delta=message)
         rest = to_json(head | _choices("stop", delta={}) | totals, before=b"\n\ndata: ", after=_DONE)
-    return Response(to_json(first, before=b"data: ", after=rest), headers=headers, media_type=EVENT_STREAM)
+    return Response(to_json(first, before=b"data: ", after=rest), media_type=EVENT_STREAM)
 
 
 def _choices(finish_reason: str | None, **message: dict[str, Any]) -> dict[str, Any]:

@@ -36,7 +36,6 @@ class ImageEvents:
         self._body = body
         self._http = http
         self._service = service
-        self._request_id = accepted.prepared.id
         self._origin = accepted.origin
         self._usage = Usage.of(accepted.prepared.jobs[0].settings, service.engine.model.token_side)
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
@@ -57,7 +56,7 @@ class ImageEvents:
         self._made.add_done_callback(lambda _: self._updates.put_nowait(None))
 
     def response(self) -> StreamingResponse:
-        headers = {"X-Request-Id": self._request_id, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(self._events(), headers=headers, media_type=EVENT_STREAM)
 
     async def _events(self) -> AsyncIterator[bytes]:

@@ -82,11 +82,9 @@ async def _answer(
     if body.response_format == "file":
         response = await service.admission.compute(0, partial(_attachment, files, body.kind))
         response.headers["X-Seed"] = str(result.outputs[0].seed)
-    else:
-        urls = await service.publisher.publish(files, body.kind, http) if body.response_format == "url" else None
-        response = await service.admission.compute(0, partial(_listing, files, urls, body.kind, result, usage))
-    response.headers["X-Request-Id"] = accepted.prepared.id
-    return response
+        return response
+    urls = await service.publisher.publish(files, body.kind, http) if body.response_format == "url" else None
+    return await service.admission.compute(0, partial(_listing, files, urls, body.kind, result, usage))
 
 
 def _listing(files: list[bytes], urls: list[str] | None, kind: ImageFormat, result: Result, usage: Usage) -> Response:

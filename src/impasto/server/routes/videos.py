@@ -23,10 +23,10 @@ from impasto.server.customers.customer import customer_of
 from impasto.server.directory import Directory, Models
 from impasto.server.downloads import Download
 from impasto.server.guards.footprint import clip_encoding_bytes
-from impasto.server.job_store import Record
 from impasto.server.sampling import build_request
 from impasto.server.service import Service
-from impasto.server.video_jobs import ID_PREFIX
+from impasto.server.stored_jobs.job import Record
+from impasto.server.stored_jobs.records import ID_PREFIX
 
 router = APIRouter(prefix="/v1/videos")
 
@@ -48,7 +48,6 @@ async def generate_video(http: HttpRequest, models: Models) -> Response:
     result, origin = await service.submit(accepted, http)
     output = result.outputs[0]
     headers = {
-        "X-Request-Id": accepted.prepared.id,
         "X-Model": quote(service.names[0]),
         "X-Seed": str(output.seed),
         "X-Inference-Time-S": f"{time.perf_counter() - started:.3f}",
