@@ -142,11 +142,8 @@ def build_request(prompt: Any, options: Mapping[str, Any], kind: type[Settings] 
             f"a prompt must be a string, or a dict with a string under 'prompt' (got {prompt!r:.60})", param="prompt"
         )
     for name, value in parts.items():
-        if (
-            name not in OmniTextPrompt.__annotations__
-            and value is not None
-            and not (isinstance(value, dict) and not value)
-        ):
+        is_empty = value is None or (isinstance(value, dict) and not value)
+        if name not in OmniTextPrompt.__annotations__ and not is_empty:
             raise RequestError(
                 f"{name!r} in a prompt is not supported{nearest(str(name), OmniTextPrompt.__annotations__)}",
                 param=str(name),
@@ -165,16 +162,18 @@ def build_request(prompt: Any, options: Mapping[str, Any], kind: type[Settings] 
     control = _take_one("control_image", media, settings)
     videos = [read_video(each, "video", "video") for each in _videos(_take_one("video", media, settings))]
     mask_video = _take_mask_video(media, settings)
-    inputs = (*_pictures(media, settings, kind), voices)
+    pictures, mask = _pictures(media, settings, kind)
     return Request(
-        parts["prompt"],
-        settings,
-        count,
-        seed,
-        device and str(device),
-        noise,
-        decode,
-        *inputs,
+        prompt=parts["prompt"],
+        settings=settings,
+        count=count,
+        seed=seed,
+        generator_device=device and str(device),
+        noise=noise,
+        decode=decode,
+        pictures=pictures,
+        mask=mask,
+        voices=voices,
         control=None if control is None else read_picture(control, "control_image", "control_image"),
         video=videos[0] if videos else None,
         later_videos=videos[1:],
@@ -203,8 +202,10 @@ def _take_mask_video(media: dict[str, Any], settings: dict[str, Any]) -> InputVi
 
 def _videos(given: Any) -> list[Any]:
     """One video or several. A list of pictures is the frames of one."""
+    if given is None:
+        return []
     is_several = isinstance(given, list | tuple) and len(given) > 0 and all(map(is_whole_video, given))
-    return list(given) if is_several else [given] if given is not None else []
+    return list(given) if is_several else [given]
 
 
 def _lora(given: Any, scale: Any) -> list[dict[str, Any]] | None:

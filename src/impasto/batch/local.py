@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from impasto.batch.maker import Made, StoppedError
+from impasto.batch.maker import PNG_QUALITY, Made, StoppedError
 from impasto.batch.recipes import checksum_of, weights_checksum
 from impasto.batch.rows import Row
 from impasto.catalog.lora import Lora
@@ -98,8 +98,8 @@ class LocalMaker:
             if output.fps:
                 files.append((self._delivery.clip(output, origin), output.seed))
             else:
-                stills = (self._delivery.still(pixels, origin, output.seed, "png", 33) for pixels in output.stills)
-                files += [(file, output.seed) for file in stills]
+                for pixels in output.stills:
+                    files.append((self._delivery.still(pixels, origin, output.seed, "png", PNG_QUALITY), output.seed))
         return files
 
     def _settings(self, row: Row) -> dict[str, Any]:

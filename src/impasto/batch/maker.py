@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from impasto.batch.rows import Row
 from impasto.errors import ImpastoError
 
+PNG_QUALITY = 33  # as `output_compression`: zlib's default level, since these files are kept
+
 
 class StoppedError(ImpastoError):
     """No further row could succeed, so the run ends. What is missing stays so, for the next."""

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import httpx
 
-from impasto.batch.maker import Made, StoppedError
+from impasto.batch.maker import PNG_QUALITY, Made, StoppedError
 from impasto.batch.rows import Row
 from impasto.errors import ConfigError, GenerationError, RequestError, one_line, printable
 from impasto.media.pictures import file_bytes
@@ -56,8 +56,8 @@ class RemoteMaker:
             self.concurrency = concurrency or await self._replicas() * (_OPEN_CLIPS if makes_video else _OPEN_PICTURES)
 
     def check(self, row: Row) -> Any:
-        for name in row.settings.keys() & _DROPPED_BY_SERVERS:
-            raise RequestError(f"{name!r} is not a supported setting")
+        if dropped := row.settings.keys() & _DROPPED_BY_SERVERS:
+            raise RequestError(f"{min(dropped)!r} is not a supported setting")
         return self._identity
 
     @asynccontextmanager
@@ -84,7 +84,7 @@ class RemoteMaker:
         return made
 
     async def _pictures(self, row: Row) -> Made:
-        response = await self._generate(_PICTURES, row, seed=row.seed, n=row.count, output_compression=33)
+        response = await self._generate(_PICTURES, row, seed=row.seed, n=row.count, output_compression=PNG_QUALITY)
         try:
             files = [(base64.b64decode(item["b64_json"]), int(item["seed"])) for item in response.json()["data"]]
         except (ValueError, LookupError, TypeError):

@@ -27,6 +27,7 @@ from impasto.server.request_tracing import note_error
 CLIENT_GONE = 499  # nginx's code; no client sees it
 RETRY_LATER = {"Retry-After": "5"}
 MODERATION_BLOCKED = "moderation_blocked"  # OpenAI's code for a picture that its safety system withheld
+INTERNAL_ERROR = "an internal error; the server's log has the details"
 _MAX_PARAM_LENGTH = 80  # an unknown field's name is the client's own text
 
 
@@ -35,14 +36,14 @@ def error_response(
 ) -> JSONResponse:
     """An error's answer, whose reason also goes to the request's log line. `other` replaces its type or its code."""
     kind = "Client Closed Request" if status == CLIENT_GONE else HTTPStatus(status).phrase
-    message = _printable(message)
-    param = _printable(param)[:_MAX_PARAM_LENGTH] if param else None
+    message = _encodable(message)
+    param = _encodable(param)[:_MAX_PARAM_LENGTH] if param else None
     note_error(message, param)
     error = {"message": message, "type": kind, "param": param, "code": status}
     return JSONResponse({"error": error | other}, status, headers)
 
 
-def _printable(text: str) -> str:
+def _encodable(text: str) -> str:
     """Text that can be sent. What a client wrote may not be valid Unicode."""
     return text.encode(errors="replace").decode()
 
@@ -73,7 +74,7 @@ def response_for(error: BaseException) -> JSONResponse:
             return error_response(error.status_code, error.detail, dict(error.headers or {}))
         case ClientDisconnect():
             return error_response(CLIENT_GONE, "the client disconnected")
-    return error_response(500, "an internal error; the server's log has the details")
+    return error_response(500, INTERNAL_ERROR)
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -139,6 +139,7 @@ class JobStore:
         return jobs
 
     def unfinished(self) -> list[tuple[Record, dict[str, Any]]]:
+        """The record and the request of each job that `load` gives."""
         return [(job.record, job.request) for job in self.load()]
 
     def uploads(self, job_id: str) -> Uploads | None:

@@ -20,6 +20,7 @@ from impasto.errors import ImpastoError, StorageError, UnavailableError, one_lin
 from impasto.messages import Job
 from impasto.request import Request, Result
 from impasto.server.bodies.uploads import Uploads
+from impasto.server.errors import INTERNAL_ERROR
 from impasto.server.fleet.deployment import Deployment
 from impasto.server.guards.admission import AdmissionControl, Reservation
 from impasto.server.guards.footprint import clip_encoding_bytes
@@ -105,7 +106,7 @@ class VideoJobs:
                 upkeep.create_task(self._deliveries.run())
         except Exception:
             logger.exception("The upkeep of the video jobs has failed")
-            self.breakdown = "an internal error; the server's log has the details"
+            self.breakdown = INTERNAL_ERROR
         finally:
             if not self._thread.trouble():  # the process may exit next, so what is queued for the store goes first
                 wait([self._thread.submit(lambda: None)], HANG_SECONDS)

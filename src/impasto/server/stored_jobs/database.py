@@ -27,6 +27,7 @@ _SMALL_BYTES = 16 * 2**20  # a routine check reads all of a database up to this 
 _DAMAGE_CODES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _ROWS_PER_CHECK = 1000
 _REPLACED = "the job database has been replaced"
+_UNREADABLE_JOB = "the job database is damaged: a job in it cannot be read"
 # SQLite's locks belong to the process, and closing any descriptor of the file drops them all. So the users of one
 # file in this process take turns.
 _TURNS: "WeakValueDictionary[Path, threading.RLock]" = WeakValueDictionary()
@@ -203,7 +204,7 @@ def _check_rows(database: sqlite3.Connection, after: int = 0, most: int = -1) ->
     for values in rows:
         row = dict(zip(columns, values, strict=True))
         if not is_sound(row):
-            raise DamageError("the job database is damaged: a job in it cannot be read")
+            raise DamageError(_UNREADABLE_JOB)
         after = row["position"]
         seen += 1
     return after if seen == most else 0
@@ -229,11 +230,11 @@ def _transaction(path: Path, kind: str, create: bool = False) -> Iterator[sqlite
             yield database
             database.execute("COMMIT")
     except (json.JSONDecodeError, UnicodeDecodeError):
-        raise DamageError("the job database is damaged: a job in it cannot be read") from None
+        raise DamageError(_UNREADABLE_JOB) from None
     except sqlite3.DatabaseError as error:
         code = getattr(error, "sqlite_errorcode", None)
         if code is None:  # Python's own error, which quotes the text that it could not decode
-            raise DamageError("the job database is damaged: a job in it cannot be read") from None
+            raise DamageError(_UNREADABLE_JOB) from None
         if code & 0xFF in _DAMAGE_CODES:
             raise DamageError(f"the job database is damaged: {error}") from None
         raise StorageError(f"the job database failed: {error}") from None

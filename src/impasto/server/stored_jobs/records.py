@@ -8,11 +8,12 @@ from impasto.engine.stopwatch import WAITING_PHASES
 from impasto.errors import ContentFilteredError, RequestError, RequestTimeoutError, StorageError
 from impasto.messages import Job
 from impasto.request import Result
+from impasto.server.errors import MODERATION_BLOCKED
 from impasto.server.stored_jobs.job import Record
 
 ID_PREFIX = "video_gen_"
 _CODES: dict[type[Exception], str] = {  # a class stands before its base
-    ContentFilteredError: "moderation_blocked",
+    ContentFilteredError: MODERATION_BLOCKED,
     RequestError: "invalid_request",
     RequestTimeoutError: "timeout",
     StorageError: "storage_failed",
