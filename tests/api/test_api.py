@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from impasto import (
     current_omni_platform,
     extract_images_from_outputs,
 )
+from impasto.errors import RequestError
 from impasto.request import Request
 from tests.support.server import wait_until
 from tests.support.stock import assert_same_picture, decode_picture
@@ -158,6 +160,24 @@ def test_async_requests_share_the_engine_and_can_be_aborted(checkpoint, stock):
             assert output.request_id == "same id"
             assert_same_picture(output.images[0], stock("z-image").pixels("a cat", seed, **SMALL))
         wait_until(lambda: not omni._engine.open_requests)
+        for name in ("image", "pil_image", "reference_image", "control_image", "mask_image"):
+            assert thread_that_reads(omni, name) is not threading.current_thread(), name
+
+
+def thread_that_reads(omni, name):
+    threads = []
+
+    class MissingFile:
+        def __fspath__(self):
+            threads.append(threading.current_thread())
+            return "missing.png"
+
+    async def ask():
+        await anext(omni.generate("a cat", **{name: MissingFile()}))
+
+    with pytest.raises(RequestError):
+        asyncio.run(ask())
+    return threads[0]
 
 
 @pytest.mark.slow

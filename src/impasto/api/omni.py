@@ -9,7 +9,14 @@ from functools import partial
 from typing import Any, Self
 
 from impasto.api.outputs import OmniRequestOutput, build_output
-from impasto.api.params import LoRARequest, OmniDiffusionSamplingParams, build_request, gather_options, lora_fields
+from impasto.api.params import (
+    SLOW_TO_READ,
+    LoRARequest,
+    OmniDiffusionSamplingParams,
+    build_request,
+    gather_options,
+    lora_fields,
+)
 from impasto.api.progress import StepBar
 from impasto.catalog.lora_choices import lora_choice
 from impasto.engine.engine import Engine, Prepared
@@ -189,8 +196,7 @@ class AsyncOmni(_Face):
         if isinstance(sampling_params, str):  # older scripts put the id second
             request_id, sampling_params = sampling_params, request_id or None
         options = gather_options(sampling_params or sampling_params_list, settings | {"priority": priority or None})
-        slow_to_read = {"image", "last_image", "reference_images", "video", "lora", "lora_request"}
-        if isinstance(prompt, str) and not options.keys() & slow_to_read:
+        if isinstance(prompt, str) and options.keys().isdisjoint(SLOW_TO_READ):
             ticket = self._submit(self._request(prompt, options))
         else:  # decoding and scaling pictures, or finding adapters, would hold up the caller's event loop
             ticket = self._submit(await asyncio.to_thread(lambda: self._engine.prepare(self._request(prompt, options))))

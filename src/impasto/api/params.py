@@ -18,6 +18,11 @@ from impasto.media.sounds import read_voice
 from impasto.request import InputVideo, Noise, Request, keyframe_settings, merge_settings
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+# The options for which `build_request` or the engine reads files or scales pictures.
+SLOW_TO_READ = (
+    *("image", "pil_image", "last_image", "reference_image", "reference_images", "control_image"),
+    *("mask", "mask_image", "video", "mask_video", "lora", "lora_request"),
+)
 _MEDIA = ("image", "audio", "video", "mask_image", "control_image")
 
 
