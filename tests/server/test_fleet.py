@@ -1,5 +1,6 @@
 """Several models behind one port, on real servers."""
 
+import asyncio
 import base64
 import os
 import re
@@ -10,14 +11,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import httpx
 import openai
 import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from impasto.batch.remote import RemoteMaker
 from impasto.config.build import build_config
+from impasto.delivery import Delivery
 from impasto.errors import ConfigError
+from impasto.server.app import build_app
+from impasto.server.fleet.fleet import Fleet, FleetOptions
 from impasto.server.fleet.models_file import ModelEntry, read_models
+from impasto.server.options import HttpOptions
+from impasto.server.publisher import Publisher
+from impasto.server.site import Site
 from tests.server.test_video_jobs import CLIP, FAMILY, content, create, finished, listed
 from tests.support.recipes import blocks, run_against, served_by
 from tests.support.server import Server, impasto, is_gone, read_answer, wait_until
@@ -146,6 +155,32 @@ def test_a_request_chooses_its_model_which_wakes_for_it(shared, stock):
     assert {"/v1/videos", "/v1/images/edits", "/admin/models"} <= shared.http.get("/openapi.json").json()[
         "paths"
     ].keys()
+
+
+def test_health_names_the_model_of_each_replica(shared):
+    assert [(each["model"], each["index"]) for each in shared.readiness()["replicas"]] == [("qwen", 0), ("wan", 0)]
+
+
+@pytest.mark.parametrize(("name", "suffix", "concurrency"), [("qwen", ".png", 16), ("wan", ".mp4", 2)])
+def test_a_batch_learns_its_model_with_no_refused_request(shared, name, suffix, concurrency):
+    refusals = shared.log.count("was refused")
+    maker = RemoteMaker(shared.url, name, "sk-ops", 0, print)
+    asyncio.run(maker.connect())
+    assert (maker.suffix, maker.concurrency) == (suffix, concurrency)
+    assert shared.log.count("was refused") == refusals
+
+
+def test_the_card_of_a_model_that_is_loading_is_waited_for(tmp_path):
+    site = Site("here", HttpOptions(), frozenset(), tmp_path, 60, Publisher(), Delivery(), has_customers=False)
+    fleet = Fleet(FleetOptions([ModelEntry.read("a", "demo")], configure, turn_seconds=0), site)
+
+    app = build_app(fleet)
+
+    async def status_of(name):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as http:
+            return (await http.get(f"/v1/models/{name}")).status_code
+
+    assert [asyncio.run(status_of(name)) for name in ("a", "b")] == [503, 404]
 
 
 def test_a_wrong_model_is_refused_by_name(shared):

@@ -48,17 +48,16 @@ class RemoteMaker:
     async def connect(self, concurrency: int | None = None) -> None:
         """Learns what the server serves. It must be called first."""
         async with self.running():
-            self._identity = await self._served_model()
-            # No route says what a model makes. Only one that makes video asks here for the missing prompt.
-            refusal = _error_of(await self._send("POST", _CLIPS, json={"model": self._model}))
-            makes_video = refusal.get("param") == "prompt"
+            card = await self._model_card()
+            self._root = card.get("root")  # what the server has loaded under that name
+            makes_video = await self._makes_video(card)
             self.suffix = ".mp4" if makes_video else ".png"
             self.concurrency = concurrency or await self._replicas() * (_OPEN_CLIPS if makes_video else _OPEN_PICTURES)
 
     def check(self, row: Row) -> Any:
         if dropped := row.settings.keys() & _DROPPED_BY_SERVERS:
             raise RequestError(f"{min(dropped)!r} is not a supported setting")
-        return self._identity
+        return [self._model, self._root]
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -79,7 +78,7 @@ class RemoteMaker:
         else:  # the route gives one clip at a time
             clips = [await self._clip(row, row.seed + index) for index in range(row.count or 1)]
             made = Made([file for clip in clips for file in clip.files], clips[0].warning)
-        if (was_away or self._outages != outages) and await self._served_model() != self._identity:
+        if (was_away or self._outages != outages) and (await self._model_card()).get("root") != self._root:
             raise StoppedError(f"the server has come back with another model as {self._model!r}")
         return made
 
@@ -110,18 +109,29 @@ class RemoteMaker:
             raise StoppedError(_described(response))
         raise GenerationError(_described(response))
 
-    async def _served_model(self) -> list[Any]:
-        """The model's name, and what the server loaded under it."""
+    async def _model_card(self) -> dict[str, Any]:
         response = await self._send("GET", f"/v1/models/{quote(self._model)}")
         if response.status_code != 200:
             raise StoppedError(f"{_described(response)}; MODEL must be a name that the server lists at /v1/models")
-        with suppress(ValueError, AttributeError):
-            return [self._model, response.json().get("root")]
+        with suppress(ValueError):
+            if isinstance(card := response.json(), dict):
+                return card
         raise StoppedError(f"the server does not answer as Impasto does: {response.content[:100]!r}")
 
+    async def _makes_video(self, card: dict[str, Any]) -> bool:
+        if "output_modalities" in card:
+            return card["output_modalities"] == ["video"]
+        # An older server does not say. There, only a model that makes video asks for the missing prompt.
+        refusal = _error_of(await self._send("POST", _CLIPS, json={"model": self._model}))
+        return refusal.get("param") == "prompt"
+
     async def _replicas(self) -> int:
-        with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):  # a proxy may keep this route to itself
-            return max(1, len((await self._client.get("/health/ready")).json()["replicas"]))
+        """Of the model, where the server says whose they are; or else all."""
+        # A proxy may keep this route to itself.
+        with suppress(httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError):
+            replicas = (await self._client.get("/health/ready")).json()["replicas"]
+            own = [each for each in replicas if each.get("model") == self._model]
+            return max(1, len(own or replicas))
         return 1
 
     async def _send(self, method: str, route: str, **options: Any) -> httpx.Response:

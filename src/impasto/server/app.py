@@ -98,6 +98,7 @@ def build_app(
     def model_card(name: str, service: Service, http: Request) -> dict[str, Any]:
         root = service.engine.config.model if customer_of(http.scope).is_admin else service.names[0]  # may be a path
         known = {"object": "model", "created": created, "owned_by": "impasto", "root": root}
+        known["output_modalities"] = ["video" if service.engine.makes_video else "image"]
         return {"id": name, **known, "parent": None, "max_model_len": None, "permission": []}
 
     @app.get("/v1/models")
@@ -109,8 +110,9 @@ def build_app(
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str, http: Request) -> dict[str, Any]:
-        named = [service for service in models.services if name in service.names]
-        if not (found := named or [service for service in models.services if service.answers_to(name)]):
+        if isinstance(models, Fleet) and (slot := models.find(name)):
+            return model_card(name, slot.current(), http)  # 503 while it loads
+        if not (found := [service for service in models.services if service.answers_to(name)]):
             raise HTTPException(404, f"the model {name!r:.80} is not served here")
         return model_card(name, found[0], http)
 

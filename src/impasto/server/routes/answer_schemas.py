@@ -45,7 +45,14 @@ _MESSAGE = _object(role="string", content=_list(_PART) | {"type": ["array", "str
 _MESSAGE["properties"]["images"] = _list(_PART)  # only with chat_format=images
 _CHOICE = _object(index="integer", finish_reason="string", message=_MESSAGE)
 _COMPLETION = _object(id="string", model="string", choices=_list(_CHOICE), usage="object")
-_MODEL = _object(id="string", object="string", created="integer", owned_by="string", root="string")
+_MODEL = _object(
+    id="string",
+    object="string",
+    created="integer",
+    owned_by="string",
+    root="string",
+    output_modalities=_list({"enum": ["image", "video"]}),
+)
 _LORA = _object(id="string", object="string", source="string", loaded="boolean", pinned="boolean", scale="number null")
 _JOB = _object(
     **dict.fromkeys(("id", "object", "model", "prompt", "size", "seconds"), "string"),

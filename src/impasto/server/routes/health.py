@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 
 from impasto.server.directory import Directory, Models
 from impasto.server.errors import RETRY_LATER
+from impasto.server.fleet.fleet import Fleet
 
 router = APIRouter()
 
@@ -45,13 +46,15 @@ def _verdict(good: str, bad: str, trouble: str | None, **details: Any) -> JSONRe
 
 
 def _load(models: Directory) -> dict[str, Any]:
-    statuses = [service.status() for service in models.services]
-    return {
-        "waiting": sum(status["waiting"] for status in statuses),
-        "running": sum(status["running"] for status in statuses),
-        "replicas": [_public(each) for status in statuses for each in status["replicas"]],
-        "pool_workers": [_public(each) for status in statuses for each in status["pool_workers"]],
-    }
+    load: dict[str, Any] = {"waiting": 0, "running": 0, "replicas": [], "pool_workers": []}
+    for service in models.services:
+        status = service.status()
+        model = {"model": service.names[0]} if isinstance(models, Fleet) else {}  # a lone model's name is often a path
+        load["waiting"] += status["waiting"]
+        load["running"] += status["running"]
+        load["replicas"] += [model | _public(each) for each in status["replicas"]]
+        load["pool_workers"] += [model | _public(each) for each in status["pool_workers"]]
+    return load
 
 
 def _public(group: Mapping[str, Any]) -> dict[str, Any]:
