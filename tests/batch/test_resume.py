@@ -54,7 +54,9 @@ class Speller:
             raise GenerationError("it failed\x1b[2J")
         self.made.append(row.id)
         seeds = [row.seed + index for index in range(row.count or 1) for _ in range(row.settings.get("layers", 1))]
-        return Made([(f"{self.model} {row.prompt} {seed}".encode(), seed) for seed in seeds])
+        return Made(
+            [(f"{self.model} {row.prompt} {seed}".encode(), seed) for seed in seeds], row.settings.get("warning", "")
+        )
 
 
 def run(out, *rows, model="one", overwrite=False, name="rows.jsonl"):
@@ -237,3 +239,14 @@ def test_weights_differ_by_a_change_that_spares_their_end(tmp_path):
     before = weights_checksum(path)
     path.write_bytes(b"\1" * 2**18 + bytes(2**23 - 2**18))
     assert weights_checksum(path) != before
+
+
+def test_a_warning_is_said_once_and_the_manifest_has_it_for_each_row(out, capsys):
+    warnings = ["too wide", "too wide", "too long", "too wide"]
+    run(out, *(row(index, warning=warning) for index, warning in enumerate(warnings)))
+    assert capsys.readouterr().err.splitlines() == [
+        "rows.jsonl, line 1: warning: too wide",
+        "rows.jsonl, line 3: warning: too long",
+        "Further rows with one of these warnings, which the manifest names: 2",
+    ]
+    assert [item["message"] for item in manifest_of(out)] == warnings

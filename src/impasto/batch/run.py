@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Run:
         self._report = report
         self._made = 0
         self._kept = 0
+        self._warnings: Counter[str] = Counter()  # of rows, by their warning
 
     def plan(self, records: Iterable[Record]) -> None:
         """Reads all rows before any is made, so that every mistake shows at once and every id is known."""
@@ -70,6 +72,8 @@ class Run:
                     asyncio.run(self._make_all(min(missing, self._maker.concurrency)))
             finally:
                 write_manifests(self._folder)
+        if repeats := self._warnings.total() - len(self._warnings):
+            self._report.say(f"Further rows with one of these warnings, which the manifest names: {repeats}")
         if others := self._journal.count_others():
             self._report.say(f"Ids whose files from an earlier run are left alone, and not in the manifest: {others}")
 
@@ -166,7 +170,7 @@ class Run:
                 self._journal.settle(row.line, "done", made.warning)
                 self._made += 1
                 if made.warning:
-                    self._say(row.line, f"warning: {made.warning}")
+                    self._warn(row.line, made.warning)
                 del made  # or it would stay while the next row is made
             self._report.advance()
 
@@ -179,6 +183,12 @@ class Run:
         except ImpastoError as error:
             self._journal.settle(row.line, "failed", printable(str(error)))
             self._say(row.line, str(error))
+
+    def _warn(self, line: int, warning: str) -> None:
+        """Says each warning once, since a flag may bring the same to every row."""
+        self._warnings[warning] += 1
+        if self._warnings[warning] == 1:
+            self._say(line, f"warning: {warning}")
 
     def _say(self, line: int, message: str) -> None:
         self._report.say(f"{self._source.name}, line {line}: {message}")
