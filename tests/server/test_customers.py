@@ -1,17 +1,29 @@
 """Named keys, on a real server."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import httpx
 import openai
 import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from impasto.errors import ConfigError
+from impasto.config.build import build_config
+from impasto.engine.engine import Engine
+from impasto.errors import ConfigError, GenerationError, StorageError, UnavailableError
+from impasto.server.app import build_app
 from impasto.server.customers.customer import Customer
 from impasto.server.customers.keys_file import KeysFile, read_keys
-from tests.server.test_video_jobs import CLIP, create, finished, serve
+from impasto.server.errors import without_paths
+from impasto.server.events import error_event
+from impasto.server.guards.admission import AdmissionControl
+from impasto.server.job_store import JobStore
+from impasto.server.service import Service
+from impasto.server.video_jobs import VideoJobs
+from tests.server.test_video_jobs import CLIP, FAMILY, create, finished, serve
 from tests.support.recipes import blocks, run_against, served_by
 from tests.support.server import Server, read_answer, wait_until
 
@@ -135,6 +147,65 @@ def test_a_job_is_its_customers_alone(wan):
     with pytest.raises(openai.NotFoundError):
         client_of(wan, "zed").videos.delete(jobs["acme"].id)
     assert client_of(wan, "acme").videos.delete(jobs["acme"].id).deleted
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("no start: cannot read '/srv/my models/a': gone", "no start: cannot read "),
+        ("it failed twice: OSError: no file in models/a", "it failed twice: OSError: no file in "),
+        ("the job database failed: disk I/O error", None),
+        ("it could not be stored: Input/output error", None),
+    ],
+)
+def test_a_failure_is_cut_where_it_names_a_path(message, shown):
+    assert without_paths(message) == (f"{shown}... (the server's log has the details)" if shown else message)
+
+
+def test_only_an_admin_is_told_a_path_on_the_server(checkpoint, keys, tmp_path, monkeypatch, caplog):
+    cause = "cannot read '/srv/hush/a'"
+
+    def fail(*arguments, **options):
+        raise failure
+
+    async def scenario(app, jobs):
+        nonlocal failure
+        upkeep = asyncio.create_task(jobs.maintain())
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as http:
+
+            async def ask(method, path, name, status):
+                body = dict(CLIP, prompt="a cat") if method == "POST" else None
+                answer = await http.request(method, path, json=body, headers=bearer(name))
+                assert answer.status_code == status, answer.text
+                return answer
+
+            job = "/v1/videos/" + (await ask("POST", "/v1/videos", "acme", 200)).json()["id"]
+            while (await ask("GET", job, "acme", 200)).json()["status"] != "failed":
+                await asyncio.sleep(0.01)
+            for name, is_told in (("acme", False), ("operator", True)):
+                reads = (job, 200), ("/v1/videos", 200), (f"{job}/content", 422)
+                answers = [await ask("GET", path, name, status) for path, status in reads]
+                for kind, status in ((GenerationError, 500), (UnavailableError, 503), (StorageError, 507)):
+                    failure = kind(cause)
+                    answers.append(await ask("POST", "/v1/videos/sync", name, status))
+                assert {("cannot read" in each.text, "hush" in each.text) for each in answers} == {(True, is_told)}
+            monkeypatch.setattr(engine, "check_room", fail)  # which refuses a request before its body is read
+            assert "hush" not in (await ask("POST", "/v1/videos", "acme", 507)).text
+            monkeypatch.setattr(engine, "trouble", lambda: cause)
+            assert (await ask("GET", "/health", "nobody", 503)).json()["reason"] == without_paths(cause)
+        upkeep.cancel()
+
+    failure = GenerationError(cause)
+    monkeypatch.setattr("impasto.engine.driver.Driver.run", lambda driver, shut: driver.started.set_result(None))
+    with closing(Engine(build_config(model=checkpoint(FAMILY)))) as engine, caplog.at_level("INFO", "impasto"):
+        engine.started.result()  # with no worker, since every request fails as it is submitted
+        monkeypatch.setattr(engine, "submit", fail)
+        admission = AdmissionControl(engine)
+        jobs = VideoJobs(engine, admission, JobStore(tmp_path, "wan", "here"), "wan", 60)
+        service = Service(engine, admission, ["wan"], frozenset(), jobs)
+        asyncio.run(scenario(build_app(service, ["sk-operator"], keys_file=KeysFile(keys)), jobs))
+    assert f"of 'acme' to '/v1/videos/sync' was refused with 503: {cause}" in caplog.text
+    assert b"hush" not in error_event(GenerationError(cause), Customer("acme"))
 
 
 def test_only_an_admin_opens_the_admin_routes(wan):

@@ -1,5 +1,6 @@
 """Every failure, in the error shape that OpenAI clients read."""
 
+import re
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request
@@ -22,6 +23,7 @@ from impasto.errors import (
     describe_invalid,
     invalid_field,
 )
+from impasto.server.customers.customer import OPERATOR, Customer, customer_of
 from impasto.server.request_tracing import note_error
 
 CLIENT_GONE = 499  # nginx's code; no client sees it
@@ -29,6 +31,8 @@ RETRY_LATER = {"Retry-After": "5"}
 MODERATION_BLOCKED = "moderation_blocked"  # OpenAI's code for a picture that its safety system withheld
 INTERNAL_ERROR = "an internal error; the server's log has the details"
 _MAX_PARAM_LENGTH = 80  # an unknown field's name is the client's own text
+# From the first word that has a slash. A path may hold spaces, so its end cannot be found.
+_PATH_AND_REST = re.compile(r"(?<!\S)(?!I/O |Input/output )[^\s/]*/.*", re.DOTALL)
 
 
 def error_response(
@@ -48,7 +52,19 @@ def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def response_for(error: BaseException) -> JSONResponse:
+def without_paths(message: str) -> str:
+    """A failure's message for anyone but an admin. It may quote a worker's error, and so the server's folders."""
+    return _PATH_AND_REST.sub("... (the server's log has the details)", message)
+
+
+def _own_failure(
+    status: int, error: Exception, customer: Customer, headers: dict[str, str] | None = None
+) -> JSONResponse:
+    note_error(str(error), None)  # first, so that the log has it whole
+    return error_response(status, str(error) if customer.is_admin else without_paths(str(error)), headers)
+
+
+def response_for(error: BaseException, customer: Customer = OPERATOR) -> JSONResponse:
     match error:
         case RequestValidationError():
             problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
@@ -61,11 +77,11 @@ def response_for(error: BaseException) -> JSONResponse:
         case RequestError():
             return error_response(400, str(error), param=error.param)
         case GenerationError() | ProfileError():
-            return error_response(500, str(error))
+            return _own_failure(500, error, customer)
         case StorageError():
-            return error_response(507, str(error))
+            return _own_failure(507, error, customer)
         case UnavailableError():
-            return error_response(503, str(error), RETRY_LATER)
+            return _own_failure(503, error, customer, RETRY_LATER)
         case OverloadedError():
             return error_response(429, str(error), {"Retry-After": str(error.retry_after)})
         case RequestTimeoutError():
@@ -83,7 +99,7 @@ def handle_errors(app: FastAPI) -> None:
         if is_not_found and "route" not in http.scope:
             advice = "a client's base URL ends in /v1, and /docs lists the routes"
             return error_response(404, f"there is no route {http.scope['path']!r:.80}; {advice}")
-        return response_for(error)
+        return response_for(error, customer_of(http.scope))
 
     for kind in (RequestValidationError, ImpastoError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, handle)

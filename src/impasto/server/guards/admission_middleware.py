@@ -69,8 +69,8 @@ class AdmissionMiddleware:
             work.cancel()
         if error := _failure(work):
             if not streaming:
-                return await response_for(error)(scope, receive, send)
-            held = [{"type": "http.response.body", "body": error_event(error)}]
+                return await response_for(error, customer_of(scope))(scope, receive, send)
+            held = [{"type": "http.response.body", "body": error_event(error, customer_of(scope))}]
         for message in held:
             await send(message)
 

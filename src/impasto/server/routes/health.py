@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
 from impasto.server.directory import Directory, Models
-from impasto.server.errors import RETRY_LATER
+from impasto.server.errors import RETRY_LATER, without_paths
 from impasto.server.fleet.fleet import Fleet
 
 router = APIRouter()
@@ -39,9 +39,9 @@ async def ready(models: Models) -> JSONResponse:
 
 
 def _verdict(good: str, bad: str, trouble: str | None, **details: Any) -> JSONResponse:
-    """200 with the good status, or 503 with the bad one and the reason."""
+    """200 with the good status, or 503 with the bad one and the reason, which anyone may read."""
     if trouble:
-        return JSONResponse({"status": bad, "reason": trouble, **details}, 503, RETRY_LATER)
+        return JSONResponse({"status": bad, "reason": without_paths(trouble), **details}, 503, RETRY_LATER)
     return JSONResponse({"status": good, **details})
 
 

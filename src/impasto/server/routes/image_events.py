@@ -12,6 +12,7 @@ from fastapi.responses import StreamingResponse
 from impasto.delivery import Origin
 from impasto.errors import ImpastoError
 from impasto.request import Output
+from impasto.server.customers.customer import customer_of
 from impasto.server.events import EVENT_STREAM, KEEP_ALIVE, error_event, event
 from impasto.server.json_files import Base64
 from impasto.server.routes.image_fields import ImageFields, size_of
@@ -65,7 +66,7 @@ class ImageEvents:
                 yield each
         except ImpastoError as error:  # a filter's comes while the work goes on
             self._made.cancel()
-            yield error_event(error)
+            yield error_event(error, customer_of(self._http.scope))
 
     async def _events_until_error(self) -> AsyncIterator[bytes]:
         while (update := await self._next_update()) is not None:
@@ -76,7 +77,7 @@ class ImageEvents:
                 place = dict(image_index=index, partial_image_index=number)
                 yield await self._pictures("partial_image", output, self._origin, **place)
         if error := self._made.exception():
-            yield error_event(error)
+            yield error_event(error, customer_of(self._http.scope))
             return
         result, origin = self._made.result()
         for index, output in enumerate(result.outputs):

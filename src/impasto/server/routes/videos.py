@@ -19,14 +19,15 @@ from impasto.media.videos import first_frame, thumbnail_bytes
 from impasto.request import Request, parse_size
 from impasto.server.bodies.forms import read_fields
 from impasto.server.bodies.uploads import Uploads
-from impasto.server.customers.customer import customer_of
+from impasto.server.customers.customer import Customer, customer_of
 from impasto.server.directory import Directory, Models
 from impasto.server.downloads import Download
+from impasto.server.errors import without_paths
 from impasto.server.guards.footprint import clip_encoding_bytes
 from impasto.server.sampling import build_request
 from impasto.server.service import Service
 from impasto.server.stored_jobs.job import Record
-from impasto.server.stored_jobs.records import ID_PREFIX
+from impasto.server.stored_jobs.records import ID_PREFIX, OWN_FAILURES
 
 router = APIRouter(prefix="/v1/videos")
 
@@ -66,13 +67,14 @@ async def list_videos(
     limit: Annotated[int | None, Query(ge=0, le=100)] = None,
     order: Literal["asc", "desc"] = "desc",
 ) -> dict[str, Any]:
-    visible = customer_of(http.scope).visible_jobs
+    customer = customer_of(http.scope)
+    visible = customer.visible_jobs
     records = [record for service in models.with_video_jobs() for record in await service.video_jobs().listed(visible)]
     records.sort(key=itemgetter("id"), reverse=order == "desc")
     if after is not None:  # ids sort by age, so one that has been deleted still marks its place
         follows = gt if order == "asc" else lt
         records = [record for record in records if after.startswith(ID_PREFIX) and follows(record["id"], after)]
-    page = records[:limit]
+    page = [_shown_to(customer, record) for record in records[:limit]]
     first = page[0]["id"] if page else None
     last = page[-1]["id"] if page else None
     return {"object": "list", "data": page, "first_id": first, "last_id": last, "has_more": len(records) > len(page)}
@@ -117,14 +119,22 @@ async def download_video(
 
 async def _find(video_id: str, http: HttpRequest, models: Directory) -> tuple[Service, Record]:
     """A job and its model. Another customer's job is answered as an unknown one is."""
+    customer = customer_of(http.scope)
     trouble = None
     for service in models.with_video_jobs():
         try:
-            if record := await service.video_jobs().get(video_id, customer_of(http.scope).visible_jobs):
-                return service, record
+            if record := await service.video_jobs().get(video_id, customer.visible_jobs):
+                return service, _shown_to(customer, record)
         except ImpastoError as error:  # as from an output store that is down; a later model may still have the job
             trouble = error
     raise trouble or HTTPException(404, f"there is no video {video_id!r:.80}; it may have expired or been deleted")
+
+
+def _shown_to(customer: Customer, record: Record) -> Record:
+    error = record.get("error")
+    if customer.is_admin or not error or error["code"] not in OWN_FAILURES:
+        return record
+    return record | {"error": error | {"message": without_paths(error["message"])}}
 
 
 async def _read(http: HttpRequest, models: Directory) -> tuple[Service, Request, Uploads]:

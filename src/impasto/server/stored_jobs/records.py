@@ -12,6 +12,7 @@ from impasto.server.errors import MODERATION_BLOCKED
 from impasto.server.stored_jobs.job import Record
 
 ID_PREFIX = "video_gen_"
+OWN_FAILURES = ("generation_failed", "storage_failed")  # the codes for which the server is to blame
 _CODES: dict[type[Exception], str] = {  # a class stands before its base
     ContentFilteredError: MODERATION_BLOCKED,
     RequestError: "invalid_request",
