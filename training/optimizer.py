@@ -28,20 +28,22 @@ def fit(
     momenta = {weight: torch.zeros_like(weight) for name, weight in trained.items() if weight.ndim > 1 and muon(name)}
     rest = [weight for weight in trained.values() if weight not in momenta]
     adam = torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=0.0, foreach=True)
-    started, recent = time.monotonic(), 0.0
+    started = time.monotonic()
+    recent = 0.0
     for step in range(1, steps + 1):
-        now = rate * min(step / 50, 1.0, 0.02 + 2 * (1 - step / steps))
+        step_rate = rate * min(step / 50, 1.0, 0.02 + 2 * (1 - step / steps))  # warms up, holds, then decays
         value = loss(step / steps)
         model.zero_grad()
         value.backward()
         nn.utils.clip_grad_norm_(trained.values(), 1.0, foreach=True)
-        adam.param_groups[0]["lr"] = now / 2
+        adam.param_groups[0]["lr"] = step_rate / 2
         adam.step()
         with torch.no_grad():
             for weight, momentum in momenta.items():
                 if weight.grad is not None:
                     momentum.lerp_(weight.grad, 0.08)
-                    weight.mul_(1 - 0.02 * now).sub_(_orthogonalised(weight.grad.lerp(momentum, 0.92)), alpha=now)
+                    update = _orthogonalised(weight.grad.lerp(momentum, 0.92))
+                    weight.mul_(1 - 0.02 * step_rate).sub_(update, alpha=step_rate)
         recent += value.item()
         if step % 50 == 0:
             print(f"step {step}/{steps}  loss {recent / 50:.4f}  {time.monotonic() - started:.0f} s", flush=True)

@@ -69,7 +69,8 @@ def recognise(pixels: np.ndarray) -> Scene | None:
     the figure; the two must cover 93% of the picture. The figure must overlap a shape fitted to its bounding box
     by 85% (intersection over union), and the best such shape wins.
     """
-    palette, names = np.array(list(COLOURS.values())), list(COLOURS)
+    palette = np.array(list(COLOURS.values()))
+    names = list(COLOURS)
     labels = ((pixels[:, :, None].astype(float) - palette) ** 2).sum(-1).argmin(-1)
     background = np.bincount(np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])).argmax()
     others = labels[labels != background]

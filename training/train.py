@@ -57,10 +57,14 @@ def train_vae(steps: int, rng: random.Random) -> Any:
     with torch.no_grad():
         for name, weight in vae.named_parameters():
             trained = flat.get_parameter(name)
-            (weight if weight.shape == trained.shape else weight.zero_()[:, :, -1]).copy_(trained)
+            if weight.shape == trained.shape:
+                weight.copy_(trained)
+            else:  # a causal 3D kernel, of which only the last frame meets a picture
+                weight.zero_()[:, :, -1].copy_(trained)
         vae.quant_conv.bias[parts.LATENT_CHANNELS :] = -20  # log variance: the encoder is deterministic
         latents = encode(flat, pictures([random_scene(rng) for _ in range(256)], 96, 96, rng))
-    mean, spread = latents.mean((0, 2, 3, 4)), latents.var((0, 2, 3, 4)).mean().sqrt()
+    mean = latents.mean((0, 2, 3, 4))
+    spread = latents.var((0, 2, 3, 4)).mean().sqrt()
     vae.register_to_config(latents_mean=mean.tolist(), latents_std=[spread.item()] * parts.LATENT_CHANNELS)
     return vae
 
@@ -69,7 +73,9 @@ class FlowMatching:
     """The denoiser's loss, on pictures whose size and place vary by `variety`."""
 
     def __init__(self, pipe: Any, variety: float, rng: random.Random) -> None:
-        self.pipe, self.variety, self.rng = pipe, variety, rng
+        self.pipe = pipe
+        self.variety = variety
+        self.rng = rng
         self.flat_vae = copy.deepcopy(pipe.vae)
         use_frame_convolutions(self.flat_vae)
         self.pools: dict[tuple[int, int], list[tuple[Scene, Tensor]]] = {}
@@ -77,7 +83,8 @@ class FlowMatching:
     @torch.no_grad()
     def examples(self, height: int, width: int, count: int) -> list[tuple[Scene, Tensor]]:
         """Encoding costs as much as training, so a picture is used several times."""
-        pool, config = self.pools.setdefault((height, width), []), self.pipe.vae.config
+        pool = self.pools.setdefault((height, width), [])
+        config = self.pipe.vae.config
         scenes = [random_scene(self.rng) for _ in range(count if len(pool) < 1000 else count // 8)]
         latents = encode(self.flat_vae, pictures(scenes, height, width, self.rng, self.variety))
         latents = (latents - torch.tensor(config.latents_mean).view(-1, 1, 1, 1)) / config.latents_std[0]
@@ -118,7 +125,8 @@ def train_words(vae: Any, steps: int) -> Any:
     larger = [(96, 96), (96, FULL), (FULL, 96), *[(FULL, FULL)] * 5]
 
     def loss(progress: float) -> Tensor:
-        return task.loss([(SMALL, SMALL), *larger * (progress > 0.25)], pipe.encode_prompt)
+        sizes = [(SMALL, SMALL), *larger] if progress > 0.25 else [(SMALL, SMALL)]
+        return task.loss(sizes, pipe.encode_prompt)
 
     model = torch.nn.ModuleList([pipe.transformer, pipe.text_encoder.model.language_model])
     fit(model, loss, steps, 3e-3, muon=lambda name: ".attn." in name or ".img_mlp." in name)

@@ -1,1 +1,1 @@
-"""The model families. Each declares what is sharded; none runs a collective itself."""
+"""What the model families are built from: the stages' base classes, the loader, shared blocks, sampling and VAEs."""

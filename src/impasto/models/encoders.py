@@ -18,7 +18,7 @@ def t5(loader: Loader, component: str, kind: Any = transformers.T5EncoderModel) 
 def language_model(loader: Loader, depth: int | None = None, component: str = "text_encoder") -> Any:
     """A language model without a vision tower or an output layer.
 
-    With a `depth`, it ends there, and its output is not normalised.
+    With a `depth`, it ends there, and its output is not normalised. A negative one counts from its end.
     """
 
     def build(config: Any) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The blocks of the transformers that attend over image and text together: Qwen-Image, FLUX, SD3, LongCat and Ovis."""
+"""The blocks of the transformers that attend over image and text together, as FLUX's, Qwen-Image's and SD3's do."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -249,7 +249,8 @@ class RgbaVae(FrameVae):
         kind = diffusers.AutoencoderKLQwenImage21
         loader.require("vae", kind, in_channels=4, out_channels=4, patch_size=None)
         super().__init__(loader, kind)
-        if not self.zoom == 2 ** (len(self.stock.config.dim_mult) - 1) == loader.token_side:
+        zoom_of_layers = 2 ** (len(self.stock.config.dim_mult) - 1)
+        if self.zoom != loader.token_side or zoom_of_layers != loader.token_side:
             raise CheckpointError(
                 f"the scale_factor_spatial and the dim_mult of {config_path(loader.checkpoint, 'vae')} must both make"
                 f" a latent of {loader.token_side} pixels across"

@@ -11,7 +11,8 @@ from impasto.families.wan.original_names import WAN_22_VAE, WAN_TEXT_ENCODER
 
 _FUSION = "dreamid_omni.safetensors"
 _OWN_FOLDER = "DreamID_Omni"  # upstream's download script puts this beside a folder for each of the others
-_WAN, _MMAUDIO = "Wan-AI/Wan2.2-TI2V-5B", "hkchengrex/MMAudio"
+_WAN = "Wan-AI/Wan2.2-TI2V-5B"
+_MMAUDIO = "hkchengrex/MMAudio"
 _BORROWED = {
     "tokenizer": (_WAN, "google/umt5-xxl"),
     "text_encoder": (_WAN, "models_t5_umt5-xxl-enc-bf16.pth"),

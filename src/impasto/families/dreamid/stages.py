@@ -1,6 +1,6 @@
 """DreamID-Omni: video with sound, from reference faces and voices, under three kinds of guidance.
 
-The two share a schedule, so their latents are one flat row, the video's first, and one scheduler steps both.
+Video and sound share a schedule, so their latents are one flat row, the video's first, and one scheduler steps both.
 """
 
 from dataclasses import replace

@@ -9,7 +9,9 @@ from impasto.catalog.checkpoint import Checkpoint, Facts
 from impasto.catalog.weight_names import listed_shards
 from impasto.errors import CheckpointError, RequestError
 
-_CONFIG, _GENERATION, _PROMPTS = "config.json", "generation_config.json", "system_prompt.py"
+_CONFIG = "config.json"
+_GENERATION = "generation_config.json"
+_PROMPTS = "system_prompt.py"
 _WEIGHTS = "model.safetensors"
 # What the released configs have. Another value would need other layers.
 _EXPECTED = {

@@ -45,16 +45,19 @@ def _release(variant: str) -> Release:
     if takes_few_steps:
         card["num_inference_steps"] = 12
     words = [resolution, task, *distillation]
-    return Release(
+    release = Release(
         brand="hunyuanvideo",
         named="".join(f"(?=.*{word.removesuffix('ed')})" for word in words),
-        unless="(?!)" if takes_few_steps else "stepdistill" if distillation else "distill",
         facts=dict(
             blocks=54, use_meanflow=takes_few_steps, task_type=task, target_size=target_size, guided=not distillation
         ),
         distilled=bool(distillation),
         card=card,
     )
+    if takes_few_steps:
+        return release
+    # The name of a more distilled release has all of this one's words too.
+    return replace(release, unless="stepdistill" if distillation else "distill")
 
 
 _TEXT_TO_VIDEO = FamilySpec(

@@ -123,7 +123,9 @@ def _needed_by(recipe: Recipe | None) -> tuple[str, ...]:
 
 
 def _is_named(checkpoint: Checkpoint, name: str) -> bool:
-    return all(checkpoint.read(INDEX).get(name) or [None])
+    """Whether the index gives this part a class. It lists one that is absent as `[null, null]`."""
+    entry = checkpoint.read(INDEX).get(name)
+    return all(entry) if entry else False
 
 
 def _is_read_unasked(checkpoint: Checkpoint, name: str) -> bool:
@@ -145,11 +147,17 @@ def _own_folder(checkpoint: Checkpoint, name: str) -> Source | None:
     return home
 
 
+def _version_of(checkpoint: Checkpoint) -> str:
+    """Which LTX it is, by its transformer's layers."""
+    config = checkpoint.config("transformer")
+    if not config.get("ff_bias", True):
+        return "2.5"
+    return "2.3" if config.get("cross_attn_mod") else "2"
+
+
 def _makers_file(checkpoint: Checkpoint, name: str) -> Source:
     """The makers' file for this version: in the checkpoint's folder if it is there, and else on the hub."""
-    sizes = checkpoint.config("transformer")
-    version = "2.3" if sizes.get("cross_attn_mod") else "2"
-    repo, file = _MAKERS_FILES[version if sizes.get("ff_bias", True) else "2.5"][name]
+    repo, file = _MAKERS_FILES[_version_of(checkpoint)][name]
     if (own := Source(checkpoint.folder, file, checkpoint.repo, checkpoint.listing)).is_file:
         return own
     try:

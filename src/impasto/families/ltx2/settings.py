@@ -115,7 +115,9 @@ class LtxSettings(ClipSettings):
     @property
     def rows(self) -> int:
         """The branches of a step. Of two stages the second is the larger: it has one, with four times the tokens."""
-        return 1 if self.two_stage else super().rows + sum((self.perturbs, self.isolates))
+        if self.two_stage:
+            return 1
+        return super().rows + (1 if self.perturbs else 0) + (1 if self.isolates else 0)
 
     @property
     def expected_steps(self) -> int:
@@ -216,7 +218,7 @@ class LtxSettings(ClipSettings):
             if 0 < getattr(self, name) < 1 and not self.isolates:
                 yield f"{name} has no effect below 1"
         for name in ("stg_scale", "guidance_rescale"):
-            if f"audio_{name}" in given.names and getattr(self, name) > getattr(self, f"audio_{name}") == 0:
+            if f"audio_{name}" in given.names and getattr(self, f"audio_{name}") == 0 and getattr(self, name) > 0:
                 yield f"audio_{name}=0 stands for the video's {name}; to turn it off, give a tiny number"
         if not self.predicts_length:
             for name in sorted(given.names & {"min_seconds", "max_seconds"}):
@@ -232,11 +234,8 @@ class LtxSettings(ClipSettings):
 
     def _with_levels(self, given: Given) -> Self:
         """A copy with the first stage's levels in one setting. A request's own schedule beats a default's."""
-        is_overruled = "stage_1_sigmas" not in given.names and given.names & {
-            "sigmas",
-            "timesteps",
-            "num_inference_steps",
-        }
+        rivals = given.names & {"sigmas", "timesteps", "num_inference_steps"}
+        is_overruled = bool(rivals) and "stage_1_sigmas" not in given.names
         if self.stage_1_sigmas and not is_overruled:
             return self.derive(num_inference_steps=len(self.stage_1_sigmas), sigmas=None, timesteps=None)
         if given.checkpoint.is_distilled and self.num_inference_steps == len(DISTILLED_SIGMAS) and not self.levels_name:

@@ -1,4 +1,4 @@
-"""What lies between two stages."""
+"""The latent upsampler, which enlarges a two-stage run's first result before that is refined."""
 
 import diffusers
 from torch import Tensor, nn

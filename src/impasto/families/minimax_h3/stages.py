@@ -94,7 +94,7 @@ class H3Denoiser(Denoiser[H3Settings]):
         video, sound = self._split(state.settings, state.latents[0])
         tokens = torch.cat([video, sound / self._gain(state.settings, state.sigma)])
         row = state.step % STEPS_AT_ONCE
-        modulation = StepModulation(self._table(state, state.step - row, None)[row], None)
+        modulation = StepModulation(self._table_by_kind(state, state.step - row)[row], None)
         network = self._network(state.settings)
         return [Branch(tokens, state.timestep, state.conditions[0], network, modulation=modulation)]
 
@@ -122,8 +122,8 @@ class H3Denoiser(Denoiser[H3Settings]):
             for sigma in state.sigmas[:-1]
         ]
 
-    def _table(self, state: State[H3Settings], first_step: int, bias: Tensor | None) -> Tensor:
-        """The modulation of the steps from this one on."""
+    def _table_by_kind(self, state: State[H3Settings], first_step: int) -> Tensor:
+        """The modulation of the steps from this one on: (steps, kinds, all layers' outputs)."""
         if (first_step, 0) not in state.tables:
             modulation: Any = self.networks[self._network(state.settings)].modulation
             steps = slice(first_step, first_step + STEPS_AT_ONCE)
@@ -141,14 +141,18 @@ class H3Denoiser(Denoiser[H3Settings]):
     def _rope_tables(self, settings: H3Settings, encoded: Encoded) -> list[Tensor]:
         """The tables of the text, the video and the sound, from stock's positions. Generated tokens come first."""
         tags = torch.zeros(len(encoded.texts[0]))  # only their number counts
-        shape: tuple[Any, ...] = (*self._sides(settings), settings.sound_latents, _PATCH, 2, 0, 0)
+        frames, height, width = self._sides(settings)
+        sizes: dict[str, Any] = dict(num_latent_frames=frames, latent_height=height, latent_width=width)
+        sizes |= dict(patch_size=_PATCH, num_audio_latents=settings.sound_latents, audio_channels=2)
+        sizes |= dict(audio_tag=0, video_tag=0)  # the tags that come back are not read
         if settings.task == "ref2va":
             references: list[Any] = [reference for reference, _ in references_of(settings)]
             build = stock_layout.MiniMaxH3Ref2VAPrepareLayoutStep.build_ref2va_packed_sequence
-            layout = build(tags, references, list(encoded.references), list(encoded.voices), *shape)
+            layout = build(tags, references, list(encoded.references), list(encoded.voices), **sizes)
         else:
             anchors = tuple("first" if index == 0 else "last" for index in settings.frame_indices or ())
-            layout = stock_layout.MiniMaxH3PrepareLayoutStep.build_packed_sequence(tags, *(*shape, anchors))
+            step = stock_layout.MiniMaxH3PrepareLayoutStep
+            layout = step.build_packed_sequence(tags, keyframe_anchors=anchors, **sizes)
         positions, _, video, sound, text, given_video, given_sound = layout
         table = torch.stack(self.ropes[self._network(settings)](positions), dim=1).chunk(2, dim=2)[0]
         orders = (text, video.roll(-given_video), sound.roll(-given_sound))

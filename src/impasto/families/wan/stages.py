@@ -71,10 +71,8 @@ def _check_configs(loader: Loader, names: Sequence[str], kind: Any) -> None:
         loader.require(name, **{key: first[key] for key in ("in_channels", "attention_head_dim") if key in first})
         if len(names) == 2 or first.get("image_dim") is None:  # nothing then attends to CLIP's tokens
             loader.require(name, image_dim=None, added_kv_proj_dim=None)
-    file = checkpoint.folder / INDEX
-    index = checkpoint.read(INDEX)
     if first.get("in_channels") == with_picture:
-        require(file, index, expand_timesteps=OneOf(False, None))
+        require(checkpoint.index_file, checkpoint.read(INDEX), expand_timesteps=OneOf(False, None))
 
 
 class Umt5Encoder(Encoder[S]):

@@ -97,7 +97,7 @@ class Transformer(nn.Module):
 
 
 class ZImageEncoder(Encoder[ZImageSettings]):
-    """Qwen3, up to its last layer."""
+    """Qwen3, without its last layer."""
 
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
