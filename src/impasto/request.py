@@ -1,4 +1,4 @@
-"""What the faces hand to the engine, and what they get back."""
+"""What the server, the Python API and the commands hand to the engine, and what they get back."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -65,6 +65,8 @@ class InputVideo(Protocol):
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt with its settings and inputs, before they are checked against a model."""
+
     prompt: str
     settings: dict[str, Any] = field(default_factory=dict)  # checked against the model's; None means omitted
     count: int | None = None
@@ -85,6 +87,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Output:
+    """One picture or clip that was made."""
+
     data: np.ndarray  # uint8 (height, width, 3), (frames, height, width, 3) or (layers, height, width, 4); or latents
     seed: int | None
     fps: float | None = None
@@ -100,6 +104,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Result:
+    """The outputs of one request, and what they took."""
+
     outputs: list[Output]
     replica: int
     stage_durations: dict[str, float]  # seconds

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from impasto import LoRARequest, Omni, OmniDiffusionSamplingParams, stable_lora_int_id
-from impasto.catalog.checkpoint import Checkpoint
-from impasto.catalog.lora import requested_lora
+from impasto.catalog.lora_choices import lora_choice
+from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import open_model
 from impasto.config.build import build_config
 from impasto.errors import ConfigError, RequestError
@@ -40,8 +40,9 @@ def shelf(tmp_path_factory, stock):
 
 @pytest.fixture(scope="module")
 def find(shelf, checkpoint):
-    model = Checkpoint(checkpoint("flux2-klein"), None).with_configs()
-    return lambda lora: requested_lora(lora, str(shelf), model)
+    config = build_config(model=checkpoint("flux2-klein"), lora_dir=shelf)
+    library = LoraLibrary(open_model(config, weights=False), config)
+    return lambda lora: library.find(lora_choice(lora))
 
 
 def test_every_spelling_names_the_same_adapter(find, shelf):

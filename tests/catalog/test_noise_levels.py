@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from impasto.catalog.lora import requested_lora
+from impasto.catalog.lora import lora_in
 from impasto.catalog.model import open_model
 from impasto.catalog.noise_levels import noise_level
 from impasto.config.build import build_config
@@ -125,5 +125,5 @@ def test_a_lone_transformer_takes_every_adapter(absent, own, other, started, cap
 @pytest.mark.usefixtures("started")
 def test_no_folder_above_the_lora_dir_is_read(checkpoint, tmp_path):
     wan = open_model(build_config(model=checkpoint("wan22")), weights=False).checkpoint
-    assert requested_lora({"name": "low_noise/1"}, str(tmp_path), wan).files[0].for_second
-    assert not requested_lora({"name": "epoch1"}, str(tmp_path / "low_noise/1"), wan).files[0].for_second
+    assert lora_in(tmp_path, "low_noise/1", wan).files[0].for_second
+    assert not lora_in(tmp_path / "low_noise/1", "epoch1", wan).files[0].for_second

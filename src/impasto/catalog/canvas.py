@@ -7,16 +7,11 @@ from PIL import Image
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Footage, Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import Settings
+from impasto.catalog.settings import LEAST_FPS, LONGEST_SIDE, MOST_FPS, SIDES, Settings
 from impasto.catalog.settings_kinds import CanvasSettings, ClipSettings
 from impasto.config.ceilings import MAX_FRAMES
 from impasto.errors import RequestError
 from impasto.request import InputVideo
-
-_SIDES = ("width", "height")
-_LONGEST_SIDE = 16383
-_LEAST_FPS = 1.0
-_MOST_FPS = 240.0
 
 
 def accepted_pictures(kind: type[Settings], checkpoint: Checkpoint) -> range:
@@ -120,18 +115,17 @@ def _sides_like(size: Size, settings: Settings, given: Given) -> dict[str, int]:
 
     With neither side given, the canvas keeps its own size unless that is more than the default area.
     """
-    own = dict(zip(_SIDES, size, strict=True))
-    longest = settings.longest_side(given) if isinstance(settings, CanvasSettings) else _LONGEST_SIDE
-    if asked := [name for name in _SIDES if name in given.names]:
+    own = dict(zip(SIDES, size, strict=True))
+    longest = settings.longest_side(given) if isinstance(settings, CanvasSettings) else LONGEST_SIDE
+    if asked := [name for name in SIDES if name in given.names]:
         scale = getattr(settings, asked[0]) / own[asked[0]]
     else:
         area = settings.width * settings.height
         area = min(area, given.max_pixels or area)
         scale = min(1.0, sqrt(area / (size[0] * size[1])), longest / max(size))
     side = given.token_side
-    lengths = {
-        name: min(own[name] * scale + 1e-6, longest) for name in _SIDES if name not in asked
-    }  # 1023.99.. is 1024
+    nudge = 1e-6  # so that 1023.99.. is 1024
+    lengths = {name: min(own[name] * scale + nudge, longest) for name in SIDES if name not in asked}
     return {name: max(settings.min_tokens_across, int(length // side)) * side for name, length in lengths.items()}
 
 
@@ -140,7 +134,7 @@ def _from_video(settings: Settings, given: Given, video: InputVideo) -> Settings
     sides = _sides_like(video.size, settings, given)
     assert isinstance(settings, ClipSettings)
     if video.fps and "fps" not in given.names:
-        settings = settings.derive(fps=min(max(video.fps, _LEAST_FPS), _MOST_FPS))
+        settings = settings.derive(fps=float(min(max(video.fps, LEAST_FPS), MOST_FPS)))
     frames = _frames_used(settings, given, video)
     is_cut = video.frame_count - frames >= settings.frames_per_latent
     if is_cut and given.names.isdisjoint({"num_frames", "seconds"}):

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Self
 
 from impasto.catalog import hub
 from impasto.catalog.headers import Entry, read_header
+from impasto.catalog.modular_index import BLOCKS, INDEXES, Address, addresses, in_plain_form, index_name
 from impasto.catalog.modular_index import INDEX as INDEX
-from impasto.catalog.modular_index import INDEXES, Address, addresses, in_plain_form, index_name
 from impasto.catalog.sources import PICKLE_SUFFIXES, SMALL_SUFFIXES, Source, find_source, read_json
 from impasto.catalog.weight_names import variant_of
 from impasto.errors import CheckpointError
@@ -176,7 +176,7 @@ class Checkpoint:
     @property
     def has_turbo_blocks(self) -> bool:
         """Whether a modular index names a Turbo's blocks, by themselves or as its pipeline's own."""
-        return "Turbo" in str(self.read(INDEX).get("_blocks_class_name") or self.pipeline)
+        return "Turbo" in str(self.read(INDEX).get(BLOCKS) or self.pipeline)
 
     def _own_config(self, component: str) -> Mapping[str, Any] | None:
         return self.replaced[component].config if component in self.replaced else self.implied.get(component)

@@ -14,7 +14,7 @@ from impasto.catalog.checkpoint import CONTROLNET, Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, sides_for
 from impasto.catalog.original_names import Shapes
 from impasto.catalog.pipeline import size_within
-from impasto.catalog.settings import Extent, Settings, Share
+from impasto.catalog.settings import Extent, Settings, Share, check_aspect_ratio
 from impasto.errors import RequestError
 
 PARAM = "control_image"
@@ -186,12 +186,7 @@ def check_control(kind: type[Settings], given: Given) -> None:
         raise RequestError(f"this pipeline takes no {PARAM}", param=PARAM)
     if not call and not has_controlnet:
         raise RequestError(f"{PARAM} needs a ControlNet, and this model has none (see --controlnet)", param=PARAM)
-    if max(given.control.size) > kind.max_aspect_ratio * min(given.control.size):
-        raise RequestError(
-            f"{PARAM} is {given.control.width}x{given.control.height};"
-            f" one side may be at most {kind.max_aspect_ratio} times the other",
-            param=PARAM,
-        )
+    check_aspect_ratio(given.control.size, kind.max_aspect_ratio, PARAM, PARAM)
 
 
 def with_control(inputs: Inputs, settings: Settings, given: Given) -> Inputs:

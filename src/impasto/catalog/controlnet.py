@@ -10,8 +10,8 @@ from impasto.catalog.families import FamilySpec
 from impasto.catalog.file_kinds import recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.registry import installed
-from impasto.catalog.replacements import describe
-from impasto.catalog.sources import PICKLE_SUFFIXES, Source, find_source
+from impasto.catalog.replacements import describe, locate
+from impasto.catalog.sources import PICKLE_SUFFIXES, Source
 from impasto.config.engine import EngineConfig
 from impasto.errors import CheckpointError, ConfigError
 
@@ -42,7 +42,10 @@ def with_controlnet(checkpoint: Checkpoint, family: FamilySpec, config: EngineCo
             return checkpoint, family
         names = ", ".join(each.name for each in _controllable())
         raise ConfigError(f"controlnet cannot apply to {family.name}; the families that take one are {names}")
-    found = _own_controlnet(checkpoint, family) if given is None else _examined(_locate(given), checkpoint, family)
+    if given is None:
+        found = _own_controlnet(checkpoint, family)
+    else:
+        found = _examined(locate(CONTROLNET, given, called="ControlNet"), checkpoint, family)
     if found is None:
         return checkpoint, family
     checkpoint = replace(
@@ -68,19 +71,6 @@ def _own_controlnet(checkpoint: Checkpoint, family: FamilySpec) -> Replacement |
     except CheckpointError as error:
         logger.warning("Impasto's own %s cannot use the ControlNet that %s names: %s", family.name, INDEX, error)
         return None
-
-
-def _locate(given: str) -> Source:
-    """Where a ControlNet is. A pipeline's folder stands for its `controlnet` folder."""
-    try:
-        source = find_source(given)
-        if not source.is_file:
-            if source.child(CONTROLNET).file_names():
-                source = source.child(CONTROLNET)
-            source.fetch_small_files()
-    except CheckpointError as error:
-        raise CheckpointError(f"for the ControlNet, {error}") from None
-    return source
 
 
 def _examined(source: Source, checkpoint: Checkpoint, family: FamilySpec) -> Replacement:

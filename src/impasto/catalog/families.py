@@ -32,7 +32,7 @@ class FamilySpec:
     heads_key: str = "num_attention_heads"  # in the transformer's config
     has_experts: bool = False
     has_stock_pipeline: bool = True  # in diffusers, for `impasto check` to compare with
-    inputs: str = "none"  # the pictures that it takes, for the docs
+    inputs: str = "none"  # the pictures that it takes, in words. Beginning with "1" makes `needs_pictures` true
     checkpoint_defaults: Callable[[Checkpoint], dict[str, Any]] | None = None  # the settings that its configs give
     text_encoder_sees: bool = False  # it is shown any input pictures, in a family that may go without them
     warm_up: dict[str, Any] = field(default_factory=dict)  # settings that keep the warm-up short

@@ -8,21 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from impasto.catalog.checkpoint import BY_NOISE, DENOISERS, Checkpoint
-from impasto.catalog.lora_choices import lora_choice
 from impasto.catalog.lora_keys import LoraKey, parse_key
-from impasto.catalog.noise_levels import NoiseLevel, noise_level
+from impasto.catalog.noise_levels import TRANSFORMERS, NoiseLevel, noise_level
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError, RequestError
 
 logger = logging.getLogger(__name__)
 
 _SUFFIX = ".safetensors"
-_TRANSFORMERS: dict[NoiseLevel, str] = {"high": "transformer", "low": "transformer_2"}
 _OTHER_METHODS = {".oft_": "OFT", ".boft_": "BOFT", ".a1.weight": "GLoRA", ".on_input": "IA3", ".ia3_l": "IA3"}
 _LIBRARY_NAMES = ("adapter_model", "pytorch_lora_weights")  # as peft and diffusers save every adapter
 _OTHER_DOWNS = ("hada_w1_b", "hada_w2_b", "lokr_w1_b", "lokr_w2_b")  # matrices with a row for each rank
@@ -72,7 +69,7 @@ def startup_loras(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Lora, .
     by_position = config.lora_backend == "distill" and _has_both(checkpoint) and len(paths) == 2
     try:
         if by_position and all(len(_weight_files(path)) == 1 for path in paths):
-            files = list(map(_file_by_position, paths, config.lora_path, _TRANSFORMERS))
+            files = list(map(_file_by_position, paths, config.lora_path, TRANSFORMERS))
         else:
             files = [_files(path, name, checkpoint) for path, name in zip(paths, config.lora_path, strict=True)]
         loras = tuple(map(Lora, files, scales, config.lora_path))
@@ -88,7 +85,7 @@ def _file_by_position(path: Path, name: str, assigned: NoiseLevel) -> tuple[Lora
     """The file for the transformer that its place in `lora_path` assigns it to, whatever its name says."""
     (file,) = _weight_files(path)
     found = _inspected(file, name, for_second=assigned == "low")
-    if (level := _level(file, path)) in _TRANSFORMERS and level != assigned:
+    if (level := _level(file, path)) in TRANSFORMERS and level != assigned:
         logger.warning(
             "The LoRA %r is for %s noise by its name, but lora_backend=distill gives it to the %s-noise transformer;"
             " give the high-noise adapter first, or leave out lora_backend",
@@ -104,17 +101,9 @@ def _log_transformers(lora: Lora) -> None:
         keyed = {key.component for key in _parsed_keys(file.path, lora.name)}.intersection(DENOISERS)
         changed = {"transformer_2"} if keyed and file.for_second else keyed
         targets = [
-            f"the {level}-noise {component}" for level, component in _TRANSFORMERS.items() if component in changed
+            f"the {level}-noise {component}" for level, component in TRANSFORMERS.items() if component in changed
         ]
         logger.info("The LoRA %r goes to %s", str(file.path), " and ".join(targets) or "neither transformer")
-
-
-def requested_lora(given: Any, folder: str, checkpoint: Checkpoint) -> Lora:
-    """The adapter in `folder` that one item of a request's `lora` field names."""
-    choice = lora_choice(given)
-    if (lora := lora_in(Path(folder), choice.asked, checkpoint)) is None:
-        raise RequestError(f"there is no LoRA {choice.asked!r:.200} in --lora-dir", param="lora")
-    return replace(lora, scale=choice.strength)
 
 
 def lora_in(root: Path, name: str, checkpoint: Checkpoint) -> Lora | None:
@@ -217,7 +206,7 @@ def _for_lone_transformer(paths: dict[NoiseLevel, Path], name: str, present: str
     path = paths.get(own) or next(iter(paths.values()))
     found = _inspected(path, name, for_second=False)
     keys_name_second = any(key.component == "transformer_2" for key in _parsed_keys(path, name))
-    for other in (_TRANSFORMERS.keys() - {own}) & paths.keys():
+    for other in (TRANSFORMERS.keys() - {own}) & paths.keys():
         outcome = f"its {other}-noise file is not read" if own in paths else "it is applied there all the same"
         logger.warning(
             "The LoRA %.200r names %s noise, but this model has only its %s-noise %s; %s",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from impasto.catalog.lora import Lora, Loras, highest_rank, lora_at, lora_in, names_in, requested_lora
+from impasto.catalog.lora import Lora, Loras, highest_rank, lora_at, lora_in, names_in
 from impasto.catalog.lora_choices import LoraChoice, is_flattened, lora_choices
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
@@ -131,12 +131,12 @@ class LoraLibrary:
 
     def _on_disk(self, name: str) -> Lora:
         folder = self._config.lora_dir
-        checkpoint = self._model.checkpoint
+        if folder and (lora := lora_in(Path(folder), name, self._model.checkpoint)):
+            return lora
         if self.any_path:
-            return (folder and lora_in(Path(folder), name, checkpoint)) or self._anywhere(name)
-        if folder is None:
-            raise RequestError(f"there is no LoRA {name!r:.200} in --lora-modules", param="lora")
-        return requested_lora({"path": name}, folder, checkpoint)
+            return self._anywhere(name)
+        flag = "--lora-dir" if folder else "--lora-modules"
+        raise RequestError(f"there is no LoRA {name!r:.200} in {flag}", param="lora")
 
     def _anywhere(self, name: str) -> Lora:
         try:

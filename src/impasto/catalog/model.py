@@ -254,10 +254,9 @@ def _open_pipeline(config: EngineConfig, checkpoint: Checkpoint, pipeline: str) 
             f" Use num_replicas={layout.world_size * config.num_replicas} instead"
         )
     for name in _FOR_FAMILIES:
-        if (value := getattr(config, name)) != EngineConfig.model_fields[name].default and str(value) not in (
-            "1",
-            "diffusers",
-        ):
+        value = getattr(config, name)
+        is_so_already = str(value) in ("1", "diffusers")  # one picture a step, or the stock pipeline itself
+        if value != EngineConfig.model_fields[name].default and not is_so_already:
             raise ConfigError(f"{pipeline!r:.80} runs as its stock pipeline, so {name} cannot apply")
     if not checkpoint.has_index:
         raise ConfigError(f"{pipeline!r:.80} is not in the diffusers layout, so it has no stock pipeline to run as")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 INDEX = "model_index.json"
 MODULAR_INDEX = "modular_model_index.json"
 INDEXES = (INDEX, MODULAR_INDEX)
+BLOCKS = "_blocks_class_name"  # the key by which a modular index names its blocks
 
 Index = dict[str, Any]
 

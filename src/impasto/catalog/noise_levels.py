@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 NoiseLevel = Literal["high", "low", "unclear", "unsaid"]
+TRANSFORMERS: dict[NoiseLevel, str] = {"high": "transformer", "low": "transformer_2"}
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _BEFORE_NOISE = re.compile(r"([a-z]*?)(high|low)[-_. ]?noise", re.IGNORECASE)
@@ -18,7 +19,7 @@ _TECHNICAL = re.compile(
     r"|adapter|pytorch|weights|checkpoint|ckpt|last|best"
 )
 _LEVELS = ("high", "low")
-SPELLED_OUT = {"hi": "high", "lo": "low"}
+_LONG_FORMS = {"hi": "high", "lo": "low"}
 _LABELS = {"high": "high", "low": "low", "hn": "high", "ln": "low"}
 
 
@@ -67,7 +68,7 @@ def _level_in(name: str) -> NoiseLevel:
 
 def _levels_before_noise(name: str) -> set[str]:
     """The levels that stand before the word noise, as in `low_noise` and `styleLoNoise`, but not `flow_noise`."""
-    name = _SHORT_BEFORE_NOISE.sub(lambda match: f"_{SPELLED_OUT[match[1].lower()]}", name)
+    name = _SHORT_BEFORE_NOISE.sub(lambda match: f"_{_LONG_FORMS[match[1].lower()]}", name)
     levels = set()
     for match in _BEFORE_NOISE.finditer(name):
         last_word = _WORD.findall(match[1] + match[2])[-1].lower()

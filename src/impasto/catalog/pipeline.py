@@ -22,7 +22,7 @@ from impasto.catalog.pipeline_arguments import (
 )
 from impasto.catalog.pipeline_calls import call_for, pipeline_for
 from impasto.catalog.samplers import as_list
-from impasto.catalog.settings import Extent, Prompt, Settings, is_neutral, too_many_pixels
+from impasto.catalog.settings import SIDES, Extent, Prompt, Settings, is_neutral, too_many_pixels
 from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.ceilings import MAX_FRAMES, MAX_PICTURES
 from impasto.errors import RequestError, describe_invalid, nearest, supported
@@ -31,7 +31,6 @@ LACKS = "batching and parallelism within a replica"
 _SCALARS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "str": Prompt}
 _TYPES = _SCALARS | {"numbers": list[int | float], "pair": tuple[int, int]}
 _FINITE = ConfigDict(allow_inf_nan=False)
-_SIDES = ("width", "height")
 # What a pipeline chooses for itself is priced low, so that its own defaults are not refused on a guess.
 _LEAST_USUAL_SIDE = 512
 _LEAST_USUAL_FRAMES = 16
@@ -105,7 +104,7 @@ class PipelineSettings(Settings):
     @property
     def asked_sides(self) -> dict[str, int]:
         """The width and the height, where the request or the operator gives them."""
-        return {name: getattr(self, name) for name in _SIDES if name in self.model_fields_set}
+        return {name: getattr(self, name) for name in SIDES if name in self.model_fields_set}
 
     @property
     def crops_to_mask(self) -> bool:
@@ -114,7 +113,7 @@ class PipelineSettings(Settings):
 
     @property
     def extent(self) -> Extent:
-        width, height = (self._sides.get(name, _LEAST_USUAL_SIDE) for name in _SIDES)
+        width, height = (self._sides.get(name, _LEAST_USUAL_SIDE) for name in SIDES)
         pixels = max([width * height, *areas_of(self._arguments).values()])
         input_pixels = super().extent.input_pixels
         if self._arguments.get("_auto_resize", True):
@@ -161,7 +160,7 @@ class PipelineSettings(Settings):
             arguments[name] = _typed(name, value, call[name]["type"])
         if arguments.get("true_cfg_scale", 1) > 1 and "negative_prompt" in usable:
             arguments.setdefault("negative_prompt", " ")  # or these pipelines do not guide
-        if "max_area" in usable and arguments.keys() & _SIDES:  # or it keeps only the shape of the size
+        if "max_area" in usable and arguments.keys() & SIDES:  # or it keeps only the shape of the size
             arguments = dict(width=self.width, height=self.height, max_area=self.width * self.height) | arguments
         if call.get("image", {}).get("redrawn") and not 0 < arguments.get("strength", 1) <= 1:
             raise RequestError("strength must be above 0, and at most 1", param="strength")
@@ -180,7 +179,7 @@ class PipelineSettings(Settings):
         chooses_its_area = self.frame_rate is not None or call.keys() & {"max_area", "output_resolution"}
         follows_picture = given.pictures and ("width" not in call or not chooses_its_area)
         sides = {}
-        for name in _SIDES:
+        for name in SIDES:
             from_picture = getattr(self, name) if follows_picture else None
             if length := arguments.get(name) or call.get(name, {}).get("default") or from_picture:
                 sides[name] = length
@@ -188,7 +187,7 @@ class PipelineSettings(Settings):
 
     def check_pixels(self, most: int) -> None:
         """A size that the pipeline chooses is checked by the worker, before the first step."""
-        if len(self._sides) == len(_SIDES) and self._sides["width"] * self._sides["height"] > most:
+        if len(self._sides) == len(SIDES) and self._sides["width"] * self._sides["height"] > most:
             raise too_many_pixels("size {width}x{height}".format_map(self._sides), most, "size")
         for name, pixels in areas_of(self._arguments).items():
             if pixels > most:
@@ -200,7 +199,7 @@ class PipelineSettings(Settings):
         chosen = self.model_dump(exclude_unset=True, exclude_none=True)
         if given.pictures and call["image"].get("redrawn"):  # or some would make a square of it
             grid = _grid_of(given.checkpoint)
-            chosen = {name: max(16, getattr(self, name) // grid * grid) for name in _SIDES} | chosen
+            chosen = {name: max(16, getattr(self, name) // grid * grid) for name in SIDES} | chosen
         if chosen.pop("seconds", None):
             chosen["num_frames"] = self.num_frames
         # Where the call lacks these, they are applied here, or say nothing.

@@ -9,11 +9,11 @@ from typing import Any
 
 from impasto.catalog.checkpoint import CONTROLNET, INDEX, Checkpoint
 from impasto.catalog.inputs import Given
+from impasto.catalog.modular_index import BLOCKS
 from impasto.errors import CheckpointError, RequestError
 
 Calls = Mapping[str, dict[str, Any]]  # by the pipeline's class, with the checkpoint's own first
 
-BLOCKS = "_blocks_class_name"  # in a modular index
 _OWN_CODE = "modular_config.json"  # which names the Python file of a repository's own blocks
 
 

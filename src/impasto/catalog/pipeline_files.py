@@ -12,6 +12,7 @@ from impasto.catalog.families import FamilySpec
 from impasto.catalog.file_kinds import CONTROLNET, LORA, TEXT_ENCODER, VAE, recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.original_names import Shapes
+from impasto.catalog.pipeline import PipelineSettings
 from impasto.catalog.replacements import describe, refusal_advice, with_replacements
 from impasto.catalog.sources import PICKLE_SUFFIXES, Source
 from impasto.config.engine import EngineConfig
@@ -90,7 +91,7 @@ def with_stock_replacements(checkpoint: Checkpoint, config: EngineConfig) -> Che
         name=checkpoint.pipeline,
         pipeline=checkpoint.pipeline,
         implementation="",
-        settings=None,  # type: ignore[arg-type]
+        settings=PipelineSettings,
         parts=tuple(components),
         optional=tuple(components) if checkpoint.is_modular else _OPTIONAL,  # blocks use only what their way needs
     )
@@ -109,7 +110,7 @@ def with_stock_files_examined(checkpoint: Checkpoint, download: bool) -> Checkpo
             checkpoint.fetch_weights([component])
         elif not source.path.is_file():
             continue
-        shapes = _shapes_in(source)
+        shapes = shapes_in(source)
         groups = _keys_by_component(shapes, checkpoint, source if is_denoiser(component) else None)
         if is_denoiser(component):
             own = groups.pop(UNET if UNET in groups else all_in_one.UNPREFIXED, frozenset())
@@ -121,8 +122,8 @@ def with_stock_files_examined(checkpoint: Checkpoint, download: bool) -> Checkpo
     return replace(checkpoint, replaced=replaced)
 
 
-def _shapes_in(source: Source) -> Shapes:
-    """None for a pickle, which is then read as the component alone."""
+def shapes_in(source: Source) -> Shapes:
+    """The shapes of a file's tensors, unless its format is refused. A pickle shows none."""
     if source.path.suffix in PICKLE_SUFFIXES:
         return {}
     shapes = {key: entry.shape for key, entry in read_header(source.path).tensors.items()}
@@ -195,5 +196,5 @@ def _refuse_other_kind(component: str, source: Source, shapes: Shapes) -> None:
 def scheduler_changes(checkpoint: Checkpoint) -> dict[str, object]:
     """What a UNet's file says of the scheduler, as one that predicts velocity does."""
     source = checkpoint.replaced[UNET].weights if UNET in checkpoint.replaced else None
-    keys = _shapes_in(source) if source and source.is_file else {}
+    keys = shapes_in(source) if source and source.is_file else {}
     return {name: value for marker, config in _MARKERS.items() if marker in keys for name, value in config.items()}

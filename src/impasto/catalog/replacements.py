@@ -10,7 +10,7 @@ from impasto.catalog.checkpoint import DENOISERS, INDEX, Checkpoint, Replacement
 from impasto.catalog.families import FamilySpec
 from impasto.catalog.file_kinds import CONTROLNET, LORA, TEXT_ENCODER, UNET, VAE, encoder_places, recognise
 from impasto.catalog.headers import read_header, refuse_unreadable_format
-from impasto.catalog.noise_levels import noise_level
+from impasto.catalog.noise_levels import TRANSFORMERS, noise_level
 from impasto.catalog.original_names import Shapes
 from impasto.catalog.sources import Source, find_source
 from impasto.config.engine import EngineConfig
@@ -65,8 +65,11 @@ def _replacement(component: str, whole: str | None, weights: str | None) -> Repl
     return Replacement(folder, locate(component, weights) if weights else source)
 
 
-def locate(component: str, given: str) -> Source:
-    """Where a component is. A folder with a subfolder of the component's name stands for that subfolder."""
+def locate(component: str, given: str, called: str | None = None) -> Source:
+    """Where a component is. A folder with a subfolder of the component's name stands for that subfolder.
+
+    `called` is the word for it in a refusal, where that is not its name.
+    """
     try:
         source = find_source(given)
         if not source.is_file:
@@ -75,7 +78,7 @@ def locate(component: str, given: str) -> Source:
                 source = subfolder
             source.fetch_small_files()
     except CheckpointError as error:
-        raise CheckpointError(f"for the {component}, {error}") from None
+        raise CheckpointError(f"for the {called or component}, {error}") from None
     return source
 
 
@@ -94,7 +97,7 @@ def with_files_examined(checkpoint: Checkpoint, family: FamilySpec, download: bo
         groups = all_in_one.keys_by_component(shapes, family)
         own = _own_keys(family, component, source, shapes, groups)
         if component in DENOISERS:
-            _check_transformer(checkpoint, family, component, {key: shapes[key] for key in own or shapes})
+            _check_transformer(checkpoint, family, component, source, {key: shapes[key] for key in own or shapes})
             replaced |= _supplied(replace(checkpoint, replaced=replaced), source, groups)
         replaced[component] = replace(replaced[component], keys=own)
         sees = family.needs_pictures or (family.text_encoder_sees and component == family.text[0])
@@ -166,9 +169,10 @@ def _supplied(checkpoint: Checkpoint, source: Source, groups: Groups) -> dict[st
     return supplied
 
 
-def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: str, shapes: Shapes) -> None:
+def _check_transformer(
+    checkpoint: Checkpoint, family: FamilySpec, component: str, source: Source, shapes: Shapes
+) -> None:
     """Refuses another model's weights. Keys that are unknown here are left for the worker to judge."""
-    source = checkpoint.replaced[component].weights
     found = recognise(shapes, family.architecture)
     if found is None:
         return
@@ -180,8 +184,6 @@ def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: st
     for name in sorted(facts.keys() & expected.keys()):
         if facts[name] != expected[name]:
             raise CheckpointError(f"{source} {found.describe_mismatch(name, facts[name], expected[name])}")
-    if source is None:
-        return
     named = transformer_named(source) if checkpoint.has_two_stages else found.transformer_named(source.path.name)
     if named not in (None, component):
         logger.warning("%r is given as the %s, but by its name it is the %s", str(source), component, named)
@@ -189,7 +191,7 @@ def _check_transformer(checkpoint: Checkpoint, family: FamilySpec, component: st
 
 def transformer_named(source: Source) -> str | None:
     """Which of Wan 2.2's transformers a name speaks of: the first is for high noise, and the second for low."""
-    return {"high": "transformer", "low": "transformer_2"}.get(noise_level(source.path))
+    return TRANSFORMERS.get(noise_level(source.path))
 
 
 def describe(found: Architecture | str | None) -> str:

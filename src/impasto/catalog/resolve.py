@@ -20,7 +20,7 @@ from impasto.catalog.lora_library import LoraLibrary
 from impasto.catalog.model import Model
 from impasto.catalog.pipeline_calls import check_call
 from impasto.catalog.samplers import first_rise
-from impasto.catalog.settings import Settings
+from impasto.catalog.settings import SIDES, Settings, check_aspect_ratio
 from impasto.catalog.settings_kinds import ClipSettings
 from impasto.config.engine import EngineConfig
 from impasto.errors import RequestError, describe_invalid
@@ -140,12 +140,7 @@ def _check_inputs(kind: type[Settings], given: Given) -> None:
     _check_count("input image", "image", len(given.pictures), accepted_pictures(kind, given.checkpoint))
     _check_count("audio reference", "audio", len(given.voices), kind.voice_counts)
     for picture in given.pictures:
-        if max(picture.size) > kind.max_aspect_ratio * min(picture.size):
-            raise RequestError(
-                f"an input image is {picture.width}x{picture.height};"
-                f" one side may be at most {kind.max_aspect_ratio} times the other",
-                param="image",
-            )
+        check_aspect_ratio(picture.size, kind.max_aspect_ratio, "an input image", "image")
     check_video_mask(kind, given)
     if given.mask is None or kind.video_is_control:
         return
@@ -188,7 +183,7 @@ def _fitted(settings: Settings, given: Given) -> Settings:
     settings = settings.derive(**settings.implied_values())
     if given.pictures and (size := settings.size_from_pictures(given)):
         chosen = settings.chosen_sides(given)
-        sides = zip(("width", "height"), size, strict=True)
+        sides = zip(SIDES, size, strict=True)
         settings = settings.derive(**{name: length for name, length in sides if name not in chosen})
     settings = settings.fit_size(given)
     settings.check(given)

@@ -12,8 +12,7 @@ from impasto.catalog.inputs import Given
 from impasto.catalog.model import Model
 from impasto.catalog.pipeline_arguments import name_in
 from impasto.catalog.resolve import validated
-from impasto.catalog.settings import Prompt, Scale, Settings, Share, Shift, Side, is_neutral
-from impasto.catalog.settings_kinds import ClipSettings
+from impasto.catalog.settings import SIDES, Prompt, Scale, Settings, Share, Shift, Side, is_neutral
 
 # Whatever the model, these choose the weights, or stand for an input or go with one.
 _ALWAYS_READ = {
@@ -112,8 +111,8 @@ def _over(defaults: Settings, model: Model, asked: Mapping[str, Any]) -> Setting
 
 def lacks_its_input(model: Model, asked: Mapping[str, Any], given: Given) -> set[str]:
     """`strength`, if the request brings nothing to start from. A default is for the requests that do."""
-    makes_video = model.has_family and issubclass(model.family.settings, ClipSettings)
-    has_start = given.video is not None or (bool(given.pictures) and not makes_video)
+    starts_from_pictures = not (model.has_family and model.makes_video)
+    has_start = given.video is not None or (bool(given.pictures) and starts_from_pictures)
     return set() if has_start else asked.keys() & {"strength"}
 
 
@@ -122,24 +121,21 @@ def check_values(model: Model, asked: Mapping[str, Any], names: Collection[str])
 
 
 def _takes(model: Model, name: str, given: Given) -> bool:
-    kind = model.family.settings
-    makes_video = issubclass(kind, ClipSettings)
     if name in ("num_frames", "fps", "seconds"):
-        return makes_video
+        return model.makes_video
     if model.has_family:
-        return name in kind.model_fields
+        return name in model.family.settings.model_fields
     call = model.checkpoint.call
     if name == "output_type":  # every call has it, but the route decides
         return False
-    return name_in(call, name) in call or (name in ("width", "height") and bool(given.pictures))
+    return name_in(call, name) in call or (name in SIDES and bool(given.pictures))
 
 
 def _is_read_there(model: Model, name: str) -> bool:
-    kind = model.family.settings
-    read = _ALWAYS_READ | kind.read_by_vllm_omni
+    read = _ALWAYS_READ | model.family.settings.read_by_vllm_omni
     if not model.has_family:
         read |= _READ_FOR_STOCK_PIPELINES
-    if issubclass(kind, ClipSettings):
+    if model.makes_video:
         read |= _READ_FOR_VIDEO if model.has_family else _READ_FOR_VIDEO | _READ_FOR_STOCK_VIDEO
     return name in read
 

@@ -35,12 +35,17 @@ def _encodable(text: str) -> str:
     return text
 
 
+SIDES = ("width", "height")
+LONGEST_SIDE = 16383  # the most that every output format can hold
+LEAST_FPS = 1
+MOST_FPS = 240
+
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), AfterValidator(_encodable)]
 Scale = Annotated[float, Field(ge=0, le=1000)]  # far beyond this, guidance overflows
 Share = Annotated[float, Field(ge=0, le=1)]
 Shift = Annotated[float, Field(ge=0.01, le=100)]  # far beyond these, a schedule's steps round to one another
-FrameRate = Annotated[float, Field(ge=1, le=240)]
-Side = Annotated[int, Field(ge=1, le=16383)]  # the most that every output format can hold
+FrameRate = Annotated[float, Field(ge=LEAST_FPS, le=MOST_FPS)]
+Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 _BYTES_PER_TOKEN = 4  # of UTF-8, which is about right for English and for Chinese
 _TEMPLATE_TOKENS = 8  # that a chat template leaves around a prompt
@@ -74,6 +79,14 @@ def is_neutral(name: str, value: Any) -> bool:
 
 def too_many_pixels(what: str, most: int, param: str) -> RequestError:
     return RequestError(f"{what} is over the limit of {most} pixels (max_generated_image_size)", param=param)
+
+
+def check_aspect_ratio(size: Size, most: int, what: str, param: str) -> None:
+    """Refuses an input picture that is too narrow, either way."""
+    if max(size) > most * min(size):
+        raise RequestError(
+            f"{what} is {size[0]}x{size[1]}; one side may be at most {most} times the other", param=param
+        )
 
 
 class Extent(NamedTuple):
@@ -358,7 +371,7 @@ class Settings(BaseModel):
 
     def chosen_sides(self, given: Given) -> frozenset[str]:
         """Which of width and height the pictures do not decide: those that the request or a default gives."""
-        return frozenset(self.model_fields_set & {"width", "height"})
+        return frozenset(self.model_fields_set.intersection(SIDES))
 
     def fit_size(self, given: Given) -> Self:
         """A copy with a size that the model can make: by default, whole tokens."""

@@ -7,7 +7,7 @@ from PIL import Image
 from pydantic import Field, model_validator
 
 from impasto.catalog.inputs import Given, Picture, opaque
-from impasto.catalog.settings import FrameRate, Scale, Settings
+from impasto.catalog.settings import LONGEST_SIDE, FrameRate, Scale, Settings
 from impasto.config.ceilings import MAX_FRAMES
 from impasto.errors import RequestError
 from impasto.request import merge_settings
@@ -91,7 +91,7 @@ class CanvasSettings(Settings):
 
     def longest_side(self, given: Given) -> int:
         """The most that a side may be which follows from the canvas."""
-        return 16383
+        return LONGEST_SIDE
 
     def scale_canvas(self, picture: Image.Image) -> Picture:
         """The picture at the size that is drawn."""

@@ -8,9 +8,8 @@ from impasto.catalog.cards import NO_CARD, find_card
 from impasto.catalog.checkpoint import BY_NOISE, Facts
 from impasto.catalog.clues import Clue, Shortlist, fact_clues, source_clues
 from impasto.catalog.file_kinds import recognise
-from impasto.catalog.headers import read_header, refuse_unreadable_format
 from impasto.catalog.other_models import unserved_model
-from impasto.catalog.pipeline_files import UNET, stable_diffusion_base
+from impasto.catalog.pipeline_files import UNET, shapes_in, stable_diffusion_base
 from impasto.catalog.registry import installed
 from impasto.catalog.releases import Releases
 from impasto.catalog.replacements import describe, refusal_advice, transformer_named
@@ -31,8 +30,7 @@ def with_base_model(config: EngineConfig) -> EngineConfig:
     if source.repo:
         logger.info("Fetching %r, to see which model it is", str(source))
         source.fetch([source])
-    shapes = {key: entry.shape for key, entry in read_header(source.path).tensors.items()}
-    refuse_unreadable_format(source, None, shapes)
+    shapes = shapes_in(source)
     if base := stable_diffusion_base(shapes):
         return _on_base(config, source, base, UNET, "Stable Diffusion")
     own = {key: shapes[key] for key in keys_by_component(shapes).get(UNPREFIXED, shapes)}

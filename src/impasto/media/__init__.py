@@ -1,1 +1,1 @@
-"""Pixels to files. This runs in the front process, so it never holds a device."""
+"""Reads and writes pictures, video and sound. This runs in the front process, so it never holds a device."""
