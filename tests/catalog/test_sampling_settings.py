@@ -177,3 +177,10 @@ def test_a_stock_pipelines_levels_are_checked_too(resolve):  # noqa: F811
         resolve("FluxPipeline", sigmas=[1, 0.7, 0.4, 0.1], num_inference_steps=2)
     with pytest.raises(RequestError, match="not below 0"):
         resolve("FluxPipeline", sigmas=[5, -1])
+
+
+def test_a_stock_video_pipeline_gets_its_levels_as_they_are_given(resolve):  # noqa: F811
+    timesteps = resolve("CogVideoXPipeline", timesteps=[999, 500, 0]).arguments["timesteps"]
+    assert repr(timesteps) == "[999, 500, 0]"  # whole numbers, which a scheduler may index with
+    with pytest.raises(RequestError, match="is not a setting of this pipeline"):
+        resolve("CogVideoXPipeline", sample_solver="ddim")

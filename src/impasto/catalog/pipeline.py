@@ -36,6 +36,8 @@ _LEAST_USUAL_SIDE = 512
 _LEAST_USUAL_FRAMES = 16
 _USUAL_INPUT_PIXELS = 1024 * 1024  # to which a pipeline scales a reference, unless its output is larger
 
+AnyLevels = Annotated[Any, BeforeValidator(as_list)]
+
 
 def _typed(name: str, value: Any, kind: str) -> Any:
     """An argument's value, as the type that the call declares."""
@@ -63,8 +65,8 @@ class PipelineSettings(Settings):
 
     # The call gives these their meaning, if it takes them at all: its sigmas need not be a flow's.
     sample_solver: Any = None
-    sigmas: Annotated[Any, BeforeValidator(as_list)] = None
-    timesteps: Annotated[Any, BeforeValidator(as_list)] = None
+    sigmas: AnyLevels = None
+    timesteps: AnyLevels = None
     flow_shift: Any = None
 
     _arguments: dict[str, Any] = PrivateAttr(default_factory=dict)
@@ -230,6 +232,12 @@ class ClipPipelineSettings(ClipSettings, PipelineSettings):
     """For a pipeline whose call takes a number of frames."""
 
     aliases: ClassVar = CLIP_ALIASES
+
+    # As in `PipelineSettings`. Pydantic takes a field from the first base that has it, even an inherited one.
+    sample_solver: Any = None
+    sigmas: AnyLevels = None
+    timesteps: AnyLevels = None
+    flow_shift: Any = None
 
     _knows_length: bool = PrivateAttr(False)
 
