@@ -1,6 +1,7 @@
 """Real servers on a store that is old or damaged, and jobs that are there when a server goes down."""
 
 import fcntl
+import json
 import os
 import signal
 import sqlite3
@@ -112,6 +113,20 @@ def test_the_unfinished_jobs_of_version_1_make_the_right_clips(prompt, was, pict
     assert (old["status"], job.status, job.seed, job.created_at) == (was, "completed", old["seed"], old["created_at"])
     inputs = dict(pictures=[sample_picture(picture, (48, 32))]) if picture else {}
     assert_same_clip(content(wan, job.id), stock(FAMILY).pixels(prompt, job.seed, **inputs, **CLIP), 16)
+
+
+@pytest.mark.slow
+def test_a_job_keeps_its_announced_size_length_and_rate_when_the_defaults_have_changed(checkpoint, stock, tmp_path):
+    def defaults(**settings):
+        return "--default-sampling-params", json.dumps({"0": settings})
+
+    with serve(checkpoint(FAMILY), tmp_path, *defaults(**CLIP)) as before, before.paused():
+        announced = before.openai.videos.create(prompt="a cat")
+        before.process.kill()
+    with serve(checkpoint(FAMILY), tmp_path, *defaults(**CLIP | dict(width=32, num_frames=9, fps=8))) as after:
+        job = finished(after, announced.id)
+        assert (job.status, job.size, job.seconds) == ("completed", "96x64", announced.seconds)
+        assert_same_clip(content(after, job.id), stock(FAMILY).pixels("a cat", job.seed, **CLIP), 16)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -1,7 +1,7 @@
 """Turns a request and its files into jobs, with their memory counted before anything is decoded."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from impasto.delivery import Context, Delivery, Origin
@@ -12,6 +12,8 @@ from impasto.request import Request
 from impasto.server.bodies.uploads import Uploads
 from impasto.server.guards.admission import AdmissionControl
 from impasto.server.guards.footprint import input_bytes, output_bytes
+from impasto.server.stored_jobs.job import Record
+from impasto.server.stored_jobs.records import announced_settings
 
 
 @dataclass(frozen=True)
@@ -101,14 +103,17 @@ async def prepare_stored(
     admission: AdmissionControl,
     request: Request,
     uploads: Uploads,
-    request_id: str,
+    record: Record,
     screening: Screening,
 ) -> Screened:
     """The jobs of a stored request, in the task that runs it. It has been accepted, so it waits for its memory."""
     reservation = admission.current()
     assert reservation is not None
     reservation.size = max(reservation.size, uploads.size)  # after a restart, its files were not counted yet
-    expected = await forecast(engine, admission, request, uploads, request_id)
+    expected = await forecast(engine, admission, request, uploads, record["id"])
+    if announced := announced_settings(record, expected.outlined.jobs[0]):
+        request = replace(request, settings={**request.settings, **announced})
+        expected = await forecast(engine, admission, request, uploads, record["id"])
     jobs = expected.outlined.jobs
     if reservation.output is None:  # the queue's own budget cannot be waited for, so this one holds the inputs too
         reservation.output = await admission.outputs.wait_for(output_bytes(jobs) + input_bytes(jobs, engine.config))

@@ -310,7 +310,7 @@ class VideoJobs:
         reservation = self._runners[job.id].reservation
         request = Request(**job.request, count=1, seed=job.record["seed"])
         screening = Screening(self._delivery, Context(self._model_name, job.customer))
-        screened = await prepare_stored(engine, self._admission, request, uploads, job.id, screening)
+        screened = await prepare_stored(engine, self._admission, request, uploads, job.record, screening)
         prepared = screened.prepared
         await self._advance(job, Phase.RUNNING)  # an idle engine begins at once
         ticket = submit(prepared, on_progress)

@@ -2,12 +2,13 @@
 
 import secrets
 import time
+from typing import Any
 
 from impasto.catalog.settings_kinds import ClipSettings
 from impasto.engine.stopwatch import WAITING_PHASES
 from impasto.errors import ContentFilteredError, RequestError, RequestTimeoutError, StorageError
 from impasto.messages import Job
-from impasto.request import Result
+from impasto.request import Result, parse_size
 from impasto.server.errors import MODERATION_BLOCKED
 from impasto.server.stored_jobs.job import Record
 
@@ -45,6 +46,17 @@ def new_record(job: Job, prompt: str, model_name: str) -> Record:
         "stage_durations": {},
         "peak_memory_mb": 0.0,
     }
+
+
+def announced_settings(record: Record, job: Job) -> dict[str, Any]:
+    """The size, length and rate that the client was told, where the defaults have changed since."""
+    settings = job.settings
+    announced: dict[str, Any] = {}
+    if settings.size != record["size"]:
+        announced |= parse_size(record["size"])
+    if (settings.frames_made, settings.frame_rate) != (record["num_frames"], record["fps"]):
+        announced |= dict(num_frames=record["num_frames"], fps=record["fps"])
+    return announced
 
 
 def clip_details(result: Result, fps: float, file_name: str) -> Record:
