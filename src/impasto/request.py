@@ -14,6 +14,12 @@ from impasto.errors import RequestError
 
 VOICE_RATE = 16_000
 
+# OpenAI's and vLLM-Omni's fields that have no meaning here, which the HTTP routes take and leave out.
+IGNORED_FIELDS = {
+    *("user", "quality", "style", "moderation", "complexity", "safety_identifier", "input_fidelity"),
+    *("return_stage_metrics", "vae_use_slicing", "vae_use_tiling"),
+}
+
 
 @dataclass(frozen=True)
 class Noise:

@@ -15,6 +15,7 @@ from impasto.batch.maker import PNG_QUALITY, Made, StoppedError
 from impasto.batch.rows import Row
 from impasto.errors import ConfigError, GenerationError, RequestError, one_line, printable
 from impasto.media.pictures import file_bytes
+from impasto.request import IGNORED_FIELDS
 
 _PICTURES = "/v1/images/generations"
 _CLIPS = "/v1/videos/sync"  # a stored job would outlive a killed batch, and be made twice
@@ -23,8 +24,6 @@ _OPEN_CLIPS = 2
 _BUSY = 429
 _AWAY = (502, 503)
 _LONGEST_PAUSE = 60
-# A server takes these for OpenAI's fields, and drops them. A column of that name means more to its author.
-_DROPPED_BY_SERVERS = ("user", "quality", "style", "moderation", "complexity")
 
 
 class RemoteMaker:
@@ -55,7 +54,7 @@ class RemoteMaker:
             self.concurrency = concurrency or await self._replicas() * (_OPEN_CLIPS if makes_video else _OPEN_PICTURES)
 
     def check(self, row: Row) -> Any:
-        if dropped := row.settings.keys() & _DROPPED_BY_SERVERS:
+        if dropped := row.settings.keys() & IGNORED_FIELDS:  # a column of such a name means something to its author
             raise RequestError(f"{min(dropped)!r} is not a supported setting")
         return [self._model, self._root]
 

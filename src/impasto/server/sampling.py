@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from impasto.catalog.settings import Scale
 from impasto.errors import RequestError
-from impasto.request import Request, merge_settings, parse_size
+from impasto.request import IGNORED_FIELDS, Request, merge_settings, parse_size
 from impasto.server.bodies.forms import validated
 from impasto.server.bodies.uploads import Uploads
 
@@ -34,11 +34,6 @@ class Sampling(BaseModel):
 # Other names of settings, and objects that hold more of them.
 _ALIASES = {"cfg_scale": "true_cfg_scale", "num_outputs_per_prompt": "n"}
 _CONTAINERS = ("extra_body", "extra_params", "extra_args")
-# OpenAI's and vLLM-Omni's fields that have no meaning here.
-_IGNORED = {
-    *("user", "quality", "style", "moderation", "complexity", "safety_identifier", "input_fidelity"),
-    *("return_stage_metrics", "vae_use_slicing", "vae_use_tiling"),
-}
 # OpenAI's fields for GIF and SVG, at the values that ask for neither. A form has them as text.
 _STILL: dict[str, tuple[Any, ...]] = {"svg": (False, "false", "False", {}), "frame_count": (1, "1")}
 # Where the client gave the first, it is to blame for a fault in the second.
@@ -66,7 +61,7 @@ def build_request(prompt: str, fields: dict[str, Any]) -> SentRequest:
     merged = merge_settings(*({_ALIASES.get(name, name): value} for name, value in given))
     merged = {name: value for name, value in merged.items() if value not in _STILL.get(name, ())}
     sent_as = _sent_as({name for name, value in given if value is not None})
-    settings = validated(Sampling, merged, sent_as).model_dump(exclude_none=True, exclude=_IGNORED)
+    settings = validated(Sampling, merged, sent_as).model_dump(exclude_none=True, exclude=IGNORED_FIELDS)
     count = settings.pop("n", None)
     seed = settings.pop("seed", None)
     device = settings.pop("generator_device", None)
