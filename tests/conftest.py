@@ -9,6 +9,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process that c
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import gc
+import signal
 import subprocess
 from functools import cache, partial
 from unittest.mock import patch
@@ -36,6 +37,8 @@ def _uses_gpus(config):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and would hand that on to the processes that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not _uses_gpus(config):  # the ordinary suite means the same with or without a GPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
