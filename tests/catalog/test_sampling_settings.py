@@ -184,3 +184,9 @@ def test_a_stock_video_pipeline_gets_its_levels_as_they_are_given(resolve):  # n
     assert repr(timesteps) == "[999, 500, 0]"  # whole numbers, which a scheduler may index with
     with pytest.raises(RequestError, match="is not a setting of this pipeline"):
         resolve("CogVideoXPipeline", sample_solver="ddim")
+
+
+def test_a_size_that_is_moved_onto_the_grid_gets_one_warning(job):
+    assert job(width=100, height=64).warnings == ("this model makes 96x64 in place of 100x64",)
+    assert job(width=96, height=64).warnings == ()
+    assert job(defaults=dict(width=100)).warnings == ()  # the start has said so

@@ -83,8 +83,8 @@ class ControlSettings(Settings):
             return adapted
         return adapted.derive(_control_share=self.control_share(given.checkpoint))
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        yield from super().guidance_warnings(given)
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().find_warnings(given)
         steps = self.expected_steps
         is_wanted = given.control is not None and self.controlnet_conditioning_scale != 0
         if is_wanted and not any(self.controls(step, steps) for step in range(steps)):

@@ -81,7 +81,7 @@ class PipelineSettings(Settings):
     def asked_sigmas(self) -> None:
         return None
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
+    def find_warnings(self, given: Given) -> Iterator[str]:
         call = call_for(given)
         name = "true_cfg_scale" if "true_cfg_scale" in call else "guidance_scale"
         scale = self._arguments.get(name, call.get(name, {}).get("default"))

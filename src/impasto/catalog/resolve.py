@@ -185,9 +185,18 @@ def _fitted(settings: Settings, given: Given) -> Settings:
         chosen = settings.chosen_sides(given)
         sides = zip(SIDES, size, strict=True)
         settings = settings.derive(**{name: length for name, length in sides if name not in chosen})
-    settings = settings.fit_size(given)
+    settings = _with_fitted_size(settings, given)
     settings.check(given)
     return settings.adapt(given)
+
+
+def _with_fitted_size(settings: Settings, given: Given) -> Settings:
+    """The settings with a size that the model can make, and a warning if that changes a side that was asked for."""
+    fitted = settings.fit_size(given)
+    if all(getattr(fitted, side) == getattr(settings, side) for side in SIDES if side in given.names):
+        return fitted
+    warning = f"this model makes {fitted.width}x{fitted.height} in place of {settings.width}x{settings.height}"
+    return fitted.derive(_warnings=(*fitted.warnings, warning))
 
 
 def _scaled_inputs(settings: Settings, given: Given) -> Inputs:
@@ -196,7 +205,7 @@ def _scaled_inputs(settings: Settings, given: Given) -> Inputs:
 
 
 def _with_warnings(settings: Settings, asked: dict[str, Any], given: Given) -> Settings:
-    warnings = (*settings.warnings, *_unused_guidance_name(settings, asked), *settings.guidance_warnings(given))
+    warnings = (*settings.warnings, *_unused_guidance_name(settings, asked), *settings.find_warnings(given))
     if isinstance(settings, ClipSettings) and "num_frames" in given.names and _misses_its_seconds(settings):
         warnings += (f"seconds has no effect beside num_frames: the clip has {settings.frames_made} frames",)
         settings = settings.derive(seconds=None)

@@ -393,8 +393,8 @@ class Settings(BaseModel):
         """The pictures and voices as the model reads them: by default, at the output's size."""
         return Inputs(tuple(Picture.of(opaque(picture), (self.width, self.height)) for picture in given.pictures))
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        """A warning for each guidance setting that was asked for, and can have no effect."""
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        """The request's warnings: here, one for each guidance setting that was asked for and can have no effect."""
         scale = getattr(self, self.cfg_scale_name, 1)
         if self.guided:
             return

@@ -51,8 +51,8 @@ class ClipSettings(Settings):
         later_latents = max(0, round((frames - 1) / self.frames_per_latent))
         return super().implied_values() | {"num_frames": 1 + later_latents * self.frames_per_latent}
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        yield from super().guidance_warnings(given)
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().find_warnings(given)
         if self.network_fps != self.fps and not self.reads_frame_rate:
             yield "frame_rate has no effect beside fps, since this model is not told its rate"
 

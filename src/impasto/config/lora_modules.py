@@ -16,7 +16,7 @@ class LoraModule(BaseModel):
     name: str = Field(min_length=1)
     path: str = Field(min_length=1)
     pinned: bool = False
-    base_model_name: str | None = None  # vLLM's label; there is only one model here
+    base_model_name: str | None = None  # vLLM's label, which selects nothing
 
     @model_validator(mode="before")
     @classmethod

@@ -10,6 +10,7 @@ from impasto.catalog.checkpoint import CONTROLNET, Checkpoint
 from impasto.catalog.control import Config, ControlNetSpec, ControlSettings, count_blocks, heads_of, shape_of
 from impasto.catalog.inputs import Given
 from impasto.catalog.original_names import Shapes
+from impasto.catalog.settings import Steps
 from impasto.errors import RequestError
 from impasto.families.flux1.settings import Flux1Settings
 
@@ -21,6 +22,7 @@ def _blocks(config: Config) -> int:
 
 
 class Flux1ControlSettings(ControlSettings, Flux1Settings):
+    num_inference_steps: Steps = 28  # again, since pydantic takes the one that the first base inherits
     control_mode: int | None = Field(default=None, ge=0)  # tells a Union ControlNet what kind of picture it gets
 
     @classmethod

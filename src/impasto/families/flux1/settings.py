@@ -26,8 +26,8 @@ class Flux1Settings(TrueCfgSettings):
     def reads_guidance_scale(self, given: Given) -> bool:
         return bool(given.checkpoint.config("transformer").get("guidance_embeds"))
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        yield from super().guidance_warnings(given)
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().find_warnings(given)
         is_asked = "guidance_scale" in given.names and self.guidance_scale not in (0, 1)
         if is_asked and not self.reads_guidance_scale(given):
             yield "guidance_scale has no effect, since this checkpoint has no input for it; true_cfg_scale guides it"

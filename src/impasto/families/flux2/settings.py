@@ -34,9 +34,9 @@ class Flux2Settings(CfgSettings):
     def text_tokens(self) -> int:
         return self.max_sequence_length
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
+    def find_warnings(self, given: Given) -> Iterator[str]:
         if not self._distilled:
-            yield from super().guidance_warnings(given)
+            yield from super().find_warnings(given)
         elif "guidance_scale" in given.names and self.guidance_scale not in (0, 1) and not self._embeds_scale(given):
             yield "guidance_scale has no effect, since this checkpoint is distilled"
 

@@ -104,8 +104,8 @@ class Flux3Settings(CfgSettings):
         vision_inputs = tuple(Picture.of(opaque(picture), upsampler_size(picture, count)) for picture in seen)
         return Inputs(self._references(given), vision_inputs)
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        yield from super().guidance_warnings(given)
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().find_warnings(given)
         if "max_new_tokens" in given.names and not self.enable_prompt_rewrite:
             yield f"max_new_tokens has no effect, since the {UPSAMPLER} is off"
 
@@ -138,7 +138,7 @@ class Flux3DistilledSettings(Flux3Settings):
             raise RequestError("this checkpoint is distilled, so it takes no negative_prompt", param="negative_prompt")
         super().check(given)
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        yield from super().guidance_warnings(given)
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().find_warnings(given)
         if "guidance_scale" in given.names and self.guidance_scale > 1:
             yield "guidance_scale has no effect, since this checkpoint is distilled"

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.settings import FrameRate, Scale, Share, Side
+from impasto.catalog.settings import LONGEST_SIDE, FrameRate, Scale, Share, Side
 from impasto.catalog.settings_kinds import CfgSettings, ClipSettings
 from impasto.config.ceilings import MAX_FRAMES
 from impasto.errors import CheckpointError, RequestError
@@ -129,7 +129,7 @@ class HunyuanVideoSettings(ClipSettings, CfgSettings):
         side = given.token_side
         if chosen := self.chosen_sides(given):
             zoom = self.width / picture.width if "width" in chosen else self.height / picture.height
-            width, height = (min(max(1, round(length * zoom / side)) * side, 16383) for length in picture.size)
+            width, height = (min(max(1, round(length * zoom / side)) * side, LONGEST_SIDE) for length in picture.size)
             return width, height
         if (self.width, self.height) == _default_size(given.checkpoint):
             return nearest_bucket(picture.size, _target_size(given.checkpoint), side)

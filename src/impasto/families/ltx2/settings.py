@@ -207,8 +207,8 @@ class LtxSettings(ClipSettings):
         first = self.stages[0]
         return Inputs((Picture.of(picture.resize((first.width, first.height), Image.Resampling.BILINEAR)),))
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        yield from super().guidance_warnings(given)
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().find_warnings(given)
         checkpoint = given.checkpoint
         can_perturb = checkpoint.config("transformer").get("perturbed_attn")
         for name in sorted(given.names & {"stg_scale", "audio_stg_scale"}):

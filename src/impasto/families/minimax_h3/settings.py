@@ -215,7 +215,7 @@ class H3Settings(ClipSettings):
             return references.references(given, self.frames_made)
         return references.keyframes(list(given.pictures), (self.width, self.height))
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
+    def find_warnings(self, given: Given) -> Iterator[str]:
         if "negative_prompt" in given.names and (self.negative_prompt or "").strip():
             yield "negative_prompt has no effect, since this model has no guidance"
         if self.network_fps != self.fps:

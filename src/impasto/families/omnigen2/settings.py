@@ -41,8 +41,8 @@ class OmniGen2Settings(CfgSettings):
     def text_tokens(self) -> int:
         return min(super().text_tokens, self.max_sequence_length)
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        yield from super().guidance_warnings(given)
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().find_warnings(given)
         is_asked = "image_guidance_scale" in given.names and self.image_guidance_scale not in (0, 1)
         if is_asked and not self.guides_by_pictures:
             yield "image_guidance_scale has no effect: it needs an input image, and a value above 1"

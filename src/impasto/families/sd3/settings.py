@@ -33,8 +33,8 @@ class Sd3Settings(CfgSettings):
     def text_tokens(self) -> int:
         return _CLIP_TOKENS + self.max_sequence_length
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        yield from super().guidance_warnings(given)
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().find_warnings(given)
         if "mu" in given.names and (self.flow_shift or self.timesteps):
             yield "mu has no effect beside flow_shift or timesteps"
         if "skip_layer_guidance_scale" in given.names and not self.skip_guidance_layers:

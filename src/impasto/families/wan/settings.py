@@ -35,8 +35,8 @@ class WanClipSettings(ClipSettings):
     def text_tokens(self) -> int:
         return self.max_sequence_length
 
-    def guidance_warnings(self, given: Given) -> Iterator[str]:
-        yield from super().guidance_warnings(given)
+    def find_warnings(self, given: Given) -> Iterator[str]:
+        yield from super().find_warnings(given)
         if self.guidance_scale_2 is None:
             return
         ratio = self.boundary_ratio
