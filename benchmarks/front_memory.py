@@ -36,7 +36,7 @@ _LATE_SECONDS = 5  # for which a late reader waits, and after which a client tha
 
 
 def bound(idle: int, deployment: Deployment, connections: int) -> int:
-    """The formula of docs/limits.md."""
+    """The formula of docs/reliability.md, under "Memory"."""
     budgets = deployment.queued + deployment.working + deployment.output + deployment.urls
     return idle + budgets + CONNECTION_BYTES * connections + SLACK
 

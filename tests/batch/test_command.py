@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,17 +16,17 @@ from PIL import Image
 from tests.batch.folders import files_in, manifest_of, write_rows
 from tests.support.fork_server import FORK_SERVER
 from tests.support.loras import random_lora, save_lora
+from tests.support.recipes import section
 from tests.support.server import COMMAND, Server, impasto, wait_until
 from tests.support.stock import assert_same_clip, assert_same_picture, decode_picture
 
 pytestmark = pytest.mark.slow
 
-PAGE = Path(__file__).parents[2] / "docs" / "batch.md"
 EXACT = ["--dtype=float32", "--enforce-eager"]
 
 
 def test_the_pages_recipe_runs_as_written(tmp_path):
-    page = PAGE.read_text()
+    page = section("recipes.md", "Run a file of prompts")
     for name, content in re.findall(r"`([\w.]+)`:\n\n```(?:csv|json)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(content)
     commands = re.findall(r"^impasto (batch demo .*?) +# (.*)$", page, re.MULTILINE)

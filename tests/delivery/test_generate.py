@@ -2,10 +2,7 @@
 
 import os
 import re
-import shlex
 import shutil
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -22,10 +19,10 @@ from impasto.engine.engine import Engine
 from impasto.request import Request
 from tests.delivery.certificates import write_chain
 from tests.support.clips import as_video, sample_frames
-from tests.support.fork_server import FORK_SERVER
 from tests.support.loras import random_lora, save_lora
+from tests.support.recipes import follow, section
 from tests.support.requests import sample_picture
-from tests.support.server import COMMAND, impasto
+from tests.support.server import impasto
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,22 +31,6 @@ def generate(folder, *words):
     result = impasto("generate", *words, cwd=folder)
     assert result.returncode == 0, result.stderr
     return result
-
-
-def follow(page, folder):
-    """Runs a page's blocks in order, and returns what they print. One that it says to save is saved."""
-    command = f'impasto() {{ {shlex.join(FORK_SERVER.wrap(COMMAND))} "$@"; }}\n'
-    printed = ""
-    blocks = re.findall(r"(?:`(\w+\.py)`:\n\n)?```(sh|python)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    for name, language, code in blocks:
-        if name:
-            (folder / name).write_text(code)
-            continue
-        words = ["bash", "-ec", command + code] if language == "sh" else [sys.executable, "-c", code]
-        result = subprocess.run(words, cwd=folder, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        printed += result.stdout + result.stderr
-    return printed
 
 
 @pytest.mark.parametrize(
@@ -84,7 +65,7 @@ def test_a_missing_prompt_is_a_usage_error(capsys):
 
 @pytest.mark.slow
 def test_the_recipe_for_embedded_settings(tmp_path):
-    printed = follow("embedded-settings.md", tmp_path)
+    printed = follow(section("recipes.md", "Make a file again"), tmp_path)
     first, changed = (read_record(tmp_path / name) for name in ("first.png", "changed.png"))
     assert (tmp_path / "again.png").read_bytes() == (tmp_path / "first.png").read_bytes()
     assert changed == first.model_copy(update={"prompt": "a blue ring on a white background"})
@@ -94,7 +75,8 @@ def test_the_recipe_for_embedded_settings(tmp_path):
 @pytest.mark.slow
 def test_the_recipes_for_filters(tmp_path):
     write_chain(tmp_path)
-    printed = follow("filters.md", tmp_path)
+    printed = follow(section("recipes.md", "Refuse prompts and mark pictures"), tmp_path)
+    printed += follow(section("recipes.md", "Sign your pictures"), tmp_path)
     assert (np.asarray(Image.open(tmp_path / "marked.png"))[-4:] == (255, 0, 255)).all()
     assert "impasto: crosses are not drawn here" in printed
     assert not (tmp_path / "refused.png").exists()

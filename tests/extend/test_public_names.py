@@ -6,6 +6,7 @@ from pathlib import Path
 
 from impasto import extend
 from impasto.extend import stages
+from tests.support.recipes import section
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "examples/bria_family/impasto_bria"
@@ -26,13 +27,13 @@ def test_the_example_imports_every_public_name_and_nothing_else_of_impasto():
 
 
 def test_the_docs_list_the_exports():
-    surface = (ROOT / "docs/python.md").read_text().partition("## Public surface")[2]
+    surface = section("python.md", "Public surface")
     rows = re.findall(r"^\| `(impasto[\w.]*)` \|(.*)", surface, flags=re.MULTILINE)
     assert {f"{module}.{name}" for module, cells in rows for name in re.findall(r"`(\w+)`", cells)} == EXPORTS
 
 
 def test_the_guide_quotes_the_example_as_it_is():
-    guide = (ROOT / "docs/adding-a-family.md").read_text()
+    guide = section("contributing.md", "Adding a family")
     files = [PACKAGE.parent / "pyproject.toml", *PACKAGE.glob("*.py")]
     source = "".join(file.read_text() for file in files)
     quotes = re.findall(r"```(?:python|toml)\n(.*?)```", guide, flags=re.DOTALL)

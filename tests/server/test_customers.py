@@ -24,7 +24,7 @@ from impasto.server.job_store import JobStore
 from impasto.server.service import Service
 from impasto.server.video_jobs import VideoJobs
 from tests.server.test_video_jobs import CLIP, FAMILY, create, finished, serve
-from tests.support.recipes import blocks, run_against, served_by
+from tests.support.recipes import blocks, run_against, section, served_by
 from tests.support.server import Server, read_answer, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK says so of all its video methods
@@ -310,8 +310,9 @@ def test_a_backlog_in_front_of_the_engine_adds_a_replica(keys):
 
 @pytest.mark.slow
 def test_the_recipe(tmp_path):
-    (tmp_path / "keys.yaml").write_text(blocks("customers.md", "yaml", {})[0])
-    words, variables = served_by(blocks("customers.md", "sh", {})[0])
+    recipe = section("recipes.md", "Give each customer a key")
+    (tmp_path / "keys.yaml").write_text(blocks(recipe, "yaml")[0])
+    words, variables = served_by(blocks(recipe, "sh")[0])
     with Server(*words, "--enforce-eager", env=variables, cwd=tmp_path) as server:
-        assert run_against(server, "customers.md", tmp_path) == 'impasto:customer_outputs_total{customer="acme"} 1.0\n'
+        assert run_against(server, recipe, tmp_path) == 'impasto:customer_outputs_total{customer="acme"} 1.0\n'
     assert Image.open(tmp_path / "circle.png").size == (128, 128)

@@ -28,7 +28,7 @@ from impasto.server.options import HttpOptions
 from impasto.server.publisher import Publisher
 from impasto.server.site import Site
 from tests.server.test_video_jobs import CLIP, FAMILY, content, create, finished, listed
-from tests.support.recipes import blocks, run_against, served_by
+from tests.support.recipes import blocks, run_against, section, served_by
 from tests.support.server import Server, impasto, is_gone, read_answer, wait_until
 from tests.support.stock import Stock, assert_same_clip, assert_same_picture, decode_picture, levels_apart
 
@@ -353,10 +353,11 @@ def test_two_models_take_turns_on_a_card_and_one_is_swapped(checkpoint, tmp_path
 
 @pytest.mark.slow
 def test_the_recipe(tmp_path):
-    (tmp_path / "models.yaml").write_text(blocks("several-models.md", "yaml", {})[0])
-    words, variables = served_by(blocks("several-models.md", "sh", {})[0])
+    recipe = section("recipes.md", "Serve several models on one port")
+    (tmp_path / "models.yaml").write_text(blocks(recipe, "yaml")[0])
+    words, variables = served_by(blocks(recipe, "sh")[0])
     with Server(*words, "--enforce-eager", env=variables, cwd=tmp_path) as server:
-        run_against(server, "several-models.md", tmp_path)
+        run_against(server, recipe, tmp_path)
         server.http.headers["Authorization"] = f"Bearer {variables['IMPASTO_API_KEY']}"
         assert {name: each["version"] for name, each in described(server).items()} == dict(shapes=2, third=1)
     assert Image.open(tmp_path / "draft.png").size == (64, 64)

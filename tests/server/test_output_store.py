@@ -23,7 +23,7 @@ from impasto.server.stored_jobs.job import StoredJob
 from impasto.server.video_jobs import VideoJobs
 from tests.server.test_video_jobs import content, create, finished, serve
 from tests.support.receiver import SECRET, Receiver
-from tests.support.recipes import recipe, served_by
+from tests.support.recipes import blocks, section, served_by
 from tests.support.s3 import S3Server, aws_environment, refusing_endpoint
 from tests.support.server import Server, impasto, wait_until
 from tests.support.stock import decode_picture
@@ -222,10 +222,10 @@ def test_a_store_that_accepts_connections_and_never_answers_is_only_down(monkeyp
 
 @pytest.mark.slow
 def test_the_recipe(s3, tmp_path, capsys):
-    script, code = recipe("output-store.md", {"http://localhost:8333": s3.url})
-    words, variables = served_by(script)
+    recipe = section("recipes.md", "Keep results in a bucket", {"http://localhost:8333": s3.url})
+    words, variables = served_by(blocks(recipe, "sh")[0])
     with Server(*words, "--output-spool", tmp_path / "first", env=s3.env | variables) as first:
-        exec(code, {"client": first.openai})
+        exec(blocks(recipe, "python")[0].replace("http://localhost:8000", first.url), {})
         path = urlsplit(capsys.readouterr().out.strip()).path
         picture = first.http.get(path).content
         wait_until(lambda: s3.keys(words[-1]) == [f"v1/pictures/{path.rpartition('/')[2]}"])

@@ -16,7 +16,7 @@ from impasto.server.stored_jobs.outbox import Delivery
 from tests.server.test_video_jobs import CLIP, FAMILY, content, create, finished, serve
 from tests.support.faults import Faults
 from tests.support.receiver import SECRET, Receiver
-from tests.support.recipes import recipe, served_by
+from tests.support.recipes import blocks, section, served_by
 from tests.support.s3 import free_ports, refusing_endpoint
 from tests.support.server import Server, wait_until
 from tests.support.stored_jobs import sql
@@ -134,10 +134,10 @@ def test_a_drain_does_not_wait_for_a_silent_receiver_and_keeps_its_event(checkpo
 def test_the_recipe(checkpoint, tmp_path):
     (port,) = free_ports(1)
     ours = {"Wan-AI/Wan2.2-TI2V-5B-Diffusers": checkpoint(FAMILY), "localhost:9000": f"127.0.0.1:{port}"}
-    script, code = recipe("webhooks.md", ours)
-    words, variables = served_by(script)
+    recipe = section("recipes.md", "Be told when a video is done", ours)
+    words, variables = served_by(blocks(recipe, "sh")[0])
     with Server(*words, "--enforce-eager", "--video-store", tmp_path / "videos", env=variables) as server:
-        (tmp_path / "receiver.py").write_text(code.replace("http://localhost:8000", server.url))
+        (tmp_path / "receiver.py").write_text(blocks(recipe, "python")[0].replace("http://localhost:8000", server.url))
         command = [sys.executable, "-m", "uvicorn", "receiver:app", "--port", str(port)]
         with subprocess.Popen(command, cwd=tmp_path, env=os.environ | variables) as receiver:
             try:

@@ -20,7 +20,7 @@ from tests.support.stock import Stock, assert_same_picture, levels_apart
 
 
 def test_the_command_and_the_page_name_the_pipelines_that_run_here():
-    page = (Path(__file__).parents[2] / "docs/other-pipelines.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     assert {each.pipeline for each in TESTED} == {each.pipeline for each in OTHERS.values()}
     assert all(f"| {each.model} | {each.maker} | `{each.pipeline}` |" in page for each in TESTED)
 
