@@ -17,7 +17,7 @@ test test-all: .venv/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(SELECTION) $(ARGS); \
 	tests=$$?; wait $$mypy && exit $$tests
 
-# ARGS names parts and options: see docs/gpu-report.md.
+# ARGS names parts and options: see docs/performance.md.
 gpu-report: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
 

@@ -1,4 +1,4 @@
-"""`make gpu-report`: checks and timings on this machine's cards, written up as one page. See docs/gpu-report.md."""
+"""`make gpu-report`: checks and timings on this machine's cards, written up as one page. See docs/performance.md."""
 
 from pathlib import Path
 
