@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,6 +15,10 @@ from PIL import Image
 from impasto.bench.sweep import plan_point
 from impasto.bench.sweep_report import table
 from impasto.bench.workload import _read
+from impasto.cli.engine_flags import engine_settings
+from impasto.cli.layout_words import read_layout
+from impasto.cli.main import parse
+from impasto.config.build import build_config
 from impasto.errors import ConfigError
 from tests.support.selection import slow
 from tests.support.server import COMMAND, impasto, is_gone, wait_until
@@ -115,6 +120,14 @@ def test_a_traces_urgency_reaches_the_server_unless_it_is_withheld(flags, urgenc
     _, figures = bench(mock.server_port, tmp_path, *words)
     (sent,) = [json.loads(body)["extra_body"] for method, _, body, _ in mock.seen if method == "POST"]
     assert (sent, figures["slo_met_success"]) == ({"num_inference_steps": 50} | urgency, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "met"), [(900, 2), (1e-9, 0)])
+def test_a_deadline_is_sent_and_counted_against(seconds, met, mock, tmp_path):
+    _, figures = bench(mock.server_port, tmp_path, f"--deadline={seconds}", "--num-prompts=2", "--warmup-requests=0")
+    sent = [json.loads(body)["extra_body"]["slo_ms"] for method, _, body, _ in mock.seen if method == "POST"]
+    assert (sent, figures["slo_met_success"]) == ([1000 * seconds] * 2, met)
 
 
 def test_a_sweep_sends_no_urgency_to_a_server_that_would_refuse_it():
@@ -221,6 +234,14 @@ def test_a_point_takes_the_devices_that_it_needs_from_the_guides_file(tmp_path):
     assert (point.replicas, point.devices, point.words[-1]) == (2, 4, "--devices=7,6,5,4")
     with pytest.raises(ConfigError, match="devices lists 8"):
         plan_point("base", {"stage_configs_path": path, "num_replicas": "5"})
+
+
+def test_a_point_keeps_its_lists_and_leaves_a_pool_its_devices():
+    layout = read_layout("encoder-devices=0,1,tp=2")
+    point = plan_point("pooled", layout | dict(devices="0,1,2,3,4", lora_path=["a b", "c"]))
+    config = build_config(**engine_settings(parse(["serve", *point.words])))
+    assert (point.devices, config.devices, config.encoder_devices) == (4, (2, 3), (0, 1))
+    assert [Path(path).name for path in config.lora_path] == ["a b", "c"]
 
 
 @pytest.mark.parametrize(

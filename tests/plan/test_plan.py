@@ -30,7 +30,8 @@ from impasto.plan.census import Workload
 from impasto.plan.hardware import NAMES, find_device
 from impasto.plan.launch import planned_config
 from impasto.plan.predict import Forecast
-from impasto.plan.search import GOALS, rank_layouts
+from impasto.plan.ranking import GOALS
+from impasto.plan.search import rank_layouts
 from impasto.worker.census import count
 from tests.support import checkpoints
 from tests.support.rank import Rank
@@ -157,6 +158,12 @@ def test_flux2_is_busiest_with_seven_replicas_and_one_encoder(flux2):
     assert best[0].throughput > max(plan.throughput for plan in best if not plan.adds_a_pool)
 
 
+def test_flux2_gives_up_a_little_latency_for_half_the_memory(flux2):
+    best, quickest, *_ = rank_layouts(*flux2, H100, 8, "latency", {})
+    assert best.chosen_over == quickest and best.settings["tensor_parallel_size"] == 2
+    assert best.memory < 0.6 * quickest.memory and quickest.latency < best.latency < 1.05 * quickest.latency
+
+
 def test_the_flags_for_flux2_put_its_encoder_on_one_device_alone(flux2):
     plan = rank_layouts(*flux2, H100, 8, "throughput", {})[0]
     *replicas, encoder = build_config(**engine_settings(parse(["serve", *plan.flags]))).groups
@@ -249,7 +256,7 @@ def test_the_command_prints_one_to_run_and_imports_no_torch():
 def test_the_command_prints_the_pools(capsys):
     run(parse(shlex.split("plan demo --gpus 4 --gpu h100 --goal throughput --encoder-devices 3 --decoder-devices 3")))
     output = capsys.readouterr().out
-    assert "replicas 3, encoder on 3, decoder on 3" in output
+    assert "replicas 3*, encoder on 3*, decoder on 3*" in output
     assert output.splitlines()[-1] == "impasto serve demo --encoder-devices 3 --decoder-devices 3 --num-replicas 3"
 
 

@@ -1,1 +1,1 @@
-"""A load client for any server with vLLM-Omni's routes."""
+"""Measurements: a load client for vLLM-Omni's routes, sweeps over layouts, and the check against diffusers."""

@@ -78,7 +78,9 @@ async def run_benchmark(args: Namespace) -> tuple[dict[str, Any], list[str]]:
 
     figures = {"model": model, "dataset": args.dataset, "task": args.task, "endpoint": route, "backend": route}
     figures |= {"bot_task": args.bot_task} if route == EDITS else {}
-    figures |= summarise(outcomes, duration) | (deadline_figures(outcomes, warmed, args.slo_scale) if args.slo else {})
+    figures |= summarise(outcomes, duration)
+    if args.slo or args.deadline is not None:
+        figures |= deadline_figures(outcomes, warmed, args.slo_scale)
     return figures, [outcome.error for outcome in outcomes if outcome.error]
 
 

@@ -20,7 +20,7 @@ _STOP_SECONDS = 30
 
 @contextmanager
 def own_server(words: Sequence[str], api_key: str) -> Iterator[str]:
-    """Runs `impasto serve` on loopback, and gives its address once every replica is ready."""
+    """Runs `impasto serve` on loopback, and gives its address once all its workers are ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = f"http://127.0.0.1:{port}"
@@ -49,15 +49,19 @@ def own_server(words: Sequence[str], api_key: str) -> Iterator[str]:
 
 
 def _is_ready(address: str) -> bool:
-    """The status is 200 as soon as one replica is, which would measure fewer than were asked for."""
+    """The status is 200 as soon as each stage has one worker, which would measure fewer than were asked for."""
     try:
         response = httpx.get(f"{address}/health/ready", trust_env=False)
     except httpx.TransportError:
         return False
-    replicas = response.json()["replicas"]
-    if response.status_code == 200 and (down := [each["index"] for each in replicas if each["state"] == "down"]):
-        raise ImpastoError(f"replica {down[0]} did not start")
-    return response.status_code == 200 and all(each["state"] == "ready" for each in replicas)
+    if response.status_code != 200:
+        return False
+    health = response.json()
+    states = {f"replica {each['index']}": each["state"] for each in health["replicas"]}
+    states |= {f"the pool's worker on device {each['device']}": each["state"] for each in health["pool_workers"]}
+    if down := [name for name, state in states.items() if state == "down"]:
+        raise ImpastoError(f"{down[0]} did not start")
+    return all(state == "ready" for state in states.values())
 
 
 def _last_words(log: Path) -> str:

@@ -25,31 +25,41 @@ class Point:
 
     @property
     def name(self) -> str:
-        return f"{self.layout}, {self.replicas} replica{'s' * (self.replicas > 1)}"
+        return f"{self.layout}, {count_replicas(self.replicas)}"
+
+
+def count_replicas(count: int) -> str:
+    return "1 replica" if count == 1 else f"{count} replicas"
 
 
 def plan_point(layout: str, settings: dict[str, Any]) -> Point:
     """Checks the settings, and takes from their device list as many as this point needs."""
     given = {name: value for name, value in settings.items() if value is not None}
     merged = gather_settings(given)
-    pool = merged.pop("devices", None)
+    listed = merged.pop("devices", None)
     try:
         config = build_config(**merged)
         if config.min_replicas or config.max_replicas:
             raise ConfigError("min_replicas and max_replicas cannot apply: a sweep holds the replica count still")
         needed = config.num_replicas * config.parallel_config.world_size
-        if pool is not None:
-            given["devices"] = ",".join(re.findall(r"[^\s,\[\]'\"]+", str(pool))[:needed])
+        if listed is not None:
+            pooled = set(map(str, config.pool_devices))
+            free = [device for device in re.findall(r"[^\s,\[\]'\"]+", str(listed)) if device not in pooled]
+            given["devices"] = ",".join(free[:needed])
             build_config(**given)
     except ConfigError as error:
         raise ConfigError(f"{layout}: {error}") from None
-    words = [_flag(*setting) for setting in given.items()]
-    return Point(layout, config.num_replicas, needed, words, takes_urgency=config.scheduling_policy != "fifo")
+    words = [word for name, value in given.items() for word in _words(name, value)]
+    takes_urgency = config.scheduling_policy != "fifo"
+    return Point(layout, config.num_replicas, config.device_count, words, takes_urgency)
 
 
-def _flag(name: str, value: Any) -> str:
+def _words(name: str, value: Any) -> list[str]:
+    """A setting as `impasto serve` takes it. The flag of a list is repeated for each item."""
     name = name.replace("_", "-")
-    return f"--{name}" if value is True else f"--no-{name}" if value is False else f"--{name}={value}"
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    return [f"--{name}={item}" for item in (value if isinstance(value, list) else [value])]
 
 
 def measure(point: Point, args: Namespace) -> Row:

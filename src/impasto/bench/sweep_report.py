@@ -4,10 +4,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from impasto.bench.sweep import Row
+from impasto.bench.sweep import Row, count_replicas
 
 _HEADINGS = ("layout", "replicas", "devices", "requests/s", "speed-up", "mean s", "p50 s", "p99 s", "failed")
-_STRONG, _FAINT = "#c8482b", "#e9b8a5"
+_STRONG = "#c8482b"
+_FAINT = "#e9b8a5"
 
 
 def measured(rows: list[Row]) -> list[Row]:
@@ -62,5 +63,5 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
 
 
 def _label(row: Row) -> str:
-    replicas = f"{row['num_replicas']} replica{'s' * (row['num_replicas'] > 1)}"
-    return f"{row['layout']}\n{replicas}" + f", {row.get('failed_requests', 'all')} failed" * bool(row["error"])
+    failures = f", {row.get('failed_requests', 'all')} failed" if row["error"] else ""
+    return f"{row['layout']}\n{count_replicas(row['num_replicas'])}{failures}"

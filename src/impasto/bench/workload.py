@@ -48,6 +48,8 @@ def build_samples(args: Namespace) -> list[Sample]:
     """The same list for the same flags. Random prompts all differ, so that no cache flatters the server."""
     rng = random.Random(args.seed or 0)
     shared: dict[str, Any] = {name: getattr(args, name) for name in (*Shape.model_fields, "seed")}
+    if args.deadline is not None:
+        shared["slo_ms"] = 1000 * args.deadline
     if args.enable_negative_prompt:
         shared["negative_prompt"] = "blurry, low quality"
     if args.dataset == "random":

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from impasto.cli.delivery_flags import add_delivery_flags, read_delivery
-from impasto.cli.engine_flags import add_engine_flags, engine_settings
+from impasto.cli.engine_flags import MODEL_HELP, add_engine_flags, engine_settings
 from impasto.cli.interrupt import exit_on_interrupt
 from impasto.cli.request_flags import add_request_flags, read_request
 from impasto.config.build import build_config, gather_settings
@@ -24,25 +24,61 @@ if TYPE_CHECKING:
     from impasto.batch.report import Report
     from impasto.batch.rows import Defaults
 
+USAGE = "MODEL FILE -o DIR [flags]"
+EXAMPLES = {
+    "A picture for each line; flags such as --steps apply to the rows that do not give their own": (
+        "impasto batch demo prompts.txt -o out --steps 8"
+    ),
+    "On a server that is already running": "impasto batch demo prompts.csv -o out --server http://127.0.0.1:8000",
+}
 _RETRY_FOR = 600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The flags for a picture and its inputs are defaults, for the rows that do not give their own."
-    parser.add_argument("model", metavar="MODEL", help="a hub id, a folder or a file; with --server, the served name")
+    parser.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; with --server, the served name")
     parser.add_argument("file", type=Path, metavar="FILE", help="CSV, JSON lines, or one prompt a line")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="made if it is missing")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the results; made if it is missing",
+    )
     add = parser.add_argument_group("the batch").add_argument
-    add("--format", choices=["csv", "jsonl", "text"], help="of FILE (default: by its suffix)")
-    add("--encoding", type=_encoding, default="utf-8", help="of FILE, such as cp1252 or utf-16 (default: utf-8)")
-    add("--ignore-column", action="append", default=[], metavar="NAME", help="one that is no setting; repeat for more")
+    add("--format", choices=["csv", "jsonl", "text"], help="the format of FILE (default: by its suffix)")
+    add(
+        "--encoding",
+        type=_encoding,
+        default="utf-8",
+        help="the encoding of FILE, such as cp1252 or utf-16 (default: utf-8)",
+    )
+    add(
+        "--ignore-column",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a column of FILE to leave unread; repeat for more",
+    )
     add("--overwrite", action="store_true", help="replace files in DIR that this batch did not write")
-    add("--concurrency", type=int, metavar="ROWS", help="most rows under way (default: enough for every replica)")
+    add(
+        "--concurrency",
+        type=int,
+        metavar="ROWS",
+        help="most rows under way at once (default: enough to keep every device busy)",
+    )
     add("--server", metavar="URL", help="use a running server, and load no model")
-    add("--api-key", metavar="KEY", help="for the server (default: IMPASTO_API_KEY, or else OPENAI_API_KEY)")
-    add("--retry-for", type=float, metavar="SECONDS", help=f"wait so long for a server that is away ({_RETRY_FOR})")
+    add("--api-key", metavar="KEY", help="the server's key (default: IMPASTO_API_KEY, or else OPENAI_API_KEY)")
+    add(
+        "--retry-for",
+        type=float,
+        metavar="SECONDS",
+        help=f"how long to wait for a server that is away (default: {_RETRY_FOR})",
+    )
     add_request_flags(parser)
-    parser.add_argument("-n", type=int, metavar="COUNT", help="files for each row, numbered from 0, with seed + number")
+    parser.add_argument(
+        "-n", type=int, metavar="COUNT", help="files for each row, numbered from 0, each with the next seed"
+    )
     before = len(parser._actions)
     add_delivery_flags(parser, embeds_settings=True)
     add_engine_flags(parser)

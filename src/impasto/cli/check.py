@@ -1,4 +1,4 @@
-"""hold a checkpoint and a layout against stock diffusers: the difference, and the speed-up"""
+"""make one picture with Impasto and with the diffusers library, and compare the pixels and the times"""
 
 import argparse
 import logging
@@ -11,11 +11,23 @@ from impasto.config.build import build_config
 from impasto.config.vae_default import with_default_bands
 from impasto.logs import configure_logging, level_from_environment
 
+USAGE = "MODEL [flags]"
+EXAMPLES = {
+    "The small built-in model": "impasto check demo",
+    "Your own model, split over two GPUs": "impasto check ./my-model --tensor-parallel-size 2 --steps 20",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
-    parser.add_argument("--prompt", default="a red circle on a white background")
-    parser.add_argument("--stock-offload", action="store_true", help="for a stock pipeline that one GPU cannot hold")
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id such as Qwen/Qwen-Image, or a folder")
+    parser.add_argument(
+        "--prompt", default="a red circle on a white background", help="what both make (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--stock-offload",
+        action="store_true",
+        help="let diffusers keep weights in the host's memory, if one GPU cannot hold them",
+    )
     add_request_flags(parser)
     add_engine_flags(parser)
 

@@ -9,13 +9,13 @@ if TYPE_CHECKING:
 
 def add_delivery_flags(parser: argparse.ArgumentParser, embeds_settings: bool) -> None:
     """`embeds_settings` is the command's default."""
-    section = parser.add_argument_group("delivery")
+    section = parser.add_argument_group("filters, and settings in the file")
     section.add_argument(
         "--filter",
         action="append",
         dest="filters",
         metavar="MODULE:NAME",
-        help="a hook that may refuse or change each prompt and each result; repeat for more, which run in order",
+        help="Python code that may refuse or change each prompt and each result; repeat for more, which run in order",
     )
     section.add_argument(
         "--embed-settings",

@@ -1,4 +1,4 @@
-"""turn a prompt into a file"""
+"""make a picture or a clip from a prompt, with no server"""
 
 import argparse
 import logging
@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from impasto.cli.delivery_flags import add_delivery_flags, read_delivery
-from impasto.cli.engine_flags import add_engine_flags, engine_settings
+from impasto.cli.engine_flags import MODEL_HELP, add_engine_flags, engine_settings
+from impasto.cli.help_page import put_first
 from impasto.cli.interrupt import exit_on_interrupt
 from impasto.cli.request_flags import add_request_flags, read_request
 from impasto.cli.words import names_a_model
@@ -25,6 +26,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+USAGE = "[MODEL] PROMPT [flags]"
+EXAMPLES = {
+    "From the small built-in model": 'impasto generate "a red circle on a white background" -o circle.png',
+    "From a Hugging Face model": 'impasto generate Tongyi-MAI/Z-Image-Turbo "a fox in snow" --size 1024x768 --seed 1',
+    "The same picture again, from the settings in its file": "impasto generate --from out.png -o again.png",
+}
 _IMAGE_FORMATS: dict[str, Any] = {
     ".png": ("png", 33),
     ".jpg": ("jpeg", 95),
@@ -35,18 +42,23 @@ _VIDEO_SUFFIXES = (".mp4",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, a folder or a file (default: demo)")
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="needed, unless --from gives it")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{MODEL_HELP} (default: demo, a small built-in one)")
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="what to make; needed, unless --from gives it")
     parser.add_argument(
         "--from", dest="source", type=Path, metavar="FILE", help="make this file again; other flags beat its settings"
     )
     parser.set_defaults(usage_error=parser.error)
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: out.png, or out.mp4)")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="the file to write (default: out.png, or out.mp4)"
+    )
     add_request_flags(parser)
-    parser.add_argument("-n", type=int, metavar="COUNT", help="several files, numbered from 0, with seed + number")
+    parser.add_argument(
+        "-n", type=int, metavar="COUNT", help="make several files, numbered from 0, each with the next seed"
+    )
     parser.add_argument("--generator-device", metavar="DEVICE", help="where the noise is drawn (default: cpu)")
     add_delivery_flags(parser, embeds_settings=True)
     add_engine_flags(parser)
+    put_first(parser, ["--output", "--size", "--steps", "--seed", "--negative-prompt", "--image", "--lora"])
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,36 +1,33 @@
 """Flags for the server's limits, picture URLs, CORS and TLS, made from the settings' own descriptions."""
 
 import argparse
-from typing import Any
 
-from pydantic import ByteSize, ValidationError
-from pydantic.fields import FieldInfo
+from pydantic import ValidationError
 
-from impasto.cli.flag_file import as_given
+from impasto.cli.engine_flags import LIMITS_GROUP
+from impasto.cli.help_page import section
+from impasto.cli.setting_flags import flag_for, setting_options
 from impasto.config.yaml_file import fault
 from impasto.errors import describe_invalid
 from impasto.server.options import HttpOptions
 
+HTTP_GROUP = "the HTTP server"
+ACCESS_GROUP = "access: keys, input URLs, other sites' pages (CORS) and HTTPS"
+RESULTS_GROUP = "results: picture URLs, video jobs, storage and webhooks"
+_GROUP_BY_FIRST_WORD = dict(
+    max=LIMITS_GROUP,
+    image=RESULTS_GROUP,
+    public=RESULTS_GROUP,
+    allow=ACCESS_GROUP,
+    allowed=ACCESS_GROUP,
+    ssl=ACCESS_GROUP,
+)
+
 
 def add_http_flags(parser: argparse.ArgumentParser) -> None:
-    section = parser.add_argument_group("limits, picture URLs, CORS and TLS")
     for name, info in HttpOptions.model_fields.items():
-        kind: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper(), "type": as_given}
-        if info.annotation is bool:
-            kind = {"action": argparse.BooleanOptionalAction}
-        elif isinstance(info.default, tuple):
-            kind |= {"action": "extend", "nargs": "+"}
-        section.add_argument("--" + name.replace("_", "-"), help=_help(info), **kind)
-
-
-def _help(info: FieldInfo) -> str:
-    """A setting's description, with its default if it has one."""
-    default = info.default
-    if isinstance(default, ByteSize):
-        default = default.human_readable()
-    elif isinstance(default, tuple):
-        default = ",".join(default)
-    return f"{info.description} (default: {default})" if default else str(info.description)
+        title = _GROUP_BY_FIRST_WORD.get(name.partition("_")[0], HTTP_GROUP)
+        section(parser, title).add_argument(flag_for(name), **setting_options(name, info))
 
 
 def http_options(args: argparse.Namespace) -> HttpOptions:

@@ -6,27 +6,43 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from impasto import logs
+from impasto.cli.engine_flags import LOGS_GROUP
+from impasto.cli.help_page import section
 
 if TYPE_CHECKING:
     from impasto.config.engine import EngineConfig
 
 
 def add_log_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("logs and traces").add_argument
+    add = section(parser, LOGS_GROUP).add_argument
     switch = argparse.BooleanOptionalAction
-    add("--log-level", type=str.lower, choices=logs.LEVELS, help=f"(default: {logs.LEVEL_VARIABLE}, or info)")
-    add("--log-format", type=str.lower, choices=logs.FORMATS, help=f"(default: {logs.FORMAT_VARIABLE}, or text)")
+    add(
+        "--log-level",
+        type=str.lower,
+        choices=logs.LEVELS,
+        help=f"the least severe lines to show (default: {logs.LEVEL_VARIABLE}, or info)",
+    )
+    add(
+        "--log-format",
+        type=str.lower,
+        choices=logs.FORMATS,
+        help=f"plain lines, or one JSON object a line (default: {logs.FORMAT_VARIABLE}, or text)",
+    )
     add("--log-file", type=Path, metavar="FILE", help="also append the log to this file")
     add(
         "--uvicorn-log-level",
         type=str.lower,
         choices=("trace", *logs.LEVELS),
-        help="of the HTTP server; info has a line for each answer (default: warning)",
+        help="the same for the HTTP server's own log; info has a line for each answer (default: warning)",
     )
-    add("--disable-uvicorn-access-log", action=switch, help="leave those lines out at any level")
-    add("--disable-access-log-for-endpoints", metavar="PATHS", help="or only for these, such as /health,/metrics")
+    add("--disable-uvicorn-access-log", action=switch, help="log no line for each answer, at any level")
+    add(
+        "--disable-access-log-for-endpoints",
+        metavar="PATHS",
+        help="log no line for answers on these paths, such as /health,/metrics",
+    )
     add("--disable-log-stats", action=switch, help="leave vLLM-Omni's statistics out of /metrics")
-    add("--enable-request-id-headers", action=switch, help=argparse.SUPPRESS)  # which is always so
+    add("--enable-request-id-headers", action=switch, help="changes nothing: every answer has X-Request-Id")
     add("--otlp-traces-endpoint", metavar="URL", help="send OpenTelemetry spans to this collector")
 
 

@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from impasto.catalog.families import FamilySpec
 
+USAGE = "[-h]"
+EXAMPLES = {"Each model with its size, steps and guidance": "impasto models"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Any hub id, folder or file of one of these models' kinds works too."
+    parser.epilog = "A family is the models of one architecture. Any other model of a listed family works too."
 
 
 def run(args: argparse.Namespace) -> None:

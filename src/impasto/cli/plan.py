@@ -1,114 +1,140 @@
-"""rank the layouts of a model on some GPUs, without its weights"""
+"""predict how best to spread a model over some GPUs, or how many GPUs a rate of requests needs"""
 
 import argparse
 import logging
-import shlex
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from impasto.cli.engine_flags import MODEL_HELP
+from impasto.cli.request_flags import add_picture_flags
+from impasto.cli.setting_flags import flag_for, setting_options
 from impasto.config.build import build_config
-from impasto.config.engine import PATH_SETTINGS
+from impasto.config.engine import PATH_SETTINGS, EngineConfig
 from impasto.errors import ConfigError
 from impasto.logs import configure_logging, level_from_environment
+from impasto.plan.ranking import GOALS
 
-_REQUEST = {
-    "num_frames": ["--frames"],
-    "num_inference_steps": ["--steps"],
-    "guidance_scale": [],
-    "true_cfg_scale": ["--cfg-scale"],
-    "negative_prompt": [],
+if TYPE_CHECKING:
+    from impasto.costs.devices import Device
+    from impasto.plan.capacity import Demand
+
+USAGE = "MODEL [flags]"
+EXAMPLES = {
+    "The quickest single picture on eight H100s": "impasto plan Qwen/Qwen-Image --gpus 8 --gpu h100 --goal latency",
+    "How many H100s answer 30 requests a minute, each within 20 seconds": (
+        "impasto plan Qwen/Qwen-Image --gpu h100 --rate 30/min --deadline 20"
+    ),
 }
+
+_REQUEST = ("num_frames", "num_inference_steps", "guidance_scale", "true_cfg_scale", "negative_prompt")
 _ENGINE = (
-    "revision",
-    "dtype",
-    "gpu_memory_utilization",
-    "model_card",
-    "controlnet",
-    *PATH_SETTINGS,
-    "transformer_path",
-    "vae_path",
-    "encoder_devices",
-    "decoder_devices",
+    *("revision", "dtype", "gpu_memory_utilization", "model_card", "controlnet", *PATH_SETTINGS),
+    *("transformer_path", "vae_path", "encoder_devices", "decoder_devices"),
 )
-_SHORT = dict(
-    num_replicas="replicas",
-    cfg_parallel_size="CFG",
-    ulysses_degree="Ulysses",
-    ring_degree="Ring",
-    tensor_parallel_size="TP",
-    text_encoder_tp_size="text TP",
-    use_hsdp="HSDP",
-    elastic="elastic",
-    enable_expert_parallel="experts",
-    quantization="quantization",
-    enable_cpu_offload="offload",
-    enable_layerwise_offload="layer offload",
-)
+_SECONDS_IN = {"s": 1, "min": 60, "h": 3600}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id, a folder or a file")
-    add("--gpus", "--num-gpus", default="1", metavar="N", help="how many devices (default: 1)")
+    parser.epilog = "It reads the model's configs, downloads no weights, and needs no GPU."
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--top", type=int, default=8, metavar="N", help="how many layouts to list (default: 8)")
+
+    add = parser.add_argument_group("the best layout for so many GPUs").add_argument
+    add("--gpus", "--num-gpus", metavar="N", help="how many there are (default: 1)")
+    add(
+        "--goal",
+        choices=GOALS,
+        help="the quickest single request, the most requests a minute, or both, for a load that varies (default: both)",
+    )
+    add = parser.add_argument_group("or the fewest GPUs for a load").add_argument
+    add("--rate", help="requests that arrive on average, as 2/s, 30/min or 500/h; a bare number is a second")
+    add("--deadline", type=float, metavar="SECONDS", help="within which 95%% of them must be answered, queue included")
+
+    add = parser.add_argument_group("the card").add_argument
     add("--gpu", metavar="NAME", help="such as h100, a100, l40s, 4090 or cpu (default: this machine's)")
-    add("--gpu-memory", type=float, metavar="GIB", help="in place of the card's")
-    add("--link", type=float, metavar="GB/S", help="between two devices, one way, in place of the card's")
-    add("--goal", choices=("latency", "throughput", "both"), default="both", help="both is for a load that varies")
-    add("--top", type=int, default=8, metavar="N", help="layouts to list (default: 8)")
+    add("--gpu-memory", type=float, metavar="GIB", help="its memory, in place of the data sheet's")
+    add("--link", type=float, metavar="GB/S", help="its rate to another card, one way, in place of the data sheet's")
+
+    add_picture_flags(parser, _REQUEST, num_frames=["--frames"])
+    add = parser.add_argument_group("as for `impasto serve`").add_argument
     for name in _ENGINE:
-        add(f"--{name.replace('_', '-')}", help="as for serve")
-    section = parser.add_argument_group("the request (each defaults to the model's choice)")
-    section.add_argument("--size", metavar="WxH")
-    for name, others in _REQUEST.items():
-        section.add_argument(f"--{name.replace('_', '-')}", *others, metavar=name.rpartition("_")[2].upper())
+        if info := EngineConfig.model_fields.get(name):
+            options = setting_options(name, info)
+            add(flag_for(name), metavar=options["metavar"], help=options["help"])
+        else:
+            add(flag_for(name), metavar="PATH", help=f"the same as --component-paths.{name.removesuffix('_path')}")
 
 
 def run(args: argparse.Namespace) -> None:
-    from dataclasses import replace
-
     from impasto.catalog.model import open_model
-    from impasto.costs.devices import GIB
+    from impasto.cli.plan_commands import Commands
+    from impasto.cli.plan_report import Report
+    from impasto.plan.capacity import find_capacity
     from impasto.plan.census import Workload
-    from impasto.plan.hardware import find_device
     from impasto.plan.launch import count_model, device_count
-    from impasto.plan.search import NODE, rank_layouts
+    from impasto.plan.search import Search, cluster_settings, rank_layouts, unpooled_count
     from impasto.request import parse_size
 
     configure_logging(level=level_from_environment(logging.INFO))
-    for flag, value in {"--gpu-memory": args.gpu_memory, "--link": args.link, "--top": args.top}.items():
+    positive = {"--gpu-memory": args.gpu_memory, "--link": args.link, "--top": args.top, "--deadline": args.deadline}
+    for flag, value in positive.items():
         if value is not None and not 0 < value < 1e6:
             raise ConfigError(f"{flag} must be a positive number below a million (got {value})")
-    count = device_count("--gpus", args.gpus)
-    device = find_device(args.gpu, count)
-    device = replace(device, memory=args.gpu_memory * GIB) if args.gpu_memory else device
-    device = replace(device, link=args.link * 1e9) if args.link else device
+    demand = _demand(args)
+    count = 1 if args.gpus is None else device_count("--gpus", args.gpus)
+    device = _device(args, count)
     own: dict[str, Any] = {name: value for name in _ENGINE if (value := getattr(args, name)) is not None}
-    if count > NODE and not device.is_cpu:
-        own["distributed_executor_backend"] = "ray"
     config = build_config(model=args.model, **own)
     model = open_model(config, weights=False)
     if not model.has_family:
-        raise ConfigError(f"{model.family.name!r:.80} runs on one device, so its only layout is --num-replicas {count}")
-    asked = {name: getattr(args, name) for name in _REQUEST} | (parse_size(args.size) if args.size else {})
+        raise ConfigError(
+            f"{model.family.name!r:.80} runs as a plain diffusers pipeline, whose times the planner cannot predict."
+            f" Its only layout is --num-replicas {'N' if demand else count}; `impasto bench sweep` measures that"
+        )
+    asked = {name: getattr(args, name) for name in _REQUEST} | parse_size(args.size)
     work = Workload.of(model, config, asked)
-    plans = rank_layouts(count_model(model, config, device), work, device, count, args.goal, own)
-
-    print(f"{model.family.name} on {count} x {device.name} ({device.memory / GIB:.0f} GiB): {work.describe()}")
-    print(f"Goal: {args.goal}. These are predictions, not measurements.\n")
-    print("GiB/device  Latency, s  Requests/min  Layout")
-    for plan in plans[: args.top]:
-        layout = _describe(own | plan.settings)
-        print(f"{plan.memory / GIB:10.1f}  {plan.latency:10.2f}  {60 * plan.throughput:12.2f}  {layout}")
-    if "quantization" in plans[0].settings:
-        print("\nNothing fits as it is. Quantization changes the picture a little; offload alone does not.")
-    flags = replace(plans[0], settings=own | plans[0].settings).flags
-    print("\n" + shlex.join(["impasto", "serve", args.model, *flags]))
+    census = count_model(model, config, device)
+    search = Search(census, work, device, own)
+    report = Report(model.family.name, work, device, own, Commands(args.model, own, model, config, work, asked))
+    if demand:
+        print(report.of_capacity(find_capacity(search, demand), demand, args.top))
+    else:
+        goal = args.goal or "both"
+        plans = rank_layouts(census, work, device, count, goal, own | cluster_settings(device, count))
+        print(report.of_ranking(plans[: args.top], search.baseline(unpooled_count(count, own)), count, goal))
 
 
-def _describe(settings: dict[str, Any]) -> str:
-    """A layout in a few words, such as "replicas 7, encoder on 7"."""
-    named = {_SHORT[name]: value for name, value in settings.items() if name in _SHORT}
-    words = [name if value is True else f"{name} {value}" for name, value in named.items()] or ["one device"]
-    for role in ("encoder", "decoder"):
-        if devices := settings.get(f"{role}_devices"):
-            words.append(f"{role} on {devices}")
-    return ", ".join(words)
+def _device(args: argparse.Namespace, count: int) -> "Device":
+    from impasto.costs.devices import GIB
+    from impasto.plan.hardware import find_device
+
+    device = find_device(args.gpu, count)
+    device = replace(device, memory=args.gpu_memory * GIB) if args.gpu_memory else device
+    return replace(device, link=args.link * 1e9) if args.link else device
+
+
+def _demand(args: argparse.Namespace) -> "Demand | None":
+    """What --rate and --deadline ask for, if they are given."""
+    from impasto.plan.capacity import Demand
+
+    if args.rate is None and args.deadline is None:
+        return None
+    if args.rate is None or args.deadline is None:
+        raise ConfigError("--rate and --deadline go together, as in --rate 30/min --deadline 20")
+    for name in ("gpus", "goal", "encoder_devices", "decoder_devices"):
+        if getattr(args, name) is not None:
+            raise ConfigError(f"{flag_for(name)} cannot apply with --rate, which finds the devices and their layout")
+    return Demand(_per_second(args.rate), args.deadline)
+
+
+def _per_second(text: str) -> float:
+    number, slash, unit = text.partition("/")
+    try:
+        rate = float(number) / _SECONDS_IN[unit.strip() if slash else "s"]
+    except (ValueError, KeyError):
+        raise ConfigError(
+            f"--rate must be a number of requests such as 2/s, 30/min or 500/h (got {text!r:.60})"
+        ) from None
+    if not 1e-6 <= rate <= 1e6:
+        raise ConfigError(f"--rate must be positive, from a millionth to a million a second (got {text!r:.60})")
+    return rate

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from impasto.cli.delivery_flags import add_delivery_flags, read_delivery
-from impasto.cli.engine_flags import add_engine_flags, engine_settings
-from impasto.cli.http_flags import add_http_flags, http_options
+from impasto.cli.engine_flags import FAULTS_GROUP, MODEL_GROUP, REPLICAS_GROUP, add_engine_flags, engine_settings
+from impasto.cli.help_page import put_first, section
+from impasto.cli.http_flags import ACCESS_GROUP, HTTP_GROUP, RESULTS_GROUP, add_http_flags, http_options
 from impasto.cli.interrupt import exit_on_interrupt
 from impasto.cli.log_flags import add_log_flags, log_format, start_logging, with_worker_logging
+from impasto.cli.model_flags import add_model_flags, given_model
 from impasto.errors import ConfigError, ImpastoError
 
 if TYPE_CHECKING:
@@ -24,35 +26,96 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+USAGE = "[MODEL] [flags]"
+EXAMPLES = {
+    "The small built-in model; try it at http://127.0.0.1:8000": "impasto serve",
+    "A model from Hugging Face, open to other machines that have the key": (
+        'impasto serve Tongyi-MAI/Z-Image-Turbo --host 0.0.0.0 --api-key "$KEY"'
+    ),
+    "A folder of your own, with a LoRA merged in": "impasto serve ./my-model --lora-path ink.safetensors",
+    "A model that is too large for the GPU": "impasto serve Qwen/Qwen-Image --enable-cpu-offload --quantization int8",
+    "Four GPUs, in the layout that is predicted to be best": "impasto serve Qwen/Qwen-Image --num-gpus 4",
+}
+_COMMON = (
+    *("--host", "--port", "--api-key", "--served-model-name", "--num-gpus", "--num-replicas"),
+    *("--transformer-weights-path", "--lora-path", "--quantization", "--enable-cpu-offload", "--enforce-eager"),
+    "--config",
+)
 _TURN_SECONDS = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, a folder or a file (default: demo)")
-    parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
-    parser.add_argument("--config", metavar="FILE", help="long flags and their values, in YAML; flags beat it")
-    parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
-    parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
-    parser.add_argument(
-        "--served-model-name", action="extend", nargs="+", metavar="NAME", help="what clients call the model"
+    _add_http_server_flags(parser)
+    _add_access_flags(parser)
+    _add_result_flags(parser)
+    add_delivery_flags(parser, embeds_settings=False)
+    add_model_flags(parser)
+    add_engine_flags(parser)
+    _add_flags_beside_the_engines(parser)
+    add_http_flags(parser)
+    add_log_flags(parser)
+    put_first(parser, _COMMON)
+
+
+def _add_http_server_flags(parser: argparse.ArgumentParser) -> None:
+    add = section(parser, HTTP_GROUP).add_argument
+    add("--config", metavar="FILE", help="a YAML file of flags and their values; the command line beats it")
+    add("--host", default="127.0.0.1", help="the address to listen on; 0.0.0.0 is all (default: %(default)s)")
+    add("--port", type=int, default=8000, help="the port to listen on; 0 takes a free one (default: %(default)s)")
+    add(
+        "--served-model-name",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help="what clients call the model (default: MODEL)",
     )
-    add = parser.add_argument
+
+
+def _add_access_flags(parser: argparse.ArgumentParser) -> None:
+    add = section(parser, ACCESS_GROUP).add_argument
+    add(
+        "--api-key",
+        action="extend",
+        nargs="+",
+        metavar="KEY",
+        help="a key that clients must send; repeat for more (default: IMPASTO_API_KEY, or else the server is open)",
+    )
+    add(
+        "--keys-file",
+        type=_path,
+        metavar="FILE",
+        help="customers' names, keys and limits, in YAML; it may change while serving",
+    )
     add(
         "--allowed-media-domains",
         action="extend",
         nargs="+",
         default=[],
         metavar="HOST",
-        help="where input URLs may point; by default nowhere",
+        help="hosts from which a request's input URLs may be fetched; by default none",
     )
+
+
+def _add_result_flags(parser: argparse.ArgumentParser) -> None:
+    add = section(parser, RESULTS_GROUP).add_argument
     state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
-    store = os.environ.get("VLLM_OMNI_SERVER_STORAGE__PATH") or state / "impasto/videos"
-    add("--video-store", type=Path, default=store, metavar="FOLDER", help="for video jobs and their files")
-    lifetime = os.environ.get("VLLM_OMNI_SERVER_STORAGE__FILE_TTL") or 86400
-    add("--video-ttl", type=float, default=lifetime, metavar="SECONDS", help="keep a finished job (default: a day)")
+    add(
+        "--video-store",
+        type=Path,
+        default=os.environ.get("VLLM_OMNI_SERVER_STORAGE__PATH") or state / "impasto/videos",
+        metavar="FOLDER",
+        help="where video jobs and their files are kept (default: %(default)s)",
+    )
+    add(
+        "--video-ttl",
+        type=float,
+        default=os.environ.get("VLLM_OMNI_SERVER_STORAGE__FILE_TTL") or 86400,
+        metavar="SECONDS",
+        help="how long a finished video job is kept (default: %(default)s)",
+    )
     add("--output-store", metavar="URL", help="s3://BUCKET/PREFIX or a folder, for pictures behind URLs and for clips")
     spool = state / "impasto/spool"
-    add("--output-spool", type=Path, default=spool, metavar="FOLDER", help="where pictures wait for that store")
+    add("--output-spool", type=Path, default=spool, metavar="FOLDER", help="where pictures wait for --output-store")
     add("--output-spool-size", metavar="SIZE", help="with this much waiting, no more URLs are given (default: 10GiB)")
     add(
         "--webhook-url",
@@ -60,17 +123,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="URL",
-        help="is told of each video job's end; repeat for more",
+        help="an address that is told when each video job ends; repeat for more",
     )
-    add("--webhook-secret", metavar="SECRET", help="whsec_..., which signs the events (or IMPASTO_WEBHOOK_SECRET)")
-    add(
-        "--api-key",
-        action="extend",
-        nargs="+",
-        metavar="KEY",
-        help="guards all but health; repeat for more (or IMPASTO_API_KEY)",
-    )
-    add("--keys-file", type=_path, metavar="FILE", help="customers' names and keys, in YAML; may change while serving")
+    add("--webhook-secret", metavar="SECRET", help="whsec_..., which signs those events (or IMPASTO_WEBHOOK_SECRET)")
+
+
+def _add_flags_beside_the_engines(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that only a server has, to the groups of the engine's."""
+    add = section(parser, MODEL_GROUP).add_argument
+    add("--seed", type=int, help="makes the seeds that are drawn for requests the same in every run")
     add(
         "--models-file",
         type=_path,
@@ -81,17 +142,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model-turn-seconds",
         type=float,
         metavar="SECONDS",
-        help=f"that a busy model keeps devices for which another waits (default: {_TURN_SECONDS})",
+        help=f"how long a busy model of --models-file keeps devices for which another waits (default: {_TURN_SECONDS})",
     )
-    add("--client-timeout", type=float, default=60, metavar="SECONDS", help="drop a stalled transfer (default: 60)")
-    add("--shutdown-timeout", type=float, default=300, metavar="SECONDS", help="to drain on SIGTERM (default: 300)")
-    add("--seed", type=int, help="makes the seeds that are drawn for requests the same in every run")
-    add("--num-gpus", metavar="N", help="with no layout, the planner chooses one for this many devices")
-    add("--gpu", metavar="NAME", help="the card that the planner assumes, such as h100 (default: this machine's)")
-    add_delivery_flags(parser, embeds_settings=False)
-    add_log_flags(parser)
-    add_http_flags(parser)
-    add_engine_flags(parser)
+    add = section(parser, REPLICAS_GROUP).add_argument
+    add("--num-gpus", metavar="N", help="use this many GPUs, spreading the model over them as `impasto plan` would")
+    add("--gpu", metavar="NAME", help="the card that --num-gpus plans for, such as h100 (default: this machine's)")
+    add = section(parser, FAULTS_GROUP).add_argument
+    add(
+        "--client-timeout",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="drop an upload or a download that stalls for this long (default: %(default)s)",
+    )
+    add(
+        "--shutdown-timeout",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="how long open requests may still run after SIGTERM (default: %(default)s)",
+    )
 
 
 @exit_on_interrupt()  # until the server takes the signals over
@@ -111,8 +181,7 @@ def _serve(args: argparse.Namespace) -> None:
     from impasto.plan.launch import planned_config
     from impasto.server.serve import ServerOptions, serve
 
-    if args.model and args.model_flag not in (None, args.model):
-        raise ConfigError(f"the model is given twice, as {args.model!r} and as {args.model_flag!r}")
+    model = given_model(args)
     for flag, seconds in {"--video-ttl": args.video_ttl, "--client-timeout": args.client_timeout}.items():
         if not 0 < seconds < 2**40:
             raise ConfigError(f"{flag} must be a positive number of seconds (got {seconds})")
@@ -143,7 +212,7 @@ def _serve(args: argparse.Namespace) -> None:
         return serve(_fleet(args), options)
     if args.model_turn_seconds is not None:
         raise ConfigError("--model-turn-seconds needs --models-file")
-    settings = engine_settings(args) | {"model": args.model or args.model_flag, "seed": args.seed}
+    settings = engine_settings(args) | {"model": model, "seed": args.seed}
     config = planned_config(args.num_gpus, args.gpu, **settings)
     serve(with_worker_logging(config, args), options)
 
@@ -161,7 +230,7 @@ def _fleet(args: argparse.Namespace) -> "FleetOptions":
     from impasto.server.fleet.fleet import FleetOptions
     from impasto.server.fleet.models_file import read_models
 
-    of_one_model = {"MODEL": args.model or args.model_flag, "--served-model-name": args.served_model_name}
+    of_one_model = {"MODEL": given_model(args), "--served-model-name": args.served_model_name}
     for name, value in (of_one_model | {"--num-gpus": args.num_gpus, "--gpu": args.gpu}).items():
         if value is not None:
             raise ConfigError(f"{name} cannot stand beside --models-file, which names each model and its devices")

@@ -9,24 +9,32 @@ from typing import Any
 
 from impasto.cli.bench import add_load_arguments, check_writable
 from impasto.cli.engine_flags import add_engine_flags, engine_settings
-from impasto.errors import ConfigError, nearest
+from impasto.cli.layout_words import PLAIN, read_layout
+from impasto.cli.model_flags import add_model_flags, given_model
+from impasto.errors import ConfigError
 
-_PLAIN = "base"  # the layout that changes nothing
+USAGE = "[MODEL] [flags]"
+EXAMPLES = {
+    "One, two and four copies of the model": "impasto bench sweep Qwen/Qwen-Image --replicas 1,2,4",
+    "Two ways to use four GPUs; `impasto plan` prints such a command": (
+        "impasto bench sweep Qwen/Qwen-Image --layout num-replicas=4 --layout usp=2,tp=2"
+    ),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder (default: demo)")
-    parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
-    add = parser.add_argument_group("sweep").add_argument
-    add("--replicas", metavar="1,2,4", help="the replica counts to try")
+    add = parser.add_argument
+    add("--replicas", metavar="1,2,4", help="the numbers of copies of the model to try")
     add(
         "--layout",
         action="append",
         metavar="FLAG=VALUE,...",
-        help=f"engine flags to try, such as usp=2,tp=2, or {_PLAIN} for none; repeat for more",
+        help="a way to run the model, as flags from below without their dashes, such as usp=2,use-hsdp or"
+        f" num-replicas=6,encoder-devices=6,7; {PLAIN} is none; repeat for more",
     )
-    add("--plot", type=Path, default="sweep.png", metavar="FILE", help="PNG, SVG or PDF (default: %(default)s)")
+    add("--plot", type=Path, default="sweep.png", metavar="FILE", help="a PNG, SVG or PDF chart (default: %(default)s)")
     add_load_arguments(parser)
+    add_model_flags(parser)
     add_engine_flags(parser)
 
 
@@ -62,12 +70,10 @@ def run(args: argparse.Namespace) -> None:
 
 def _grid(args: argparse.Namespace) -> list[tuple[str, dict[str, Any]]]:
     """The name and the settings of each run: each layout at each replica count."""
-    if args.model and args.model_flag not in (None, args.model):
-        raise ConfigError(f"the model is named twice: {args.model!r} and {args.model_flag!r}")
     if args.replicas is None and not args.layout:
         raise ConfigError("say what to sweep: --replicas 1,2,4, or --layout usp=2 --layout tp=2, or both")
-    shared = engine_settings(args) | {"model": args.model or args.model_flag}
-    layouts = [(layout, shared | _layout_settings(layout)) for layout in args.layout or [_PLAIN]]
+    shared = engine_settings(args) | {"model": given_model(args)}
+    layouts = [(layout, shared | read_layout(layout)) for layout in args.layout or [PLAIN]]
     if args.replicas is None:
         return layouts
     if any(settings["num_replicas"] for _, settings in layouts):
@@ -76,20 +82,3 @@ def _grid(args: argparse.Namespace) -> list[tuple[str, dict[str, Any]]]:
     if not counts or not all(count.isdecimal() and int(count) for count in counts):
         raise ConfigError(f"--replicas must be counts such as 1,2,4 (got {args.replicas!r:.60})")
     return [(layout, settings | {"num_replicas": count}) for layout, settings in layouts for count in counts]
-
-
-def _layout_settings(layout: str) -> dict[str, Any]:
-    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
-    add_engine_flags(parser)
-    flags = {flag.lstrip("-"): flag for flag in parser._option_string_actions}
-    words = []
-    for item in [] if layout == _PLAIN else layout.split(","):
-        name, equals, value = (part.strip() for part in item.partition("="))
-        if (name := name.replace("_", "-").lstrip("-")) not in flags:
-            raise ConfigError(f"--layout: {name!r:.60} is not an engine flag{nearest(name, flags)}")
-        words.append(flags[name] + equals + value)
-    try:
-        settings = engine_settings(parser.parse_args(words))
-    except argparse.ArgumentError as error:
-        raise ConfigError(f"--layout {layout}: {error}") from None
-    return {name: value for name, value in settings.items() if value is not None}

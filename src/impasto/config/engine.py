@@ -58,40 +58,48 @@ class EngineConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     model: str = Field(default="demo", min_length=1)
-    revision: str | None = Field(default=None, description="branch, tag or commit of a hub model")
+    revision: str | None = Field(default=None, description="the branch, tag or commit of a Hugging Face model")
     download_dir: LocalPath | None = Field(
-        default=None, description="the cache for hub models; by default the hub client's own"
+        default=None, description="where Hugging Face models are kept; by default its own cache"
     )
     hf_token: SecretStr | None = Field(
-        default=None, description="for gated and private hub models; by default HF_TOKEN, or that of `hf auth login`"
+        default=None,
+        description="for gated and private Hugging Face models; by default HF_TOKEN, or that of `hf auth login`",
     )
     transformer_weights_path: LocalOrHubPath | None = Field(
-        default=None, description="the transformer as one .safetensors or .gguf file: local, REPO/FILE or REPO:Q4_K_M"
+        default=None,
+        description="your own transformer, as .safetensors or .gguf: local, REPO/FILE or REPO:Q4_K_M",
     )
     component_paths: dict[str, LocalOrHubPath] = Field(
-        default={}, description="as --component-paths.NAME PATH: a folder or a file in place of a component, or none"
+        default={},
+        description="as --component-paths.NAME PATH: a folder or a file in place of a part such as vae, or none",
     )
     component_weights_paths: dict[str, LocalOrHubPath] = Field(
-        default={}, description="as --component-weights-paths.NAME PATH: other weights, under the same config"
+        default={}, description="as --component-weights-paths.NAME PATH: other weights for a part, with the same config"
     )
     controlnet: LocalOrHubPath | None = Field(
-        default=None, description="a ControlNet to load: a diffusers folder, a hub id or one .safetensors file; or none"
+        default=None, description="a ControlNet to load: a folder, a Hugging Face id or one .safetensors file; or none"
     )
     model_card: str | None = Field(
-        default=None, description="the id whose defaults apply (see `impasto models`), or none; by default inferred"
+        default=None,
+        description="use the size, steps and guidance of this id in `impasto models`, or none; by default inferred",
     )
     model_class_name: str | None = Field(
         default=None, description="refuse a checkpoint of any other pipeline class; or choose one of LTX-2's recipes"
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        default="auto", description="auto is bfloat16 on a GPU that has it, and otherwise mostly float32"
+        default="auto",
+        description="the number format; auto is bfloat16 on a GPU that has it, and otherwise mostly float32",
     )
     diffusion_load_format: Literal["default", "diffusers", "dummy"] = Field(
-        default="default", description="diffusers runs the stock pipeline; dummy draws random weights, for benchmarks"
+        default="default",
+        description="diffusers runs that library's own pipeline, without batching; dummy draws random weights",
     )
-    num_weight_load_threads: PositiveInt = Field(default=4, description="threads in which each worker reads weights")
+    num_weight_load_threads: PositiveInt = Field(default=4, description="threads that read the weights for each device")
     disable_multithread_weight_load: bool = Field(default=False, description="read weights in one thread")
-    num_replicas: PositiveInt = Field(default=1, description="independent copies of the model, each on its own devices")
+    num_replicas: PositiveInt = Field(
+        default=1, description="run this many copies of the model, each on its own devices, for more requests a minute"
+    )
     max_replicas: PositiveInt | None = Field(
         default=None,
         description="most replicas after resizing, with devices set aside for all; by default num_replicas",
@@ -102,30 +110,39 @@ class EngineConfig(BaseModel):
     scale_up_delay: Seconds = Field(default=5, description="seconds in the queue after which a replica is added")
     scale_down_delay: Seconds = Field(default=300, description="idle seconds after which a replica leaves")
     distributed_executor_backend: Literal["mp", "ray"] = Field(
-        default="mp", description="workers are processes on this machine, or actors on a Ray cluster"
+        default="mp", description="run the model on this machine (mp), or on the machines of a Ray cluster"
     )
     ray_address: str | None = Field(default=None, description="the Ray cluster to join, such as auto or HOST:6379")
     devices: tuple[int, ...] | None = Field(
-        default=None, description="device ids such as 0,1,2,3; by default the first ones"
+        default=None, description="the ids of the devices to use, such as 0,1,2,3; by default the first ones"
     )
     encoder_devices: tuple[int, ...] = Field(
         default=(), description="device ids that encode prompts and inputs for all replicas, which then hold no encoder"
     )
     decoder_devices: tuple[int, ...] = Field(
-        default=(), description="device ids that decode for all replicas, which then hold no decoder"
+        default=(), description="device ids that turn all replicas' results into pixels, so that those hold no decoder"
     )
-    omni_lb_policy: Policy = Field(default="least-work", description="how a request is given to a replica")
+    omni_lb_policy: Policy = Field(default="least-work", description="how the replica for a request is chosen")
     scheduling_policy: Literal["deadline", "fifo"] = Field(
         default="deadline", description="deadline lets urgent and short work overtake; fifo keeps the order of arrival"
     )
-    max_paused_requests: NonNegativeInt = Field(default=8, description="most overtaken pictures that a replica holds")
-    elastic: bool = Field(default=False, description="idle one-device replicas join in on a running request")
-    snapshot_interval: float = Field(
-        default=30, ge=0, allow_inf_nan=False, description="seconds of steps that a lost worker may cost; 0 is all"
+    max_paused_requests: NonNegativeInt = Field(
+        default=8, description="most half-made pictures that a replica sets aside for more urgent ones"
     )
-    max_num_seqs: PositiveInt = Field(default=64, description="most pictures in one step")
+    elastic: bool = Field(
+        default=False,
+        description="let idle replicas of one device each help with a running request, which then ends sooner",
+    )
+    snapshot_interval: float = Field(
+        default=30,
+        ge=0,
+        allow_inf_nan=False,
+        description="save a request's progress this often, so that a crash loses no more; 0 is never",
+    )
+    max_num_seqs: PositiveInt = Field(default=64, description="most pictures that are denoised together")
     max_num_batched_tokens: PositiveInt | None = Field(
-        default=None, description="most image tokens in one step; by default what memory holds, up to 32768 per GPU"
+        default=None,
+        description="most tokens (patches of pictures) in one step; by default what memory holds, up to 32768 per GPU",
     )
     max_queued_requests: PositiveInt = Field(default=1024, description="most open requests, waiting or running")
     max_queued_bytes: ByteSize = Field(
@@ -138,30 +155,35 @@ class EngineConfig(BaseModel):
         default=60,
         ge=0,
         allow_inf_nan=False,
-        description="seconds that a step may overrun before its workers are restarted; 0 is never",
+        description="seconds that a step may overrun before its replica is restarted; 0 is never",
     )
     probe_timeout: float = Field(
         default=5,
         gt=0,
         allow_inf_nan=False,
-        description="seconds that an idle worker may take to answer a probe, and that any worker may stay stopped",
+        description="seconds that a device's process may take to answer while idle, or may stay stopped",
     )
     startup_timeout: Seconds = Field(default=3600, description="seconds that a replica may take to load and compile")
     gpu_memory_utilization: float = Field(
         default=0.9, gt=0, le=1, description="share of a GPU's memory that weights and a batch may fill"
     )
-    enforce_eager: bool = Field(default=False, description="do not compile, and capture no CUDA graphs")
-    diffusion_attention_backend: AttentionBackend = Field(
-        default="auto", description="the denoiser's attention kernel on a GPU; auto takes the fastest exact one"
+    enforce_eager: bool = Field(
+        default=False, description="start sooner and run slower: do not compile, and capture no CUDA graphs"
     )
-    enable_prompt_embed_cache: bool = Field(default=True, description="keep the embeddings of recent prompts")
+    diffusion_attention_backend: AttentionBackend = Field(
+        default="auto", description="the transformer's attention kernel on a GPU; auto takes the fastest exact one"
+    )
+    enable_prompt_embed_cache: bool = Field(default=True, description="do not encode a recent prompt again")
     cache_backend: CacheBackend = Field(
         default="none",
-        description="skip foreseeable steps, which changes the picture; all names are one cache",
+        description="skip steps that change little, which is faster but changes the picture; all names are one cache",
     )
-    cache_config: StepCacheConfig = Field(default=StepCacheConfig(), description="JSON object, such as a threshold")
+    cache_config: StepCacheConfig = Field(
+        default=StepCacheConfig(), description="settings of --cache-backend, such as threshold; a higher one skips more"
+    )
     quantization: Literal["int8", "fp8"] | None = Field(
-        default=None, description="run the denoiser's blocks in eight bits, which changes the picture a little"
+        default=None,
+        description="save memory by running the transformer in eight bits, which changes the picture a little",
     )
     lora_path: tuple[LocalPath, ...] = Field(default=(), description="LoRA files or folders to merge into the weights")
     lora_scale: tuple[Annotated[float, Field(allow_inf_nan=False)], ...] = Field(
@@ -181,13 +203,14 @@ class EngineConfig(BaseModel):
     )
     max_lora_rank: PositiveInt | None = Field(default=None, description="highest rank of a request's LoRA")
     enable_cpu_offload: bool = Field(
-        default=False, description="keep on the GPU only the component that is running: a text encoder or a denoiser"
+        default=False,
+        description="save memory: keep on the GPU only the part that is running, the text encoder or the transformer",
     )
     offload_modulation: bool = Field(
-        default=True, description="on a GPU, keep Qwen-Image's modulation weights in the host's memory"
+        default=True, description="on a GPU, keep Qwen-Image's seldom needed modulation weights in the host's memory"
     )
     enable_layerwise_offload: bool = Field(
-        default=False, description="keep on the GPU only the layer that is running, and the next"
+        default=False, description="save the most memory: keep on the GPU only the layer that is running, and the next"
     )
     enable_sleep_mode: bool = Field(default=False, description="allow the weights to leave the GPU while idle")
     profiler_config: ProfilerConfig = Field(
@@ -200,18 +223,21 @@ class EngineConfig(BaseModel):
     max_request_memory: ByteSize | None = Field(
         default=None,
         ge=0,
-        description="most memory that a request is expected to need on a worker, such as 40GiB; by default what is"
+        description="most memory that a request is expected to need on a device, such as 40GiB; by default what is"
         " free, and 0 is no limit",
     )
     max_step_seconds: float = Field(
         default=3600, ge=0, allow_inf_nan=False, description="longest that one step is expected to take; 0 is no limit"
     )
     default_sampling_params: dict[str, Any] = Field(
-        default={}, description="JSON object of defaults for omitted settings"
+        default={}, description="defaults for what a request leaves out, such as num_inference_steps"
     )
-    omni: bool = Field(default=False, description="set aside, and name, the settings that vLLM-Omni would drop")
+    omni: bool = Field(
+        default=False,
+        description="ignore, with a warning, those of a request's settings that vLLM-Omni would drop",
+    )
     strict_settings: bool | None = Field(
-        default=None, description="refuse those settings; by default, unless --omni is given"
+        default=None, description="refuse a request that has such settings; by default on, unless --omni is given"
     )
     seed: int | None = None  # of the seeds that requests without one get; only `serve` has it as a flag
     env: dict[str, str] = {}

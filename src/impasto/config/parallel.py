@@ -32,31 +32,46 @@ class _DefaultMode(_Default, str):
 class DiffusionParallelConfig:
     """The layout of one replica: a degree for each method of parallelism."""
 
-    tensor_parallel_size: Degree = Field(default=1, description="split each layer's weights across this many devices")
-    ulysses_degree: Degree = Field(default=1, description="split the tokens, trading them for heads in attention")
-    ring_degree: Degree = Field(default=1, description="split the tokens, passing keys and values round a ring")
-    cfg_parallel_size: Degree = Field(default=1, description="run guidance branches on different devices")
+    tensor_parallel_size: Degree = Field(
+        default=1, description="split each layer's weights across this many devices, which saves memory"
+    )
+    ulysses_degree: Degree = Field(
+        default=1, description="split each picture across this many devices, for latency; they exchange attention heads"
+    )
+    ring_degree: Degree = Field(
+        default=1, description="split each picture across this many devices, which pass keys and values round a ring"
+    )
+    cfg_parallel_size: Degree = Field(
+        default=1, description="run the passes with the prompt and with the negative prompt on different devices"
+    )
     data_parallel_size: Degree = Field(default=1, description="run the pictures of one step on different devices")
-    enable_expert_parallel: bool = Field(default=False, description="give each device of a replica its own experts")
+    enable_expert_parallel: bool = Field(
+        default=False, description="share out the experts of a mixture-of-experts model among a replica's devices"
+    )
     vae_patch_parallel_size: Degree = Field(
         default=_DefaultSize(1),
-        description="how many of a replica's devices share one VAE pass: all, in exact bands, if no VAE flag is given",
+        description="a replica's devices that decode one picture together; by default all, if no VAE flag is given",
     )
     vae_parallel_mode: VaeMode = Field(
         default=cast(VaeMode, _DefaultMode("tile")),
-        description="tile: blended tiles for a large picture, exact bands for a small one; else always bands",
+        description="how they split it: tile blends tiles of a large picture; the others cut exact bands",
     )
     text_encoder_tp_size: Degree = Field(
-        default=1, description="split the text encoder; 1 follows tensor parallel or HSDP"
+        default=1, description="split the text encoder across this many devices; 1 follows -tp or HSDP"
     )
-    use_hsdp: bool = Field(default=False, description="shard the weights, and gather each block as it runs")
-    hsdp_shard_size: int = Field(default=-1, description="devices that share one copy of the weights; -1 is automatic")
-    hsdp_replicate_size: Degree = Field(default=1, description="copies of the weights under HSDP")
+    use_hsdp: bool = Field(
+        default=False,
+        description="save memory: store a share of the weights on each device, and gather each block as it runs",
+    )
+    hsdp_shard_size: int = Field(
+        default=-1, description="with --use-hsdp, the devices that share one copy of the weights; -1 is automatic"
+    )
+    hsdp_replicate_size: Degree = Field(default=1, description="with --use-hsdp, the copies of the weights")
 
     # vLLM-Omni's other fields. Any shape works here without padding, so the last three change nothing.
-    sequence_parallel_size: Degree | None = None
-    allgather_degree: Degree = 1
-    pipeline_parallel_size: Degree = 1
+    sequence_parallel_size: Degree | None = Field(default=None, description="alone, the same as --ulysses-degree")
+    allgather_degree: Degree = Field(default=1, description="the same as --ring-degree")
+    pipeline_parallel_size: Degree = Field(default=1, description="can only be 1; use --tensor-parallel-size")
     ulysses_mode: Literal["strict", "advanced_uaa"] = "strict"
     ulysses_a2a_permute: bool = False
     mask_sp_padding: bool = False

@@ -80,4 +80,10 @@ def _choose(own: dict[str, Any], count: int, gpu: str | None) -> dict[str, Any]:
         best.latency,
         work.describe(),
     )
+    if quickest := best.chosen_over:
+        logger.info(
+            "Memory decided: %s would need %.1f GiB, and its time is within the planner's error of that",
+            " ".join(quickest.flags),
+            quickest.memory / GIB,
+        )
     return best.settings

@@ -44,7 +44,9 @@ class HttpOptions(BaseModel):
     max_body_size: ByteSize = Field(default=ByteSize(2**27), gt=0, description="most bytes in a request, such as 1GiB")
     max_steps: int = Field(default=200, ge=1, le=MAX_STEPS, description="most denoising steps")
     max_frames: int = Field(default=MAX_FRAMES, ge=1, le=MAX_FRAMES, description="most frames in a clip")
-    max_outputs: int = Field(default=10, ge=1, le=MAX_OUTPUTS, description="the largest n")
+    max_outputs: int = Field(
+        default=10, ge=1, le=MAX_OUTPUTS, description="most pictures or clips in one request (its n)"
+    )
     max_prompt_length: int = Field(
         default=MAX_PROMPT_CHARACTERS, ge=1, le=MAX_PROMPT_CHARACTERS, description="most characters in a prompt"
     )
@@ -67,7 +69,8 @@ class HttpOptions(BaseModel):
         description="where clients reach this server, for picture URLs; by default the request's Host",
     )
     chat_format: ChatFormat = Field(
-        default="parts", description="a chat's pictures come as vLLM-Omni's parts, in images, or as markdown"
+        default="parts",
+        description="where a chat's answer has its pictures: in content parts, in images, or as markdown text",
     )
     allowed_local_media_path: Annotated[DirectoryPath | None, BeforeValidator(_folder)] = Field(
         default=None, description="the folder into which an input's file: URL may point; by default none"
@@ -76,19 +79,22 @@ class HttpOptions(BaseModel):
     root_path: Annotated[str, BeforeValidator(_url_prefix)] = Field(
         default="", description="the path under which a proxy offers this server, such as /images"
     )
-    middleware: Words = Field(default=(), description="ASGI classes or async functions, as package.module.name")
+    middleware: Words = Field(
+        default=(),
+        description="code to run around each request: ASGI classes or async functions, as package.module.name",
+    )
     disable_fastapi_docs: bool = Field(default=False, description="serve neither /docs nor /openapi.json")
 
     allowed_origins: Words = Field(default=(), description="sites whose pages may call the server (CORS), or *")
-    allowed_methods: Words = Field(default=("*",), description="for those pages")
-    allowed_headers: Words = Field(default=("*",), description="for those pages")
+    allowed_methods: Words = Field(default=("*",), description="HTTP methods that those pages may use")
+    allowed_headers: Words = Field(default=("*",), description="headers that those pages may send")
     allow_credentials: bool = Field(default=False, description="let those pages send cookies")
 
     ssl_certfile: FilePath | None = Field(default=None, description="serve HTTPS with this PEM certificate")
     ssl_keyfile: FilePath | None = Field(default=None, description="its key, unless that is in the same file")
     ssl_ca_certs: FilePath | None = Field(default=None, description="authorities that sign clients' certificates")
     ssl_cert_reqs: int = Field(default=0, ge=0, le=2, description="a client's certificate is 1: optional, 2: required")
-    ssl_ciphers: str | None = Field(default=None, description="for TLS 1.2, as a list in OpenSSL's format")
+    ssl_ciphers: str | None = Field(default=None, description="the ciphers for TLS 1.2, as a list in OpenSSL's format")
 
     @model_validator(mode="after")
     def _refuse_what_would_not_apply(self) -> "HttpOptions":
