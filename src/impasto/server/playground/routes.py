@@ -1,5 +1,6 @@
-"""The page's files, which are public so that it can ask for the key; and its view of the model, which is not."""
+"""The page's files, which are public so that it can ask for the key; and its view of the models, which is not."""
 
+import asyncio
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -8,8 +9,8 @@ from fastapi import APIRouter
 from fastapi import Request as HttpRequest
 from fastapi.responses import FileResponse
 
-from impasto.server.directory import Served
-from impasto.server.playground.form import describe_form
+from impasto.server.directory import Models, Served
+from impasto.server.playground.description import describe_service
 
 router = APIRouter(include_in_schema=False)
 
@@ -41,9 +42,11 @@ for _path in PAGE_FILES:
 
 @router.get("/playground/model")
 async def describe_model(service: Served) -> dict[str, Any]:
-    engine = service.engine
-    return {
-        "name": service.names[0],
-        "video": engine.makes_video,
-        **describe_form(engine.model, engine.intake.defaults),
-    }
+    return await asyncio.to_thread(describe_service, service)
+
+
+@router.get("/playground/models")
+async def describe_models(models: Models) -> dict[str, Any]:
+    """The page asks for this every few seconds. While the server starts, some models may be yet to come."""
+    is_complete = models.started.done()
+    return {"complete": is_complete, "models": [await describe_model(service) for service in models.services]}

@@ -1,5 +1,6 @@
 // The replicas' state, from the public readiness route.
 
+import { sleep } from "./client.js";
 import { byId, make } from "./dom.js";
 
 const POLL_MS = 1000;
@@ -7,7 +8,7 @@ const POLL_MS = 1000;
 export async function watchReplicas() {
   for (;;) {
     if (!document.hidden) byId("replicas").replaceChildren(...(await badges()));
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await sleep(POLL_MS);
   }
 }
 

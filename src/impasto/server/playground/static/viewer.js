@@ -1,71 +1,97 @@
-// The stage, the progress under it, and the gallery. Results live in this tab only.
+// The stage, the progress and the gallery. A result is {file, recipe}, and may have a thumbnail, a layer and a warning.
 
-import { byId, make } from "./dom.js";
+import { button, byId, make, release, setText } from "./dom.js";
+import { checksum } from "./files.js";
+import { Shelf } from "./shelf.js";
 
 const GALLERY_SIZE = 100;
+const INVITATION = "What you make appears here. Drop an earlier result to restore its settings.";
 
 export class Viewer {
-  items = [];
+  results = [];
   shown = null;
-  previewUrl = null;
+  // A download stays byte for byte the server's file, which may be signed. So the browser keeps its recipe.
+  downloads = new Shelf("downloads", 200);
+
+  constructor(onShow) {
+    this.onShow = onShow;
+    byId("download").addEventListener("click", () =>
+      this.downloads.put({ id: this.shown.id, recipe: this.shown.recipe }),
+    );
+  }
 
   begin(prompt) {
-    this.display(make("p", { textContent: "Working…" }), prompt, "Waiting for the first step");
-    byId("progress").removeAttribute("value");
+    this.display(null, make("p", { textContent: "Working…" }), prompt);
+    this.progress("Waiting for the first step");
     byId("progress").hidden = false;
     byId("stage").scrollIntoView({ block: "nearest" });
   }
 
-  progress(share, words) {
-    byId("progress").value = share;
-    if (!this.shown) byId("status").textContent = words;
+  progress(words, share) {
+    setText(byId("status"), words);
+    if (share) byId("progress").value = share;
+    else byId("progress").removeAttribute("value");
   }
 
   preview(file) {
     if (this.shown) return; // the user is looking at an earlier result
-    URL.revokeObjectURL(this.previewUrl);
-    this.previewUrl = URL.createObjectURL(file);
-    byId("stage").replaceChildren(make("img", { src: this.previewUrl, alt: "Preview" }));
+    release(byId("stage"));
+    byId("stage").append(make("img", { src: URL.createObjectURL(file), alt: "Preview" }));
   }
 
   end(outcome) {
     byId("progress").hidden = true;
+    setText(byId("status"), outcome);
     if (this.shown) return;
-    byId("status").textContent = outcome;
-    if (!byId("stage").querySelector("img")) byId("stage").replaceChildren();
+    if (this.results.length) this.show(this.results[0]);
+    else this.display(null, make("p", { textContent: INVITATION }), "");
   }
 
-  add({ file, thumbnail, seed, size }, fields, seconds) {
-    const url = URL.createObjectURL(file);
-    const item = { url, size, seconds, video: Boolean(thumbnail), fields: { seed, ...fields } };
-    item.thumbnailUrl = thumbnail ? URL.createObjectURL(thumbnail) : url;
-    item.button = make("button", { type: "button", title: fields.prompt, onclick: () => this.show(item) });
-    item.button.append(make("img", { src: item.thumbnailUrl, alt: fields.prompt || "Result" }));
-    byId("gallery").prepend(item.button);
-    this.items.unshift(item);
-    for (const old of this.items.splice(GALLERY_SIZE)) {
-      old.button.remove();
-      for (const each of [old.url, old.thumbnailUrl]) URL.revokeObjectURL(each);
+  // Puts one request's results at the gallery's start.
+  async add(results) {
+    for (const result of results) result.id = await checksum(result.file);
+    for (const result of results) {
+      const { model, fields } = result.recipe;
+      const picture = model.video ? result.thumbnail : result.file;
+      const title = `${fields.prompt} (seed ${fields.seed})`;
+      result.button = button("", () => this.show(result), { title });
+      result.button.append(make("img", { alt: title, ...(picture && { src: URL.createObjectURL(picture) }) }));
     }
-    this.show(item);
+    byId("gallery").prepend(...results.map((result) => result.button));
+    this.results.unshift(...results);
+    for (const old of this.results.splice(GALLERY_SIZE)) {
+      release(old.button);
+      old.button.remove();
+    }
   }
 
-  show(item) {
-    const { url: src, fields, video } = item;
-    const media = video
+  show(result) {
+    const { fields, made, model } = result.recipe;
+    const src = URL.createObjectURL(result.file);
+    const media = model.video
       ? make("video", { src, controls: true, loop: true, muted: true, playsInline: true, autoplay: true })
       : make("img", { src, alt: fields.prompt });
-    const facts = [item.size.replace("x", " × "), `seed ${fields.seed}`, `${item.seconds.toFixed(1)} s`];
-    this.display(media, fields.prompt, facts.join(" · "), item);
-    Object.assign(byId("download"), { href: src, download: `impasto-${fields.seed}.${video ? "mp4" : "png"}` });
+    const layer = result.layer === undefined ? [] : [`layer ${result.layer + 1}`];
+    const facts = [`${made.width} × ${made.height}`, `seed ${fields.seed}`, ...layer, fields.model];
+    this.display(result, media, fields.prompt, facts.join(" · "));
+    const name = ["impasto", fields.seed, ...layer].join("-").replace(" ", "-");
+    Object.assign(byId("download"), { href: src, download: `${name}.${model.video ? "mp4" : "png"}` });
   }
 
-  display(content, title, status, item = null) {
-    this.shown = item;
-    byId("stage").replaceChildren(content);
-    byId("title").textContent = title;
-    byId("status").textContent = status;
-    byId("reuse").hidden = byId("download").hidden = !item;
-    for (const each of this.items) each.button.setAttribute("aria-pressed", each === item);
+  display(result, content, title, facts = "") {
+    this.shown = result;
+    release(byId("stage"));
+    byId("stage").append(content);
+    setText(byId("title"), title);
+    setText(byId("facts"), facts);
+    byId("reuse").hidden = byId("download").hidden = !result;
+    for (const each of this.results) each.button.ariaPressed = each === result;
+    this.onShow(result);
+  }
+
+  // The recipe of a file that is in the gallery or was downloaded from it, or else undefined.
+  async recipeOf(file) {
+    const id = await checksum(file);
+    return [...this.results, ...this.downloads.items.reverse()].find((each) => each.id === id)?.recipe;
   }
 }
