@@ -17,7 +17,6 @@ from impasto.delivery import Context, Delivery
 from impasto.delivery.reading import read_record
 from impasto.engine.engine import Engine
 from impasto.request import Request
-from tests.delivery.certificates import write_chain
 from tests.support.clips import as_video, sample_frames
 from tests.support.loras import random_lora, save_lora
 from tests.support.recipes import follow, section
@@ -74,14 +73,13 @@ def test_the_recipe_for_embedded_settings(tmp_path):
 
 @pytest.mark.slow
 def test_the_recipes_for_filters(tmp_path):
-    write_chain(tmp_path)
     printed = follow(section("recipes.md", "Refuse prompts and mark pictures"), tmp_path)
     printed += follow(section("recipes.md", "Sign your pictures"), tmp_path)
     assert (np.asarray(Image.open(tmp_path / "marked.png"))[-4:] == (255, 0, 255)).all()
     assert "impasto: crosses are not drawn here" in printed
     assert not (tmp_path / "refused.png").exists()
     assert printed.endswith("Valid\n")
-    assert read_record(tmp_path / "signed.png").prompt == "a red circle"
+    assert read_record(tmp_path / "signed.png").prompt == "a red circle on a white background"
 
 
 @pytest.mark.slow

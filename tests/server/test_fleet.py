@@ -14,7 +14,6 @@ from contextlib import contextmanager
 import httpx
 import openai
 import pytest
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from impasto.batch.remote import RemoteMaker
@@ -360,4 +359,6 @@ def test_the_recipe(tmp_path):
         run_against(server, recipe, tmp_path)
         server.http.headers["Authorization"] = f"Bearer {variables['IMPASTO_API_KEY']}"
         assert {name: each["version"] for name, each in described(server).items()} == dict(shapes=2, third=1)
-    assert Image.open(tmp_path / "draft.png").size == (64, 64)
+        draft = dict(prompt="a red ring on a white background", seed=1, num_inference_steps=4, response_format="file")
+        expected = server.http.post("/v1/images/generations", json=draft).content
+    assert (tmp_path / "draft.png").read_bytes() == expected
