@@ -73,7 +73,7 @@ def test_the_form_follows_another_key_and_model_and_says_that_a_results_model_is
     assert [page.value(each) for each in ("#model", "#prompt", "#num_inference_steps")] == ["other", "a ring", "20"]
     assert "demo, which this server does not have" in page.text("#curl-notes")
     page.click("#reuse")
-    assert "demo, which this server does not have" in page.text("#notice")
+    assert page.text("#notice").startswith("The settings are copied into the form for other. It was made by demo,")
     page.generate()
 
 

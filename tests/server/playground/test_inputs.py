@@ -74,6 +74,23 @@ def test_a_result_has_its_model_adapters_and_sampler_and_brings_them_back(page, 
     assert (pixels(page.generate()) == made).all()
 
 
+def test_each_model_keeps_what_was_typed_for_it(page):
+    def typed():
+        fields = ("#negative_prompt", "#num_inference_steps", "#sample_solver", "#other")
+        return [*map(page.value, fields), [each.get_property("value") for each in page.all("#adapters input")]]
+
+    page.wait_for_text("#replicas", f"{EDITOR}, replica 0")
+    page.fill(negative_prompt="blur", num_inference_steps=7, other='{"flow_shift": 2}')
+    page.select("#model", EDITOR)
+    assert typed() == ["", "2", "", "", []]
+    page.select("#lora", "oil")
+    page.select("#sample_solver", "heun")
+    page.select("#model", "shapes")
+    assert typed() == ["blur", "7", "", '{"flow_shift": 2}', []]
+    page.select("#model", EDITOR)
+    assert typed() == ["", "2", "heun", "", ["1"]]
+
+
 def test_pictures_come_and_go_singly_and_an_edit_can_be_made_again(page, pictures):
     first, second, mask = pictures
     page.select("#model", EDITOR)
@@ -86,6 +103,7 @@ def test_pictures_come_and_go_singly_and_an_edit_can_be_made_again(page, picture
     page.select("#lora", INK)
     page.fill(prompt=AWKWARD, width=128, height=64)
     made = pixels(page.generate())
+    assert page.download("#curl-files a", page.folder).name == "it's _a_;type=x,_b_.png"
     assert (pixels(page.run_command()) == made).all()
 
     for _ in range(2):
@@ -157,13 +175,35 @@ def test_the_brush_goes_on_from_a_chosen_mask_erases_and_works_by_keys(page, pic
     assert white[30:34, 64:94].all() and not white[44:, 34:].any()
 
 
+def test_the_brush_opens_after_a_picture_that_it_cannot_show_and_tells_of_a_stray_mask(page, pictures, tmp_path):
+    sample_picture().save(tmp_path / "scan.tiff")
+    page.add("image", tmp_path / "scan.tiff")
+    page.click("#paint")
+    page.wait_for_text("#mask-error", "cannot show")
+    page.click("#image-files button")
+    page.add("image", pictures[1])
+    page.click("#paint")
+    page.drag("#strokes", (0.25, 0.1), (0.25, 0.9))
+    painted_mask(page)
+    assert (page.errors(), page.text("#mask-hint")) == ({}, "")
+    page.click("#image-files button")
+    page.add("image", pictures[2])
+    page.wait_for_text("#mask-hint", "painted on another picture: b.png")
+
+
+def test_a_refusal_of_other_settings_has_the_names_that_json_takes(page):
+    page.fill(other='{"foo": 1}')
+    assert "num_inference_steps" in page.refusals()["other-error"]
+
+
 def test_a_control_picture_steers_and_its_command_repeats_it(page, fleet, pictures):
     assert not page.find("#control_image").is_displayed()
     page.select("#model", "steered")
-    page.add("control_image", pictures[0])
+    page.add("control_image", pictures[1])
+    assert not page.find("#paint").is_displayed()
     page.fill(prompt=AWKWARD, controlnet_conditioning_scale=0.7, seed=1)
     made = pixels(page.generate())
-    control = base64.b64encode(pictures[0].read_bytes()).decode()
+    control = base64.b64encode(pictures[1].read_bytes()).decode()
     body = dict(prompt=AWKWARD, control_image=control, controlnet_conditioning_scale=0.7, seed=1)
     assert (decode_picture(fleet.generate(model="steered", **body, response_format="file").content) == made).all()
     assert (pixels(page.run_command()) == made).all()

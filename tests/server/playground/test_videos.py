@@ -94,6 +94,7 @@ def test_a_job_that_someone_else_deletes_is_said_to_be_gone(page, wan):
     with wan.paused():
         wan.http.delete(f"/v1/videos/{begin_job(page, wan)}")
         page.wait_for_text("#status", "Gone from the server")
+    assert page.errors() == {"error": "The job was cancelled elsewhere, or has expired."}
 
 
 def test_a_job_is_gone_when_the_server_comes_back_with_a_model_for_pictures(page, wan):

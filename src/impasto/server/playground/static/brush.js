@@ -32,9 +32,10 @@ export class Brush {
   }
 
   async open(picture, mask) {
-    const backdrop = byId("backdrop");
-    URL.revokeObjectURL(backdrop.src);
-    backdrop.src = URL.createObjectURL(picture);
+    // A new element, since Firefox's fails once more after a picture that it could not decode.
+    const backdrop = make("img", { id: "backdrop", alt: "The first input image", src: URL.createObjectURL(picture) });
+    URL.revokeObjectURL(byId("backdrop").src);
+    byId("backdrop").replaceWith(backdrop);
     await backdrop.decode();
     Object.assign(this.canvas, { width: backdrop.naturalWidth, height: backdrop.naturalHeight });
     byId("easel").style.setProperty("--shape", this.canvas.width / this.canvas.height);

@@ -5,7 +5,7 @@ import { imageRoute } from "./recipe.js";
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 // curl reads ; and , in a file's name unless it is quoted again, and takes "-" for its standard input.
-const upload = ({ field, name }) => `-F ${quoted(`${field}=@"./${name.replace(/["\\]/g, "\\$&")}"`)}`;
+const upload = ({ field, name }) => `-F ${quoted(`${field}=@"./${name}"`)}`;
 
 // Not -F, which would read a file for a prompt that starts with @ or <.
 const text = ([name, value]) =>
@@ -17,7 +17,7 @@ export function curlCommand(recipe, needsKey) {
   const fields = video ? recipe.fields : { ...recipe.fields, response_format: "file" };
   const unique = uniqueNames();
   const inputs = Object.entries(recipe.files).flatMap(([field, files]) =>
-    files.map((file) => ({ field, file, name: unique(file.name) })),
+    files.map((file) => ({ field, file, name: unique(savable(file.name)) })),
   );
   const isArchive = (fields.layers ?? layers) > 1 || fields.n > 1;
   const output = unique(`result.${video ? "mp4" : isArchive ? "zip" : "png"}`);
@@ -44,6 +44,9 @@ export function curlCommand(recipe, needsKey) {
   }
   return { command: lines.join(" \\\n  "), inputs };
 }
+
+// A name that a browser saves as it is. It would change these characters, and the command would not find the file.
+const savable = (name) => name.replace(/["%*/:<>?\\|\p{C}]|\s{2,}|[^\S ]|^[\s.~]|[\s.~]$/gu, "_");
 
 // Two pasted pictures have one name, and a folder cannot hold both under it.
 function uniqueNames() {

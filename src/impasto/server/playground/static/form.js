@@ -68,6 +68,8 @@ export class RequestForm {
   other = new OtherField((name) => SET_BY_THE_PAGE.includes(name) || this.field(name)?.isOffered);
   settings = [...this.prompts, ...this.numbers, this.adapters];
   all = [...this.prompts, ...this.uploads, ...this.numbers, this.adapters, this.other];
+  typedFor = new Map(); // by a model's name, what the user had typed when they chose another
+  paintedOn = new WeakMap(); // the picture of each painted mask
 
   constructor(onEdit) {
     const boxes = (fields) => fields.map((field) => field.box);
@@ -95,12 +97,14 @@ export class RequestForm {
   offerBrush() {
     const [image, mask] = [this.field("image"), this.field("mask")];
     const brush = new Brush((files) => {
+      for (const file of files) this.paintedOn.set(file, image.files[0]);
       mask.show(files);
       mask.announceChange();
     });
     const paint = () => {
       if (!(image.files[0] instanceof File)) return mask.complain("Add an input image first, to paint on.");
       const trouble = "This browser cannot show the image or the mask, so choose a mask's file instead.";
+      mask.complain("");
       brush
         .open(
           image.files[0],
@@ -111,15 +115,36 @@ export class RequestForm {
     mask.control.after(button("Paint a mask", paint, { id: "paint" }));
   }
 
-  // Shapes the form to the model and the inputs. The user's values stay, unless they were for another model.
+  noteStrayMask() {
+    const mask = this.field("mask");
+    const picture = this.paintedOn.get(mask.files[0]);
+    const isStray = picture && picture !== this.field("image").files[0];
+    setText(mask.hint, isStray ? `This mask was painted on another picture: ${picture.name}.` : "");
+  }
+
+  // The prompt, the seed, the count and the files go along. Each model keeps the rest for itself.
+  choose(model) {
+    if (!this.model || model.name === this.model.name) return this.follow(model);
+    const own = this.settings.filter((field) => field !== this.adapters && !FOR_ANY_MODEL.includes(field.name));
+    this.typedFor.set(this.model.name, {
+      values: own.filter((field) => field.isTouched).map((field) => [field, field.value]),
+      adapters: this.adapters.typed,
+      other: this.other.control.value,
+    });
+    const { values = [], adapters = [], other = "" } = this.typedFor.get(model.name) ?? {};
+    for (const field of own) field.isTouched = false;
+    this.adapters.restore(adapters);
+    this.other.control.value = other;
+    this.follow(model);
+    for (const [field, value] of values) field.restore(value);
+    this.follow(model);
+  }
+
+  // Shapes the form to the model and the inputs. The user's values stay.
   follow(model) {
-    if (this.model && model.name !== this.model.name) {
-      for (const field of this.settings) field.isTouched &&= FOR_ANY_MODEL.includes(field.name);
-      this.adapters.restore();
-      this.other.value = {};
-    }
     this.model = model;
     for (const field of this.uploads) field.follow(model);
+    this.noteStrayMask();
     const given = this.uploads.filter((field) => field.isOffered && (field.files.length || field.least));
     const chosen = given.flatMap((field) => CHOSEN_BY[field.name] ?? []);
     for (const field of this.settings) field.follow(model, chosen.includes(field.name));
@@ -192,7 +217,7 @@ export class RequestForm {
     const own = this.field(FIELD_OF_PARAM[param] ?? param);
     const field = own?.isOffered ? own : param in (this.other.value ?? {}) && this.other;
     if (!field) return false;
-    field.complain(this.inOwnWords(message));
+    field.complain(field === this.other ? message : this.inOwnWords(message)); // JSON takes the server's names
     this.reveal(field);
     return true;
   }

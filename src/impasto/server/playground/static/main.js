@@ -129,7 +129,7 @@ class Playground {
   choose(model) {
     byId("model").value = model.name;
     document.title = `${model.name} · Impasto`;
-    this.form.follow(model);
+    this.form.choose(model);
     this.showCommand();
   }
 
@@ -139,7 +139,7 @@ class Playground {
     try {
       if (files.length !== 1) throw new Error("Settings come from one result at a time.");
       const recipe = (await this.viewer.recipeOf(file)) ?? (await recordedRecipe(file));
-      if (recipe) return this.restore(recipe, `The settings of ${file.name} are restored.`);
+      if (recipe) return this.restore(recipe, `The settings of ${file.name}`);
       throw new Error(
         `${file.name} holds no settings, and was not downloaded from this page in this browser.` +
           " To use it as an input, drop it on the input's field.",
@@ -150,13 +150,14 @@ class Playground {
     }
   }
 
-  restore(original, headline = "The settings are restored.") {
+  restore(original, subject = "The settings") {
     const model = this.named(original.fields.model);
     const recipe = repeated(original, model);
     if (model) this.choose(model);
     const lacks = this.form.fill(recipe);
     this.noteEdit();
-    this.notify([headline, ...recipe.caveats, ...(recipe.notes ?? []), ...lacks]);
+    const outcome = model ? "restored" : `copied into the form for ${this.form.model.name}`;
+    this.notify([`${subject} are ${outcome}.`, ...recipe.caveats, ...(recipe.notes ?? []), ...lacks]);
     this.form.field("prompt").control.focus({ preventScroll: true });
     byId("notice").scrollIntoView({ block: "nearest" });
   }

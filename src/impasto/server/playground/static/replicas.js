@@ -25,8 +25,8 @@ async function badges() {
   }
 }
 
-function replicaBadge({ index, state, running, restarts }) {
-  const facts = [`Replica ${index}`, state];
+function replicaBadge({ model, index, state, running, restarts }) {
+  const facts = [model ? `${model}, replica ${index}` : `Replica ${index}`, state];
   if (running) facts.push(`${running} running`);
   if (restarts) facts.push(`${restarts} restart${restarts > 1 ? "s" : ""}`);
   return badge(state, facts.join(" · "));

@@ -37,6 +37,7 @@ export async function followVideo(client, job, signal, watch) {
       const isFinal = FINAL_STATUSES.includes(error.status);
       if (isFinal) jobs.remove(job.id);
       if (error.status === 400) throw new ServerError({ message: "The server has no model for video now." }, 404);
+      if (error.status === 404) throw new ServerError({ message: "The job was cancelled elsewhere, or has expired." }, 404);
       if (isFinal || !(error instanceof NoAnswer || error instanceof ServerError)) throw error;
       const trouble = error instanceof NoAnswer ? "the server does not answer" : error.message;
       watch.progress(`${job.isCancelling ? "Not cancelled yet" : "Still asking for the job"}: ${trouble}`);
