@@ -104,6 +104,16 @@ def test_offload_counts_where_it_saves_devices():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("census", [SMALL, LARGE])
+@pytest.mark.parametrize("demand", [Demand(0.02, 12), Demand(0.05, 25), Demand(0.2, 60)])
+def test_no_listed_layout_needs_fewer_if_requests_take_longer(census, demand):
+    capacity = find_capacity(Search(census, WORK, H100, {}), demand)
+    assert capacity.if_slower.is_on_time and capacity.if_slower.demand == demand.if_slower()
+    each_alone = filter(None, (each.devices_if_slower() for each in capacity.deployments))
+    assert capacity.deployments[0].devices <= capacity.if_slower.devices <= min(each_alone)
+
+
+@pytest.mark.slow
 def test_a_card_that_holds_nothing_is_refused():
     with pytest.raises(ConfigError, match=r"no layout fits .* Plain replicas would need"):
         find_capacity(Search(LARGE, WORK, replace(H100, memory=1e6), {}), Demand(1, 1000))

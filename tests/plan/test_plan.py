@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
 
+import psutil
 import pytest
 import torch.distributed as dist
 from hypothesis import given, settings
@@ -26,12 +27,15 @@ from impasto.config.stages import Stage
 from impasto.costs.census import Census
 from impasto.costs.devices import GIB
 from impasto.errors import ConfigError
+from impasto.plan.alternatives import rank_with_alternatives
+from impasto.plan.capacity import Demand, find_capacity
 from impasto.plan.census import Workload
 from impasto.plan.hardware import NAMES, find_device
 from impasto.plan.launch import planned_config
+from impasto.plan.layout import OFFLOADS
 from impasto.plan.predict import Forecast
-from impasto.plan.ranking import GOALS
-from impasto.plan.search import rank_layouts
+from impasto.plan.ranking import GOALS, is_clearly_better
+from impasto.plan.search import Search, rank_layouts
 from impasto.worker.census import count
 from tests.support import checkpoints
 from tests.support.rank import Rank
@@ -136,14 +140,60 @@ def test_a_slow_link_leads_to_replicas_and_cfg(qwen):
     assert (best["num_replicas"], best["cfg_parallel_size"]) == (4, 2)
 
 
-def test_memory_is_saved_only_when_nothing_else_fits(qwen):
-    small, savings = find_device("4090", 1), {"quantization", "enable_cpu_offload", "enable_layerwise_offload"}
-    assert not any(plan.settings.keys() & savings for plan in rank_layouts(*qwen, small, 4, "both", {}))
-    assert all(plan.settings.keys() & savings for plan in rank_layouts(*qwen, small, 1, "both", {}))
+def test_memory_is_saved_only_by_layouts_that_need_it(qwen):
+    small = find_device("4090", 1)
+    search = Search(*qwen, small, {})
+    plans = search.ranked(4, "latency")
+    assert {plan.adds_offload for plan in plans} == {True, False} and not any(plan.adds_quantization for plan in plans)
+    for plan in filter(lambda plan: plan.adds_offload, plans):
+        without = {name: value for name, value in plan.settings.items() if name not in OFFLOADS}
+        assert search.forecast(without).memory > plan.room
+    assert [plan.adds_quantization for plan in search.ranked(1, "both")][:2] == [False, True]
     (exact,) = rank_layouts(*qwen, small, 1, "both", {}, exact=True)
     assert exact.settings == dict(enable_layerwise_offload=True)
     with pytest.raises(ConfigError, match="no layout fits 1 x 4090"):
         rank_layouts(*qwen, replace(small, memory=GIB), 1, "both", {})
+
+
+def test_replicas_with_offload_beat_a_split_that_fits_without(qwen):
+    small = find_device("4090", 1)
+    one, three = (rank_layouts(*qwen, small, count, "throughput", {})[0] for count in (1, 3))
+    assert three.settings == dict(num_replicas=3, enable_layerwise_offload=True)
+    assert three.throughput == pytest.approx(3 * one.throughput)
+    assert three.offloaded == one.offloaded == qwen[0].text_bytes + qwen[0].denoiser_bytes
+
+
+@pytest.mark.parametrize(("host", "offloads"), [(256 * GIB, True), (32 * GIB, False)])
+def test_num_gpus_offloads_only_what_the_host_can_hold(qwen, host, offloads):
+    with (
+        patch("impasto.plan.launch.take_census", return_value=qwen[0]),
+        patch("impasto.plan.launch.Workload.of", return_value=qwen[1]),
+        patch("psutil.virtual_memory", return_value=psutil.virtual_memory()._replace(available=host)),
+    ):
+        assert planned_config(num_gpus=3, gpu="4090").offloads == offloads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("goal", GOALS)
+@pytest.mark.parametrize("card", ["h100", "4090"])
+def test_fewer_gpus_are_named_exactly_where_they_are_clearly_better(qwen, card, goal):
+    device = find_device(card, 1)
+    rankings = {gpus: rank_with_alternatives(*qwen, device, gpus, goal, {}) for gpus in (*range(1, 13), 19)}
+    for gpus, ranking in rankings.items():
+        others = [other.plans[0] for fewer, other in rankings.items() if fewer < gpus]
+        if any(is_clearly_better(other, ranking.plans[0], goal) for other in others):
+            assert ranking.fewer
+        if ranking.fewer:
+            assert is_clearly_better(ranking.fewer.plan, ranking.plans[0], goal) and ranking.fewer.devices < gpus
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["4090", "l40s", "h100"])
+def test_a_rate_finds_nothing_clearly_quicker_than_the_plan_for_as_many_gpus(qwen, card):
+    search = Search(*qwen, find_device(card, 1), {})
+    for deployment in find_capacity(search, Demand(1e-4, 1e4)).deployments:
+        best = search.ranked(deployment.devices, "latency")[0]
+        assert (best.chosen_over or best).latency <= 1.1 * 1.005 * deployment.plan.latency
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +205,10 @@ def test_flux2_is_busiest_with_seven_replicas_and_one_encoder(flux2):
     best = rank_layouts(*flux2, H100, 8, "throughput", {})
     assert best[0].settings == dict(num_replicas=7, encoder_devices="7")
     assert dict(num_replicas=8) not in [plan.settings for plan in best]  # each would hold both models
-    assert best[0].throughput > max(plan.throughput for plan in best if not plan.adds_a_pool)
+    assert best[0].throughput > max(plan.throughput for plan in best if not (plan.adds_a_pool or plan.adds_offload))
+    offloaded = next(plan for plan in best if plan.adds_offload)
+    assert offloaded.settings == dict(num_replicas=8, enable_cpu_offload=True)
+    assert best[0].throughput < offloaded.throughput < 1.1 * best[0].throughput  # which is within the error
 
 
 def test_flux2_gives_up_a_little_latency_for_half_the_memory(flux2):
@@ -237,7 +290,9 @@ def test_a_video_model_is_counted_as_released(released):
 @settings(max_examples=15)
 @given(gpus=st.integers(1, 24), card=st.sampled_from(NAMES[:-1]), goal=st.sampled_from(GOALS))
 def test_the_best_plans_are_valid_flags_for_every_device(qwen, gpus, card, goal):
-    for plan in rank_layouts(*qwen, device := find_device(card, gpus), gpus, goal, {})[:2]:
+    plans = rank_layouts(*qwen, device := find_device(card, gpus), gpus, goal, {})
+    assert plans == sorted(plans, key=lambda plan: plan.adds_quantization)
+    for plan in plans[:2]:
         config = build_config(**engine_settings(parse(["serve", *plan.flags])))
         assert config.device_count == gpus
         assert plan.memory <= 0.9 * device.memory
@@ -249,14 +304,14 @@ def test_the_command_prints_one_to_run_and_imports_no_torch():
     words = shlex.split("plan demo --gpus 4 --gpu H100 --goal throughput --size 256x128 --steps 7")
     output = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True).stdout
     assert "256x128, 7 steps, 2 guidance branches" in output and "predictions" in output
-    assert output.splitlines()[-1] == "impasto serve demo --num-replicas 4"
+    assert output.splitlines()[-1].startswith("impasto serve demo --num-replicas 4 --default-sampling-params ")
 
 
 @pytest.mark.slow
 def test_the_command_prints_the_pools(capsys):
     run(parse(shlex.split("plan demo --gpus 4 --gpu h100 --goal throughput --encoder-devices 3 --decoder-devices 3")))
     output = capsys.readouterr().out
-    assert "replicas 3*, encoder on 3*, decoder on 3*" in output
+    assert "replicas 3*, encoder on device 3*, decoder on device 3*" in output
     assert output.splitlines()[-1] == "impasto serve demo --encoder-devices 3 --decoder-devices 3 --num-replicas 3"
 
 

@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 
 from impasto.plan.layout import Plan
-from impasto.plan.ranking import best_first
+from impasto.plan.ranking import GOALS, best_first
 
 QUICKEST = Plan(dict(ulysses_degree=8), memory=60, room=70, latency=1, throughput=1)
 ONE_MORE = dict(ulysses_degree=4, tensor_parallel_size=2)
@@ -49,3 +49,17 @@ def test_near_ties_do_not_chain():
     chain = [QUICKEST, rival(memory=40, latency=1.08), rival(memory=20, latency=1.16), rival(memory=10, latency=1.25)]
     orders = {tuple(plan.memory for plan in best_first(list(plans), "latency")) for plans in permutations(chain)}
     assert orders == {(40, 60, 20, 10)}
+
+
+@pytest.mark.parametrize("goal", GOALS)
+@pytest.mark.parametrize(("speed_up", "wins"), [(1.08, False), (1.12, True)])
+def test_offload_wins_only_by_more_than_the_error(goal, speed_up, wins):
+    offloaded = rival(dict(enable_cpu_offload=True), memory=60, latency=1 / speed_up, throughput=speed_up)
+    assert best_first([offloaded, QUICKEST], goal)[0] == (offloaded if wins else QUICKEST)
+
+
+@pytest.mark.parametrize("goal", GOALS)
+def test_quantization_comes_last_however_quick(goal):
+    quantized = rival(dict(quantization="fp8"), memory=1, latency=0.1, throughput=10)
+    offloaded = rival(dict(enable_layerwise_offload=True), memory=60, latency=9, throughput=0.1)
+    assert best_first([quantized, offloaded, QUICKEST], goal) == [QUICKEST, offloaded, quantized]

@@ -32,10 +32,27 @@ _ENGINE = (
     *("transformer_path", "vae_path", "encoder_devices", "decoder_devices"),
 )
 _SECONDS_IN = {"s": 1, "min": 60, "h": 3600}
+_LEGEND = """\
+the words of a layout:
+  replicas N     N copies of the model, each on its own devices
+  CFG N          N devices each run one guidance branch of a step
+  Ulysses N      N devices share a picture's tokens, and swap them to attend
+  Ring N         N devices share the tokens, and pass keys and values round
+  TP N           tensor parallel: each weight matrix is split over N devices
+  text TP N      the same for the text encoder
+  HSDP           each device stores part of the weights, and borrows the rest
+  experts        each device holds some of a mixture's experts
+  elastic        idle replicas join to speed up one request
+  offload        a model waits in the host's memory while another runs
+  layer offload  the weights come from the host's memory block by block
+  quantization   8-bit weights, which change the picture a little
+  encoder on     a pool: the devices with these ids only encode prompts
+  decoder on     a pool: the devices with these ids only decode pictures
+  Ray            the devices are on several machines"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "It reads the model's configs, downloads no weights, and needs no GPU."
+    parser.epilog = "It reads the model's configs, downloads no weights, and needs no GPU.\n\n" + _LEGEND
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--top", type=int, default=8, metavar="N", help="how many layouts to list (default: 8)")
 
@@ -69,10 +86,11 @@ def run(args: argparse.Namespace) -> None:
     from impasto.catalog.model import open_model
     from impasto.cli.plan_commands import Commands
     from impasto.cli.plan_report import Report
+    from impasto.plan.alternatives import rank_with_alternatives
     from impasto.plan.capacity import find_capacity
     from impasto.plan.census import Workload
     from impasto.plan.launch import count_model, device_count
-    from impasto.plan.search import Search, cluster_settings, rank_layouts, unpooled_count
+    from impasto.plan.search import Search
     from impasto.request import parse_size
 
     configure_logging(level=level_from_environment(logging.INFO))
@@ -94,14 +112,13 @@ def run(args: argparse.Namespace) -> None:
     asked = {name: getattr(args, name) for name in _REQUEST} | parse_size(args.size)
     work = Workload.of(model, config, asked)
     census = count_model(model, config, device)
-    search = Search(census, work, device, own)
     report = Report(model.family.name, work, device, own, Commands(args.model, own, model, config, work, asked))
     if demand:
-        print(report.of_capacity(find_capacity(search, demand), demand, args.top))
+        print(report.of_capacity(find_capacity(Search(census, work, device, own), demand), demand, args.top))
     else:
         goal = args.goal or "both"
-        plans = rank_layouts(census, work, device, count, goal, own | cluster_settings(device, count))
-        print(report.of_ranking(plans[: args.top], search.baseline(unpooled_count(count, own)), count, goal))
+        ranking = rank_with_alternatives(census, work, device, count, goal, own)
+        print(report.of_ranking(ranking, count, goal, args.top))
 
 
 def _device(args: argparse.Namespace, count: int) -> "Device":

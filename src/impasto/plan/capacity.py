@@ -3,13 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from math import ceil, floor
+from math import ceil, floor, inf
 from typing import NamedTuple
 
 from impasto.errors import ConfigError
 from impasto.plan.layout import Plan, Settings, describe, with_pools, with_replicas
 from impasto.plan.queueing import Station, wait_at
-from impasto.plan.ranking import TIME_ERROR, best_first
+from impasto.plan.ranking import TIME_ERROR, best_first, handicap
 from impasto.plan.search import NODE, POOL_CHOICES, Search
 
 _SERVER_DEVICES = 2048  # a rate that would keep more busy is split among equal servers
@@ -19,6 +19,11 @@ _SPARE_POOL_DEVICES = 2  # the most to try, since a shorter wait at the pool may
 class Demand(NamedTuple):
     rate: float  # requests a second
     deadline: float  # seconds
+
+    def if_slower(self) -> "Demand":
+        """The demand that is as hard to meet as this one would be, if all times were longer by the planner's error."""
+        slower = 1 + TIME_ERROR
+        return Demand(self.rate * slower, self.deadline / slower)
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,14 @@ class Deployment:
 
     def devices_if_slower(self) -> int | None:
         """What this layout needs if its times are longer by the planner's error; None if no number would do."""
-        slower = 1 + TIME_ERROR
-        demand = Demand(self.demand.rate * slower, self.demand.deadline / slower)  # the same, on a slower clock
+        demand = self.demand.if_slower()
         return _smallest(self.unit, demand).devices if self.unit.plan.latency <= demand.deadline else None
+
+    def cautious_devices(self) -> float:
+        """The devices by which it is ranked: with offload, those that it needs if it is slower than predicted."""
+        if not self.unit.plan.adds_offload:
+            return self.devices
+        return self.devices_if_slower() or inf
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,8 @@ class Capacity:
     servers: int
     deployments: list[Deployment]  # the smallest for each size of a replica, with the fewest devices first
     baseline: Deployment | Plan  # plain replicas; or one of them, if it does not fit or is too slow
+    offloaded_baseline: Deployment | Plan | None  # the same with offload, where only that makes them fit
+    if_slower: Deployment | None  # the smallest of any layout, if all times are longer by the planner's error
 
 
 def find_capacity(search: Search, demand: Demand) -> Capacity:
@@ -111,9 +123,27 @@ def find_capacity(search: Search, demand: Demand) -> Capacity:
     demand = demand._replace(rate=demand.rate / servers)
     sizes = sorted({unit.size for unit in in_time})
     deployments = [_best_of([unit for unit in in_time if unit.size == size], demand) for size in sizes]
-    deployments.sort(key=lambda each: (each.devices, not each.unit.is_plain, each.loaded_latency))
-    plain = next((unit for unit in in_time if unit.is_plain), None)
-    return Capacity(servers, deployments, _smallest(plain, demand) if plain else search.baseline(1))
+    deployments.sort(key=_place)
+
+    def deployed(alone: Plan) -> Deployment | Plan:
+        unit = next((unit for unit in in_time if unit.plan.settings == alone.settings), None)
+        return _smallest(unit, demand) if unit else alone
+
+    offloaded = search.offloaded_baseline(1)
+    return Capacity(
+        servers,
+        deployments,
+        baseline=deployed(search.baseline(1)),
+        offloaded_baseline=deployed(offloaded) if offloaded else None,
+        if_slower=_smallest_of_all(in_time, demand.if_slower()),
+    )
+
+
+def _place(deployment: Deployment) -> tuple[float, ...]:
+    """Of deployments with as many devices, plain replicas come first, and then the one that answers soonest."""
+    unit = deployment.unit
+    soon = deployment.loaded_latency * handicap(unit.plan)
+    return deployment.cautious_devices(), deployment.devices, not unit.is_plain, soon
 
 
 def _units(search: Search, exact: bool) -> Iterator[_Unit]:
@@ -138,17 +168,34 @@ def _unit(search: Search, replica: Settings, size: int, pools: tuple[str, ...]) 
 
 def _best_of(units: list[_Unit], demand: Demand) -> Deployment:
     """The smallest deployment of replicas of one size. It has a pool only if that saves a device."""
-    by_pools = [alike for pools in [(), *POOL_CHOICES] if (alike := [unit for unit in units if unit.pools == pools])]
-    quickest = [min(alike, key=lambda unit: unit.replica_seconds) for alike in by_pools]
-    smallest = min((_smallest(unit, demand) for unit in quickest), key=lambda each: each.devices)
+    candidates = [_smallest(unit, demand) for unit in _quickest_of_each_kind(units)]
+    smallest = min(candidates, key=lambda each: (each.cautious_devices(), each.devices))
 
     # A simpler or a lighter layout may do as well on the same devices.
+    most = smallest.cautious_devices()
     rivals = [unit for unit in units if unit.pools == smallest.unit.pools]
     for plan in best_first([unit.plan for unit in rivals], "latency"):
         unit = next(unit for unit in rivals if unit.plan.settings == plan.settings)
-        if (deployment := replace(smallest, unit=replace(unit, plan=plan))).is_on_time:
+        deployment = replace(smallest, unit=replace(unit, plan=plan))
+        if deployment.is_on_time and deployment.cautious_devices() <= most:
             return deployment
     return smallest
+
+
+def _smallest_of_all(units: list[_Unit], demand: Demand) -> Deployment | None:
+    """The deployment with the fewest devices, of any size of replica; None if none is quick enough."""
+    in_time = [unit for unit in units if unit.plan.latency <= demand.deadline]
+    deployments = [_smallest(unit, demand) for unit in _quickest_of_each_kind(in_time)]
+    return min(deployments, key=lambda each: (each.devices, each.loaded_latency), default=None)
+
+
+def _quickest_of_each_kind(units: list[_Unit]) -> list[_Unit]:
+    """One unit for each size and choice of pools, with offload and without. Those with no pool come first."""
+    kinds: dict[tuple[object, ...], list[_Unit]] = {}
+    for unit in units:
+        kinds.setdefault((unit.size, unit.pools, unit.plan.adds_offload), []).append(unit)
+    quickest = [min(alike, key=lambda unit: unit.replica_seconds) for alike in kinds.values()]
+    return sorted(quickest, key=lambda unit: len(unit.pools))
 
 
 def _smallest(unit: _Unit, demand: Demand) -> Deployment:

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+import psutil
+
 from impasto.catalog.model import Model, open_model
 from impasto.config.build import build_config, gather_settings
 from impasto.config.engine import EngineConfig
@@ -12,6 +14,7 @@ from impasto.costs.devices import GIB, Device
 from impasto.errors import ConfigError
 from impasto.plan.census import Workload, take_census
 from impasto.plan.hardware import find_device
+from impasto.plan.layout import Plan
 from impasto.plan.search import rank_layouts, unpooled_count
 
 logger = logging.getLogger(__name__)
@@ -70,9 +73,10 @@ def _choose(own: dict[str, Any], count: int, gpu: str | None) -> dict[str, Any]:
         raise ConfigError("on Ray the cards are on other machines, so num_gpus needs gpu to name them, such as h100")
     device = find_device(gpu, count)
     work = Workload.of(model, config, {})
-    best = rank_layouts(count_model(model, config, device), work, device, count, "both", own, exact=True)[0]
+    plans = rank_layouts(count_model(model, config, device), work, device, count, "both", own, exact=True)
+    best = plans[0] if config.distributed_executor_backend == "ray" else _first_that_the_host_holds(plans)
     logger.info(
-        "The planner chose %s for %d x %s. It predicts %.1f GiB on a device, and %.3g s at %s",
+        "The planner chose %s for %d x %s. It predicts %.3g GiB on a device, and %.3g s at %s",
         " ".join(best.flags) or "no flags",
         count,
         device.name,
@@ -80,6 +84,8 @@ def _choose(own: dict[str, Any], count: int, gpu: str | None) -> dict[str, Any]:
         best.latency,
         work.describe(),
     )
+    if best.offloaded:
+        logger.info("Offload keeps about %.0f GiB of weights in the host's memory", best.offloaded / GIB)
     if quickest := best.chosen_over:
         logger.info(
             "Memory decided: %s would need %.1f GiB, and its time is within the planner's error of that",
@@ -87,3 +93,17 @@ def _choose(own: dict[str, Any], count: int, gpu: str | None) -> dict[str, Any]:
             quickest.memory / GIB,
         )
     return best.settings
+
+
+def _first_that_the_host_holds(plans: list[Plan]) -> Plan:
+    """The best plan whose offloaded weights fit this machine's memory; failing that, the best."""
+    available = psutil.virtual_memory().available
+    best = next((plan for plan in plans if plan.offloaded <= available), plans[0])
+    if best is not plans[0]:
+        logger.info(
+            "The planner passes over %s, which would offload %.0f GiB to a host that has %.0f GiB available",
+            " ".join(plans[0].flags),
+            plans[0].offloaded / GIB,
+            available / GIB,
+        )
+    return best

@@ -1,5 +1,6 @@
 """The memory, the latency and the throughput of one layout, by the cost model."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 from impasto.catalog.settings import Phase
@@ -36,14 +37,14 @@ class Forecast:
         self._pools = {stage: set(devices) for stage, devices in pools.items() if devices}
         self.replica_stages = frozenset(Stage).difference(self._pools)
 
-    @property
+    @cached_property
     def latency(self) -> float:
         """The seconds of a request alone. Elastic replicas run it as the team that is quickest."""
         largest = self.config.num_replicas if self.config.elastic else 1
         teams = [2**power for power in range(largest.bit_length())]
         return sum(min(self._seconds(stage, degree) for degree in teams) for stage in Stage)
 
-    @property
+    @cached_property
     def throughput(self) -> float:
         """Requests a second under full load, which the busiest devices decide.
 
@@ -55,21 +56,29 @@ class Forecast:
             limits.append(len(self.config.pool_devices) / self.pool_seconds)
         return min(limits)
 
-    @property
+    @cached_property
     def replica_seconds(self) -> float:
         """How long a request keeps a replica busy."""
         return sum(self._seconds(stage) for stage in Stage if stage in self.replica_stages)
 
-    @property
+    @cached_property
     def pool_seconds(self) -> float:
         """How long a request keeps the pools' devices busy."""
         return sum(map(self._seconds, self._pools))
 
-    @property
+    @cached_property
     def memory(self) -> float:
         """The fullest device's peak, in bytes."""
         kinds = {self.replica_stages, *map(self._stages_on, self.config.pool_devices)}
         return max(self.weight_bytes(stages) + self._activation_bytes(stages) for stages in kinds)
+
+    @property
+    def offloaded_bytes(self) -> float:
+        """The weights in the host's memory. A server's workers on one machine share a single copy of them."""
+        if not self.config.offloads:
+            return 0
+        census = self._census
+        return census.text_bytes + census.denoiser_bytes / (census.item_bytes if self.config.quantization else 1)
 
     def weight_bytes(self, stages: frozenset[Stage] = frozenset(Stage)) -> float:
         """The most weights that are at once on a device that has these stages."""

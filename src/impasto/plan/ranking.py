@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import floor, log
 
-from impasto.plan.layout import POOLS, Plan
+from impasto.plan.layout import OFFLOADS, POOLS, Plan
 
 GOALS = ("latency", "throughput", "both")
 TIME_ERROR = 0.1  # about the median error on the timings that are held out of the fit
@@ -11,7 +11,7 @@ _NEAR_EQUAL = 1.005  # a ratio of costs that is too small to be worth a flag
 _FAR_LESS = 3 / 4  # of the quickest plan's memory
 _LEAST_SAVING = 1 / 10  # of a device's room, since half of very little is no gain
 # A pool takes devices from the replicas, quantization changes the picture, and no timing has checked offload's cost.
-_NOT_WORTH_MEMORY = {*POOLS, "quantization", "enable_cpu_offload", "enable_layerwise_offload"}
+_NOT_WORTH_MEMORY = {*POOLS, "quantization", *OFFLOADS}
 
 
 def best_first(plans: list[Plan], goal: str) -> list[Plan]:
@@ -29,13 +29,28 @@ def best_first(plans: list[Plan], goal: str) -> list[Plan]:
     return [replace(lightest, chosen_over=quickest), *ordered]
 
 
+def handicap(plan: Plan) -> float:
+    """The factor by which a plan's times count in a ranking. Offload must win by more than the error."""
+    return 1 + TIME_ERROR if plan.adds_offload else 1
+
+
+def is_clearly_better(plan: Plan, other: Plan, goal: str) -> bool:
+    """Whether a plan serves the goal better than another, by more than the planner's error."""
+    return (1 + TIME_ERROR) * _cost(plan, goal) < _cost(other, goal)
+
+
 def _quickest_first(plans: list[Plan], goal: str) -> list[Plan]:
-    """Of near equals, the simpler comes first."""
-    least = min(_cost(plan, goal) for plan in plans)
+    """Of near equals, the simpler comes first. Quantization changes the picture, so it comes after all the rest."""
+
+    def cost(plan: Plan) -> float:
+        slower = handicap(plan)
+        return _cost(replace(plan, latency=plan.latency * slower, throughput=plan.throughput / slower), goal)
+
+    least = min(map(cost, [plan for plan in plans if not plan.adds_quantization] or plans))
 
     def order(plan: Plan) -> tuple[float, ...]:
-        tier = floor(log(_cost(plan, goal) / least, _NEAR_EQUAL))
-        return tier, plan.adds_a_pool, len(plan.settings), plan.memory
+        tier = floor(log(cost(plan) / least, _NEAR_EQUAL))
+        return plan.adds_quantization, tier, plan.adds_offload, plan.adds_a_pool, len(plan.settings), plan.memory
 
     return sorted(plans, key=order)
 

@@ -12,7 +12,7 @@ from impasto.costs.census import Census
 from impasto.costs.devices import GIB, Device
 from impasto.errors import ConfigError
 from impasto.plan.census import Workload
-from impasto.plan.layout import POOLS, Plan, Settings, with_pools, with_replicas
+from impasto.plan.layout import OFFLOADS, POOLS, Plan, Settings, figure, with_pools, with_replicas
 from impasto.plan.predict import Forecast
 from impasto.plan.ranking import best_first
 
@@ -29,17 +29,7 @@ def rank_layouts(
     `own` has the operator's other settings. If those name any devices, no plan adds a pool. With `exact`, none adds
     quantization.
     """
-    search = Search(census, work, device, own)
-    unpooled = unpooled_count(count, own)
-    elastic = goal == "both"
-    plans = list(search.plans(unpooled, {}, elastic))
-    if not any(plan.fits for plan in plans):
-        plans += [plan for saving in search.savings(exact) for plan in search.plans(unpooled, saving, elastic)]
-    if not plans:
-        raise ConfigError(f"no layout of {count} devices agrees with the other settings")
-    if not (fitting := [plan for plan in plans if plan.fits]):
-        raise search.nothing_fits(plans, str(count))
-    return best_first(fitting, goal)
+    return Search(census, work, device, own).ranked(count, goal, exact)
 
 
 def cluster_settings(device: Device, count: int) -> Settings:
@@ -68,6 +58,7 @@ class Search:
         self._work = work
         self._device = device
         self._own = own
+        self._forecasts: dict[frozenset[tuple[str, object]], Forecast | None] = {}
         self._given_pools = tuple(name for name in POOLS if getattr(_pools_of(own), name))
         has_placed_devices = self._given_pools or own.get("devices") is not None
         self._pool_choices = [] if has_placed_devices else POOL_CHOICES
@@ -75,11 +66,28 @@ class Search:
         has_vae_setting = any(own.get(name) for name in _VAE_SETTINGS)
         self._names_bands = has_vae_setting and str(own.get("vae_patch_parallel_size")) != "1"
 
+    def ranked(self, count: int, goal: str, exact: bool = False) -> list[Plan]:
+        """The plans that fit `count` devices, best first. Quantization is tried if none fits as it is."""
+        unpooled = unpooled_count(count, self._own)
+        elastic = goal == "both"
+        plans = list(self.plans(unpooled, {}, elastic))
+        fit_as_they_are = [plan.fits for plan in plans]
+        if not plans or not all(fit_as_they_are):
+            for saving in self.savings(exact or any(fit_as_they_are)):
+                plans += self.plans(unpooled, saving, elastic)
+        if not plans:
+            raise ConfigError(f"no layout of {count} devices agrees with the other settings")
+        if not (fitting := [plan for plan in plans if plan.fits]):
+            raise self.nothing_fits(plans, str(count))
+        return best_first(fitting, goal)
+
     def plans(self, count: int, saving: Settings, elastic: bool) -> Iterator[Plan]:
-        """Each layout of `count` devices with these settings for saving memory, if the two can work together."""
+        """Each layout of `count` devices with these settings for saving memory, if it needs them and can take them."""
         for layout in self._layouts(count, saving, elastic):
             settings = layout | saving
             if any(self._own.get(name, value) != value for name, value in settings.items()):
+                continue
+            if saving and self._fits(layout):
                 continue
             if forecast := self.forecast(settings):
                 yield self.plan(settings, forecast)
@@ -90,35 +98,60 @@ class Search:
         config = build_config(**self._own | settings)
         return self.plan(settings, Forecast(self._census, self._work, self._device, config))
 
+    def offloaded_baseline(self, count: int) -> Plan | None:
+        """The quickest plain replicas that offload makes fit, if they need it."""
+        if self.baseline(count).fits:
+            return None
+        layouts = [with_replicas(saving, count) for saving in self.savings(exact=True)]
+        plans = [self.plan(layout, forecast) for layout in layouts if (forecast := self.forecast(layout))]
+        return min((plan for plan in plans if plan.fits), key=lambda plan: plan.latency, default=None)
+
     def forecast(self, settings: Settings) -> Forecast | None:
         """The forecast for these settings and the operator's, or None if the engine would refuse them."""
-        try:
-            config = with_default_bands(build_config(**self._own | settings))
-        except ConfigError:
-            return None
-        return Forecast(self._census, self._work, self._device, config)
+        key = frozenset(settings.items())
+        if key not in self._forecasts:
+            try:
+                config = with_default_bands(build_config(**self._own | settings))
+            except ConfigError:
+                self._forecasts[key] = None
+            else:
+                self._forecasts[key] = Forecast(self._census, self._work, self._device, config)
+        return self._forecasts[key]
 
     def plan(self, settings: Settings, forecast: Forecast) -> Plan:
         room = self._device.memory * forecast.config.gpu_memory_utilization
-        return Plan(settings, forecast.memory, room, forecast.latency, forecast.throughput)
+        offloaded = forecast.offloaded_bytes
+        return Plan(settings, forecast.memory, room, forecast.latency, forecast.throughput, offloaded=offloaded)
 
     def savings(self, exact: bool) -> list[Settings]:
         """The ways to save memory. With `exact`, only those that leave the picture as it is."""
-        offloads: list[Settings] = [dict(enable_cpu_offload=True), dict(enable_layerwise_offload=True)]
+        offloads: list[Settings] = [{name: True} for name in OFFLOADS]
         offloads = [] if self._device.is_cpu else offloads
         eight_bits = dict(quantization="fp8" if self._device.has_fp8 else "int8")
         return offloads if exact else [*offloads, eight_bits, *(eight_bits | offload for offload in offloads)]
 
     def nothing_fits(self, plans: list[Plan], how_many: str) -> ConfigError:
         """The error for plans of which none fits."""
-        least = min(plan.memory for plan in plans)
+        least = min(plans, key=lambda plan: plan.memory)
         plain = next((plan for plan in plans if plan.methods <= {"num_replicas"}), None)
-        baseline = f". Plain replicas would need {plain.memory / GIB:.1f} GiB" if plain else ""
+        baseline = f" Plain replicas would need {figure(plain.memory / GIB)} GiB." if plain else ""
         return ConfigError(
             f"no layout fits {how_many} x {self._device.name}: at {self._work.describe()}, the smallest needs"
-            f" {least / GIB:.1f} GiB on a device, which has {self._device.memory / GIB:.1f} GiB before"
-            f" gpu_memory_utilization{baseline}"
+            f" {figure(least.memory / GIB)} GiB on a device, and {figure(least.room / GIB)} GiB of its"
+            f" {figure(self._device.memory / GIB)} may be used.{baseline} {self._remedies(least.memory)}"
         )
+
+    def _remedies(self, needed: float) -> str:
+        remedies = ["a smaller size or fewer frames" if self._work.frames > 1 else "a smaller size"]
+        if needed < self._device.memory:
+            remedies.insert(0, f"--gpu-memory-utilization {ceil(100 * needed / self._device.memory) / 100:g}")
+        if self._device.is_cpu:
+            return f"Try {', or '.join(remedies)}. These are CPU cores: to plan for GPUs, name one, as in --gpu h100"
+        return f"Try {', '.join(remedies)}, or more or larger GPUs"
+
+    def _fits(self, settings: Settings) -> bool:
+        forecast = self.forecast(settings)
+        return forecast is not None and self.plan(settings, forecast).fits
 
     def _layouts(self, count: int, saving: Settings, elastic: bool) -> Iterator[Settings]:
         """For each size of a replica: the layouts that add no pool, and then those that add one."""
