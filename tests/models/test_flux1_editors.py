@@ -92,6 +92,12 @@ def test_kontext_reads_a_picture_at_the_nearest_size_that_it_was_trained_on(reso
     assert resolve(KONTEXT, [PICTURE]).size == "1024x1024"
 
 
+@pytest.mark.parametrize(("family", "mask"), [(KONTEXT, None), (KONTEXT, MASK), (FILL, MASK)])
+def test_a_side_that_is_left_out_follows_the_pictures_shape(family, mask, resolve):
+    assert resolve(family, [PICTURE], mask, width=320).size == "320x224"
+    assert resolve(family, [PICTURE], mask, height=224).size == "320x224"
+
+
 def test_kontext_keeps_a_picture_within_the_limit(resolve):
     settings = resolve(KONTEXT, [Image.new("RGB", (8192, 2048))], _auto_resize=False)
     assert settings.inputs.references[0].image.size == (4096, 1024)

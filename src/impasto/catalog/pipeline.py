@@ -132,10 +132,8 @@ class PipelineSettings(Settings):
     def size_from_pictures(self, given: Given) -> Size:
         """The first picture's shape: at the one side that is asked for, or else at its own size, within the limit."""
         picture = given.pictures[0]
-        if "width" in given.names:
-            return self.width, max(1, round(picture.height * self.width / picture.width))
-        if "height" in given.names:
-            return max(1, round(picture.width * self.height / picture.height)), self.height
+        if size := size_at_one_side(self, given):
+            return size
         if zoom := UPSCALERS.get(given.checkpoint.pipeline):
             return picture.width * zoom, picture.height * zoom
         return size_within(picture, given.max_pixels)
@@ -268,6 +266,16 @@ def card_of(call: Call) -> dict[str, Any]:
     settings = {"num_inference_steps", "num_frames", "fps"} & settings_of(call).model_fields.keys()
     defaults = {name: call.get(name_in(call, name), {}).get("default") for name in settings}
     return {name: default for name, default in defaults.items() if default}
+
+
+def size_at_one_side(settings: Settings, given: Given) -> Size | None:
+    """The first picture's shape at the side that the request gives, or None if it gives neither."""
+    picture = given.pictures[0]
+    if "width" in given.names:
+        return settings.width, max(1, round(picture.height * settings.width / picture.width))
+    if "height" in given.names:
+        return max(1, round(picture.width * settings.height / picture.height)), settings.height
+    return None
 
 
 def size_within(picture: Image.Image, max_pixels: int | None) -> Size:

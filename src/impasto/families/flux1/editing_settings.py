@@ -8,7 +8,7 @@ from pydantic import Field
 
 from impasto.catalog.checkpoint import Checkpoint
 from impasto.catalog.inputs import Given, Inputs, Picture, Size, opaque
-from impasto.catalog.pipeline import size_within
+from impasto.catalog.pipeline import size_at_one_side, size_within
 from impasto.catalog.settings import Scale, Steps, too_many_pixels
 from impasto.errors import RequestError
 from impasto.families.flux1.settings import Flux1Settings
@@ -24,6 +24,11 @@ def _within_limit(picture: Image.Image, given: Given) -> Image.Image:
     return opaque(picture) if size == picture.size else opaque(picture).resize(size, Image.Resampling.LANCZOS)
 
 
+def _at_least_a_token(size: Size, given: Given) -> Size:
+    width, height = (max(side, given.token_side) for side in size)
+    return width, height
+
+
 class KontextSettings(Flux1Settings):
     aliases: ClassVar[dict[str, str]] = {"_auto_resize": "auto_resize"}  # stock's name, which no field can have
     blank_prompt = " "
@@ -37,7 +42,9 @@ class KontextSettings(Flux1Settings):
         return range(3)
 
     def size_from_pictures(self, given: Given) -> Size | None:
-        """A canvas is drawn at the size at which it is read. Otherwise a picture only gives a side that is missing."""
+        """A missing side follows the picture's shape. With no size, a canvas is drawn as large as it is read."""
+        if size := size_at_one_side(self, given):
+            return _at_least_a_token(size, given)
         if given.canvas is not None:
             return self._size_read(_within_limit(given.canvas, given), given)
         return given.pictures[0].size if self.chosen_sides(given) else None
@@ -92,8 +99,7 @@ class FillSettings(Flux1Settings):
         return range(1, 2)
 
     def size_from_pictures(self, given: Given) -> Size:
-        width, height = (max(side, given.token_side) for side in given.pictures[0].size)
-        return width, height
+        return _at_least_a_token(size_at_one_side(self, given) or given.pictures[0].size, given)
 
     def scale_inputs(self, given: Given) -> Inputs:
         """No references: the picture is the canvas, and adds channels to the tokens."""
