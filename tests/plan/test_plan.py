@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
 
-import psutil
 import pytest
 import torch.distributed as dist
 from hypothesis import given, settings
@@ -168,7 +167,7 @@ def test_num_gpus_offloads_only_what_the_host_can_hold(qwen, host, offloads):
     with (
         patch("impasto.plan.launch.take_census", return_value=qwen[0]),
         patch("impasto.plan.launch.Workload.of", return_value=qwen[1]),
-        patch("psutil.virtual_memory", return_value=psutil.virtual_memory()._replace(available=host)),
+        patch("impasto.plan.launch.available_host_bytes", return_value=host),
     ):
         assert planned_config(num_gpus=3, gpu="4090").offloads == offloads
 

@@ -9,8 +9,9 @@ import torch
 
 from impasto.config.build import build_config
 from impasto.executors.answers import merged_ready
+from impasto.host import cgroup_room
 from impasto.messages import Ready, Room
-from impasto.worker.room import cgroup_room, measure_room
+from impasto.worker.room import measure_room
 
 
 def write(root, files):

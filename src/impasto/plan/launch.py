@@ -3,8 +3,6 @@
 import logging
 from typing import Any
 
-import psutil
-
 from impasto.catalog.model import Model, open_model
 from impasto.config.build import build_config, gather_settings
 from impasto.config.engine import EngineConfig
@@ -12,6 +10,7 @@ from impasto.config.vae_default import with_default_bands
 from impasto.costs.census import Census
 from impasto.costs.devices import GIB, Device
 from impasto.errors import ConfigError
+from impasto.host import available_host_bytes
 from impasto.plan.census import Workload, take_census
 from impasto.plan.hardware import find_device
 from impasto.plan.layout import Plan
@@ -97,7 +96,7 @@ def _choose(own: dict[str, Any], count: int, gpu: str | None) -> dict[str, Any]:
 
 def _first_that_the_host_holds(plans: list[Plan]) -> Plan:
     """The best plan whose offloaded weights fit this machine's memory; failing that, the best."""
-    available = psutil.virtual_memory().available
+    available = available_host_bytes()
     best = next((plan for plan in plans if plan.offloaded <= available), plans[0])
     if best is not plans[0]:
         logger.info(
