@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -22,6 +21,7 @@ from pydantic import (
 
 from impasto.config.lora_modules import LoraModule, with_distinct_names
 from impasto.config.parallel import DiffusionParallelConfig
+from impasto.config.paths import absolute
 from impasto.config.profiler import ProfilerConfig
 from impasto.config.stages import GroupSpec, Stage
 from impasto.config.step_cache import CacheBackend, StepCacheConfig
@@ -36,10 +36,10 @@ _BACKEND_ALIASES = {"AUTO": "auto", "SDPA": "TORCH_SDPA"}
 
 
 def _absolute(path: Any) -> str:
-    """A worker may have another working directory. An empty path, as from an unset variable, would mean this one."""
+    """An absolute path. An empty one, as from an unset variable, would mean the working directory."""
     if not isinstance(path, str | os.PathLike) or not path:
         raise ValueError("must be a path")
-    return os.path.normpath(Path(path).expanduser().absolute())
+    return absolute(path)
 
 
 def _path_text(path: Any) -> str:

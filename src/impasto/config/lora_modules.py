@@ -2,10 +2,11 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from impasto.config.paths import absolute
 
 
 class LoraModule(BaseModel):
@@ -33,9 +34,8 @@ class LoraModule(BaseModel):
     @field_validator("path", mode="before")
     @classmethod
     def _absolute(cls, path: Any) -> Any:
-        """A worker may have another working directory."""
         is_path = isinstance(path, str | os.PathLike) and path
-        return os.path.normpath(Path(path).expanduser().absolute()) if is_path else path
+        return absolute(path) if is_path else path
 
 
 def with_distinct_names(modules: tuple[LoraModule, ...]) -> tuple[LoraModule, ...]:

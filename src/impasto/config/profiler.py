@@ -2,10 +2,11 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, field_validator, model_validator
+
+from impasto.config.paths import absolute
 
 # vLLM's keys that have no counterpart here. They pass at their defaults, which ask for nothing.
 _FOREIGN = {
@@ -49,10 +50,9 @@ class ProfilerConfig(BaseModel):
     @field_validator("torch_profiler_dir", mode="before")
     @classmethod
     def _absolute(cls, folder: Any) -> str:
-        """A worker may have another working directory."""
         if not isinstance(folder, str | os.PathLike) or "://" in str(folder) or "\0" in str(folder):
             raise ValueError("must be the path of a local folder")
-        return os.path.normpath(Path(folder).expanduser().absolute()) if folder else ""
+        return absolute(folder) if folder else ""
 
     @model_validator(mode="after")
     def _check_that_each_key_applies(self) -> Self:
