@@ -89,6 +89,7 @@ def test_one_of_several_edits_with_adapters_is_made_again_in_another_folder(chec
     sample_picture().save(tmp_path / "input.png")
     flags = ["--lora-path=merged.safetensors", "--lora-scale=0.5", "--lora=ink.safetensors:0.7", "--hf-token=hf_secret"]
     flags += ["--cache-backend=step_cache", "--cache-config.threshold=9", "--dtype=bfloat16", "--image=input.png"]
+    flags += ["--max-num-seqs=1"]  # a shared step rounds differently on some processors
     model = os.path.relpath(checkpoint("qwen-image"), tmp_path)
     generate(tmp_path, model, "a cat", *flags, "--steps=10", "-n", "2", "-o", "cat.webp")
     original = (tmp_path / "cat_1.webp").read_bytes()
