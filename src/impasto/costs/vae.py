@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from impasto.catalog.model import Model
-from impasto.catalog.settings_kinds import ClipSettings
 
 _FLOAT32_BYTES = 4
 _DIFFUSION_TILE_PIXELS = 768**2
@@ -66,7 +65,6 @@ class VaeMemory:
         if "vae" not in checkpoint.components():
             return cls()
         config = checkpoint.config("vae")
-        makes_clips = issubclass(model.family.settings, ClipSettings)
         if "decoder_block_out_channels" in config and "patch_size_t" in config:
             return cls._of_whole_clips(config)
         if "clip_length" in config:  # it takes one tile of so many frames at a time, and decodes with a transformer
@@ -81,7 +79,7 @@ class VaeMemory:
             return cls(_Pass(35, 60).times(channels), _Pass(20, 52).times(channels))
         if "base_dim" not in config:
             return cls._of_plain_levels(config)
-        if not makes_clips:
+        if not model.makes_video:
             decoder_channels = config.get("decoder_base_dim") or config["base_dim"]
             return cls(_Pass(9, 9).times(decoder_channels), _Pass(8, 8).times(config["base_dim"]))
         causal = cls._of_cached_frames(config)

@@ -14,6 +14,7 @@ from diffusers.pipelines import ltx2
 from packaging.version import InvalidVersion, Version
 
 from impasto.catalog.checkpoint import INDEX, Checkpoint, config_name
+from impasto.catalog.modular_index import BLOCKS
 from impasto.errors import CheckpointError, one_line
 
 # Released configs have these, and their classes never read them.
@@ -133,7 +134,7 @@ def _index_keys(checkpoint: Checkpoint, pipeline: Any) -> set[str]:
     """The components and the options that the pipeline reads from its index."""
     if not checkpoint.is_modular:
         return _arguments(pipeline)
-    named = getattr(diffusers, str(checkpoint.read(INDEX).get("_blocks_class_name")), None)
+    named = getattr(diffusers, str(checkpoint.read(INDEX).get(BLOCKS)), None)
     blocks = (named or getattr(diffusers, pipeline.default_blocks_name))()
     return {spec.name for spec in (*blocks.expected_components, *blocks.expected_configs)}
 
