@@ -35,7 +35,9 @@ class Contender(Protocol):
 def impasto(folder: Path, cores: list[int], *flags: str, checkout: Path | None = None) -> Iterator[Contender]:
     """The server, from this checkout or another. All of it, front process included, stays on these cores."""
     env = {"PYTHONPATH": str((checkout / "src").resolve(strict=True))} if checkout else None
-    with Server(folder, "--dtype=float32", *flags, env=env, cores=cores) as server, ThreadPoolExecutor(64) as pool:
+    # Not patient, since an older checkout has no --probe-timeout.
+    server = Server(folder, "--dtype=float32", *flags, env=env, cores=cores, patient=False)
+    with server, ThreadPoolExecutor(64) as pool:
 
         def run(bodies: list[Body]) -> Timing:
             started = time.perf_counter()

@@ -79,17 +79,28 @@ def read_answer(client):
 class Server:
     """`impasto serve`. Under pytest its workers are forked (see fork_server.py), unless it is `cold`.
 
-    Its output is added to the file `log`, or else to one that goes with it.
+    Its output is added to the file `log`, or else to one that goes with it. A `patient` one waits longer for its
+    workers' probes than the default.
     """
 
     def __init__(
-        self, *words, env=None, cores=None, wait=True, key=None, cwd=None, command=COMMAND, cold=False, log=None
+        self,
+        *words,
+        env=None,
+        cores=None,
+        wait=True,
+        key=None,
+        cwd=None,
+        command=COMMAND,
+        cold=False,
+        log=None,
+        patient=True,
     ):
         command = command if cold else FORK_SERVER.wrap(command)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         flags = ["--port", str(self.port), *(["--api-key", key] if key else [])]
-        if not any(str(word).startswith("--probe-timeout") for word in words):
+        if patient and not any(str(word).startswith("--probe-timeout") for word in words):
             flags = ["--probe-timeout=300", *flags]  # so that `paused` may last as long as a slow machine needs
         self.model = words[0] if words else "demo"
         self.url = f"http://127.0.0.1:{self.port}"
