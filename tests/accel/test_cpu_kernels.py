@@ -10,6 +10,7 @@ from torch import nn
 
 from impasto.accel.linear import use_own_linears
 from impasto.attention.cpu import attend_by_head
+from impasto.models.layers import GeluLinear
 from tests.support.rank import Rank
 from tests.support.requests import plain_request
 from tests.support.stock import assert_same_picture
@@ -42,6 +43,24 @@ def test_a_onednn_linear_is_a_linear(tokens, pack):
     use_own_linears(layer, pack)
     assert layer.uses_onednn
     torch.testing.assert_close(layer(features), expected)
+
+
+@pytest.mark.parametrize("fuses_gelu", [False, True])
+@torch.no_grad()
+def test_a_compiled_gelu_is_fused_only_where_that_is_faster(fuses_gelu):
+    layer, features = nn.Linear(256, 300), 3 * torch.randn(37, 256)
+    expected = nn.functional.gelu(layer(features), approximate="tanh")
+    use_own_linears(layer, pack=True)
+    layer.fuses_gelu = fuses_gelu
+    operators = []
+
+    def record(graph, _inputs):
+        operators.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(GeluLinear(layer), backend=record, fullgraph=True)(features), expected)
+    assert (torch.ops.impasto.linear_gelu in operators) == fuses_gelu
 
 
 @pytest.mark.slow

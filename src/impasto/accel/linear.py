@@ -1,4 +1,4 @@
-"""The blocks' linear layers. On a CPU they run through oneDNN, which on AMD's cores is twice as fast as MKL."""
+"""The blocks' linear layers. On a CPU they run through oneDNN, which is twice as fast as MKL on AMD's AVX-512."""
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,8 @@ class Linear(nn.Linear):
     """A linear layer that can run through oneDNN."""
 
     uses_onednn = False
+    # With AVX2, oneDNN's own GELU takes over half as long as the product, and a compiled one a tenth.
+    fuses_gelu = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
     def forward(self, input: Tensor) -> Tensor:
         if self.uses_onednn and input.numel():

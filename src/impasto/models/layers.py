@@ -119,7 +119,7 @@ class GeluLinear(nn.Module):
         layer = self.layer
         if not torch.compiler.is_compiling():  # as under an adapter, which must come between the two
             return F.gelu(layer(features), approximate="tanh")
-        if isinstance(layer, Linear) and layer.uses_onednn and not is_adapting(layer):
+        if isinstance(layer, Linear) and layer.uses_onednn and layer.fuses_gelu and not is_adapting(layer):
             return torch.ops.impasto.linear_gelu(features, layer.weight, layer.bias)
         # The same function, since (1 + tanh u) / 2 = sigmoid 2u; a CPU's exp is several times faster than its tanh.
         x = layer(features)
