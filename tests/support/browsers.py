@@ -1,5 +1,6 @@
 """The system's Chromium and Firefox, headless, driven as a user drives them. Neither can reach another host."""
 
+import base64
 import shutil
 from pathlib import Path
 
@@ -34,6 +35,11 @@ _DROP = """
     for (const file of source.files) dataTransfer.items.add(file);
     source.remove();
     target.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
+"""
+_COPY = """
+    const [encoded] = arguments;
+    const picture = new Blob([Uint8Array.from(atob(encoded), (byte) => byte.charCodeAt())], { type: "image/png" });
+    return navigator.clipboard.write([new ClipboardItem({ "image/png": picture })]);
 """
 
 
@@ -163,6 +169,12 @@ class Browser:
         )
         source.send_keys(str(path))
         self.run(_DROP, self.find(selector), source)
+
+    def paste(self, selector, png):
+        """Pastes a picture from the browser's own clipboard."""
+        self.click(selector)  # a page may write to the clipboard only after a gesture
+        self.run(_COPY, base64.b64encode(png.read_bytes()).decode())
+        self.press(Keys.CONTROL, "v")
 
     def drag(self, selector, start, end, pointer="mouse"):
         """From one point of an element to another, each as shares of its width and its height."""

@@ -127,6 +127,22 @@ def test_two_pictures_of_one_name_are_told_apart_in_the_command(page, pictures, 
     assert (pixels(page.run_command()) == made).all()
 
 
+@pytest.mark.parametrize("page", ["chromium"], indirect=True)  # headless Firefox's clipboard drops a picture
+def test_a_pasted_picture_is_an_input_and_pasted_text_stays_text(page, pictures):
+    page.select("#model", EDITOR)
+    page.fill(prompt="a cat", seed=1)
+    page.add("image", pictures[1])
+    chosen = pixels(page.generate())
+    page.click("#image-files button")
+    page.paste("#prompt", pictures[1])
+    page.wait(lambda: page.files("image"))
+    assert (pixels(page.generate()) == chosen).all()
+
+    page.click("#prompt")
+    page.press(Keys.CONTROL, "a", "c", "v", "v")
+    assert (page.value("#prompt"), len(page.files("image"))) == ("a cata cat", 1)
+
+
 def test_a_picture_too_many_is_refused_and_replaces_none(page, pictures):
     page.add("image", pictures[1])
     page.choose_files("#image", pictures[2])
