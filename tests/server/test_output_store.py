@@ -144,6 +144,13 @@ def test_no_name_leaves_the_prefix_and_only_what_is_due_and_ours_is_deleted(tmp_
     assert f"v1/pictures/{fresh}" not in files(tmp_path / "store")
 
 
+def test_a_probe_that_lands_after_its_deletion_is_swept(tmp_path):
+    store = OutputStore(str(tmp_path))
+    store.backend.put(layout.PROBE, io.BytesIO(b"probe"))
+    store.sweep(time.time() + HOUR)
+    assert files(tmp_path) == []
+
+
 @pytest.fixture
 def jobs_on(tmp_path):
     """Makes a server's jobs, on a video store of their own and the shared output store."""

@@ -4,8 +4,10 @@ import asyncio
 import io
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +34,7 @@ class OutputStore:
         self._readers = Threads(16)
         self._writers = Threads(16)  # apart, so that strangers who ask for pictures cannot delay an upload
         self._next_sweep = 0.0
+        self._probe_expiry = inf  # a write that timed out may land after its deletion, so a sweep deletes it again
         self._sweep_lock = threading.Lock()
         try:
             self._probe()
@@ -79,6 +82,9 @@ class OutputStore:
         try:
             for folder in (layout.PICTURES, layout.EXPIRIES):
                 self._sweep_folder(folder, now)
+            if now >= self._probe_expiry:
+                self.backend.delete(layout.PROBE)
+                self._probe_expiry = inf
         except OutputStoreError as error:
             self._note(error.reason)
             self.expect_expiry(now)
@@ -107,6 +113,7 @@ class OutputStore:
         self.backend.put(layout.PROBE, io.BytesIO(b"probe"))
         read(self.backend, layout.PROBE)
         self.backend.delete(layout.PROBE)
+        self._probe_expiry = time.time() + _SWEEP_SECONDS
 
     def _note(self, trouble: str | None) -> None:
         if trouble and not self.trouble:
