@@ -22,6 +22,8 @@ from tests.support.forked_worker import popen_that_forks_workers
 
 # The fixtures make the slow imports themselves, because xdist's controlling process reads this file too.
 
+_PLAIN_POPEN = subprocess.Popen
+
 untimed = dict(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.register_profile("seeded", derandomize=True, database=None, max_examples=60, **untimed)
 settings.load_profile("seeded")
@@ -96,6 +98,12 @@ def _forked_workers(request, _private_cache):
     with patch.object(subprocess, "Popen", popen):
         yield
     FORK_SERVER.close()
+
+
+@pytest.fixture
+def cold_workers(monkeypatch):
+    """The test's own engines start their workers afresh."""
+    monkeypatch.setattr(subprocess, "Popen", _PLAIN_POPEN)
 
 
 @pytest.fixture(scope="session")

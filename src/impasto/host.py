@@ -1,6 +1,7 @@
-"""The memory that this process may still take on its machine."""
+"""What a process may take of its machine: how much memory, and whether any card."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from math import inf
 from pathlib import Path
@@ -10,6 +11,12 @@ import psutil
 # By version of cgroups: the file of the limit, the file of the use, and the statistics that count cached files.
 _V2 = "memory.max", "memory.current", ("inactive_file", "active_file")
 _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
+
+
+def cards_are_hidden(environment: Mapping[str, str]) -> bool:
+    """Whether CUDA_VISIBLE_DEVICES asks for no card: it is empty, or holds something like -1."""
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    return visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible)
 
 
 def available_host_bytes() -> float:

@@ -224,6 +224,7 @@ def test_the_command_is_refused_though_it_asks_before_the_workers_are_ready(chec
     ("family", "asked"),
     [("qwen-image", dict(width=2048, height=2048)), ("wan21", dict(width=1280, height=720, num_frames=9))],
 )
+@pytest.mark.usefixtures("cold_workers")  # a forked one misses the allocator's setting
 def test_the_estimate_is_near_a_real_workers_peak(family, asked, checkpoint):
     figures = measure(checkpoint(family), asked)
     assert 2 / 3 < figures.predicted_bytes / figures.measured_bytes < 3 / 2

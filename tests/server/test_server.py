@@ -235,6 +235,11 @@ def test_a_workers_threads_soon_stop_spinning(server):
     assert "GOMP_SPINCOUNT = '10000'" in server.log
 
 
+def test_a_cpu_worker_starts_without_the_allocators_thread_cache(server):
+    (worker,) = server.workers()
+    assert worker.environ()["GLIBC_TUNABLES"].startswith("glibc.malloc.tcache_count=0")
+
+
 def test_a_port_in_use_gets_one_line(server):
     result = impasto("serve", "--port", server.port)
     assert result.stderr.startswith(f"impasto: cannot listen on 127.0.0.1:{server.port}")

@@ -20,6 +20,7 @@ import psutil
 from impasto.catalog.model import Model
 from impasto.config.engine import EngineConfig
 from impasto.errors import ImpastoError, WorkerLostError
+from impasto.executors.allocator import allocator_variables
 from impasto.executors.answers import Answers, merged_ready
 from impasto.executors.endings import OomKills, ending
 from impasto.executors.folder import SharedFolder
@@ -149,6 +150,7 @@ class LocalGroup:
                 self._janitor.kill()
 
     async def _spawn(self) -> _Worker:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | self._config.env
         ours, theirs = socket.socketpair()
         with theirs:
             reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
@@ -156,7 +158,7 @@ class LocalGroup:
                 [sys.executable, "-P", "-m", "impasto.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | self._config.env,
+                env=environment | allocator_variables(environment),
                 start_new_session=True,  # Ctrl-C is for the engine, which then ends its workers
             )
         return _Worker(process, reader, writer)

@@ -1,7 +1,6 @@
 """Tells a machine that has no cards from one whose NVIDIA cards PyTorch cannot use, and says what to do about it."""
 
 import ctypes
-import os
 import re
 import subprocess
 from contextlib import suppress
@@ -14,12 +13,6 @@ _DEVICE_FILES = Path("/dev")
 _KERNEL_MODULE = Path("/proc/driver/nvidia/version")
 _VERSION = re.compile(r"\b\d{3,}(?:\.\d+)+\b")
 _UNKNOWN = "of unknown version"
-
-
-def cards_are_hidden() -> bool:
-    """Whether CUDA_VISIBLE_DEVICES asks for no card: it is empty, or holds something like -1."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible)
 
 
 def driver_version() -> str | None:

@@ -14,7 +14,8 @@ import torch
 
 from impasto.config.engine import EngineConfig
 from impasto.errors import ConfigError
-from impasto.worker.cards import cards_are_hidden, driver_version, why_no_kernel_runs, why_unusable
+from impasto.host import cards_are_hidden
+from impasto.worker.cards import driver_version, why_no_kernel_runs, why_unusable
 
 # Bytes that torch's cache leaves free on a card. Both are estimates.
 _LIBRARY_HEADROOM = 512 * 2**20  # for the kernels and plans that cuDNN and cuBLAS load as they meet new shapes
@@ -31,7 +32,7 @@ def claim_device(config: EngineConfig, group: int, rank: int) -> torch.device:
     position = sum(len(spec.devices) for spec in config.groups[:group]) + rank
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type == "mps":  # which has no float64 and no collectives
-        if not cards_are_hidden() and (driver := driver_version()):
+        if not cards_are_hidden(os.environ) and (driver := driver_version()):
             raise _unusable_cards(why_unusable(driver))
         _claim_cores(position, len(ids))
         keep_freed_memory()
