@@ -73,6 +73,14 @@ def test_jobs_are_decoded_one_at_a_time_in_their_order(front):
     assert front.start_next() == "b"
 
 
+def test_after_a_restart_a_customers_job_does_not_wait_for_anothers_backlog(front):
+    front.add("a1", "a2", "a3", "a4", customer="acme")
+    front.add("z1", "z2", customer="zed")
+    front.restart()
+    for job_id in ("a1", "z1", "a2", "z2", "a3", "a4"):
+        run_until(front, job_id, Phase.WAITING)
+
+
 def test_a_job_that_comes_further_now_and_then_outlives_any_number_of_crashes(front):
     front.add("long")
     for crash in range(3 * MANY):

@@ -12,6 +12,7 @@ It has no thread or clock, and does its I/O through a `Store`, so a simulation c
 """
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -132,13 +133,18 @@ class JobKeeper:
         self._has_loaded = True
 
     def _next_in_turn(self) -> StoredJob | None:
-        """Suspects go first, each alone. The others begin in their order, each when the last has been decoded."""
+        """Suspects go first, each alone. The others begin in their order, each when the last has been decoded.
+
+        Customers take turns, or after a restart one customer's backlog would keep the others out of the model's queue.
+        """
         if not self._has_loaded or Phase.DECODING in self._started.values():
             return None
         unfinished = [job for job in self.jobs.values() if not job.has_ended]
         if suspects := [job for job in unfinished if job.attempts.is_suspect]:
             return None if self._started else suspects[0]
-        return next((job for job in unfinished if job.id not in self._started), None)
+        started = Counter(job.customer for job in unfinished if job.id in self._started)
+        waiting = (job for job in unfinished if job.id not in self._started)
+        return min(waiting, key=lambda job: started[job.customer], default=None)
 
     def _begin(self, job: StoredJob, now: float) -> bool:
         """Returns False for a job that turns out to be deleted, or to have lost its inputs."""
