@@ -288,9 +288,12 @@ def test_jobs_keep_their_customers_over_a_kill_and_older_ones_go_to_the_admins(c
         quiet = client_of(server, "zed").videos.create(prompt="a dog", extra_body=CLIP)
         server.process.kill()
     with serve(checkpoint, tmp_path, "--keys-file", keys) as server:
-        assert client_of(server, "acme").videos.poll(flood[-1].id, poll_interval_ms=20).status == "completed"
+        for job in flood:
+            assert client_of(server, "acme").videos.poll(job.id, poll_interval_ms=20).status == "completed"
         assert [(job.id, job.status) for job in client_of(server, "zed").videos.list()] == [(quiet.id, "completed")]
-        assert server.log.index(f"{quiet.id} of 'zed'") < server.log.index(f"{flood[-2].id} of 'acme'")
+        # Any of the flood may end first: a job that was being taken in at the kill is a suspect.
+        ends = sorted(server.log.index(f"{job.id} of 'acme'") for job in flood)
+        assert server.log.index(f"{quiet.id} of 'zed'") < ends[-2]
         assert [job.id for job in client_of(server, "ops").videos.list()] == [older.id]
         assert client_of(server, "ops").videos.download_content(older.id).content[4:8] == b"ftyp"
 
