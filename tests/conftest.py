@@ -11,6 +11,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 import gc
 import signal
 import subprocess
+from contextlib import closing
 from functools import cache, partial
 from unittest.mock import patch
 
@@ -109,12 +110,10 @@ def cold_workers(monkeypatch):
 @pytest.fixture(scope="session")
 def world():
     """A long-lived world of ranks, by size and backend."""
-    from tests.support.world import World
+    from tests.support.world import Worlds
 
-    made = {}
-    yield lambda size, backend="gloo": made.setdefault((size, backend), World(size, backend))
-    for each in made.values():
-        each.close()
+    with closing(Worlds()) as worlds:
+        yield worlds.of
 
 
 @pytest.fixture(scope="session")

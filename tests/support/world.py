@@ -22,6 +22,7 @@ from tests.support.fork_server import PRELOADED
 from tests.support.nccl_rules import Journal, find_breach, read_journal
 
 _PATIENCE = 400  # seconds without any rank's answer
+_MOST_RANKS = 10  # in each test process, at over 0.3 GB a rank; the quick tests' worlds of 1 to 4 all stay
 _GLANCE = 2  # seconds between looks at the journals of ranks that may be hanging
 
 
@@ -141,3 +142,26 @@ class World:
             self._processes[-1].start()
             self._connections.append(ours)
             theirs.close()
+
+
+class Worlds:
+    """Keeps the worlds that were asked for last. One that has been closed gets new ranks when it next runs."""
+
+    def __init__(self):
+        self._by_recency = []
+
+    def of(self, size, backend="gloo"):
+        known = (each for each in self._by_recency if (each.size, each.backend) == (size, backend))
+        asked = next(known, None) or World(size, backend)
+        others = [each for each in self._by_recency if each is not asked]
+        self._by_recency = [asked, *others]
+        ranks = size
+        for other in others:
+            ranks += other.size
+            if ranks > _MOST_RANKS:
+                other.close()
+        return asked
+
+    def close(self):
+        for each in self._by_recency:
+            each.close()
